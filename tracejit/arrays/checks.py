@@ -1,0 +1,133 @@
+"""Testing values: for NaN and infinity, for closeness, and in assertions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays import reduce
+from tracejit.arrays.base import ArrayBase, common_shape, describe
+from tracejit.arrays.convert import convert, host_view
+from tracejit.arrays.elementwise import apply, family_of
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT64
+from tracejit.runtime.settings import JitFlag, flag
+
+_TOLERANCES = {"float16": (1e-1, 1e-2), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
+
+
+def isnan(x: Any, /) -> Any:
+    """Where `x` is NaN."""
+    return apply("isnan", ops.NE, x, x)
+
+
+def isinf(x: Any, /) -> Any:
+    """Where `x` is infinite, of either sign."""
+    return apply("isinf", ops.EQ, apply("isinf", ops.ABS, x), math.inf)
+
+
+def isfinite(x: Any, /) -> Any:
+    """Where `x` is neither NaN nor infinite."""
+    return apply("isfinite", ops.LT, apply("isfinite", ops.ABS, x), math.inf)
+
+
+def _tolerances(a: Any, b: Any, rtol: float | None, atol: float | None) -> tuple[float, float]:
+    names = [str(x._dtype if isinstance(x, ArrayBase) else getattr(x, "dtype", "")) for x in (a, b)]
+    usual = max(_TOLERANCES.get(name, _TOLERANCES["float64"]) for name in names)
+    return usual[0] if rtol is None else rtol, usual[1] if atol is None else atol
+
+
+def _in_float64(operation: str, a: Any, b: Any) -> list[Any]:
+    """Two arrays if either is one, and else two NumPy arrays."""
+    family = family_of(a, b)
+    if family is not None:
+        pair = [convert(operation, family[FLOAT64], x) for x in (a, b)]
+        common_shape(operation, *(x._node for x in pair))
+        return pair
+    try:
+        return list(np.broadcast_arrays(np.asarray(a, np.float64), np.asarray(b, np.float64)))
+    except ValueError as error:
+        raise SizeError(f"{operation}(): these cannot be compared: {error}") from None
+
+
+def _close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+    with np.errstate(all="ignore"):
+        gap = abs(a - b)
+        close = (a == b) | ((gap <= abs(b) * rtol + atol) & (gap < math.inf))
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+def allclose(
+    a: Any, b: Any, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
+) -> Any:
+    """Whether `abs(a - b) <= abs(b) * rtol + atol` everywhere.
+
+    The defaults suit the less precise operand: 1e-1 and 1e-2 for Float16, 1e-3 and 1e-5 for Float,
+    and otherwise 1e-5 and 1e-8.
+    """
+    close = _close(*_in_float64("allclose", a, b), *_tolerances(a, b, rtol, atol), equal_nan)
+    return reduce.all(close) if isinstance(close, ArrayBase) else bool(close.all())
+
+
+def assert_allclose(
+    actual: Any,
+    desired: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    err_msg: str = "",
+) -> None:
+    """Raises `AssertionError`, and shows the first difference, unless `allclose` holds."""
+    rtol, atol = _tolerances(actual, desired, rtol, atol)
+    a, b = _in_float64("assert_allclose", actual, desired)
+    if allclose(a, b, rtol, atol, equal_nan):
+        return
+    a, b = (x.ravel() for x in np.broadcast_arrays(np.asarray(a), np.asarray(b)))
+    wrong = np.flatnonzero(~_close(a, b, rtol, atol, equal_nan))
+    first = wrong[0] if len(wrong) else 0
+    raise AssertionError(
+        f"assert_allclose(): {len(wrong)} of {len(a)} elements differ by more than rtol={rtol:g}, "
+        f"atol={atol:g}. At index {first}, {a[first]} should be {b[first]}. {err_msg}".strip()
+    )
+
+
+def _require(
+    operation: str, cond: Any, wanted: bool, fmt: str | None, args: Any, kwargs: dict[str, Any]
+) -> None:
+    if not isinstance(cond, bool | np.bool_) and getattr(cond, "_dtype", None) is not BOOL:
+        raise OperandError(f"{operation}(): the condition must be boolean, not {describe(cond)}.")
+    failed = np.atleast_1d(host_view(cond) if isinstance(cond, ArrayBase) else cond) != wanted
+    if not failed.any():
+        return
+
+    def failing(value: Any) -> Any:
+        whole = isinstance(value, ArrayBase) and value._node.shape == failed.shape
+        return type(value)(host_view(value)[failed]) if whole else value
+
+    named = {name: failing(value) for name, value in kwargs.items()}
+    detail = f": {fmt.format(*map(failing, args), **named)}" if fmt else "."
+    raise AssertionError(f"{operation}() failed for {failed.sum()} of {len(failed)}{detail}")
+
+
+def assert_true(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """With `JitFlag.Debug` on, raises `AssertionError` unless `cond` holds everywhere.
+
+    The message is `fmt.format(*args, **kwargs)`, with arrays cut down to the lanes that failed.
+    """
+    if flag(JitFlag.Debug):
+        _require("assert_true", cond, True, fmt, args, kwargs)
+
+
+def assert_false(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """`assert_true` for a condition that must hold nowhere."""
+    if flag(JitFlag.Debug):
+        _require("assert_false", cond, False, fmt, args, kwargs)
+
+
+def assert_equal(arg0: Any, arg1: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """`assert_true` for `arg0 == arg1`."""
+    if flag(JitFlag.Debug):
+        _require("assert_equal", arg0 == arg1, True, fmt, args, kwargs)

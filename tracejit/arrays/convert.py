@@ -1,0 +1,134 @@
+"""Between arrays and Python or NumPy values. Data is always copied on the way in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import A, ArrayBase, describe, record, wrap
+from tracejit.arrays.errors import OperandError, RangeError
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, BY_NAME, DType, HostArray, Number
+from tracejit.ir.graph import SINGLE, Node, make_node
+from tracejit.runtime import evaluate
+from tracejit.runtime.checkpoint import note_import
+
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+
+
+def encode(operation: str, dtype: DType, value: Any) -> bytes:
+    """A number in an array's type. Floats become integers as a cast would make them."""
+    if isinstance(value, np.generic):
+        value = float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, float) and dtype.is_integer and math.isfinite(value):
+        value = int(value)
+    try:
+        return dtype.encode(value)
+    except OverflowError as error:
+        raise RangeError(f"{operation}(): {error}") from None
+
+
+def literal(operation: str, dtype: DType, value: Any, shape: g.Shape = SINGLE) -> Node:
+    return make_node(g.LITERAL, dtype, shape, (), encode(operation, dtype, value))
+
+
+def argument(cls: type[A], value: Number) -> A:
+    """A scalar that is never compiled in. For numbers that come from sizes."""
+    return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
+
+
+def cast(cls: type[A], array: ArrayBase) -> A:
+    node = array._node
+    if node.dtype is cls._dtype:
+        return wrap(cls, node)
+    return record(cls, ops.CAST, node.shape, (node,), cls._dtype)
+
+
+def upload(cls: type[A], values: HostArray) -> A:
+    """`values` must convert to the type as C would convert them."""
+    with np.errstate(all="ignore"):
+        buffer = cls._family.device.upload(values, cls._dtype)
+    note_import(values.size * cls._dtype.size)
+    return record(cls, g.BUFFER, values.shape, (), buffer)
+
+
+def convert(operation: str, cls: type[A], value: Any) -> A:
+    """What `cls(value)` gives."""
+    if isinstance(value, ArrayBase):
+        return cast(cls, value)
+    if isinstance(value, NUMBERS):
+        return wrap(cls, literal(operation, cls._dtype, value))
+    if hasattr(value, "__array__") or isinstance(value, memoryview):
+        return _from_numpy(operation, cls, np.asarray(value))
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return _from_numbers(operation, cls, list(value))
+    raise OperandError(
+        f"{operation}(): cannot make a {cls.__name__} from a {describe(value)}. Pass numbers, "
+        "a sequence of them, or a NumPy or tracejit array."
+    )
+
+
+def numpy_dtype(operation: str, values: HostArray) -> DType:
+    if values.dtype.name not in BY_NAME:
+        raise OperandError(
+            f"{operation}(): NumPy arrays of {values.dtype} are not supported. Convert it with "
+            "astype() to booleans, integers or floats."
+        )
+    return BY_NAME[values.dtype.name]
+
+
+def _from_numpy(operation: str, cls: type[A], values: HostArray) -> A:
+    if values.ndim > 1:
+        raise OperandError(
+            f"{operation}(): a {cls.__name__} has one dimension, and this array has the shape "
+            f"{values.shape}. Flatten it with ravel()."
+        )
+    values = values.reshape(-1)
+    if numpy_dtype(operation, values).is_float and cls._dtype.is_integer:
+        values = ops.CAST.evaluate([values], cls._dtype)
+    return upload(cls, values)
+
+
+def _from_numbers(operation: str, cls: type[A], items: list[Any]) -> A:
+    dtype = cls._dtype
+    if not set(map(type, items)) <= {bool, int, float}:
+        items = [_number(operation, cls, item) for item in items]
+    if not dtype.is_float and float in map(type, items):
+        raise OperandError(
+            f"{operation}(): a {cls.__name__} cannot hold the floats in this sequence. "
+            f"To truncate them, write {cls.__name__}(Float64(values))."
+        )
+    if dtype.is_float:
+        try:
+            return upload(cls, np.array(items, np.float64))
+        except OverflowError:
+            raise RangeError(f"{operation}(): an integer here is too big for any float.") from None
+    if items and dtype is not BOOL:
+        for extreme in (min(items), max(items)):
+            encode(operation, dtype, extreme)
+    return upload(cls, np.array(items, dtype.numpy))
+
+
+def _number(operation: str, cls: type[ArrayBase], item: Any) -> Number:
+    if isinstance(item, ArrayBase) and item._node.shape == SINGLE:
+        return host_view(item).item()
+    if isinstance(item, float | np.floating):
+        return float(item)
+    if isinstance(item, NUMBERS):
+        return int(item)
+    raise OperandError(
+        f"{operation}(): the elements of a {cls.__name__} are numbers, and one of these is a "
+        f"{describe(item)}. Pass a flat sequence."
+    )
+
+
+def host_view(array: ArrayBase) -> HostArray:
+    """The elements, evaluating them if need be. Valid only until the array is next updated."""
+    node = array._node
+    if node.op in g.SCALARS:
+        return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), node.shape)
+    return evaluate.read(array._family.device, node)

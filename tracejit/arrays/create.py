@@ -1,0 +1,206 @@
+"""Making arrays. Except for `opaque`, none of this touches memory until it is evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tracejit.arrays import memory
+from tracejit.arrays.base import (
+    A,
+    describe,
+    record,
+    require_array,
+    require_integer,
+    require_size,
+    require_type,
+    wrap,
+)
+from tracejit.arrays.convert import NUMBERS, argument, cast, convert, encode, literal
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.evaluation import make_opaque
+from tracejit.arrays.trees import leaves, map_leaves
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT32, UINT64
+
+Size = int | Sequence[int]
+_PYTHON_TYPES = (bool, int, float)
+_UNSET: Any = object()
+
+
+def _shape(operation: str, shape: Any) -> g.Shape:
+    if isinstance(shape, tuple | list):
+        if len(shape) != 1:
+            raise SizeError(
+                f"{operation}(): this type has one dimension, and the shape is {shape}. "
+                "Pass the number of elements."
+            )
+        shape = shape[0]
+    return (require_size(operation, "the size", shape),)
+
+
+def view(array: A, offset: int, stride: int, size: int) -> A:
+    mapping = g.AffineMap(offset, (stride,))
+    return record(type(array), g.VIEW, (size,), (array._node,), mapping)
+
+
+def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
+    if any(dtype is plain for plain in _PYTHON_TYPES):
+        return dtype(value)
+    require_type(operation, dtype)
+    shape = _shape(operation, shape)
+    if isinstance(value, NUMBERS):
+        return wrap(dtype, literal(operation, dtype._dtype, value, shape))
+    array = convert(operation, dtype, value)
+    if array.shape not in (shape, g.SINGLE):
+        raise SizeError(
+            f"{operation}(): the value has size {len(array)}. It must have size {shape[0]}, or 1."
+        )
+    return array if array.shape == shape else view(array, 0, 0, shape[0])
+
+
+def full(dtype: type[A], value: Any, shape: Size = 1) -> A:
+    """An array with `value` in every element."""
+    return _filled("full", dtype, value, shape)
+
+
+def zeros(dtype: type[A], shape: Size = 1) -> A:
+    """An array of zeros."""
+    return _filled("zeros", dtype, 0, shape)
+
+
+def ones(dtype: type[A], shape: Size = 1) -> A:
+    """An array of ones."""
+    return _filled("ones", dtype, 1, shape)
+
+
+def identity(dtype: type[A], size: int = 1) -> A:
+    """The identity of the type's multiplication, `size` times."""
+    return _filled("identity", dtype, 1, size)
+
+
+def empty(dtype: type[A], shape: Size = 1) -> A:
+    """An array with undefined contents. Scattering into it skips the clearing that `zeros` does."""
+    array = _filled("empty", dtype, 0, shape)
+    if dtype not in _PYTHON_TYPES:
+        array._node.op = g.UNDEFINED
+    return array
+
+
+def zeros_like(arg: Any, /) -> Any:
+    """`zeros` with the type and size of each array in `arg`."""
+    return _like(zeros, arg)
+
+
+def ones_like(arg: Any, /) -> Any:
+    """`ones` with the type and size of each array in `arg`."""
+    return _like(ones, arg)
+
+
+def empty_like(arg: Any, /) -> Any:
+    """`empty` with the type and size of each array in `arg`."""
+    return _like(empty, arg)
+
+
+def _like(make: Any, tree: Any) -> Any:
+    if type(tree) in _PYTHON_TYPES:
+        return make(type(tree))
+    if not leaves(tree):
+        require_array(f"{make.__name__}_like", "the argument", tree)
+    return map_leaves(lambda array: make(type(array), array.shape), tree)
+
+
+def copy(arg: Any, /) -> Any:
+    """A copy of an array, or of a structure of them. It costs nothing until one is changed."""
+    return map_leaves(lambda array: wrap(type(array), array._node), arg)
+
+
+def opaque(dtype: Any, value: Any = _UNSET, shape: Size = 1) -> Any:
+    """Like `full`, but held in memory, so its value is never compiled into a kernel.
+
+    With one argument, it gives such a copy of that array or structure.
+    """
+    if value is _UNSET and isinstance(dtype, type):
+        raise OperandError("opaque(): a type needs a value too, as in opaque(Float, 1.5).")
+    result = copy(dtype) if value is _UNSET else _filled("opaque", dtype, value, shape)
+    make_opaque(result)
+    return result
+
+
+def _iota(cls: Any, size: int) -> Any:
+    return record(cls, g.IOTA, (size,), (), cls._dtype)
+
+
+def arange(
+    dtype: type[A], start: int = _UNSET, stop: int = _UNSET, step: int = 1, *, size: int = _UNSET
+) -> A:
+    """The integers of `range(start, stop, step)`, or of `range(size)` given one number."""
+    require_type("arange", dtype)
+    if stop is _UNSET:
+        start, stop = 0, start if size is _UNSET else size
+    start, stop, step = (
+        require_integer("arange", name, None if value is _UNSET else value)
+        for name, value in (
+            ("start", 0 if start is _UNSET else start),
+            ("stop", stop),
+            ("step", step),
+        )
+    )
+    if step == 0:
+        raise SizeError("arange(): the step is 0. Pass a positive or negative one.")
+    if dtype._dtype is BOOL:
+        raise OperandError("arange(): a Bool cannot count. Pass an integer or float type.")
+    count = require_size("arange", "the number of elements", max(-((start - stop) // step), 0))
+    ends = (start, start + (count - 1) * step) if count else (0, 0)
+    counter = dtype._dtype
+    if counter.is_float:
+        counter = INT32 if max(map(abs, ends)) <= INT32.highest else INT64
+    for end in ends:
+        encode("arange", counter, end)
+    # The arithmetic wraps, and the ends fit, so a step that is out of range does no harm.
+    result = _iota(dtype._family[counter], count)
+    if step != 1:
+        result = result * ((step - int(counter.lowest)) % 2**counter.bits + int(counter.lowest))
+    return cast(dtype, result + ends[0] if ends[0] else result)
+
+
+def linspace(dtype: type[A], start: float, stop: float, num: int, endpoint: bool = True) -> A:
+    """`num` evenly spaced values, worked out in float64. The ends are exact."""
+    require_type("linspace", dtype)
+    if not dtype._dtype.is_float:
+        raise OperandError(
+            f"linspace(): this takes a float type, not {dtype.__name__}. Use arange."
+        )
+    for name, end in (("start", start), ("stop", stop)):
+        if not isinstance(end, NUMBERS):
+            raise OperandError(f"linspace(): {name} must be a number, and is a {describe(end)}.")
+    count, wide = require_size("linspace", "num", num), dtype._family[FLOAT64]
+    steps = max(count - bool(endpoint), 1)
+    index = _iota(dtype._family[INT32 if count <= INT32.highest else INT64], count)
+    offset = wide(index) * argument(wide, (float(stop) - float(start)) / steps)
+    result = cast(dtype, offset + float(start))
+    return select(index == argument(type(index), steps), float(stop), result)
+
+
+def meshgrid(*args: Any, indexing: str = "xy") -> Any:
+    """NumPy's `meshgrid`, with each result flattened. Given one array, it returns that array."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid(): indexing is {indexing!r}. It must be 'xy' or 'ij'.")
+    arrays = [require_array("meshgrid", "each argument", arg) for arg in args]
+    if len(arrays) < 2:
+        return copy(arrays[0]) if arrays else ()
+    axes = [1, 0, *range(2, len(arrays))] if indexing == "xy" else list(range(len(arrays)))
+    sizes = [len(arrays[axis]) for axis in axes]
+    total = require_size("meshgrid", "the number of elements", prod(sizes))
+    counter = arrays[0]._family[UINT32 if total <= UINT32.highest else UINT64]
+    index, results = _iota(counter, total), []
+    for array, axis in zip(arrays, axes, strict=True):
+        stride, size = (
+            argument(counter, min(n, total)) for n in (prod(sizes[axis + 1 :]), len(array))
+        )
+        results.append(
+            memory.read("meshgrid", type(array), array, index // stride % size, checked=False)
+        )
+    return tuple(results)

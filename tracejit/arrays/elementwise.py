@@ -1,0 +1,162 @@
+"""Records an elementwise operation on anything: arrays of mixed types, numbers or sequences.
+
+Promotion is C's: the type that comes latest in `DTYPES` wins. Python numbers and sequences adapt
+to the arrays beside them, unless they are of a higher kind (a float beside integers).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import ArrayBase, Family, common_shape, describe, record
+from tracejit.arrays.convert import NUMBERS, convert, numpy_dtype
+from tracejit.arrays.errors import OperandError, RangeError
+from tracejit.ir import ops
+from tracejit.ir.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT32,
+    DType,
+)
+from tracejit.ir.ops import Op
+
+_RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
+_WAYS_OUT = {
+    ops.DIV: "Use // for integers, or convert an operand to a float type.",
+    ops.QUOTIENT: "For floats, use floor(a / b).",
+    ops.REMAINDER: "For floats, use a - b * floor(a / b).",
+}
+OPERANDS = (ArrayBase, *NUMBERS, np.ndarray, list, tuple, range)
+
+
+def family_of(*values: Any) -> Family | None:
+    """Where the result belongs, or None if no operand is an array."""
+    family = None
+    for value in values:
+        if isinstance(value, ArrayBase) and (family is None or value._family.differentiable):
+            family = value._family
+    return family
+
+
+def _least_type(operation: str, value: Any) -> tuple[DType, bool]:
+    """A value's type, and whether it only says what kind of type is needed."""
+    if isinstance(value, ArrayBase):
+        return value._dtype, False
+    if isinstance(value, np.ndarray):
+        return numpy_dtype(operation, value), False
+    if isinstance(value, bool | np.bool_):
+        return BOOL, True
+    if isinstance(value, NUMBERS):
+        return FLOAT32 if isinstance(value, float | np.floating) else INT32, True
+    if isinstance(value, list | tuple | range):
+        kinds = {type(item): item for item in value if isinstance(item, NUMBERS)}
+        types = [_least_type(operation, item)[0] for item in kinds.values()]
+        return max(types, key=_RANK.__getitem__, default=BOOL), True
+    raise OperandError(
+        f"{operation}(): a {describe(value)} is not a number or an array. Pass a tracejit array, "
+        "a NumPy array, a number or a list of numbers."
+    )
+
+
+def promoted_type(operation: str, values: Sequence[Any]) -> DType:
+    strong = weak = BOOL
+    for value in values:
+        dtype, is_weak = _least_type(operation, value)
+        if is_weak:
+            weak = max(weak, dtype, key=_RANK.__getitem__)
+        else:
+            strong = max(strong, dtype, key=_RANK.__getitem__)
+    return weak if strong is BOOL or (weak.is_float and not strong.is_float) else strong
+
+
+def promote(operation: str, *values: Any) -> list[Any]:
+    """The values as arrays of one class. Plain numbers are left as they are."""
+    family = family_of(*values)
+    if family is None:
+        return list(values)
+    cls = family[promoted_type(operation, values)]
+    return [value if type(value) is cls else convert(operation, cls, value) for value in values]
+
+
+def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
+    if cls._dtype not in op.accepts:
+        kinds = {BOOL: "booleans", INT32: "integers", FLOAT32: "floats"}
+        takes = " or ".join(name for dtype, name in kinds.items() if dtype in op.accepts)
+        example = "Float" if FLOAT32 in op.accepts else "UInt32"
+        raise OperandError(
+            f"{operation}(): this takes {takes}, not {cls.__name__}. "
+            + _WAYS_OUT.get(op, f"Convert the operands first, as in {example}(x).")
+        )
+
+
+def apply(operation: str, op: Op, *values: Any) -> Any:
+    cls = type(values[0])
+    if not issubclass(cls, ArrayBase) or any(type(value) is not cls for value in values):
+        values = tuple(promote(operation, *values))
+        cls = type(values[0])
+        if not issubclass(cls, ArrayBase):
+            return _on_numbers(operation, op, values)
+    check_accepts(operation, op, cls)
+    nodes = tuple([value._node for value in values])
+    result = cls._family[BOOL] if op.compares else cls
+    return record(result, op, common_shape(operation, *nodes), nodes)
+
+
+def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
+    """Python's floats count as float64. For operations on bits, its integers have 32."""
+    for value in values:
+        if not isinstance(value, NUMBERS):
+            raise OperandError(
+                f"{operation}(): got a {describe(value)} and no tracejit array. Convert it "
+                "first, as in Float(values)."
+            )
+    if op.accepts == FLOATS or promoted_type(operation, values).is_float:
+        dtype = FLOAT64
+    elif op.accepts == INTEGERS:
+        dtype = INT32 if min(values) < 0 else UINT32
+    else:
+        dtype = INT64
+    if dtype not in op.accepts:
+        raise OperandError(f"{operation}(): this takes integers, and got {values}.")
+    try:
+        operands = [np.frombuffer(dtype.encode(value), dtype.numpy) for value in values]
+    except OverflowError as error:
+        raise RangeError(f"{operation}(): {error}") from None
+    return op.evaluate(operands, dtype).item()
+
+
+def as_mask(operation: str, family: Family, value: Any) -> Any:
+    if not isinstance(value, OPERANDS) or _least_type(operation, value)[0] is not BOOL:
+        raise OperandError(
+            f"{operation}(): the mask must be boolean, and is a {describe(value)}. "
+            "Compare it with something, as in x != 0."
+        )
+    return convert(operation, family[BOOL], value)
+
+
+def select(condition: Any, a: Any, b: Any, /) -> Any:
+    """`a` where `condition` holds, and `b` elsewhere. Both are computed."""
+    if isinstance(condition, bool | np.bool_):
+        a, b = promote("select", a, b)
+        chosen = a if condition else b
+        return convert("select", type(chosen), chosen) if isinstance(chosen, ArrayBase) else chosen
+    family = family_of(condition, a, b)
+    if family is None:
+        raise OperandError(
+            f"select(): the condition must be a bool or a Bool array, and is a "
+            f"{describe(condition)}. Compare it with something, as in x != 0."
+        )
+    cls = family[promoted_type("select", (a, b))]
+    mask = condition if isinstance(condition, ArrayBase) else as_mask("select", family, condition)
+    nodes = [convert("select", family[BOOL], mask)._node]
+    nodes += [convert("select", cls, value)._node for value in (a, b)]
+    return record(cls, ops.SELECT, common_shape("select", *nodes), tuple(nodes))

@@ -1,0 +1,188 @@
+"""The flat array classes: one dimension, and one element type each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+
+from tracejit.arrays import indexing, operators
+from tracejit.arrays.arithmetic import power
+from tracejit.arrays.base import ArrayBase, Family, describe, require_type, wrap
+from tracejit.arrays.convert import convert, host_view
+from tracejit.arrays.elementwise import apply
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.operators import binary, forms
+from tracejit.arrays.reduce import dot
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, DTYPES, HostArray
+from tracejit.runtime.device import Device
+
+_NAMES = "Bool Int8 UInt8 Int16 UInt16 Int UInt Int64 UInt64 Float16 Float Float64"
+_MOST_PRINTED = 20
+_PRINTED_AT_EACH_END = 3
+
+
+class VarState(IntEnum):
+    Invalid = 0
+    Literal = 1
+    Undefined = 2
+    Unevaluated = 3
+    Evaluated = 4
+    Dirty = 5
+    Symbolic = 6
+    Mixed = 7
+
+
+_STATES = {
+    g.BUFFER: VarState.Evaluated,
+    g.LITERAL: VarState.Literal,
+    g.UNDEFINED: VarState.Undefined,
+    **dict.fromkeys(g.EFFECTS, VarState.Dirty),
+}
+
+
+class FlatArray(ArrayBase):
+    """A lazy one-dimensional array.
+
+    Make one from numbers, a sequence, a NumPy array (which is copied) or another array (which is
+    cast). Operations only record what to compute, until a value is needed.
+    """
+
+    __slots__ = ()
+    __array_priority__ = 100  # NumPy's operators then defer to ours.
+
+    def __init__(self, *values: Any) -> None:
+        cls = type(self)
+        require_type(cls.__name__, cls)
+        self._node = convert(cls.__name__, cls, values[0] if len(values) == 1 else values)._node
+
+    __add__, __radd__, __iadd__ = forms("add", ops.ADD)
+    __sub__, __rsub__, __isub__ = forms("sub", ops.SUB)
+    __mul__, __rmul__, __imul__ = forms("mul", ops.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = forms("truediv", ops.DIV)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = forms("floordiv", ops.QUOTIENT)
+    __mod__, __rmod__, __imod__ = forms("mod", ops.REMAINDER)
+    __lshift__, __rlshift__, __ilshift__ = forms("lshift", ops.SHL)
+    __rshift__, __rrshift__, __irshift__ = forms("rshift", ops.SHR)
+    __and__, __rand__, __iand__ = forms("and", ops.AND)
+    __or__, __ror__, __ior__ = forms("or", ops.OR)
+    __xor__, __rxor__, __ixor__ = forms("xor", ops.XOR)
+    __eq__, __ne__ = binary("eq", ops.EQ), binary("ne", ops.NE)
+    __lt__, __le__ = binary("lt", ops.LT), binary("le", ops.LE)
+    __gt__, __ge__ = binary("gt", ops.GT), binary("ge", ops.GE)
+    __pow__, __ipow__ = power, operators.in_place(power)
+    __matmul__ = __rmatmul__ = dot
+    __hash__ = object.__hash__
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    def __rpow__(self, base: Any) -> Any:
+        return power(base, self)
+
+    def __neg__(self) -> Self:
+        return apply("neg", ops.NEG, self)
+
+    def __abs__(self) -> Self:
+        return apply("abs", ops.ABS, self)
+
+    def __invert__(self) -> Self:
+        return apply("invert", ops.NOT, self)
+
+    def __copy__(self, memo: object = None) -> Self:
+        return wrap(type(self), self._node)
+
+    __pos__ = __deepcopy__ = __copy__
+
+    def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
+        return type(self), (self.numpy(),)
+
+    def __len__(self) -> int:
+        return self._node.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(host_view(self).tolist())
+
+    def __bool__(self) -> bool:
+        if self._dtype is not BOOL:
+            raise OperandError(
+                f"bool(): a {describe(self)} has no truth value. Compare it, as in x != 0."
+            )
+        if len(self) > 1:
+            raise SizeError(
+                f"bool(): this mask has {len(self)} elements, so its truth is ambiguous. Reduce "
+                "it with all() or any(), or choose for each element with select()."
+            )
+        return len(self) == 1 and self.item()
+
+    def __repr__(self) -> str:
+        values, end = host_view(self), _PRINTED_AT_EACH_END
+        text = "{:g}".format if self._dtype.is_float else str
+        if len(values) <= _MOST_PRINTED:
+            return f"[{', '.join(map(text, values.tolist()))}]"
+        first, last = (
+            ", ".join(map(text, part.tolist())) for part in (values[:end], values[-end:])
+        )
+        return f"[{first}, .. {len(values) - 2 * end} skipped .., {last}]"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        values = host_view(self)
+        if copy or (dtype is not None and np.dtype(dtype) != values.dtype):
+            if copy is False:
+                raise ValueError(
+                    f"asarray(): a {describe(self)} cannot be seen as {dtype} without a copy."
+                )
+            return np.array(values, dtype)
+        if self._node.op is g.BUFFER:
+            self._node.data.shared = True
+        values.flags.writeable = False
+        return values
+
+    def numpy(self) -> HostArray:
+        """A copy that is independent and writable. `np.asarray(x)` shares memory, read-only."""
+        return host_view(self).copy()
+
+    to_numpy = numpy
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if len(self) != 1:
+            raise SizeError(f"item(): this array has {len(self)} elements. Pick one, as in x[0].")
+        return host_view(self).item()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._node.shape
+
+    @property
+    def ndim(self) -> int:
+        return 1
+
+    @property
+    def array(self) -> Self:
+        return self
+
+    @property
+    def state(self) -> VarState:
+        """How far along the array is. `Dirty` means that a scatter to it is pending."""
+        return _STATES.get(self._node.op, VarState.Unevaluated)
+
+
+def flat_types(module: str, device: Device, differentiable: bool) -> list[type[FlatArray]]:
+    """The classes of one type module, in the order of `DTYPES`."""
+    family = Family(device, differentiable)
+    for name, dtype in zip(_NAMES.split(), DTYPES, strict=True):
+        facts = [f"type={dtype}", f"backend={device.backend.name.lower()}", "is_jit=1"]
+        facts += ["is_diff=1"] * differentiable + ["shape=(*)"]
+        members = {
+            "__slots__": (),
+            "__module__": module,
+            "__doc__": FlatArray.__doc__,
+            "__meta__": "ArrayMeta[\n  " + ",\n  ".join(facts) + "\n]",
+            "_dtype": dtype,
+            "_family": family,
+        }
+        family[dtype] = type(name, (FlatArray,), members)
+    return list(family.values())

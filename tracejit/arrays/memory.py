@@ -1,0 +1,232 @@
+"""Reading and writing arrays through indices.
+
+A write never changes a node: it records a new version of the target, and rebinds the array to it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import (
+    A,
+    ArrayBase,
+    Family,
+    common_shape,
+    count_operation,
+    describe,
+    record,
+    require_array,
+    require_type,
+    wrap,
+)
+from tracejit.arrays.convert import convert, numpy_dtype
+from tracejit.arrays.elementwise import OPERANDS, as_mask, check_accepts, promoted_type, select
+from tracejit.arrays.errors import OperandError
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, INT64, UINT32
+from tracejit.ir.graph import Node, make_node
+from tracejit.ir.reductions import COMBINE, ReduceMode, ReduceOp
+from tracejit.runtime.evaluate import add_effect
+from tracejit.runtime.settings import JitFlag, flag
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_moments = itertools.count()
+
+
+def _access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access:
+    location = None
+    if checked and flag(JitFlag.BoundsCheck):
+        frame = sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = frame.f_back
+        location = (frame.f_code.co_filename, frame.f_lineno)
+    return g.Access(operation, location, next(_moments), common_shape(operation, *lanes))
+
+
+def as_index(operation: str, family: Family, index: Any) -> Any:
+    dtype = promoted_type(operation, [index]) if isinstance(index, OPERANDS) else BOOL
+    if not dtype.is_integer and not (isinstance(index, list | tuple) and not index):
+        raise OperandError(
+            f"{operation}(): indices must be integers, and these are a {describe(index)}. "
+            "Convert them first, as in UInt32(index)."
+        )
+    if isinstance(index, ArrayBase):
+        return index
+    dtype = numpy_dtype(operation, index) if isinstance(index, np.ndarray) else INT64
+    return convert(operation, family[dtype], index)
+
+
+def _lanes(operation: str, family: Family, index: Any, active: Any) -> list[Node]:
+    return [as_index(operation, family, index)._node, as_mask(operation, family, active)._node]
+
+
+def require_member(operation: str, kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind):
+        names = ", ".join(kind.__members__)
+        raise OperandError(
+            f"{operation}(): {value!r} is not a {kind.__name__}. Use one of {names}."
+        )
+    return value
+
+
+def read(
+    operation: str, cls: type[A], source: Any, index: Any, active: Any = True, checked: bool = True
+) -> A:
+    lanes = _lanes(operation, cls._family, index, active)
+    access = _access(operation, lanes, checked)
+    return record(cls, g.GATHER, access.lanes, (source._node, *lanes), access)
+
+
+def gather(
+    dtype: type[A],
+    source: Any,
+    index: Any,
+    active: Any = True,
+    mode: ReduceMode = ReduceMode.Auto,
+    shape: tuple[int, ...] | None = None,
+) -> A:
+    """`source[index]` where `active` holds, and zero elsewhere.
+
+    An index that is out of range raises `IndexError` when the result is evaluated, except that a
+    source of size 1 broadcasts. `mode` is for the scatter that a derivative would make.
+    """
+    require_type("gather", dtype)
+    require_member("gather", ReduceMode, mode)
+    if require_array("gather", "the source", source)._dtype is not dtype._dtype:
+        raise OperandError(
+            f"gather(): asked for {dtype.__name__} from a source of {describe(source)}. "
+            "Gather in the source's type, and convert the result."
+        )
+    if shape is not None:
+        raise OperandError(
+            f"gather(): a {dtype.__name__} takes its size from the index. Omit shape=."
+        )
+    if len(source) != 1:
+        return read("gather", dtype, source, index, active)
+    index, mask = _lanes("gather", dtype._family, index, active)
+    size = common_shape("gather", index, mask)
+    everywhere = record(dtype, g.VIEW, size, (source._node,), g.AffineMap(0, (0,)))
+    return select(
+        wrap(dtype._family[BOOL], mask), everywhere, dtype._dtype.decode(bytes(dtype._dtype.size))
+    )
+
+
+def _effect(
+    operation: str, op: ops.Op, target: Any, index: Any, active: Any, *values: Any
+) -> g.Node:
+    cls = type(require_array(operation, "the target", target))
+    lanes = _lanes(operation, cls._family, index, active)
+    lanes += [convert(operation, cls, value)._node for value in values]
+    old = target._node
+    return make_node(op, old.dtype, old.shape, (old, *lanes), _access(operation, lanes))
+
+
+def _commit(target: ArrayBase, node: Node) -> None:
+    target._node = node
+    add_effect(target._family.device, node)
+    count_operation(target)
+
+
+def write(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    value: Any,
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+) -> None:
+    node = _effect(operation, g.SCATTER, target, index, active, value)
+    if combine is not None:
+        check_accepts(operation, combine, type(target))
+    node.data.combine = combine
+    node.data.mode = require_member(operation, ReduceMode, mode)
+    node.data.aggregate = flag(JitFlag.ScatterReduceLocal)
+    _commit(target, node)
+
+
+def scatter(
+    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+) -> None:
+    """`target[index] = value` where `active` holds. Of lanes with one index, any one wins."""
+    write("scatter", None, target, value, index, active, mode)
+
+
+def scatter_add(
+    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+) -> None:
+    """`target[index] += value` where `active` holds. Lanes with one index all count."""
+    write("scatter_add", ops.ADD, target, value, index, active, mode)
+
+
+def scatter_reduce(
+    op: ReduceOp,
+    target: Any,
+    value: Any,
+    index: Any,
+    active: Any = True,
+    mode: ReduceMode = ReduceMode.Auto,
+) -> None:
+    """`target[index] = op(target[index], value)` where `active` holds, in some order."""
+    combine = COMBINE.get(require_member("scatter_reduce", ReduceOp, op))
+    if (
+        combine is not None
+        and isinstance(target, ArrayBase)
+        and target._dtype not in combine.accepts
+    ):
+        usable = ", ".join(
+            name.name for name, row in COMBINE.items() if target._dtype in row.accepts
+        )
+        raise OperandError(
+            f"scatter_reduce(): {op.name} has no meaning for {describe(target)}. "
+            f"Use one of {usable}, or a target of another type."
+        )
+    write("scatter_reduce", combine, target, value, index, active, mode)
+
+
+def _fetch(target: A, node: Node) -> A:
+    fetched = make_node(g.FETCHED, node.dtype, node.data.lanes, (node,))
+    node.data.fetched = weakref.ref(fetched)
+    _commit(target, node)
+    return wrap(type(target), fetched)
+
+
+def scatter_inc(target: A, index: Any, active: Any = True) -> A:
+    """Adds 1 to `target[index]` atomically, and returns the count that each lane found."""
+    node = _effect("scatter_inc", g.INCREMENT, target, index, active)
+    if not target._dtype.is_integer:
+        raise OperandError(
+            f"scatter_inc(): the target must hold integers, and is a {describe(target)}. "
+            f"Use a {target._family[UINT32].__name__}, or scatter_add."
+        )
+    return _fetch(target, node)
+
+
+def scatter_exch(target: A, value: Any, index: Any, active: Any = True) -> A:
+    """Writes `value` to `target[index]` atomically, and returns what each lane replaced."""
+    return _fetch(target, _effect("scatter_exch", g.EXCHANGE, target, index, active, value))
+
+
+def scatter_cas(
+    target: A, compare: Any, value: Any, index: Any, active: Any = True
+) -> tuple[A, Any]:
+    """Writes `value` to `target[index]` atomically, if it holds the same bits as `compare`.
+
+    Returns what each lane found, and a mask of the lanes that wrote.
+    """
+    node = _effect("scatter_cas", g.COMPARE_SWAP, target, index, active, value, compare)
+    _, _, mask, _, expected = node.operands
+    found, family = _fetch(target, node), target._family
+    bits = family[target._dtype.unsigned]
+    change = ops.CAST if target._dtype is BOOL else ops.BITCAST
+    seen, wanted = (
+        record(bits, change, x.shape, (x,), bits._dtype) for x in (found._node, expected)
+    )
+    return found, (seen == wanted) & wrap(family[BOOL], mask)

@@ -1,0 +1,265 @@
+"""Reductions. Each fuses with whatever computes its input, and gives an array of size 1.
+
+A list or tuple reduces over its items, and a plain number is its own reduction. `mode` and
+`keepdims` make no difference to a flat array.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from typing import Any
+
+from tracejit.arrays.arithmetic import abs, square
+from tracejit.arrays.base import A, ArrayBase, describe, record, require_array, require_size
+from tracejit.arrays.convert import NUMBERS, argument, cast
+from tracejit.arrays.create import arange, copy
+from tracejit.arrays.elementwise import apply, check_accepts, promote, select
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.memory import require_member
+from tracejit.arrays.trees import leaves, map_leaves
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
+from tracejit.ir.reductions import COMBINE, ReduceOp, identity
+
+Axis = Any  # An integer, a tuple of them, None for every axis, or ... for the first.
+
+
+def combining(operation: str, op: ReduceOp) -> ops.Op:
+    if require_member(operation, ReduceOp, op) not in COMBINE:
+        raise OperandError(f"{operation}(): ReduceOp.{op.name} combines nothing. Use another.")
+    return COMBINE[op]
+
+
+def has_axis(operation: str, axis: Axis) -> bool:
+    """Whether `axis` names a flat array's only axis, rather than none."""
+    axes = axis if isinstance(axis, tuple) else (0 if axis is None or axis is ... else axis,)
+    if builtins.any(not hasattr(one, "__index__") or one not in (0, -1) for one in axes):
+        raise SizeError(f"{operation}(): axis is {axis!r}, and this array has only axis 0.")
+    return bool(axes)
+
+
+def _check_mode(operation: str, mode: str | None) -> None:
+    if mode not in (None, "evaluated", "symbolic"):
+        raise SizeError(f"{operation}(): mode is {mode!r}. Use 'evaluated', 'symbolic' or None.")
+
+
+def _reduce(operation: str, op: ops.Op, value: Any, axis: Axis, mode: str | None = None) -> Any:
+    _check_mode(operation, mode)
+    if isinstance(value, NUMBERS):
+        return value
+    if not isinstance(value, ArrayBase):
+        return _reduce_items(operation, op, value, axis)
+    if value._dtype is BOOL and op is ops.ADD:
+        raise OperandError(f"{operation}(): a Bool cannot be added up. Use count().")
+    check_accepts(operation, op, type(value))
+    if not has_axis(operation, axis):
+        return copy(value)
+    return record(type(value), g.REDUCE, g.SINGLE, (value._node,), g.Fold(op))
+
+
+def _reduce_items(operation: str, op: ops.Op, value: Any, axis: Axis) -> Any:
+    if not hasattr(value, "__iter__") or isinstance(value, str | bytes | dict):
+        require_array(operation, "the value", value)
+    items = list(value)
+    if not has_axis(operation, axis):
+        return copy(items)
+    if not items:
+        return {ops.ADD: 0, ops.AND: True, ops.OR: False}.get(op, identity(op, FLOAT64))
+    result = functools.reduce(functools.partial(_combine, operation, op), copy(items))
+    return _reduce(operation, op, result, None) if axis is None else result
+
+
+def _combine(operation: str, op: ops.Op, a: Any, b: Any) -> Any:
+    if isinstance(a, int) and isinstance(b, int):  # These keep Python's unbounded arithmetic.
+        exact = {ops.ADD: a + b, ops.MUL: a * b, ops.AND: a & b, ops.OR: a | b, ops.XOR: a ^ b}
+        return exact.get(op, builtins.min(a, b) if op is ops.MIN else builtins.max(a, b))
+    return apply(operation, op, a, b)
+
+
+def reduce(
+    op: ReduceOp, value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
+    """All elements combined by `op`. An empty array gives its identity."""
+    return _reduce("reduce", combining("reduce", op), value, axis, mode)
+
+
+def sum(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The sum. For floats it is as accurate as a pairwise sum, and the same on every run."""
+    return _reduce("sum", ops.ADD, value, axis, mode)
+
+
+def prod(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The product."""
+    return _reduce("prod", ops.MUL, value, axis, mode)
+
+
+def min(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The smallest element, or NaN if there is one."""
+    return _reduce("min", ops.MIN, value, axis, mode)
+
+
+def max(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The largest element, or NaN if there is one."""
+    return _reduce("max", ops.MAX, value, axis, mode)
+
+
+def require_mask(operation: str, value: Any) -> Any:
+    for array in leaves(value):
+        if array._dtype is not BOOL:
+            raise OperandError(
+                f"{operation}(): this takes a Bool, not {describe(array)}. Compare, as in x != 0."
+            )
+    return value
+
+
+def all(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+    """Whether every element of a mask is true."""
+    return _reduce("all", ops.AND, require_mask("all", value), axis)
+
+
+def any(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+    """Whether some element of a mask is true."""
+    return _reduce("any", ops.OR, require_mask("any", value), axis)
+
+
+def none(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+    """Whether no element of a mask is true."""
+    result = _reduce("none", ops.OR, require_mask("none", value), axis)
+    return ~result if isinstance(result, ArrayBase) else not result
+
+
+def counter_type(array: Any) -> Any:
+    """The narrowest of UInt32 and UInt64 that holds the array's size."""
+    return array._family[UINT32 if len(array) <= UINT32.highest else UINT64]
+
+
+def count(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+    """How many elements of a mask are true: a UInt32, or a UInt64 if the mask is too long."""
+    counts = map_leaves(lambda mask: cast(counter_type(mask), mask), require_mask("count", value))
+    result = _reduce("count", ops.ADD, counts, axis)
+    return int(result) if isinstance(result, bool) else result
+
+
+def _widened(operation: str, value: Any) -> Any:
+    """Float16 would overflow on the way to a mean."""
+    if not require_array(operation, "the value", value)._dtype.is_float:
+        check_accepts(operation, ops.SQRT, type(value))
+    return cast(value._family[FLOAT32], value) if value._dtype is FLOAT16 else value
+
+
+def _average(operation: str, value: Any, axis: Axis, mode: str | None, lost: int = 0) -> Any:
+    size = len(value) if has_axis(operation, axis) else 1
+    total = _reduce(operation, ops.ADD, value, axis, mode)
+    return total / argument(type(value), builtins.max(size - lost, 0))
+
+
+def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The average. That of an empty array is NaN."""
+    if isinstance(value, NUMBERS):
+        return value
+    if isinstance(value, list | tuple):
+        result = apply("mean", ops.DIV, _reduce_items("mean", ops.ADD, value, 0), len(value))
+        return mean(result) if has_axis("mean", axis) and axis is None else result
+    return cast(type(value), _average("mean", _widened("mean", value), axis, mode))
+
+
+def _variance(operation: str, value: Any, axis: Axis, mode: str | None, ddof: int) -> Any:
+    wide = _widened(operation, value)
+    deviation = wide - _average(operation, wide, axis, mode)
+    return _average(operation, square(deviation), axis, mode, require_size(operation, "ddof", ddof))
+
+
+def var(
+    value: A, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
+) -> A:
+    """The variance, in two passes. The divisor is the size less `ddof`."""
+    return cast(type(value), _variance("var", value, axis, mode, ddof))
+
+
+def std(
+    value: A, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
+) -> A:
+    """The square root of `var`."""
+    return cast(type(value), apply("std", ops.SQRT, _variance("std", value, axis, mode, ddof)))
+
+
+def _position(operation: str, op: ops.Op, value: Any, axis: Axis) -> Any:
+    if not len(require_array(operation, "the value", value)):
+        raise SizeError(f"{operation}(): the array is empty, so no element is the extreme one.")
+    counter = counter_type(value)
+    extreme = (value == _reduce(operation, op, value, axis)) | (value != value)
+    return min(select(extreme, arange(counter, len(value)), counter._dtype.highest))
+
+
+def argmin(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The index of the first smallest element, or of the first NaN."""
+    return _position("argmin", ops.MIN, value, axis)
+
+
+def argmax(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The index of the first largest element, or of the first NaN."""
+    return _position("argmax", ops.MAX, value, axis)
+
+
+def _products(operation: str, a: Any, b: Any) -> Any:
+    if not isinstance(a, list | tuple) or not isinstance(b, list | tuple):
+        return apply(operation, ops.MUL, *promote(operation, a, b))
+    if len(a) != len(b):
+        raise SizeError(f"{operation}(): the lengths {len(a)} and {len(b)} do not match.")
+    return [_combine(operation, ops.MUL, x, y) for x, y in zip(a, b, strict=True)]
+
+
+def dot(a: Any, b: Any, /) -> Any:
+    """`sum(a * b)`."""
+    return _reduce("dot", ops.ADD, _products("dot", a, b), ...)
+
+
+def abs_dot(a: Any, b: Any, /) -> Any:
+    """`abs(dot(a, b))`."""
+    return abs(dot(a, b))
+
+
+def squared_norm(
+    value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
+    """`sum(value * value)`."""
+    return _reduce("squared_norm", ops.ADD, _products("squared_norm", value, value), axis, mode)
+
+
+def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+    """The square root of `squared_norm`."""
+    if not isinstance(value, ArrayBase):
+        return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
+    squares = squared_norm(_widened("norm", value), axis, mode)
+    return cast(type(value), apply("norm", ops.SQRT, squares))
+
+
+def each_array(operation: str, function: Any, value: Any) -> Any:
+    if not leaves(value):
+        require_array(operation, "the value", value)
+    return map_leaves(function, value)
+
+
+def _blocks(operation: str, op: ops.Op, value: Any, block_size: int, mode: str | None) -> Any:
+    _check_mode(operation, mode)
+    block = require_size(operation, "block_size", block_size, least=1)
+
+    def reduce_blocks(array: Any) -> Any:
+        check_accepts(operation, op, type(array))
+        shape = (-(-len(array) // block),)
+        fold = g.Fold(op, block if block < len(array) or not len(array) else None)
+        return record(type(array), g.REDUCE, shape, (array._node,), fold)
+
+    return each_array(operation, reduce_blocks, value)
+
+
+def block_reduce(op: ReduceOp, value: Any, block_size: int, mode: str | None = None) -> Any:
+    """Reduces each run of `block_size` elements to one. The last run may be shorter."""
+    return _blocks("block_reduce", combining("block_reduce", op), value, block_size, mode)
+
+
+def block_sum(value: Any, block_size: int, mode: str | None = None) -> Any:
+    """`block_reduce` with `ReduceOp.Add`."""
+    return _blocks("block_sum", ops.ADD, value, block_size, mode)

@@ -1,0 +1,92 @@
+"""Prefix reductions and compaction. Each fuses with whatever computes its input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit.arrays import evaluation
+from tracejit.arrays.base import record, require_array, require_size
+from tracejit.arrays.create import arange, copy, view
+from tracejit.arrays.elementwise import check_accepts
+from tracejit.arrays.reduce import (
+    Axis,
+    combining,
+    count,
+    counter_type,
+    each_array,
+    has_axis,
+    require_mask,
+)
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.reductions import ReduceOp
+
+
+def _scan(operation: str, value: Any, fold: g.Fold, axis: Axis = 0) -> Any:
+    def scan(array: Any) -> Any:
+        check_accepts(operation, fold.op, type(array))
+        if not has_axis(operation, axis):
+            return copy(array)
+        return record(type(array), g.SCAN, array.shape, (array._node,), fold)
+
+    if fold.block is None:
+        return scan(require_array(operation, "the value", value))
+    return each_array(operation, scan, value)
+
+
+def prefix_reduce(
+    op: ReduceOp, value: Any, axis: Axis = 0, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """For each element, those before it combined by `op`; itself too, unless `exclusive`.
+
+    With `reverse`, those after it.
+    """
+    fold = g.Fold(combining("prefix_reduce", op), None, bool(exclusive), bool(reverse))
+    return _scan("prefix_reduce", value, fold, axis)
+
+
+def prefix_sum(value: Any, axis: Axis = 0, reverse: bool = False) -> Any:
+    """For each element, the sum of those before it."""
+    return _scan("prefix_sum", value, g.Fold(ops.ADD, None, True, bool(reverse)), axis)
+
+
+def cumsum(value: Any, axis: Axis = 0, reverse: bool = False) -> Any:
+    """For each element, the sum of it and those before it."""
+    return _scan("cumsum", value, g.Fold(ops.ADD, None, False, bool(reverse)), axis)
+
+
+def _in_blocks(
+    operation: str, op: ops.Op, value: Any, size: int, exclusive: bool, reverse: bool
+) -> Any:
+    block = require_size(operation, "block_size", size, least=1)
+    return _scan(operation, value, g.Fold(op, block, bool(exclusive), bool(reverse)))
+
+
+def block_prefix_reduce(
+    op: ReduceOp, value: Any, block_size: int, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """`prefix_reduce` within each run of `block_size` elements."""
+    combine = combining("block_prefix_reduce", op)
+    return _in_blocks("block_prefix_reduce", combine, value, block_size, exclusive, reverse)
+
+
+def block_prefix_sum(
+    value: Any, block_size: int, exclusive: bool = True, reverse: bool = False
+) -> Any:
+    """`block_prefix_reduce` with `ReduceOp.Add`."""
+    return _in_blocks("block_prefix_sum", ops.ADD, value, block_size, exclusive, reverse)
+
+
+def compress(mask: Any, /) -> Any:
+    """The indices at which `mask` is true, in order. It evaluates at once, to learn their number."""
+    require_mask("compress", require_array("compress", "the mask", mask))
+    counter = counter_type(mask)
+    operands = (mask._node, arange(counter, len(mask))._node)
+    padded, total = record(counter, g.COMPRESS, mask.shape, operands), count(mask)
+    evaluation.eval(padded, total)
+    size = total.item()
+    if 2 * size >= len(mask):
+        return record(counter, g.BUFFER, (size,), (), padded._node.data)
+    chosen = view(padded, 0, 1, size)  # A copy, so as not to hold on to the unused memory.
+    evaluation.eval(chosen)
+    return chosen

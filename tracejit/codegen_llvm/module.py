@@ -1,0 +1,114 @@
+"""A kernel as an LLVM module: a function for each stage, called once for each task.
+
+Every function is `void (ptr %arguments, i64 %task, i64 %worker)`, and the arguments are the
+kernel's parameters in slots of 8 bytes. Variables become phi nodes here, so that the text needs
+none of LLVM's middle-end passes, which would triple the time to compile it.
+"""
+
+from __future__ import annotations
+
+from tracejit.codegen_llvm.function import Function, Text
+from tracejit.codegen_llvm.spelling import RULES
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.kernel import Kernel, Value
+
+
+def stage_symbols(kernel: Kernel) -> list[str]:
+    return [f"stage{number}_{stage.name}" for number, stage in enumerate(kernel.stages)]
+
+
+def emit_module(kernel: Kernel) -> str:
+    symbols = stage_symbols(kernel)
+    lines = [f"; tracejit kernel, {kernel.lanes} lanes wide"]
+    definitions: dict[str, str] = {}
+    for symbol, stage in zip(symbols, kernel.stages, strict=True):
+        f = Function(kernel.lanes, definitions)
+        _block(f, stage.body)
+        lines += ["", f"define void @{symbol}(ptr %arguments, i64 %task, i64 %worker) nounwind {{"]
+        lines += ["entry:", *f.prologue, *[""] * bool(f.prologue), *f.lines, "  ret void", "}"]
+    return "\n".join([*lines, "", *sorted(definitions.values()), ""])
+
+
+def _block(f: Function, block: list[Value]) -> None:
+    for value in block:
+        op = value.op
+        if op is k.IF:
+            _branch(f, value)
+        elif op is k.LOOP:
+            _loop(f, value)
+        elif op is k.WRITE:
+            f.texts[value.operands[0]] = f.operand(value.operands[1])
+        elif op is k.VARIABLE or op is k.READ or _changes_nothing(f, value):
+            f.texts[value] = f.operand(value.operands[0])
+        else:
+            text = RULES[op](f, value, *[f.operand(operand) for operand in value.operands])
+            if op not in k.STATEMENTS:
+                f.texts[value] = result = Text(f.type_of(value), "%" + f.names.of(value))
+                text = f"{result.name} = {text}"
+            f.line(text)
+
+
+def _changes_nothing(f: Function, value: Value) -> bool:
+    """LLVM's integers have no sign, so some conversions are no instruction at all."""
+    return value.op in (ops.CAST, ops.BITCAST) and f.type_of(value) == f.type_of(value.operands[0])
+
+
+def _assigned(f: Function, statement: Value) -> list[Value]:
+    """The outer variables that a branch or a loop writes to."""
+    inside = (value for block in statement.blocks for value in k.instructions(block))
+    written = dict.fromkeys(value.operands[0] for value in inside if value.op is k.WRITE)
+    return [variable for variable in written if variable in f.texts]
+
+
+def _phi(kind: str, sources: list[tuple[Text, str]]) -> str:
+    return f"phi {kind} " + ", ".join(f"[{text.name}, %{label}]" for text, label in sources)
+
+
+def _branch(f: Function, value: Value) -> None:
+    stem = f.names.fresh(f"if.{value.name}")
+    variables, end = _assigned(f, value), f"{stem}.end"
+    before, origin = [f.texts[variable] for variable in variables], f.label
+    labels = [stem, f"{stem}.else" if value.blocks[1] else end]
+    f.line(f"br {f.operand(value.operands[0])}, label %{labels[0]}, label %{labels[1]}")
+    arrivals = []
+    f.indent += "  "
+    for label, block in zip(labels, value.blocks, strict=True):
+        f.texts.update(zip(variables, before, strict=True))
+        if label != end:
+            f.start_block(label)
+            _block(f, block)
+            f.line(f"br label %{end}")
+        arrivals.append(([f.texts[v] for v in variables], origin if label == end else f.label))
+    f.indent = f.indent[:-2]
+    f.start_block(end)
+    for slot, variable in enumerate(variables):
+        sources = [(texts[slot], label) for texts, label in arrivals]
+        f.texts[variable] = f.step(
+            variable.name, before[slot].type, _phi(before[slot].type, sources)
+        )
+
+
+def _loop(f: Function, value: Value) -> None:
+    head, (block,) = f.names.fresh(f"loop.{value.name}"), value.blocks
+    variables = _assigned(f, value)
+    entering = [(f.texts[variable], f.label) for variable in variables]
+    f.line(f"br label %{head}")
+    f.indent += "  "
+    f.start_block(head)
+    first_phi = len(f.lines)
+    for variable in variables:  # The phi nodes are finished below, once the body is known.
+        f.texts[variable] = f.step(variable.name, f.texts[variable].type, "")
+    test = next(place for place, inner in enumerate(block) if inner.op is k.WHILE)
+    _block(f, block[:test])
+    f.line(f"br {f.operand(block[test].operands[0])}, label %{head}.body, label %{head}.end")
+    leaving = {variable: f.texts[variable] for variable in variables}
+    f.start_block(f"{head}.body")
+    _block(f, block[test + 1 :])
+    f.line(f"br label %{head}")
+    for slot, variable in enumerate(variables):
+        repeating = (f.texts[variable], f.label)
+        f.lines[first_phi + slot] += _phi(repeating[0].type, [entering[slot], repeating])
+    f.texts.update(leaving)
+    f.indent = f.indent[:-2]
+    f.start_block(f"{head}.end")

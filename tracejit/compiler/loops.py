@@ -1,0 +1,98 @@
+"""How a kernel's elements are dealt out: to tasks, then to spans, then to packets.
+
+The division depends on the sizes alone, never on the number of threads, which is what makes
+floating-point sums repeatable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tracejit.compiler.values import Place
+from tracejit.ir.builder import Builder
+from tracejit.ir.dtypes import BOOL, INT32
+from tracejit.ir.kernel import Value
+from tracejit.ir.sizes import Size
+
+
+class Span(NamedTuple):
+    """Consecutive elements that one task works through: at most `Tiling.chunk` of them."""
+
+    number: Value
+    start: Value
+    stop: Value
+
+
+class Tiling:
+    """One span for each task. Spans start at multiples of the chunk."""
+
+    def __init__(self, size: Size, chunk: int, backwards: bool = False) -> None:
+        self.size = size
+        self.chunk = chunk
+        self.spans_per_row = self.spans = self.tasks = size.ceil_div(chunk)
+        self._backwards = backwards
+
+    @contextmanager
+    def each_span(self, b: Builder) -> Iterator[Span]:
+        number = b.size("tasks", self.tasks) - 1 - b.task if self._backwards else b.task
+        start = (number * self.chunk).named("start")
+        stop = b.minimum(start + self.chunk, b.size("size", self.size))
+        yield Span(number, start, stop.named("stop"))
+
+
+class RowTiling(Tiling):
+    """No span crosses a row's end. A task takes several short rows, or a piece of a long one."""
+
+    def __init__(self, size: Size, chunk: int, row: Size) -> None:
+        super().__init__(size, chunk)
+        self._row = row
+        self.spans_per_row = row.ceil_div(chunk)
+        self.spans = size.ceil_div(row) * self.spans_per_row
+        self._spans_per_task = Size("div", (chunk, row)).at_least(1)
+        self.tasks = self.spans.ceil_div(self._spans_per_task)
+
+    @contextmanager
+    def each_span(self, b: Builder) -> Iterator[Span]:
+        per_task = b.size("spans_per_task", self._spans_per_task)
+        per_row, row = b.size("spans_per_row", self.spans_per_row), b.size("block", self._row)
+        first = b.task * per_task
+        last = b.minimum(first + per_task, b.size("spans", self.spans))
+        # A task with several spans has whole rows, so only its first needs a division.
+        origin = first // per_row * row
+        piece = first % per_row * self.chunk
+        with b.range("span", first, last) as number:
+            row_start = origin + (number - first) * row
+            row_stop = b.minimum(row_start + row, b.size("size", self.size))
+            start = b.minimum(row_start + piece, row_stop).named("start")
+            yield Span(number, start, b.minimum(start + self.chunk, row_stop).named("stop"))
+
+
+def partial_packet(start: Value, stop: Value) -> Place:
+    b = start.builder
+    remaining = b.minimum(stop - start, b.lanes).cast(INT32).named("remaining")
+    return Place.packet(start, (b.lane_numbers() < remaining).named("active"))
+
+
+def each_packet(start: Value, stop: Value, body: Callable[[Place], None], twice: bool) -> None:
+    """With `twice`, whole packets get a copy of the body that has no masks."""
+    b = start.builder
+    if not twice:
+        with b.range("packet", start, stop, b.lanes) as first:
+            body(partial_packet(first, stop))
+        return
+    tail = (stop - ((stop - start) & (b.lanes - 1))).named("tail.start")
+    with b.range("packet", start, tail, b.lanes) as first:
+        body(Place.packet(first, b.constant(True, BOOL)))
+    with b.when(tail < stop, "tail"):
+        body(partial_packet(tail, stop))
+
+
+def sweep(
+    b: Builder, name: str, size: Size, body: Callable[[Place], None], times: Size | int = 1
+) -> None:
+    """A stage that visits `size` elements, or none if `times` is 0."""
+    tiling = Tiling(size, b.target.task_size)
+    with b.stage(name, tiling.tasks * times), tiling.each_span(b) as span:
+        each_packet(span.start, span.stop, body, twice=True)

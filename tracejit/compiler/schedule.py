@@ -1,0 +1,279 @@
+"""Cuts a graph into fusions.
+
+A term is either *stored*, by exactly one kernel, or *inline*, and computed by every kernel that
+needs it. A stored term has a level, the earliest at which its operands exist, and the stored terms
+with one level and one domain make a kernel. Every pass is linear in the size of the graph.
+
+Start at `schedule`, which lists the reasons for storing a term.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tracejit.compiler.terms import Fusion, Graph, Term
+from tracejit.ir import graph as g
+from tracejit.ir.reductions import ReduceMode
+
+# Costs, in the units of `Op.cost`.
+_LOAD = 12  # At a random index.
+_WORTH_STORING = 32  # More than this is not computed twice in one evaluation.
+_WORTH_KEEPING = 4  # Nor this much by one evaluation after another, if it has a name.
+_WORTH_LARGE = 256  # Both of the above for a large array, where memory is the greater worry.
+_CEILING = 1 << 20
+_LONGEST_CHAIN = 64  # Scatters to one target in one kernel; more repeat that kernel.
+
+_Group = tuple[int, tuple[int, ...]]  # level, domain
+_SEVERAL: _Group = (-1, ())
+_BACKWARDS = -1
+
+
+class Step(NamedTuple):
+    fusion: Fusion
+    members: tuple[int, ...]  # For each of the fusion's terms, its position in the graph.
+    domain: int  # A position in the launch's list of sizes.
+
+
+def schedule(graph: Graph) -> list[Step]:
+    scheduler = _Scheduler(graph)
+    scheduler.chain_scatters()
+    scheduler.keep_repeated()
+    scheduler.store_costly_sources()
+    scheduler.update_in_place()
+    scheduler.store_shared()
+    return scheduler.steps()
+
+
+def _operands_first(terms: list[Term], roots: list[int], depth: list[int] | None) -> list[int]:
+    """A topological order. Given depths, the deepest operand goes first, to spare registers."""
+    order, seen = [], [False] * len(terms)
+    stack = roots[::-1]
+    while stack:
+        position = stack.pop()
+        if position < 0:
+            order.append(~position)
+        elif not seen[position]:
+            seen[position] = True
+            stack.append(~position)
+            operands = terms[position].operands[::-1]
+            stack += operands if depth is None else sorted(operands, key=depth.__getitem__)
+    return order
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.terms = terms = list(graph.terms)
+        self.users: list[list[int]] = [[] for _ in terms]
+        depth, time = [0] * len(terms), [0] * len(terms)
+        for moment, position in enumerate(graph.accesses, 1):
+            time[position] = moment
+        for position in _operands_first(terms, graph.roots, None):
+            for operand in terms[position].operands:
+                self.users[operand].append(position)
+                depth[position] = max(depth[position], depth[operand] + 1)
+                time[position] = max(time[position], time[operand])
+        # Two topological orders: one for code, and one that keeps accesses in program order.
+        self.code_order = _operands_first(terms, graph.roots, depth)
+        self.order = sorted(self.code_order, key=time.__getitem__)
+        self.stored = {p for p in graph.roots if terms[p].op is not g.BUFFER}
+        self.stored.update(p for p in self.order if terms[p].op in g.BARRIERS)
+        self.follows: dict[int, int] = {}  # Scatters that run in the kernel of the next one.
+        self.after: dict[int, list[int]] = {}  # Readers that must finish before an update.
+        self.earliest: dict[int, int] = {}
+
+    def domain(self, position: int) -> tuple[int, ...]:
+        """What the kernel that stores a term iterates over: a size, and perhaps in what way."""
+        term, sizes = self.terms[position], self.graph.sizes
+        if term.op in g.EFFECTS:
+            return (sizes[position][1],)
+        if term.op is g.REDUCE and not term.attribute.short:
+            return (sizes[term.operands[0]][0], *sizes[position][1:])
+        if term.op is g.SCAN and term.attribute.reverse:
+            return (sizes[position][0], _BACKWARDS)
+        return (sizes[position][0],)
+
+    def _worth(self, position: int, usual: int) -> int:
+        return _WORTH_LARGE if self.graph.sizes[position][0] in self.graph.large else usual
+
+    def _cost(self, position: int, costs: list[int], load: int) -> int:
+        """An upper bound on the work of computing a term from stored ones."""
+        term = self.terms[position]
+        if term.op is g.BUFFER or position in self.stored:
+            return 0 if term.single else load
+        if not term.operands:
+            return 0
+        return min(term.op.cost + sum([costs[p] for p in set(term.operands)]), _CEILING)
+
+    def _costs(self, load: int) -> list[int]:
+        costs = [0] * len(self.terms)
+        for position in self.order:
+            costs[position] = self._cost(position, costs, load)
+        return costs
+
+    def chain_scatters(self) -> None:
+        """Lets commuting scatters share a kernel, if nothing sees the versions between them."""
+        length: dict[int, int] = {}
+        for position in self.order:
+            term = self.terms[position]
+            if term.op is not g.SCATTER or term.attribute.combine is None:
+                continue
+            previous = term.operands[0]
+            if (
+                self.terms[previous].op is g.SCATTER
+                and self.terms[previous].attribute[2:] == term.attribute[2:]
+                and term.attribute.mode is not ReduceMode.NoConflicts
+                and self.domain(previous) == self.domain(position)
+                and len(self.users[previous]) == 1
+                and previous not in self.graph.named
+                and length.get(previous, 1) < _LONGEST_CHAIN
+            ):
+                self.follows[previous] = position
+                length[position] = length.get(previous, 1) + 1
+
+    def keep_repeated(self) -> None:
+        """Stores named terms that would otherwise be computed by evaluation after evaluation.
+
+        A repeated term without a name is a superseded state, such as a generator's. Its first
+        named user is the current state, and storing that lets the history go.
+        """
+        named, again = self.graph.named, self.graph.again
+        if not again:
+            return
+        costs, dragging = self._costs(load=0), set()
+        for position in self.order:
+            term = self.terms[position]
+            if position in self.stored or not term.operands:
+                continue
+            drags = position in again or not dragging.isdisjoint(term.operands)
+            if drags and position not in named:
+                dragging.add(position)
+            elif drags:
+                worth = self._worth(position, _WORTH_KEEPING if position in again else 0)
+                if costs[position] >= worth:
+                    self.stored.add(position)
+
+    def store_costly_sources(self) -> None:
+        """Stores what is read through indices, unless computing it at each index is cheap."""
+        costs = [0] * len(self.terms)
+        for position in self.order:
+            term = self.terms[position]
+            # A reduction reads each element once, so it repeats no work.
+            if term.is_indexed and term.op is not g.REDUCE:
+                source = term.operands[0]
+                costly = costs[source] > self._worth(source, _WORTH_STORING)
+                if self.terms[source].operands and (costly or term.op in g.EFFECTS):
+                    self.stored.add(source)
+                    costs[source] = _LOAD
+            costs[position] = self._cost(position, costs, _LOAD)
+
+    def update_in_place(self) -> None:
+        """Gives an effect its target's buffer, if the target's other readers can finish first."""
+        rank = {position: place for place, position in enumerate(self.order)}
+        for position in self.order:
+            term = self.terms[position]
+            if term.op not in g.EFFECTS:
+                continue
+            target = term.operands[0]
+            has_buffer = self.terms[target].op is g.BUFFER or target in self.stored
+            if not has_buffer or target in self.graph.named or target in self.follows:
+                continue
+            readers = [p for p in self.users[target] if self.terms[p].op is not g.FETCHED]
+            readers.remove(position)
+            if all(rank[p] < rank[position] and self._can_finish(p) for p in readers):
+                self.stored.update(readers)
+                self.after[position] = readers
+                self.terms[position] = term._replace(
+                    attribute=term.attribute._replace(in_place=True)
+                )
+
+    def _can_finish(self, reader: int) -> bool:
+        """Whether storing a reader early is cheaper than copying what it reads."""
+        term = self.terms[reader]
+        small = term.single or (term.op is g.GATHER and term.attribute.sparse)
+        return (small or reader in self.stored) and reader not in self.follows
+
+    def groups(self) -> dict[int, _Group]:
+        """The kernel of each stored term."""
+        # When a term can be used by the lane that computes it, and when from anywhere.
+        ready, settled = [0] * len(self.terms), [0] * len(self.terms)
+        levels: dict[int, int] = {}
+        for position in self.order:
+            term = self.terms[position]
+            if term.op is g.FETCHED:
+                level = levels[term.operands[0]]
+            else:
+                level = self._level(position, ready, settled, levels)
+            if position in self.stored:
+                levels[position] = level
+                settled[position] = level + 1
+                ready[position] = level + (term.op in g.BARRIERS)
+            else:
+                settled[position] = max([settled[p] for p in term.operands], default=0)
+                ready[position] = level
+        for position in reversed(self.order):
+            if position in self.follows:
+                levels[position] = levels[self.follows[position]]
+        return {position: (level, self.domain(position)) for position, level in levels.items()}
+
+    def _level(
+        self, position: int, ready: list[int], settled: list[int], levels: dict[int, int]
+    ) -> int:
+        term, sizes = self.terms[position], self.graph.sizes
+        domain = self.domain(position)
+        level = self.earliest.get(position, 0)
+        for slot, operand in enumerate(term.operands):
+            if operand in self.follows:
+                needed = levels[operand]
+            elif (slot == 0 and term.is_indexed) or (sizes[operand][0],) != domain:
+                needed = settled[operand]
+            else:
+                needed = ready[operand]
+            level = max(level, needed)
+        return max([level] + [settled[reader] for reader in self.after.get(position, ())])
+
+    def store_shared(self) -> None:
+        """Stores costly terms that several kernels need."""
+        costs, owner = self._costs(load=1), self.groups()
+        for position in reversed(self.order):
+            if position in owner or not self.terms[position].operands:
+                continue
+            owners = {owner[user] for user in self.users[position]}
+            owner[position] = first = min(owners)
+            if len(owners) > 1 or first is _SEVERAL:
+                if costs[position] <= self._worth(position, _WORTH_STORING):
+                    owner[position] = _SEVERAL
+                    continue
+                self.stored.add(position)
+                if first[1] == self.domain(position):
+                    self.earliest[position] = first[0]  # Joining its first user saves a kernel.
+                else:
+                    owner[position] = (0, self.domain(position))
+
+    def steps(self) -> list[Step]:
+        groups = self.groups()
+        members: dict[_Group, list[int]] = {}
+        rank = {position: place for place, position in enumerate(self.code_order)}
+        for position in self.code_order:
+            if position in groups:
+                members.setdefault(groups[position], []).append(position)
+        ordered = sorted(members, key=lambda group: group[0])
+        return [self._step(members[group], group[1][0], rank) for group in ordered]
+
+    def _step(self, stored: list[int], domain: int, rank: dict[int, int]) -> Step:
+        needed, inputs, stack = set(stored), set(), list(stored)
+        while stack:
+            for operand in self.terms[stack.pop()].operands:
+                if operand not in needed:
+                    needed.add(operand)
+                    (inputs.add if operand in self.stored else stack.append)(operand)
+        members = sorted(needed, key=rank.__getitem__)
+        local = {position: place for place, position in enumerate(members)}
+        terms = []
+        for position in members:
+            op, dtype, operands, single, attribute = self.terms[position]
+            if position in inputs:
+                op, operands, attribute = g.BUFFER, (), None
+            terms.append(Term(op, dtype, tuple([local[p] for p in operands]), single, attribute))
+        outputs = tuple(local[position] for position in stored if position not in self.follows)
+        return Step(Fusion(tuple(terms), outputs, single=domain == 0), tuple(members), domain)

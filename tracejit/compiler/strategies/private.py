@@ -1,0 +1,109 @@
+"""Scatter-reduce without atomics: each worker has a copy of the target, and they merge at the end.
+
+The first worker's copy is the target itself, so a launch with one worker copies nothing. Updates
+queue up for a run of packets and are then applied in a tight scalar loop, which has no masks to
+test and can prefetch.
+"""
+
+from __future__ import annotations
+
+from tracejit.compiler.loops import Span, sweep
+from tracejit.compiler.strategies.lanes import append
+from tracejit.compiler.strategies.scatter import Effect
+from tracejit.compiler.strategies.sink import PADDING, Context
+from tracejit.compiler.values import Place
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, INT32, INT64
+from tracejit.ir.kernel import Value
+from tracejit.ir.reductions import identity
+from tracejit.ir.sizes import size_of
+
+_UNROLL = 8
+_PREFETCH_DISTANCE = 64  # Within `PADDING`, since it reads that far beyond the queue.
+
+
+class PrivateScatter(Effect):
+    def __init__(self, context: Context, position: int) -> None:
+        super().__init__(context, position)
+        terms = self.values.terms
+        # Short runs overlap the queue with loading the inputs; long ones let prefetches arrive.
+        self.packets_per_run = 256 if self.term.attribute.far else 16
+        widest = max(terms[terms[link].operands[1]].dtype.bits for link in self.chain)
+        self._index_type = INT64 if self.term.attribute.huge or widest == 64 else INT32
+        self._stride = (size_of(position).ceil_div(PADDING) + 1) * PADDING
+        self._count = (self.workers - 1).at_least(0)
+        self._copies = self.b.scratch("copies", self.output.dtype, self._stride * self._count)
+
+    def before(self) -> None:
+        super().before()
+        neutral = self.b.constant(identity(self.combine, self.term.dtype), self.term.dtype)
+
+        def clear(place: Place) -> None:
+            self.values.store(self._copies, place, neutral)
+
+        sweep(self.b, "clear", self._stride * self._count, clear)
+
+    def _copy(self, number: Value) -> Value:
+        return self.b.offset(self._copies, number * self.b.size("stride", self._stride))
+
+    def start_span(self, span: Span) -> None:
+        b = self.b
+        self._own = b.choose(b.worker.eq(0), self.output, self._copy(b.worker - 1)).named("own")
+        capacity = self.packets_per_run * b.lanes * len(self.chain)
+        self._indices = self.workspace("queued_indices", self._index_type, capacity)
+        self._values = self.workspace("queued_values", self.output.dtype, capacity)
+
+    def start_run(self) -> None:
+        self._queued = self.b.variable("queued", self.b.constant(0, INT64))
+
+    def packet(self, place: Place) -> None:
+        for link, update in zip(self.chain, self.updates(place), strict=True):
+            active = self.values.at(self.values.terms[link].operands[2], place) & place.mask
+            self._enqueue(*update, usually_all=bool(active.number))
+
+    def _enqueue(self, index: Value, mask: Value, value: Value, usually_all: bool) -> None:
+        b = self.b
+
+        def push(lanes: Value) -> None:
+            columns = [(self._indices, index.cast(self._index_type)), (self._values, value)]
+            self._queued.set(append(self._queued.get(), lanes, columns))
+
+        if self.combine in (ops.MIN, ops.MAX) and not self.term.attribute.far:
+            mask = self.only_improving(self._own, index, mask, value)
+            with b.when(b.any(mask), "improves"):
+                push(mask)
+        elif usually_all:
+            every = b.constant(True, BOOL)
+            b.branch(b.any(~mask), "some", lambda: push(mask), lambda: push(every))
+        else:
+            push(mask)
+
+    def finish_run(self) -> None:
+        b, queued = self.b, self._queued.get()
+        unrolled = queued & -_UNROLL
+        with b.range("batch", 0, unrolled, _UNROLL) as first:
+            for step in range(_UNROLL):
+                self._apply(first + step)
+        with b.range("rest", unrolled, queued) as entry:
+            self._apply(entry)
+
+    def _apply(self, entry: Value) -> None:
+        b = self.b
+        if self.term.attribute.far:
+            b.statement(k.PREFETCH, self._own, b.load(self._indices, entry + _PREFETCH_DISTANCE))
+        index = b.load(self._indices, entry).named("index")
+        value = b.load(self._values, entry).named("update")
+        b.store(self._own, index, b.apply(self.combine, b.load(self._own, index), value))
+
+    def after(self) -> None:
+        b, values = self.b, self.values
+
+        def merge(place: Place) -> None:
+            total = b.variable("total", values.load(self.output, place))
+            with b.range("copy", 0, b.size("copies.count", self._count)) as number:
+                part = values.load(self._copy(number).named("copy"), place)
+                total.set(b.apply(self.combine, total.get(), part))
+            values.store(self.output, place, total.get())
+
+        sweep(b, "merge", size_of(self.position), merge, times=self._count.at_most(1))

@@ -1,0 +1,153 @@
+"""Scans and compaction, in a single pass over memory.
+
+A task computes its span into a workspace that stays in the cache, and totals it. It then waits its
+turn, takes the total of all earlier spans and passes the new one on. Only then does it write its
+output. Tasks start in order, so the one that is waited for is always running.
+"""
+
+from __future__ import annotations
+
+from tracejit.compiler.loops import Span, each_packet, partial_packet
+from tracejit.compiler.strategies.lanes import append, masked, reverse_lanes, shift_lanes
+from tracejit.compiler.strategies.sink import Context, Sink
+from tracejit.compiler.strategies.totals import PACKETS_PER_RUN, Arithmetic, SpanTotal, Total
+from tracejit.compiler.values import Place
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.builder import Builder
+from tracejit.ir.dtypes import BOOL, INT64
+from tracejit.ir.kernel import UNIFORM, VARYING, Value
+from tracejit.ir.sizes import size_of
+
+
+class _Relay:
+    """Hands a total from each task to the next. Constructing one adds the stage that resets it."""
+
+    def __init__(self, b: Builder, arithmetic: Arithmetic) -> None:
+        self._b, self._arithmetic = b, arithmetic
+        self._turn = b.scratch("turn", INT64, 1)
+        self._carry = b.scratch("carry", arithmetic.wide, len(arithmetic.initial()))
+        with b.stage("reset", 1):
+            b.store(self._turn, 0, 0)
+            for slot, value in enumerate(arithmetic.initial()):
+                b.store(self._carry, slot, value)
+
+    def exchange(self, own: Value, continues: Value) -> list[Value]:
+        """The state of the total so far. It is passed on too, unless a block ends in this span."""
+        b, zero = self._b, self._b.constant(0, INT64)
+        with b.loop("wait"):
+            b.loop_while(b.emit(k.ACQUIRE, INT64, UNIFORM, self._turn, zero).ne(b.task))
+            b.statement(k.YIELD)
+        slots = range(len(self._arithmetic.initial()))
+        incoming = [b.load(self._carry, slot).named("incoming") for slot in slots]
+        total = Total(b, self._arithmetic, incoming)
+        total.restart_unless(continues)
+        total.add(own)
+        for slot, value in enumerate(total.state()):
+            b.store(self._carry, slot, value)
+        b.statement(k.RELEASE, self._turn, zero, b.task + 1)
+        return incoming
+
+
+class Scan(Sink):
+    packets_per_run = PACKETS_PER_RUN
+
+    def __init__(self, context: Context, position: int) -> None:
+        super().__init__(context, position)
+        self._fold = self.term.attribute
+        self._arithmetic = Arithmetic(self._fold.op, self.term.dtype)
+
+    def before(self) -> None:
+        self._relay = _Relay(self.b, self._arithmetic)
+
+    def start_span(self, span: Span) -> None:
+        b = self.b
+        workspace = self.workspace("elements", self._arithmetic.narrow, self.tiling.chunk)
+        self._elements = b.offset(workspace, -span.start).named("span_elements")
+        self._total = SpanTotal(b, self._arithmetic)
+        self._continues = b.constant(True, BOOL)
+        if self._fold.blocked:
+            # Only the block that reaches into the next task's span counts towards the relay.
+            self._block = block = b.size("block", size_of(self.position, 1))
+            last = span.start + block - 1 if self._fold.reverse else span.stop
+            self._edge = edge = (last // block * block).named("edge")
+            self._continues = edge >= span.stop if self._fold.reverse else edge <= span.start
+
+    def start_run(self) -> None:
+        self._total.start_run()
+
+    def packet(self, place: Place) -> None:
+        assert place.start is not None
+        x = self.values.at(self.term.operands[0], place).cast(self._arithmetic.narrow)
+        x, counts = masked(self._fold.op, place.mask, x), self.b.constant(True, BOOL)
+        self.b.store_packet(self._elements, place.start, x)
+        if self._fold.blocked:
+            counts = place.index < self._edge if self._fold.reverse else place.index >= self._edge
+        self._total.add(x, counts)
+
+    def finish_run(self) -> None:
+        self._total.finish_run()
+
+    def finish_span(self, span: Span) -> None:
+        b = self.b
+        incoming = self._relay.exchange(self._total.value(), self._continues)
+        self._carry = Total(b, self._arithmetic, incoming, VARYING)
+        first = (span.stop - 1) & -b.lanes if self._fold.reverse else span.start
+        if self._fold.blocked:
+            behind = (first + b.lane_numbers(INT64)) % self._block
+            if self._fold.reverse:
+                behind = reverse_lanes(self._block - 1 - behind)
+            self._behind = b.variable("behind", behind)  # Earlier elements in each lane's block.
+            self._advance = b.constant(b.lanes, INT64) % self._block
+        if self._fold.reverse:
+            with b.range("packet", first, span.start - 1, -b.lanes) as start:
+                self._scan_packet(partial_packet(start, span.stop))
+        else:
+            each_packet(span.start, span.stop, self._scan_packet, twice=True)
+
+    def _scan_packet(self, place: Place) -> None:
+        assert place.start is not None
+        b, fold, neutral = self.b, self._fold, self._arithmetic.identity
+        behind = self._behind.get() if fold.blocked else b.constant(INT64.highest, INT64, VARYING)
+
+        def earlier(x: Value, distance: int) -> Value:
+            return b.select(behind >= distance, shift_lanes(x, distance, neutral), neutral)
+
+        x = b.load_packet(self._elements, place.start).cast(self._arithmetic.wide)
+        x = reverse_lanes(x) if fold.reverse else x
+        for step in range(b.lanes.bit_length() - 1):
+            x = b.apply(fold.op, x, earlier(x, 2**step))
+        result = b.apply(fold.op, earlier(x, 1), self._arithmetic.empty) if fold.exclusive else x
+        carries = behind > b.lane_numbers(INT64)
+        result = b.select(carries, self._carry.plus(result), result).named("prefix")
+        result = result.cast(self.term.dtype).cast(self.output.dtype)
+        self.write(place, reverse_lanes(result) if fold.reverse else result)
+        self._carry.restart_unless(b.extract(carries, b.lanes - 1))
+        self._carry.add(b.shuffle(x, x, [b.lanes - 1] * b.lanes))
+        if fold.blocked:
+            behind = behind + self._advance
+            self._behind.set(b.select(behind >= self._block, behind - self._block, behind))
+
+
+class Compress(Sink):
+    def before(self) -> None:
+        self._relay = _Relay(self.b, Arithmetic(ops.ADD, INT64))
+
+    def start_span(self, span: Span) -> None:
+        self._chosen = self.workspace("chosen", self.output.dtype, self.tiling.chunk)
+        self._count = self.b.variable("count", self.b.constant(0, INT64))
+
+    def packet(self, place: Place) -> None:
+        mask, value = (self.values.at(operand, place) for operand in self.term.operands)
+        columns = [(self._chosen, value.cast(self.output.dtype))]
+        self._count.set(append(self._count.get(), mask & place.mask, columns))
+
+    def finish_span(self, span: Span) -> None:
+        b, count, values = self.b, self._count.get(), self.values
+        (offset,) = self._relay.exchange(count, b.constant(True, BOOL))
+        destination = b.offset(self.output, offset).named("destination")
+
+        def copy(place: Place) -> None:
+            values.store(destination, place, values.load(self._chosen, place))
+
+        each_packet(b.constant(0, INT64), count, copy, twice=True)

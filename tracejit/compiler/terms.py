@@ -1,0 +1,84 @@
+"""Graphs as the compiler sees them: hashable, and free of sizes, scalars and buffers.
+
+Whatever is not in here cannot affect a plan or a kernel, which is what makes caching them sound.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import DType
+from tracejit.ir.ops import Op
+from tracejit.ir.reductions import ReduceMode
+
+# From this many elements on, an array is not stored just to save a little arithmetic.
+LARGE = 2**27
+# From this many elements on, an index into an array needs 64 bits.
+HUGE = 2**31
+
+
+class Term(NamedTuple):
+    op: Op
+    dtype: DType
+    operands: tuple[int, ...]  # Positions in the same list of terms.
+    single: bool  # It has exactly one element.
+    attribute: Any = None  # One of the three classes below, or for a view, whether its stride is 1.
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether the term reaches its first operand anywhere, and not lane by lane."""
+        if self.op is g.REDUCE:
+            return bool(self.attribute.short)
+        return self.op in (g.GATHER, g.VIEW) or self.op in g.EFFECTS
+
+
+class Reading(NamedTuple):
+    """The attribute of a gather."""
+
+    checked: bool
+    huge: bool
+    sparse: bool  # There are fewer lanes than elements.
+
+
+class Writing(NamedTuple):
+    """The attribute of an effect."""
+
+    checked: bool
+    huge: bool
+    combine: Op | None
+    mode: ReduceMode  # Never `Auto`.
+    far: bool  # The target is too big for a core's own cache.
+    in_place: bool = False  # Set by the scheduler: the target's buffer becomes the result's.
+
+
+class Folding(NamedTuple):
+    """The attribute of a reduction or scan."""
+
+    op: Op
+    blocked: bool
+    short: bool  # A reduction whose blocks are too short to fill packets.
+    exclusive: bool
+    reverse: bool
+
+
+class Graph(NamedTuple):
+    """What one evaluation has to compute. Terms are in no particular order."""
+
+    terms: list[Term]
+    # For each term, where the launch's list of sizes has its element count, and then the lane
+    # count of an effect, the block size of a fold, or the offset and stride of a view.
+    sizes: list[tuple[int, ...]]
+    roots: list[int]
+    accesses: tuple[int, ...]  # Gathers and effects in program order, if there is an effect.
+    named: frozenset[int]  # Visible from outside the graph, as far as it matters.
+    again: frozenset[int]  # An earlier evaluation computed these too, and did not keep them.
+    large: frozenset[int]  # Positions in the list of sizes.
+
+
+class Fusion(NamedTuple):
+    """What one kernel computes. Operands come before their users; inputs are `BUFFER` terms."""
+
+    terms: tuple[Term, ...]
+    outputs: tuple[int, ...]
+    single: bool  # It runs on one lane.

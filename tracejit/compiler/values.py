@@ -1,0 +1,180 @@
+"""Computes a fusion's terms at given indices.
+
+A view or a gather is never a copy: it asks for its source at other indices, and so on down to the
+loads. That is all there is to fusing them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tracejit.compiler import division
+from tracejit.compiler.expand import remainder
+from tracejit.compiler.terms import Fusion, Reading, Writing
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.builder import Builder
+from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
+from tracejit.ir.kernel import UNIFORM, Role, Value
+from tracejit.ir.sizes import size_of
+
+
+class Place:
+    """The index that each lane is at, and the terms that have been computed there."""
+
+    def __init__(self, index: Value, mask: Value, start: Value | None = None) -> None:
+        self.index = index
+        self.mask = mask  # The index of any other lane may be out of range.
+        self.start = start  # Set if the lanes are at consecutive indices from here.
+        self.known: dict[int, Value] = {}
+
+    @staticmethod
+    def packet(start: Value, mask: Value) -> Place:
+        return Place(start + start.builder.lane_numbers(INT64), mask, start)
+
+
+class Values:
+    def __init__(self, b: Builder, fusion: Fusion, constants: Mapping[int, bytes]) -> None:
+        self.b = b
+        self.fusion = fusion
+        self.terms = terms = fusion.terms
+        self._constants = constants
+        self._uniform: dict[int, Value] = {}
+        inputs = [p for p, term in enumerate(terms) if term.op is g.BUFFER]
+        self._names = {p: f"in{n}" for n, p in enumerate(inputs)}
+        self._names.update({p: f"out{n}" for n, p in enumerate(fusion.outputs)})
+        self._checked = tuple(
+            position
+            for position, term in enumerate(terms)
+            if isinstance(term.attribute, Reading | Writing) and term.attribute.checked
+        )
+
+    def pointer(self, position: int) -> Value:
+        dtype = self.terms[position].dtype.stored
+        return self.b.parameter(self._names[position], dtype, Role.BUFFER, position)
+
+    def size(self, position: int) -> Value:
+        return self.b.size(f"{self._names.get(position, 'source')}.size", size_of(position))
+
+    def hoist_broadcasts(self) -> None:
+        """Computes, here and once, the one-element terms that every lane needs."""
+        origin = Place(self.b.constant(0, INT64), self.b.constant(True, BOOL))
+        for term in self.terms:
+            one_lane = self.fusion.single if term.op in g.BARRIERS else term.single
+            for slot, operand in enumerate(term.operands):
+                indexed = slot == 0 and term.is_indexed
+                is_target = (indexed and term.op in g.EFFECTS) or term.op is g.FETCHED
+                if self.terms[operand].single and (indexed or not one_lane) and not is_target:
+                    self.at(operand, origin)
+        self._uniform = origin.known
+
+    def forget_broadcasts(self) -> None:
+        self._uniform = {}
+
+    def at(self, position: int, place: Place) -> Value:
+        known, missing, stack = place.known, set(), [position]
+        while stack:
+            wanted = stack.pop()
+            if wanted in self._uniform:
+                known[wanted] = self._uniform[wanted]
+            elif wanted not in known and wanted not in missing:
+                missing.add(wanted)
+                term = self.terms[wanted]
+                stack += term.operands[term.is_indexed :]
+        for wanted in sorted(missing):
+            known[wanted] = self._compute(wanted, place)
+        return known[position]
+
+    def _compute(self, position: int, place: Place) -> Value:
+        b, term = self.b, self.terms[position]
+        op = term.op
+        if op.reference is None:
+            return self._structural(position, place)
+        operands = tuple([place.known[operand] for operand in term.operands])
+        if op in (ops.QUOTIENT, ops.REMAINDER) and self.terms[term.operands[1]].op in g.SCALARS:
+            x, divisor = operands
+            multiplier = self._scalar(term.operands[1], "multiplier", division.multiplier_for)
+            shift = self._scalar(term.operands[1], "shift", division.shift_for)
+            quotient = division.divide(x, divisor, multiplier, shift)
+            return (quotient if op is ops.QUOTIENT else remainder(x, divisor, quotient)).named(
+                op.name
+            )
+        if op.cost < ops.SIN.cost:
+            return b.elementwise(op, term.dtype, operands)
+        b.comment(op.name)
+        return b.elementwise(op, term.dtype, operands).named(op.name)
+
+    def _structural(self, position: int, place: Place) -> Value:
+        b, term = self.b, self.terms[position]
+        if term.op in g.SCALARS:
+            return self._scalar(position, "scalar")
+        if term.op is g.IOTA:
+            if place.start is None:
+                return place.index.cast(term.dtype)
+            return (place.start.cast(term.dtype) + b.lane_numbers(term.dtype)).named("index")
+        if term.op is g.BUFFER:
+            return self.load(self.pointer(position), place).cast(term.dtype)
+        if term.op is g.VIEW:
+            return self.at(term.operands[0], self._through_view(position, place))
+        assert term.op is g.GATHER
+        source = self.checked_place(position, place)
+        value = self.at(term.operands[0], source)
+        if self.terms[term.operands[0]].op is g.BUFFER and term.operands[0] not in self._uniform:
+            return value  # A masked load gives zero already.
+        return b.select(source.mask, value, 0)
+
+    def _scalar(
+        self, position: int, name: str, derive: Callable[[DType, bytes], bytes] | None = None
+    ) -> Value:
+        dtype = self.terms[position].dtype
+        result = dtype if derive is None else dtype.unsigned
+        data = self._constants.get(position)
+        if data is not None:
+            return self.b.constant(data if derive is None else derive(dtype, data), result)
+        source = (position, derive)
+        return self.b.parameter(name, result.stored, Role.SCALAR, source).cast(result)
+
+    def _through_view(self, position: int, place: Place) -> Place:
+        offset = self.b.size("offset", size_of(position, 1))
+        if not self.terms[position].attribute:
+            stride = self.b.size("stride", size_of(position, 2))
+            return Place(place.index * stride + offset, place.mask)
+        if place.start is None:
+            return Place(place.index + offset, place.mask)
+        return Place.packet(place.start + offset, place.mask)
+
+    def load(self, pointer: Value, place: Place) -> Value:
+        if place.start is None:
+            value = self.b.load(pointer, place.index, place.mask)
+        else:
+            value = self.b.load_packet(pointer, place.start, place.mask)
+        return value.named(f"{pointer.name}.value")
+
+    def store(self, pointer: Value, place: Place, value: Value) -> None:
+        assert place.start is not None
+        self.b.store_packet(pointer, place.start, value.cast(pointer.dtype), place.mask)
+
+    def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
+        """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""
+        term = self.terms[position]
+        index = self.at(term.operands[1], place)
+        active = self.at(term.operands[2], place) & place.mask
+        # Negative indices become huge, so one unsigned comparison checks both ends.
+        bits = UINT64 if term.attribute.huge or index.dtype.bits == 64 else UINT32
+        unsigned = index.cast(bits)
+        size = self.size(term.operands[0] if array is None else array)
+        inside = (unsigned < size.cast(bits)).named("in_range")
+        if term.attribute.checked:
+            self._report(position, index, (active & ~inside).named("bad"))
+        return Place(unsigned.bitcast(INT64 if bits is UINT64 else INT32), active & inside)
+
+    def _report(self, position: int, index: Value, bad: Value) -> None:
+        b = self.b
+        faults = b.parameter("faults", INT64, Role.FAULTS, self._checked)
+        slot = 1 + 2 * self._checked.index(position)
+        with b.when(b.any(bad), "bad_index"):
+            if bad.kind is not UNIFORM:
+                index = b.extract(index, b.apply(ops.TZCNT, b.ballot(bad)))
+            b.store(faults, 0, 1)
+            b.store(faults, slot, 1)
+            b.store(faults, slot + 1, index.cast(INT64))

@@ -1,0 +1,334 @@
+"""Builds kernels, simplifying as it goes.
+
+A pure value is folded if it can be, merged with an equal one that is in scope, and placed outside
+every loop that it does not depend on. It never leaves a `when`, which often guards a rare path.
+Python numbers take the type of the values beside them, and uniform values are splatted on demand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, DType, HostArray, Number
+from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kind, Operand, Role, Value
+from tracejit.ir.ops import Op
+from tracejit.ir.simplify import remove_unused, simplify
+from tracejit.ir.sizes import Size
+from tracejit.ir.target import Target
+
+T = TypeVar("T")
+
+
+class _Scope:
+    def __init__(self, block: list[Value], floor: int) -> None:
+        self.block = block
+        self.floor = floor  # The depth that hoisting stops at.
+        self.keys: list[Hashable] = []  # Entries of `Builder._known` that end with this scope.
+
+
+class Variable:
+    """A value that can be assigned again, to carry it round a loop or out of a branch."""
+
+    def __init__(self, declaration: Value) -> None:
+        self._declaration = declaration
+
+    def get(self) -> Value:
+        home = self._declaration
+        return home.builder.emit(k.READ, home.dtype, home.kind, home)
+
+    def set(self, value: Operand) -> None:
+        home = self._declaration
+        home.builder.statement(k.WRITE, home, home.builder.coerce(value, home.dtype, home.kind))
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        self.task = Value(self, k.TASK, INT64, UNIFORM).named("task")
+        self.worker = Value(self, k.WORKER, INT64, UNIFORM).named("worker")
+        self._parameters: dict[k.Parameter, Value] = {}
+        self._stages: list[k.Stage] = []
+        self._scopes: list[_Scope] = []
+        self._known: dict[Hashable, Any] = {}
+
+    def finish(self, workers: Size | int) -> k.Kernel:
+        for stage in self._stages:
+            remove_unused(stage.body)
+        parameters = sorted(
+            self._parameters, key=lambda parameter: list(Role).index(parameter.role)
+        )
+        for position, parameter in enumerate(parameters):
+            self._parameters[parameter].attribute = position
+        return k.Kernel(self.lanes, parameters, self._stages, workers)
+
+    # Leaves
+
+    def _leaf(self, op: Op, dtype: DType, kind: Kind, data: bytes) -> Value:
+        key = (op, dtype, kind, data)
+        if key not in self._known:
+            self._known[key] = Value(self, op, dtype, kind, (), data)
+        return self._known[key]
+
+    def constant(self, value: Number | bytes, dtype: DType, kind: Kind = UNIFORM) -> Value:
+        data = value if isinstance(value, bytes) else dtype.encode(value)
+        return self._leaf(k.CONSTANT, dtype, kind, data)
+
+    def constant_array(self, values: HostArray, dtype: DType, kind: Kind = VARYING) -> Value:
+        data = values.astype(dtype.numpy).tobytes()
+        first = data[: dtype.size]
+        return self.constant(first if data == first * len(values) else data, dtype, kind)
+
+    def lane_numbers(self, dtype: DType = INT32) -> Value:
+        return self.constant_array(np.arange(self.lanes), dtype)
+
+    def table(self, name: str, values: Sequence[Number], dtype: DType) -> Value:
+        return self._leaf(k.TABLE, dtype, POINTER, b"".join(map(dtype.encode, values))).named(name)
+
+    def parameter(self, name: str, dtype: DType, role: Role, source: Any) -> Value:
+        parameter = k.Parameter(name, dtype, role, source)
+        if parameter not in self._parameters:
+            kind = UNIFORM if role in (Role.SIZE, Role.SCALAR) else POINTER
+            self._parameters[parameter] = Value(self, k.PARAMETER, dtype, kind).named(name)
+        return self._parameters[parameter]
+
+    def size(self, name: str, size: Size) -> Value:
+        return self.parameter(name, INT64, Role.SIZE, size)
+
+    def scratch(self, name: str, dtype: DType, count: Size | int) -> Value:
+        taken = sum(parameter.name.rstrip("0123456789") == name for parameter in self._parameters)
+        return self.parameter(f"{name}{taken or ''}", dtype, Role.SCRATCH, count)
+
+    # Placing instructions
+
+    def emit(
+        self, op: Op, dtype: DType, kind: Kind, *operands: Value, attribute: Any = None
+    ) -> Value:
+        """Appends an instruction that must stay where it is."""
+        value = Value(self, op, dtype, kind, operands, attribute)
+        value.depth = len(self._scopes) - 1
+        self._scopes[-1].block.append(value)
+        return value
+
+    def statement(self, op: Op, *operands: Value, attribute: Any = None) -> Value:
+        return self.emit(op, BOOL, UNIFORM, *operands, attribute=attribute)
+
+    def comment(self, text: str) -> None:
+        self.statement(k.COMMENT, attribute=text)
+
+    def _pure(
+        self, op: Op, dtype: DType, kind: Kind, operands: tuple[Value, ...], attribute: Any = None
+    ) -> Value:
+        key = (op, dtype, operands, attribute)
+        value = self._known.get(key)
+        if value is None:
+            value = self._known[key] = Value(self, op, dtype, kind, operands, attribute)
+            value.depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
+            scope = self._scopes[value.depth]
+            scope.block.append(value)
+            scope.keys.append(key)
+        return value
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave for this key before, if that is still in scope."""
+        if key not in self._known:
+            self._known[key] = build()
+            self._scopes[-1].keys.append(key)
+        return self._known[key]
+
+    def coerce(self, value: Operand, dtype: DType, kind: Kind = UNIFORM) -> Value:
+        if not isinstance(value, Value):
+            return self.constant(value, dtype, kind)
+        return self.splat(value) if kind is VARYING else value
+
+    # Elementwise operations
+
+    def apply(self, op: Op, *operands: Operand) -> Value:
+        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
+        values = tuple([self.coerce(operand, dtype) for operand in operands])
+        return self.elementwise(op, BOOL if op.compares else dtype, values)
+
+    def elementwise(self, op: Op, dtype: DType, operands: tuple[Value, ...]) -> Value:
+        kind = UNIFORM
+        for operand in operands:
+            if operand.kind is VARYING:
+                kind, operands = VARYING, tuple([self.splat(x) for x in operands])
+                break
+        simpler = simplify(op, dtype, operands)
+        return self._pure(op, dtype, kind, operands) if simpler is None else simpler
+
+    def select(self, condition: Value, a: Operand, b: Operand) -> Value:
+        """At least one of `a` and `b` must be a `Value`, to give the type."""
+        return self.apply(ops.SELECT, condition, a, b)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return self.elementwise(ops.CAST, dtype, (value,))
+
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        return self.elementwise(ops.BITCAST, dtype, (value,))
+
+    def minimum(self, a: Operand, b: Operand) -> Value:
+        return self.apply(ops.MIN, a, b)
+
+    def maximum(self, a: Operand, b: Operand) -> Value:
+        return self.apply(ops.MAX, a, b)
+
+    # Lanes
+
+    def splat(self, value: Value) -> Value:
+        if value.kind is VARYING:
+            return value
+        if value.op is k.CONSTANT:
+            return self.constant(value.attribute, value.dtype, VARYING)
+        return self._pure(k.SPLAT, value.dtype, VARYING, (value,))
+
+    def extract(self, vector: Value, lane: Operand) -> Value:
+        if vector.kind is UNIFORM:
+            return vector
+        if vector.op is k.SPLAT:
+            return vector.operands[0]
+        if vector.number is not None:
+            return self.constant(vector.attribute, vector.dtype)
+        return self._pure(k.EXTRACT, vector.dtype, UNIFORM, (vector, self.coerce(lane, UINT32)))
+
+    def insert(self, vector: Value, lane: Value, value: Value) -> Value:
+        return self._pure(k.INSERT, vector.dtype, VARYING, (vector, lane, value))
+
+    def shuffle(self, a: Value, b: Operand, sources: Sequence[int]) -> Value:
+        operands = (self.splat(a), self.coerce(b, a.dtype, VARYING))
+        return self._pure(k.SHUFFLE, a.dtype, VARYING, operands, tuple(sources))
+
+    def permute(self, vector: Value, sources: Value) -> Value:
+        return self._pure(k.PERMUTE, vector.dtype, VARYING, (self.splat(vector), sources))
+
+    def ballot(self, mask: Value) -> Value:
+        if mask.number is not None:
+            return self.constant(2**self.lanes - 1 if mask.number else 0, UINT32)
+        return self._pure(k.BALLOT, UINT32, UNIFORM, (self.splat(mask),))
+
+    def any(self, mask: Value) -> Value:
+        return mask if mask.kind is UNIFORM else self.ballot(mask).ne(0)
+
+    # Memory
+
+    def offset(self, pointer: Value, index: Value) -> Value:
+        return self._pure(k.OFFSET, pointer.dtype, POINTER, (pointer, index))
+
+    def choose(self, condition: Value, a: Value, b: Value) -> Value:
+        return self._pure(k.CHOOSE, a.dtype, POINTER, (condition, a, b))
+
+    def load(self, pointer: Value, index: Operand, mask: Operand = True) -> Value:
+        """One element, or one for each lane if the index varies."""
+        index = self.coerce(index, INT64)
+        mask = self.coerce(mask, BOOL)
+        if index.kind is UNIFORM and mask.kind is UNIFORM:
+            return self.emit(k.LOAD, pointer.dtype, UNIFORM, pointer, index, mask)
+        operands = (pointer, self.splat(index), self.splat(mask))
+        return self.emit(k.GATHER, pointer.dtype, VARYING, *operands)
+
+    def load_packet(self, pointer: Value, start: Operand, mask: Operand = True) -> Value:
+        operands = (pointer, self.coerce(start, INT64), self.coerce(mask, BOOL, VARYING))
+        return self.emit(k.LOAD, pointer.dtype, VARYING, *operands)
+
+    def store(self, pointer: Value, index: Operand, value: Operand) -> None:
+        operands = (self.constant(True, BOOL), self.coerce(value, pointer.dtype))
+        self.statement(k.STORE, pointer, self.coerce(index, INT64), *operands)
+
+    def store_packet(
+        self, pointer: Value, start: Operand, value: Operand, mask: Operand = True
+    ) -> None:
+        operands = (self.coerce(mask, BOOL, VARYING), self.coerce(value, pointer.dtype, VARYING))
+        self.statement(k.STORE, pointer, self.coerce(start, INT64), *operands)
+
+    def scatter(self, pointer: Value, index: Value, value: Value, mask: Value) -> None:
+        self.statement(k.SCATTER, pointer, *map(self.splat, (index, mask, value)))
+
+    def atomic(self, op: Op | None, pointer: Value, index: Value, value: Value) -> Value:
+        return self.emit(k.ATOMIC, pointer.dtype, UNIFORM, pointer, index, value, attribute=op)
+
+    def compare_swap(self, pointer: Value, index: Value, expected: Value, value: Value) -> Value:
+        """Compares bits, whatever the type, and gives the bits that it found."""
+        bits = pointer.dtype.unsigned
+        operands = (pointer, index, expected.bitcast(bits), value.bitcast(bits))
+        return self.emit(k.COMPARE_SWAP, bits, UNIFORM, *operands)
+
+    # Structure
+
+    def variable(self, name: str, initial: Value) -> Variable:
+        return Variable(self.emit(k.VARIABLE, initial.dtype, initial.kind, initial).named(name))
+
+    @contextmanager
+    def _scope(self, block: list[Value], hoists: bool) -> Iterator[None]:
+        floor = self._scopes[-1].floor if hoists else len(self._scopes)
+        self._scopes.append(_Scope(block, floor))
+        yield
+        for key in self._scopes.pop().keys:
+            del self._known[key]
+
+    @contextmanager
+    def stage(self, name: str, tasks: Size | int) -> Iterator[None]:
+        self._stages.append(k.Stage(name, tasks))
+        with self._scope(self._stages[-1].body, hoists=False):
+            yield
+
+    @contextmanager
+    def when(self, condition: Value, name: str) -> Iterator[None]:
+        if condition.number:
+            yield
+            return
+        block: list[Value] = []
+        with self._scope(block, hoists=False):
+            yield
+        if condition.number is None:
+            self.statement(k.IF, condition).named(name).blocks = (block, [])
+
+    def branch(
+        self, condition: Value, name: str, then: Callable[[], Any], otherwise: Callable[[], Any]
+    ) -> None:
+        if condition.number is not None:
+            return then() if condition.number else otherwise()
+        blocks: tuple[list[Value], ...] = ([], [])
+        for block, build in zip(blocks, (then, otherwise), strict=True):
+            with self._scope(block, hoists=False):
+                build()
+        self.statement(k.IF, condition).named(name).blocks = blocks
+
+    def rarely(
+        self, name: str, mask: Value, usual: Sequence[Value], rare: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """`rare()` where `mask` is set and `usual` elsewhere. Most packets skip `rare`."""
+        if mask.number is not None:
+            return list(rare() if mask.number else usual)
+        results = [self.variable(name, self.coerce(x, x.dtype, mask.kind)) for x in usual]
+        with self.when(self.any(mask), name):
+            for result, old, new in zip(results, usual, rare(), strict=True):
+                result.set(self.select(mask, new, old))
+        return [result.get() for result in results]
+
+    @contextmanager
+    def loop(self, name: str) -> Iterator[None]:
+        """The body must call `loop_while` once."""
+        block: list[Value] = []
+        with self._scope(block, hoists=True):
+            yield
+        self.statement(k.LOOP).named(name).blocks = (block,)
+
+    def loop_while(self, condition: Value) -> None:
+        self.statement(k.WHILE, condition)
+
+    @contextmanager
+    def range(self, name: str, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Counts like Python's `range`. A step that is a `Value` must be positive."""
+        counter = self.variable(name, self.coerce(start, INT64))
+        with self.loop(name):
+            current = counter.get()
+            falling = not isinstance(step, Value) and step < 0
+            self.loop_while(current > stop if falling else current < stop)
+            yield current
+            counter.set((current + step).named(f"{name}.next"))

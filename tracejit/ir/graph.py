@@ -1,0 +1,109 @@
+"""The graph that tracing records.
+
+Invariants:
+
+- A node's value never changes. Evaluating it only swaps its operands for its buffer.
+- Nodes have no finalisers and form no cycles, so a graph dies with its last handle.
+- The operands of an elementwise node have its shape or a single element, and so have the lane
+  operands (all but the first) of a gather or an effect. Other broadcasts are `VIEW`s.
+- `data` is None exactly when the operation and operands say everything about a node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tracejit.ir.dtypes import DType
+from tracejit.ir.ops import Op
+from tracejit.ir.reductions import ReduceMode
+
+Shape = tuple[int, ...]
+SINGLE: Shape = (1,)
+
+# Leaves. The comments give operands, then `data`.
+BUFFER = Op("buffer", 0)  # a `Buffer`
+LITERAL = Op("literal", 0)  # the bytes of every element; compiled in until seen to change
+ARGUMENT = Op("argument", 0)  # the same, but never compiled in
+UNDEFINED = Op("undefined", 0)  # zero bytes, though any would do
+IOTA = Op("iota", 0)  # the dtype. Each element is its own flat index.
+
+VIEW = Op("view", 1, cost=4)  # source; an `AffineMap`
+GATHER = Op("gather", 3, cost=4)  # source, index, mask; an `Access`
+
+# Effects: a new version of the first operand. `data` is an `Access`.
+SCATTER = Op("scatter", 4)  # target, index, mask, value
+INCREMENT = Op("increment", 3)  # target, index, mask
+EXCHANGE = Op("exchange", 4)  # target, index, mask, value
+COMPARE_SWAP = Op("compare_swap", 5)  # target, index, mask, value, expected
+FETCHED = Op("fetched", 1)  # one of the last three: what each of its lanes found in the target
+
+REDUCE = Op("reduce", 1)  # value; a `Fold`
+SCAN = Op("scan", 1)  # value; a `Fold`
+COMPRESS = Op("compress", 2)  # mask, value. The chosen values, in order, then undefined ones.
+
+SCALARS = frozenset({LITERAL, ARGUMENT, UNDEFINED})
+EFFECTS = frozenset({SCATTER, INCREMENT, EXCHANGE, COMPARE_SWAP})
+# No element of these is known until their whole kernel has run.
+BARRIERS = EFFECTS | {REDUCE, SCAN, COMPRESS}
+
+
+class Node:
+    """There is no constructor, as calling one would cost a fifth of tracing. See `make_node`."""
+
+    __slots__ = ("data", "dtype", "op", "operands", "shape", "stamp")
+
+    op: Op
+    dtype: DType
+    shape: Shape
+    operands: tuple[Node, ...]
+    data: Any
+    stamp: int  # 0 until an evaluation meets the node; see `runtime.walk`.
+
+
+class WeakNode(Node):
+    """A node that can be found while it lives: an effect, or what one fetched."""
+
+    __slots__ = ("__weakref__",)
+
+
+def make_node(
+    op: Op, dtype: DType, shape: Shape, operands: tuple[Node, ...] = (), data: Any = None
+) -> Node:
+    node = WeakNode() if op in EFFECTS or op is FETCHED else Node()
+    node.op = op
+    node.dtype = dtype
+    node.shape = shape
+    node.operands = operands
+    node.data = data
+    node.stamp = 0
+    return node
+
+
+class AffineMap(NamedTuple):
+    """The element at `index` is the source's flat element `offset + dot(index, strides)`."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Fold(NamedTuple):
+    op: Op
+    block: int | None = None  # Start afresh after this many elements.
+    exclusive: bool = False
+    reverse: bool = False
+
+
+@dataclass(slots=True)
+class Access:
+    """How an operation reaches memory through indices, and where the user asked for it."""
+
+    operation: str
+    location: tuple[str, int] | None  # File and line, or None if bad indices go unreported.
+    moment: int  # Rises with each access that is traced.
+    lanes: Shape
+    combine: Op | None = None
+    mode: ReduceMode = ReduceMode.Auto
+    aggregate: bool = True  # Whether `Auto` may combine the lanes of a packet.
+    fetched: Callable[[], Node | None] | None = None  # A weak reference.

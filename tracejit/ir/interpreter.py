@@ -1,0 +1,151 @@
+"""Runs kernels in NumPy, slowly: the reference that back ends are tested against.
+
+Unlike hardware, it refuses any access outside an array. Tasks run in order, and take turns at
+being each worker. Every value is a one-dimensional array, of length 1 if it is uniform.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.ir import kernel as k
+from tracejit.ir.dtypes import HostArray
+from tracejit.ir.kernel import POINTER, VARYING, Kernel, Value
+
+
+class _Pointer(NamedTuple):
+    memory: HostArray
+    offset: int
+
+
+def interpret(
+    kernel: Kernel, arguments: Sequence[HostArray], tasks: Sequence[int], workers: int
+) -> None:
+    """`arguments` has an array for each parameter, and `tasks` a count for each stage."""
+    for stage, count in zip(kernel.stages, tasks, strict=True):
+        for task in range(count):
+            _Task(kernel.lanes, arguments, task, task % workers).run(stage.body)
+
+
+class _Task:
+    def __init__(self, lanes: int, arguments: Sequence[HostArray], task: int, worker: int) -> None:
+        self._lanes = lanes
+        self._arguments = arguments
+        self._identity = {k.TASK: task, k.WORKER: worker}
+        self._values: dict[Value, Any] = {}
+
+    def run(self, block: list[Value]) -> bool:
+        """False if a `WHILE` left the block."""
+        for value in block:
+            op, operands = value.op, [self._get(operand) for operand in value.operands]
+            if op.reference is not None:
+                self._values[value] = op.evaluate(operands, value.dtype)
+            elif op is k.WHILE:
+                if not operands[0][0]:
+                    return False
+            elif op is k.LOOP:
+                while self.run(value.blocks[0]):
+                    pass
+            elif op is k.IF:
+                self.run(value.blocks[0 if operands[0][0] else 1])
+            elif op is k.WRITE:
+                self._values[value.operands[0]] = operands[1]
+            elif op in (k.VARIABLE, k.READ):
+                self._values[value] = operands[0]
+            elif op is k.YIELD:
+                raise RuntimeError("A task waits for one that has not run yet.")
+            elif op not in (k.COMMENT, k.PREFETCH):
+                self._values[value] = getattr(self, "_" + op.name)(value, *operands)
+        return True
+
+    def _get(self, value: Value) -> Any:
+        if value not in self._values:
+            if value.op is k.PARAMETER:
+                array = self._arguments[value.attribute]
+            elif value.op in self._identity:
+                array = np.array([self._identity[value.op]], np.int64)
+            else:
+                array = np.frombuffer(value.attribute, value.dtype.numpy)
+            if value.kind is VARYING:
+                array = np.broadcast_to(array, self._lanes)
+            self._values[value] = _Pointer(array, 0) if value.kind is POINTER else array
+        return self._values[value]
+
+    def _splat(self, value: Value, x: HostArray) -> HostArray:
+        return np.broadcast_to(x, self._lanes)
+
+    def _extract(self, value: Value, vector: HostArray, lane: HostArray) -> HostArray:
+        return vector[lane]
+
+    _permute = _extract
+
+    def _insert(self, value: Value, vector: HostArray, lane: HostArray, x: HostArray) -> HostArray:
+        return np.where(np.arange(self._lanes) == lane, x, vector)
+
+    def _shuffle(self, value: Value, a: HostArray, b: HostArray) -> HostArray:
+        return np.concatenate([a, b])[list(value.attribute)]
+
+    def _ballot(self, value: Value, mask: HostArray) -> HostArray:
+        return np.array([sum(1 << int(lane) for lane in np.flatnonzero(mask))], np.uint32)
+
+    def _choose(self, value: Value, condition: HostArray, a: _Pointer, b: _Pointer) -> _Pointer:
+        return a if condition[0] else b
+
+    def _offset(self, value: Value, pointer: _Pointer, index: HostArray) -> _Pointer:
+        return _Pointer(pointer.memory, pointer.offset + int(index[0]))
+
+    def _places(self, pointer: _Pointer, index: HostArray, mask: HostArray) -> HostArray:
+        places = index[mask].astype(np.int64) + pointer.offset
+        if len(places) and not 0 <= places.min() <= places.max() < len(pointer.memory):
+            raise IndexError(f"A kernel touched {places} in {len(pointer.memory)} elements.")
+        return places
+
+    def _gather(self, value: Value, at: _Pointer, index: HostArray, mask: HostArray) -> HostArray:
+        result = np.zeros(len(mask), at.memory.dtype)
+        result[mask] = at.memory[self._places(at, index, mask)]
+        return result
+
+    def _scatter(
+        self, value: Value, at: _Pointer, index: HostArray, mask: HostArray, x: HostArray
+    ) -> None:
+        at.memory[self._places(at, index, mask)] = x[mask].view(at.memory.dtype)
+
+    def _load(self, value: Value, at: _Pointer, start: HostArray, mask: HostArray) -> HostArray:
+        return self._gather(value, at, start + np.arange(len(mask)), mask)
+
+    def _store(
+        self, value: Value, at: _Pointer, start: HostArray, mask: HostArray, x: HostArray
+    ) -> None:
+        self._scatter(value, at, start + np.arange(len(mask)), mask, x)
+
+    def _release(self, value: Value, at: _Pointer, start: HostArray, x: HostArray) -> None:
+        self._store(value, at, start, np.ones(len(x), bool), x)
+
+    def _stream(self, value: Value, at: _Pointer, start: HostArray, x: HostArray) -> None:
+        if (at.offset + int(start[0])) % self._lanes:
+            raise IndexError("A kernel streamed a packet that is not aligned.")
+        self._release(value, at, start, x)
+
+    def _compress_store(
+        self, value: Value, at: _Pointer, start: HostArray, mask: HostArray, x: HostArray
+    ) -> None:
+        self._release(value, at, start, np.concatenate([x[mask], x[~mask]]))
+
+    def _acquire(self, value: Value, at: _Pointer, index: HostArray) -> HostArray:
+        return self._gather(value, at, index, np.ones(1, bool))
+
+    def _atomic(self, value: Value, at: _Pointer, index: HostArray, x: HostArray) -> HostArray:
+        old = self._acquire(value, at, index)
+        op = value.attribute
+        self._release(value, at, index, x if op is None else op.evaluate([old, x], value.dtype))
+        return old
+
+    def _compare_swap(
+        self, value: Value, at: _Pointer, index: HostArray, expected: HostArray, x: HostArray
+    ) -> HostArray:
+        old = self._acquire(value, at, index).view(x.dtype)
+        self._store(value, at, index, old == expected, x)
+        return old

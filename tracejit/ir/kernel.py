@@ -1,0 +1,200 @@
+"""Kernels: the structured, typed programs that back ends spell.
+
+A kernel is a list of stages that run one after another. A stage is a number of independent
+tasks, handed to workers in increasing order. A task works on packets of `Kernel.lanes` elements.
+
+Invariants, which `verifier` checks:
+
+- A value is assigned once, and is visible in the rest of its block and the blocks inside it.
+  Whatever must outlive a block goes through a `VARIABLE`.
+- A value is uniform (one for the packet), varying (one for each lane) or a pointer. The operands
+  of an elementwise operation are all uniform or all varying.
+- Control flow is uniform; lanes are turned off by masks. A masked-off lane reads as zero.
+- Indices count elements and are signed. Memory holds no booleans, and float16 is only moved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from tracejit.ir import ops
+from tracejit.ir.dtypes import DType, Number
+from tracejit.ir.ops import Op
+from tracejit.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from tracejit.ir.builder import Builder
+
+# Leaves. They stand in no block, and are visible everywhere.
+CONSTANT = Op("constant", 0)  # attribute: the bytes of one element, or of every lane
+TABLE = Op("table", 0)  # A pointer to constants. attribute: their bytes
+PARAMETER = Op("parameter", 0)  # attribute: its position in `Kernel.parameters`
+TASK = Op("task", 0)
+WORKER = Op("worker", 0)  # Below `Kernel.workers`. Tasks that run at once have different ones.
+
+# Moving values between lanes.
+SPLAT = Op("splat", 1)
+EXTRACT = Op("extract", 2)  # vector, lane
+INSERT = Op("insert", 3)  # vector, lane, value
+SHUFFLE = Op("shuffle", 2)  # attribute: for each lane, its source in the two operands joined
+PERMUTE = Op("permute", 2)  # vector, the source of each lane
+BALLOT = Op("ballot", 1)  # A mask as the bits of a uint32.
+
+CHOOSE = Op("choose", 3)  # A uniform condition and two pointers.
+
+# Memory. The first two operands are a pointer and an index.
+OFFSET = Op("offset", 2)
+LOAD = Op("load", 3)  # ..., mask. A varying mask reads consecutive elements.
+STORE = Op("store", 4)  # ..., mask, value
+STREAM = Op("stream", 3)  # ..., value. A whole, aligned packet that need not stay in the cache.
+GATHER = Op("gather", 3)  # ..., mask
+SCATTER = Op("scatter", 4)  # ..., mask, value
+COMPRESS_STORE = Op("compress_store", 4)  # ..., mask, value. May spoil a whole packet.
+PREFETCH = Op("prefetch", 2)  # The index may be anything.
+
+# Memory that several workers share. All are uniform, and atomics give the old value.
+ATOMIC = Op("atomic", 3)  # ..., value. attribute: the combining `Op`, or None to exchange
+COMPARE_SWAP = Op("compare_swap", 4)  # ..., expected, value. Integers only.
+ACQUIRE = Op("acquire", 2)
+RELEASE = Op("release", 3)  # ..., value
+YIELD = Op("yield", 0)  # Lets another worker run.
+
+# Structure.
+VARIABLE = Op("variable", 1)  # initial value
+READ = Op("read", 1)  # variable
+WRITE = Op("write", 2)  # variable, value
+IF = Op("if", 1)  # blocks: then, else
+LOOP = Op("loop", 0)  # blocks: the body, which holds exactly one `WHILE`
+WHILE = Op("while", 1)  # Leaves the loop unless its operand is true.
+COMMENT = Op("comment", 0)  # attribute: the text
+
+LEAVES = frozenset({CONSTANT, TABLE, PARAMETER, TASK, WORKER})
+STATEMENTS = frozenset(
+    {STORE, STREAM, SCATTER, COMPRESS_STORE, PREFETCH, RELEASE, YIELD}
+    | {WRITE, IF, LOOP, WHILE, COMMENT}
+)
+EFFECTS = STATEMENTS | {ATOMIC, COMPARE_SWAP, ACQUIRE}
+
+
+class Kind(Enum):
+    UNIFORM = "uniform"
+    VARYING = "varying"
+    POINTER = "pointer"
+
+
+UNIFORM, VARYING, POINTER = Kind.UNIFORM, Kind.VARYING, Kind.POINTER
+
+
+def _operator(op: Op, reflected: bool = False) -> Any:
+    if reflected:
+        return lambda self, other: self.builder.apply(op, other, self)
+    return lambda self, *others: self.builder.apply(op, self, *others)
+
+
+class Value:
+    """An instruction and its result. Operators build more of them; `==` is identity."""
+
+    __slots__ = (
+        "attribute", "blocks", "builder", "depth", "dtype", "kind", "name", "op", "operands",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        builder: Builder,
+        op: Op,
+        dtype: DType,
+        kind: Kind,
+        operands: tuple[Value, ...] = (),
+        attribute: Any = None,
+    ) -> None:
+        self.builder = builder
+        self.op = op
+        self.dtype = dtype
+        self.kind = kind
+        self.operands = operands
+        self.attribute = attribute
+        self.blocks: tuple[list[Value], ...] = ()
+        self.depth = 0  # How many blocks enclose it.
+        self.name = ""  # A hint for listings.
+
+    __add__, __radd__ = _operator(ops.ADD), _operator(ops.ADD, True)
+    __sub__, __rsub__ = _operator(ops.SUB), _operator(ops.SUB, True)
+    __mul__, __rmul__ = _operator(ops.MUL), _operator(ops.MUL, True)
+    __truediv__, __rtruediv__ = _operator(ops.DIV), _operator(ops.DIV, True)
+    __floordiv__, __mod__ = _operator(ops.QUOTIENT), _operator(ops.REMAINDER)
+    __and__, __or__, __xor__ = _operator(ops.AND), _operator(ops.OR), _operator(ops.XOR)
+    __lshift__, __rlshift__ = _operator(ops.SHL), _operator(ops.SHL, True)
+    __rshift__ = _operator(ops.SHR)
+    __neg__, __abs__, __invert__ = _operator(ops.NEG), _operator(ops.ABS), _operator(ops.NOT)
+    __lt__, __le__ = _operator(ops.LT), _operator(ops.LE)
+    __gt__, __ge__ = _operator(ops.GT), _operator(ops.GE)
+    eq, ne = _operator(ops.EQ), _operator(ops.NE)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A kernel value has no truth yet. Use Builder.select or Builder.when.")
+
+    def cast(self, dtype: DType) -> Value:
+        return self.builder.cast(self, dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        return self.builder.bitcast(self, dtype)
+
+    def named(self, name: str) -> Value:
+        self.name = self.name or name
+        return self
+
+    @property
+    def number(self) -> Any:
+        """The value as a Python number if it is the same constant in every lane, else None."""
+        if self.op is CONSTANT and len(self.attribute) == self.dtype.size:
+            return self.dtype.decode(self.attribute)
+        return None
+
+
+Operand = Value | Number
+
+
+class Role(Enum):
+    """Where a parameter comes from, and its `source`. Parameters stand in this order."""
+
+    SIZE = "size"  # a `Size`
+    BUFFER = "buffer"  # the term whose elements it holds
+    SCRATCH = "scratch"  # a `Size`: that many elements, undefined at the start
+    # The terms that report bad indices. The buffer starts as zeros. Its first element flags any
+    # fault; then each term has a flag and an index.
+    FAULTS = "faults"
+    SCALAR = "scalar"  # a term, and a function of its type and bytes, or None
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    dtype: DType
+    role: Role
+    source: Any
+
+
+@dataclass(slots=True)
+class Stage:
+    name: str
+    tasks: Size | int
+    body: list[Value] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Kernel:
+    lanes: int
+    parameters: list[Parameter]
+    stages: list[Stage]
+    workers: Size | int
+
+
+def instructions(block: list[Value]) -> Iterator[Value]:
+    """Every instruction of a block and of the blocks inside it, in order."""
+    for value in block:
+        yield value
+        for inner in value.blocks:
+            yield from instructions(inner)

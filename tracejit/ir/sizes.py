@@ -1,0 +1,67 @@
+"""Integer formulas that the host works out before a launch: counts of tasks, sizes of scratch.
+
+They keep every size out of a kernel's text, so that a new size compiles nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    function: str  # A key of `_FUNCTIONS`, or one of the launch's facts: see below.
+    operands: tuple[Size | int, ...] = ()
+
+    def __add__(self, other: Size | int) -> Size:
+        return Size("add", (self, other))
+
+    def __sub__(self, other: Size | int) -> Size:
+        return Size("sub", (self, other))
+
+    def __mul__(self, other: Size | int) -> Size:
+        return Size("mul", (self, other))
+
+    def __floordiv__(self, other: Size | int) -> Size:
+        return Size("div", (self, other))
+
+    def ceil_div(self, other: Size | int) -> Size:
+        return (self + other - 1) // other
+
+    def at_most(self, other: Size | int) -> Size:
+        return Size("min", (self, other))
+
+    def at_least(self, other: Size | int) -> Size:
+        return Size("max", (self, other))
+
+    def __repr__(self) -> str:
+        return f"{self.function}({', '.join(map(repr, self.operands))})"
+
+
+THREADS = Size("threads")
+DOMAIN = Size("domain")  # How many elements the kernel iterates over.
+
+
+def size_of(term: int, which: int = 0) -> Size:
+    """The element count of one of the kernel's terms, or the term's `which`-th further number."""
+    return Size("term", (term, which))
+
+
+def evaluate(size: Size | int, fact: Callable[[Size], int]) -> int:
+    if isinstance(size, int):
+        return size
+    function = _FUNCTIONS.get(size.function)
+    if function is None:
+        return fact(size)
+    return function(evaluate(size.operands[0], fact), evaluate(size.operands[1], fact))

@@ -1,0 +1,139 @@
+"""Checks the invariants listed in `kernel`. A failure is a fault in the compiler."""
+
+from __future__ import annotations
+
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT32
+from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kernel, Value
+from tracejit.ir.printer import print_kernel
+from tracejit.ir.target import Target
+
+# Operands, a letter each. Lower case is uniform and upper case varying. p: pointer, i: index,
+# m: mask, v: the result's type or the pointer's, b: that type's bits, l: lane number.
+_SIGNATURES = {
+    k.SPLAT: ("v",),
+    k.EXTRACT: ("Vl",),
+    k.INSERT: ("Vlv",),
+    k.SHUFFLE: ("VV",),
+    k.PERMUTE: ("VI",),
+    k.BALLOT: ("M",),
+    k.CHOOSE: ("mpp",),
+    k.OFFSET: ("pi",),
+    k.LOAD: ("pim", "piM"),
+    k.STORE: ("pimv", "piMV"),
+    k.STREAM: ("piV",),
+    k.GATHER: ("pIM",),
+    k.SCATTER: ("pIMV",),
+    k.COMPRESS_STORE: ("piMV",),
+    k.PREFETCH: ("pi",),
+    k.ATOMIC: ("piv",),
+    k.COMPARE_SWAP: ("pibb",),
+    k.ACQUIRE: ("pi",),
+    k.RELEASE: ("piv",),
+    k.YIELD: ("",),
+    k.VARIABLE: ("v", "V"),
+    k.READ: ("v", "V"),
+    k.WRITE: ("vv", "VV"),
+    k.IF: ("m",),
+    k.LOOP: ("",),
+    k.WHILE: ("m",),
+    k.COMMENT: ("",),
+}
+
+
+class InvalidKernelError(Exception):
+    pass
+
+
+def verify(kernel: Kernel, target: Target) -> None:
+    for stage in kernel.stages:
+        try:
+            _verify_block(stage.body, set(), target, exits=0)
+        except InvalidKernelError as error:
+            raise InvalidKernelError(f"{error}, in\n{print_kernel(kernel)}") from None
+
+
+def _verify_block(block: list[Value], visible: set[Value], target: Target, exits: int) -> None:
+    if sum(value.op is k.WHILE for value in block) != exits:
+        raise InvalidKernelError("a loop needs one `while`, and no other block may have any")
+    for value in block:
+        problem = _problem(value, visible, target)
+        if problem:
+            operands = ", ".join(f"{x.kind.value} {x.dtype}" for x in value.operands)
+            raise InvalidKernelError(f"{value.op}({operands}) {problem}")
+        for inner in value.blocks:
+            _verify_block(inner, visible, target, exits=int(value.op is k.LOOP))
+        visible.add(value)
+    visible.difference_update(block)
+
+
+def _problem(value: Value, visible: set[Value], target: Target) -> str | None:
+    if value in visible:
+        return "is defined twice"
+    if len(value.operands) != value.op.arity:
+        return f"takes {value.op.arity} operands"
+    for position, operand in enumerate(value.operands):
+        if operand.op not in k.LEAVES and operand not in visible:
+            return "uses a value that is out of scope"
+        if operand.op in k.STATEMENTS:
+            return "uses a statement as a value"
+        if (operand.op is k.VARIABLE) != (position == 0 and value.op in (k.READ, k.WRITE)):
+            return "confuses a variable with a value"
+    if value.op.reference is not None:
+        return _elementwise_problem(value, target)
+    if not any(_matches(value, signature) for signature in _SIGNATURES.get(value.op, ())):
+        return "has operands of the wrong type"
+    lacking = (
+        (value.op is k.PERMUTE and not target.permute)
+        or (value.op is k.COMPRESS_STORE and not target.compress)
+        or (
+            value.op is k.ATOMIC
+            and value.attribute is not None
+            and (value.attribute, value.dtype) not in target.atomics
+        )
+    )
+    return f"does not exist on {target.name}" if lacking else None
+
+
+def _matches(value: Value, signature: str) -> bool:
+    if not signature:
+        return True
+    element = value.operands[0].dtype
+    types = {
+        "i": (INT32, INT64),
+        "m": (BOOL,),
+        "v": (element,),
+        "b": (element.unsigned,),
+        "l": (UINT32,),
+    }
+    for letter, operand in zip(signature, value.operands, strict=True):
+        if letter == "p":
+            if operand.kind is not POINTER or operand.dtype is BOOL:
+                return False
+        elif operand.kind is not (VARYING if letter.isupper() else UNIFORM) or (
+            operand.dtype not in types[letter.lower()]
+        ):
+            return False
+    return True
+
+
+def _elementwise_problem(value: Value, target: Target) -> str | None:
+    op, operands = value.op, value.operands
+    source = operands[-1].dtype
+    if not op.primitive:
+        return "should have been expanded"
+    if value.kind is POINTER or any(operand.kind is not value.kind for operand in operands):
+        return "mixes uniform, varying and pointer values"
+    expected = [BOOL, source, source] if op is ops.SELECT else [source] * len(operands)
+    if [operand.dtype for operand in operands] != expected or source not in op.accepts:
+        return "has operands of the wrong type"
+    if op is ops.BITCAST:
+        return None if source.size == value.dtype.size else "changes the width"
+    if op is ops.CAST:
+        types = {source, value.dtype}
+        native = FLOAT16 not in types or (FLOAT32 in types and target.half_casts)
+        return None if native else "should have been expanded"
+    if source is FLOAT16 and op is not ops.SELECT:
+        return "computes in float16"
+    return None if value.dtype is (BOOL if op.compares else source) else "has the wrong result type"

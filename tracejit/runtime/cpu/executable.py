@@ -1,0 +1,39 @@
+"""A kernel in memory, and the layout of its launches."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from tracejit.codegen_llvm.machines import Level
+from tracejit.codegen_llvm.module import stage_symbols
+from tracejit.ir.kernel import Kernel, Role
+from tracejit.runtime.cpu.jit import Library
+from tracejit.runtime.cpu.pool import the_pool
+from tracejit.runtime.device import Buffer, Executable, Runner
+
+
+class CpuExecutable(Executable):
+    def __init__(self, kernel: Kernel, source: str, level: Level) -> None:
+        self._library = Library(source, level)
+        self.from_disk = self._library.from_disk
+        self._stages = [self._library.address(symbol) for symbol in stage_symbols(kernel)]
+        roles = [parameter.role for parameter in kernel.parameters]
+        self._pointers = len(roles) - roles.count(Role.SIZE) - roles.count(Role.SCALAR)
+        self._scalars = roles.count(Role.SCALAR)
+
+    def bind(self, sizes: list[int], tasks: list[int], workers: int) -> Runner:
+        pool = the_pool()
+        workers = min(workers, max(tasks))
+        stages = [word for stage in zip(self._stages, tasks, strict=True) for word in stage]
+        words = [workers, len(tasks), *stages, *sizes]  # The job that `pool.ll` describes.
+        head = struct.pack(f"={len(words)}q", *words)
+        pack = struct.Struct(f"={len(head)}s{self._pointers}Q" + "8s" * self._scalars).pack
+        launch = pool.launch
+
+        def run(buffers: list[Buffer], scalars: Sequence[bytes]) -> None:
+            if workers > pool.size:
+                pool.grow(workers)
+            launch(pack(head, *[buffer.address for buffer in buffers], *scalars))
+
+        return run

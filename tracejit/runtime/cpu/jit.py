@@ -1,0 +1,119 @@
+"""From LLVM IR to code in memory, through llvmlite's MCJIT and the disk cache."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import functools
+import os
+
+import llvmlite.binding as llvm
+
+from tracejit.codegen_llvm.machines import LEVELS, Level
+from tracejit.runtime import disk
+from tracejit.runtime.cpu.symbols import undefined_symbols
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+
+
+def host_levels() -> list[Level]:
+    """The levels that this CPU can run, widest first."""
+    architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    return [
+        level
+        for level in LEVELS.values()
+        if level.architecture == architecture and all(map(_host_features().get, level.needs))
+    ]
+
+
+def chosen_level() -> Level:
+    levels = {level.target.name: level for level in host_levels()}
+    if not levels:
+        raise RuntimeError(
+            f"tracejit runs on x86-64 and AArch64, and this is {llvm.get_process_triple()}."
+        )
+    name = os.environ.get("TRACEJIT_CPU") or next(iter(levels))
+    if name not in levels:
+        raise ValueError(
+            f"TRACEJIT_CPU is {name!r}, which this CPU cannot run. Unset it, or use one of "
+            f"{', '.join(levels)}."
+        )
+    return levels[name]
+
+
+@functools.cache
+def _description(level: Level) -> tuple[str, str, str]:
+    """A triple, a CPU and its features."""
+    runnable = host_levels()
+    triple, cpu, features = llvm.get_process_triple(), level.cpu, []
+    if level.architecture != runnable[0].architecture:
+        triple = f"{level.architecture}-unknown-linux-gnu"
+    elif level.target.name == runnable[0].target.name:
+        cpu = llvm.get_host_cpu_name()
+        features = [("+" if on else "-") + name for name, on in sorted(_host_features().items())]
+    if level.target.name == "avx2":
+        features.append("+fast-gather")  # The alternative is a branch for each lane.
+    return triple, cpu, ",".join(features)
+
+
+def _new_machine(level: Level) -> llvm.TargetMachine:
+    triple, cpu, features = _description(level)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def compile_object(source: str, level: Level) -> bytes:
+    machine = _machine(level)
+    # A context keeps every constant and type that it has seen, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_object(module)
+
+
+@functools.cache
+def _provide(symbol: str) -> None:
+    """Tells LLVM where a function of Python or of the C library is."""
+    function = getattr(ctypes.pythonapi, symbol, None) or getattr(ctypes.CDLL(None), symbol, None)
+    function = function or getattr(ctypes.CDLL(ctypes.util.find_library("m")), symbol, None)
+    if function is None:
+        raise RuntimeError(
+            f"A kernel needs the function {symbol}, which this system does not have. Please "
+            "report this, with the output of tracejit.kernel_source()."
+        )
+    llvm.add_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
+
+
+class Library:
+    """A module's machine code, which stays in memory for as long as this object lives."""
+
+    def __init__(self, source: str, level: Level) -> None:
+        name = disk.entry_name(source, *_description(level), str(llvm.llvm_version_info))
+        code = disk.load(name)
+        self.from_disk = code is not None
+        if code is None:
+            code = compile_object(source, level)
+            disk.save(name, code)
+        for symbol in undefined_symbols(code):
+            if symbol != "_GLOBAL_OFFSET_TABLE_":
+                _provide(symbol)
+        # An engine takes its machine over, so this cannot be the shared one.
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(level))
+        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        return self.engine.get_function_address(symbol)

@@ -1,0 +1,93 @@
+"""Telling the user about launches: the kernel history, `JitFlag.PrintIR` and the log."""
+
+from __future__ import annotations
+
+import io
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from tracejit.runtime.settings import JitFlag, LogLevel, flag, log_level
+
+if TYPE_CHECKING:
+    from tracejit.runtime.plans import Launch
+
+
+class KernelType(IntEnum):
+    """Every kernel is `JIT`, since reductions and the like fuse with their producers."""
+
+    JIT = 0
+    BlockReduce = 1
+    BlockPrefixReduce = 2
+    Dot = 3
+    BatchedGemm = 4
+    Compress = 5
+    MkPerm = 6
+    Memcpy = 7
+    Memset = 8
+    Poke = 9
+    Aggregate = 10
+    LLVMHostFunc = 11
+
+
+class KernelRecordingMode(IntEnum):
+    Inactive = 0
+    Recorded = 1
+    Replayed = 2
+
+
+_entries: list[dict[str, Any]] = []
+
+
+def kernel_history(types: Sequence[KernelType] = ()) -> list[dict[str, Any]]:
+    """Takes the launches made with `JitFlag.KernelHistory` on, oldest first, off the record.
+
+    Given `types`, only launches of those types are returned. Times are in milliseconds.
+    """
+    wanted = [KernelType(kind) for kind in types]
+    taken = _entries[:]
+    del _entries[: len(taken)]
+    return [entry for entry in taken if not wanted or entry["type"] in wanted]
+
+
+def kernel_history_clear() -> None:
+    """Empties the record of launches."""
+    _entries.clear()
+
+
+@contextmanager
+def reporting(launch: Launch, size: int) -> Iterator[None]:
+    program = launch.program
+    if flag(JitFlag.PrintIR):
+        print(program.source, flush=True)
+    started = time.perf_counter()
+    yield
+    elapsed = 1e3 * (time.perf_counter() - started)
+    codegen_time, backend_time = program.times or (0.0, 0.0)
+    from_disk = program.times is not None and program.executable.from_disk
+    if log_level() >= LogLevel.Info:
+        origin = "cached" if program.times is None else "from disk" if from_disk else "compiled"
+        sys.stderr.write(f"tracejit: {program.hash} ({origin}), size {size}, {elapsed:.3f} ms\n")
+    if flag(JitFlag.KernelHistory):
+        _entries.append(
+            {
+                "backend": launch.device.backend,
+                "type": KernelType.JIT,
+                "recording_mode": KernelRecordingMode.Inactive,
+                "size": size,
+                "input_count": len(launch.inputs),
+                "output_count": len(launch.outputs),
+                "operation_count": len(launch.members),
+                "hash": program.hash,
+                "ir": io.StringIO(program.source),
+                "uses_optix": False,
+                "cache_hit": program.times is None or from_disk,
+                "cache_disk": from_disk,
+                "codegen_time": codegen_time,
+                "backend_time": backend_time,
+                "execution_time": elapsed,
+            }
+        )

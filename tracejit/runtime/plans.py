@@ -1,0 +1,202 @@
+"""Plans: the launches that evaluate one shape of graph, whatever its sizes, scalars and buffers.
+
+A plan refers to nodes by their numbers in a `Walk`, and holds none of them.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from tracejit.compiler.lower import lower
+from tracejit.compiler.schedule import Step, schedule
+from tracejit.compiler.terms import Graph
+from tracejit.ir import graph as g
+from tracejit.ir import sizes as formulas
+from tracejit.ir.graph import BUFFER, Node
+from tracejit.ir.kernel import Role
+from tracejit.ir.target import Target
+from tracejit.runtime import faults, history
+from tracejit.runtime.device import Device
+from tracejit.runtime.lru import LruCache
+from tracejit.runtime.programs import Family
+from tracejit.runtime.settings import JitFlag, LogLevel, process, thread
+from tracejit.runtime.walk import Walk
+
+# The caches are bounded in terms, with a surcharge for each entry.
+_CAPACITY = 1_000_000
+_PLAN_WEIGHT = 250
+_FAMILY_WEIGHT = 500
+_REPORTING = int(JitFlag.PrintIR | JitFlag.KernelHistory)
+_LOGGING = int(LogLevel.Info)
+
+
+class Launch:
+    """One kernel of a plan. It remembers the program and the sizes that it last ran with."""
+
+    def __init__(
+        self, device: Device, step: Step, family: Family, graph: Graph, slots: dict[int, int]
+    ) -> None:
+        self.device, self.family, self.members = device, family, step.members
+        self.domain = step.domain
+        terms = step.fusion.terms
+        self.outputs = [step.members[term] for term in step.fusion.outputs]
+        self.inputs = [p for p, term in zip(step.members, terms, strict=True) if term.op is BUFFER]
+        self.finished: list[int] = []  # Nodes that no later launch needs.
+        self._scalar_slots = {t: slots[p] for t, p in enumerate(step.members) if p in slots}
+        self._size_slots = [graph.sizes[position] for position in step.members]
+        self._donors = {}  # For an output that is updated in place, whose buffer it takes.
+        for output in step.fusion.outputs:
+            first = terms[output]
+            while first.op is g.SCATTER and terms[first.operands[0]].op is g.SCATTER:
+                first = terms[first.operands[0]]
+            if first.op in g.EFFECTS and first.attribute.in_place:
+                self._donors[step.members[output]] = step.members[first.operands[0]]
+        self._baked_slots: list[int] = []
+        self._baked: list[bytes] | None = None
+        self.stale = True  # The sizes have changed.
+
+    def scalars(self, walk: Walk) -> dict[int, bytes]:
+        return {term: walk.scalars[slot] for term, slot in self._scalar_slots.items()}
+
+    def _specialise(self, walk: Walk) -> None:
+        self.program = program = self.family.program(self.device, self.scalars(walk))
+        self._buffers = [self.members[p.source] for p in program.parameters[Role.BUFFER]]
+        self._arguments = [
+            (self._scalar_slots[term], derive, self.family.fusion.terms[term].dtype)
+            for term, derive in (p.source for p in program.parameters[Role.SCALAR])
+        ]
+        self._checked = [self.members[t] for p in program.parameters[Role.FAULTS] for t in p.source]
+        self.stale = True
+        self._baked_slots = [self._scalar_slots[term] for term in program.constants]
+        self._baked = list(program.constants.values())
+
+    def _resize(self, walk: Walk, threads: int) -> None:
+        def fact(size: Any) -> int:
+            if size.function == "term":
+                return walk.sizes[self._size_slots[size.operands[0]][size.operands[1]]]
+            return walk.sizes[self.domain] if size.function == "domain" else threads
+
+        def number(size: formulas.Size | int) -> int:
+            return formulas.evaluate(size, fact)
+
+        program = self.program
+        self._allocations = [
+            (position, prod(walk.nodes[position].shape) * walk.nodes[position].dtype.size)
+            for position in self.outputs
+            if position not in self._donors
+        ]
+        self._scratch = [number(p.source) * p.dtype.size for p in program.parameters[Role.SCRATCH]]
+        self._runner = program.executable.bind(
+            [number(p.source) for p in program.parameters[Role.SIZE]],
+            [number(tasks) for tasks in program.tasks],
+            number(program.workers),
+        )
+        self.stale = False
+
+    def run(self, walk: Walk, threads: int) -> None:
+        nodes, scalars, allocate = walk.nodes, walk.scalars, self.device.allocate
+        if list(map(scalars.__getitem__, self._baked_slots)) != self._baked:
+            self._specialise(walk)
+        if self.stale:
+            self._resize(walk, threads)
+        results = {}
+        for position, size in self._allocations:
+            results[position] = allocate(size)
+        for position, donor in self._donors.items():
+            results[position] = nodes[donor].data
+        buffers = []
+        for position in self._buffers:
+            buffers.append(results.get(position) or nodes[position].data)
+        for size in self._scratch:
+            buffers.append(allocate(size))
+        if self._checked:
+            buffers.append(faults.new_record(self.device, len(self._checked)))
+        arguments = []
+        for slot, derive, dtype in self._arguments:
+            arguments.append(scalars[slot] if derive is None else derive(dtype, scalars[slot]))
+        # Nothing can fail from here on, except by an interruption.
+        for donor in self._donors.values():
+            nodes[donor].data = faults.LOST
+        if thread.flags & _REPORTING or process.log_level >= _LOGGING:
+            with history.reporting(self, walk.sizes[self.domain]):
+                self._runner(buffers, arguments)
+        else:
+            self._runner(buffers, arguments)
+        self.program.times = None
+        failure = None
+        if self._checked:
+            failure = faults.inspect(self.device, buffers[-1], self._checked, walk, results)
+        for position, buffer in results.items():
+            node = nodes[position]
+            node.data = buffer
+            node.op = BUFFER
+            node.operands = ()
+        if failure is not None:
+            raise failure.kind(failure.message)
+
+
+class Plan:
+    def __init__(self, cache: Cache, walk: Walk) -> None:
+        graph = walk.graph()
+        scalars = (position for position, term in enumerate(graph.terms) if term.op in g.SCALARS)
+        slots = {position: slot for slot, position in enumerate(scalars)}
+        self.launches = [
+            Launch(cache.device, step, cache.family(step), graph, slots) for step in schedule(graph)
+        ]
+        self._sizes: list[int] = []
+        self._threads = 0
+        # A long plan lets go of each node as early as it can, so that temporaries do not pile up.
+        last_use = {}
+        for launch in self.launches:
+            last_use.update(dict.fromkeys(launch.inputs + launch.outputs, launch))
+        for position, launch in last_use.items():
+            launch.finished.append(position)
+        self._inline = [p for p in range(len(graph.terms)) if p not in last_use]
+
+    def run(self, walk: Walk) -> None:
+        if walk.sizes != self._sizes or process.threads != self._threads:
+            for launch in self.launches:
+                launch.stale = True
+            self._sizes, self._threads = walk.sizes, process.threads
+        if len(self.launches) == 1:
+            return self.launches[0].run(walk, self._threads)
+        nodes: list[Node | None] = walk.nodes  # type: ignore[assignment]
+        for position in self._inline:
+            nodes[position] = None
+        for launch in self.launches:
+            launch.run(walk, self._threads)
+            for position in launch.finished:
+                nodes[position] = None
+        return None
+
+
+class Cache:
+    """A device's plans and kernels."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.plans: LruCache[Plan] = LruCache(_CAPACITY)
+        self._families: LruCache[Family] = LruCache(_CAPACITY)
+
+    def plan(self, walk: Walk) -> Plan:
+        return self.plans.add(walk.key, Plan(self, walk), _PLAN_WEIGHT + len(walk.nodes))
+
+    def family(self, step: Step) -> Family:
+        known = self._families.get(step.fusion)
+        weight = _FAMILY_WEIGHT + len(step.members)
+        return known or self._families.add(step.fusion, Family(step.fusion), weight)
+
+    def sources(self, walk: Walk, target: Target) -> list[str]:
+        """The text of each kernel that evaluating would launch."""
+        families = [(launch.family, launch.scalars(walk)) for launch in Plan(self, walk).launches]
+        return [
+            self.device.source(lower(family.fusion, family.constants(scalars), target))
+            for family, scalars in families
+        ]
+
+
+def cache_of(device: Device) -> Cache:
+    if device.cache is None:
+        device.cache = Cache(device)
+    return device.cache

@@ -1,0 +1,171 @@
+"""Flags, which each thread has for itself, and settings of the whole process."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum, IntFlag
+
+MAX_THREADS = 1024
+
+
+class JitFlag(IntFlag):
+    """Switches for `set_flag`. The guide lists those that have an effect."""
+
+    Debug = 1 << 0
+    ReuseIndices = 1 << 1
+    ConstantPropagation = 1 << 2
+    FastMath = 1 << 3
+    ValueNumbering = 1 << 4
+    SymbolicLoops = 1 << 5
+    OptimizeLoops = 1 << 6
+    CompressLoops = 1 << 7
+    SymbolicCalls = 1 << 8
+    OptimizeCalls = 1 << 9
+    MergeFunctions = 1 << 10
+    SymbolicConditionals = 1 << 11
+    PacketOps = 1 << 12
+    ForceOptiX = 1 << 13
+    PrintIR = 1 << 14
+    KernelHistory = 1 << 15
+    LaunchBlocking = 1 << 16
+    ForbidSynchronization = 1 << 17
+    ScatterReduceLocal = 1 << 18
+    SymbolicScope = 1 << 19
+    KernelFreezing = 1 << 20
+    FreezingScope = 1 << 21
+    EnableObjectTraversal = 1 << 22
+    ShaderExecutionReordering = 1 << 23
+    SpillToSharedMemory = 1 << 24
+    BoundsCheck = 1 << 30
+
+    Default = (
+        ReuseIndices | ConstantPropagation | FastMath | ValueNumbering | SymbolicLoops
+        | OptimizeLoops | SymbolicCalls | OptimizeCalls | MergeFunctions | SymbolicConditionals
+        | PacketOps | ScatterReduceLocal | KernelFreezing | ShaderExecutionReordering
+        | SpillToSharedMemory | BoundsCheck
+    )  # fmt: skip
+
+    VCallRecord = SymbolicCalls
+    VCallOptimize = OptimizeCalls
+    VCallDeduplicate = MergeFunctions
+    LoopRecord = SymbolicLoops
+    LoopOptimize = OptimizeLoops
+    Recording = SymbolicScope
+
+
+class JitBackend(IntEnum):
+    Invalid = 0
+    CUDA = 1
+    LLVM = 2
+    Metal = 3
+
+
+class LogLevel(IntEnum):
+    Disable = 0
+    Error = 1
+    Warn = 2
+    Info = 3
+    InfoSym = 4
+    Debug = 5
+    Trace = 6
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        # A plain integer: testing an `IntFlag` costs more than tracing an operation.
+        self.flags = int(JitFlag.Default)
+        if os.environ.get("TRACEJIT_PRINT_IR", "0") not in ("", "0"):
+            self.flags |= int(JitFlag.PrintIR)
+
+
+def _initial_threads() -> int:
+    text = os.environ.get("TRACEJIT_THREADS")
+    if not text:
+        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        return min(usable or 1, MAX_THREADS)
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(
+            f"TRACEJIT_THREADS is {text!r}. Set it to a number from 1 to {MAX_THREADS}, "
+            "or unset it to use every core."
+        )
+    return int(text)
+
+
+class _ProcessState:
+    def __init__(self) -> None:
+        self.threads = _initial_threads()
+        self.expand_threshold = 2**26
+        self.log_level = int(LogLevel.Warn)
+        self.in_place = True  # Tests turn this off, to show that no result depends on it.
+
+
+thread = _ThreadState()
+process = _ProcessState()
+
+
+def _bits(operation: str, which: JitFlag) -> int:
+    if not isinstance(which, JitFlag):
+        raise TypeError(f"{operation}(): {which!r} is not a flag. Pass a member of JitFlag.")
+    return int(which)
+
+
+def flag(which: JitFlag, /) -> bool:
+    """Whether a flag is on in this thread."""
+    return bool(thread.flags & _bits("flag", which))
+
+
+def set_flag(which: JitFlag, value: bool, /) -> None:
+    """Turns a flag on or off in this thread."""
+    bits = _bits("set_flag", which)
+    thread.flags = thread.flags | bits if value else thread.flags & ~bits
+
+
+@contextmanager
+def scoped_set_flag(flag: JitFlag, value: bool = True) -> Iterator[None]:
+    """Sets a flag for the length of a `with` block."""
+    bits = _bits("scoped_set_flag", flag)
+    before = thread.flags & bits
+    set_flag(flag, value)
+    try:
+        yield
+    finally:
+        thread.flags = thread.flags & ~bits | before
+
+
+def thread_count() -> int:
+    """How many threads run a kernel, the calling one included."""
+    return process.threads
+
+
+def set_thread_count(count: int, /) -> None:
+    """Sets `thread_count`. With 0 or 1, kernels run on the calling thread alone."""
+    if not 0 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"set_thread_count(): got {count}. Pass 0 to {MAX_THREADS}.")
+    process.threads = max(int(count), 1)
+
+
+def expand_threshold() -> int:
+    """The most elements in a target for which `ReduceMode.Auto` considers private copies."""
+    return process.expand_threshold
+
+
+def set_expand_threshold(size: int, /) -> None:
+    """Sets `expand_threshold`."""
+    if operator.index(size) < 0:
+        raise ValueError(f"set_expand_threshold(): got {size}. Pass a size of 0 or more.")
+    process.expand_threshold = int(size)
+
+
+def log_level() -> LogLevel:
+    """How much is written to standard error. From `Info` on, that is a line for each launch."""
+    return LogLevel(process.log_level)
+
+
+def set_log_level(level: LogLevel | int, /) -> None:
+    """Sets `log_level`."""
+    process.log_level = int(LogLevel(level))

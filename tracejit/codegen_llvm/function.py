@@ -31,6 +31,7 @@ class Function:
         self.lines: list[str] = []
         self.indent = "  "
         self.label = self.names.fresh("entry")
+        self.block_start = 0
         self.names.fresh("arguments")
         for op in (k.TASK, k.WORKER):
             self.names.fresh(op.name)
@@ -91,4 +92,4 @@ class Function:
 
     def start_block(self, label: str) -> None:
         self.lines += ["", f"{self.indent[2:]}{label}:"]
-        self.label = label
+        self.label, self.block_start = label, len(self.lines)

@@ -14,6 +14,10 @@ from tracejit.ir import ops
 from tracejit.ir.kernel import Kernel, Value
 
 
+# LLVM's time on a basic block grows faster than its length, and its stack use with the length.
+_LONGEST_BLOCK = 250
+
+
 def stage_symbols(kernel: Kernel) -> list[str]:
     return [f"stage{number}_{stage.name}" for number, stage in enumerate(kernel.stages)]
 
@@ -47,6 +51,15 @@ def _block(f: Function, block: list[Value]) -> None:
                 f.texts[value] = result = Text(f.type_of(value), "%" + f.names.of(value))
                 text = f"{result.name} = {text}"
             f.line(text)
+            if len(f.lines) - f.block_start > _LONGEST_BLOCK:
+                _split(f)
+
+
+def _split(f: Function) -> None:
+    """Starts a new basic block. LLVM would merge it with the last if the branch were plain."""
+    label = f.names.fresh("part")
+    f.line(f'callbr void asm "", ""() to label %{label} []')
+    f.start_block(label)
 
 
 def _changes_nothing(f: Function, value: Value) -> bool:

@@ -151,7 +151,7 @@ def power(x: Any, y: Any, /) -> Any:
     if not isinstance(x, ArrayBase) or not isinstance(y, NUMBERS):
         return apply("power", ops.POW, x, y)
     check_accepts("power", ops.MUL, type(x))
-    if x._dtype.is_float and not (builtins.abs(y) <= _MOST_MULTIPLIED and y == int(y)):
+    if x._dtype.is_float and not (-_MOST_MULTIPLIED <= y <= _MOST_MULTIPLIED and y == int(y)):
         return apply("power", ops.POW, x, y)
     if not x._dtype.is_float and not hasattr(y, "__index__"):
         return power(promote("power", x, y)[0], y)

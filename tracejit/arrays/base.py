@@ -32,6 +32,9 @@ class ArrayBase:
     _dtype: ClassVar[DType]
     _family: ClassVar[Family]
 
+    def __len__(self) -> int:
+        return self._node.shape[0]
+
 
 A = TypeVar("A", bound=ArrayBase)
 
@@ -45,7 +48,8 @@ def wrap(cls: type[A], node: Node) -> A:
 def record(
     cls: type[A], op: Op, shape: Shape, operands: tuple[Node, ...] = (), data: Any = None
 ) -> A:
-    array = wrap(cls, make_node(op, cls._dtype, shape, operands, data))
+    array = object.__new__(cls)
+    array._node = make_node(op, cls._dtype, shape, operands, data)
     if operands:
         count_operation(array)
     return array

@@ -68,7 +68,9 @@ def allclose(
     The defaults suit the less precise operand: 1e-1 and 1e-2 for Float16, 1e-3 and 1e-5 for Float,
     and otherwise 1e-5 and 1e-8.
     """
-    close = _close(*_in_float64("allclose", a, b), *_tolerances(a, b, rtol, atol), equal_nan)
+    rtol, atol = _tolerances(a, b, rtol, atol)
+    a, b = _in_float64("allclose", a, b)
+    close = _close(a, b, rtol, atol, equal_nan)
     return reduce.all(close) if isinstance(close, ArrayBase) else bool(close.all())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tracejit.arrays import memory
 from tracejit.arrays.base import (
     A,
+    ArrayBase,
     describe,
     record,
     require_array,
@@ -84,7 +85,7 @@ def identity(dtype: type[A], size: int = 1) -> A:
 def empty(dtype: type[A], shape: Size = 1) -> A:
     """An array with undefined contents. Scattering into it skips the clearing that `zeros` does."""
     array = _filled("empty", dtype, 0, shape)
-    if dtype not in _PYTHON_TYPES:
+    if isinstance(array, ArrayBase):
         array._node.op = g.UNDEFINED
     return array
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.arrays.base import ArrayBase, Family, common_shape, describe, record
-from tracejit.arrays.convert import NUMBERS, convert, numpy_dtype
+from tracejit.arrays.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.ir import ops
 from tracejit.ir.dtypes import (
@@ -27,6 +27,7 @@ from tracejit.ir.dtypes import (
     UINT32,
     DType,
 )
+from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
 
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
@@ -98,15 +99,31 @@ def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
         )
 
 
+def _plain_nodes(operation: str, cls: Any, values: tuple[Any, ...]) -> tuple[Node, ...] | None:
+    """The usual case, quickly: each value is a `cls`, or a Python number that adapts to it."""
+    dtype, nodes = cls._dtype, []
+    for value in values:
+        kind = type(value)
+        if kind is cls:
+            nodes.append(value._node)
+        elif (kind is int and dtype is not BOOL) or (kind is float and dtype.is_float):
+            nodes.append(literal(operation, dtype, value))
+        else:
+            return None
+    return tuple(nodes)
+
+
 def apply(operation: str, op: Op, *values: Any) -> Any:
-    cls = type(values[0])
-    if not issubclass(cls, ArrayBase) or any(type(value) is not cls for value in values):
-        values = tuple(promote(operation, *values))
-        cls = type(values[0])
+    cls = type(values[0] if isinstance(values[0], ArrayBase) else values[-1])
+    nodes = _plain_nodes(operation, cls, values) if issubclass(cls, ArrayBase) else None
+    if nodes is None:
+        arrays = promote(operation, *values)
+        cls = type(arrays[0])
         if not issubclass(cls, ArrayBase):
             return _on_numbers(operation, op, values)
-    check_accepts(operation, op, cls)
-    nodes = tuple([value._node for value in values])
+        nodes = tuple([array._node for array in arrays])
+    if cls._dtype not in op.accepts:
+        check_accepts(operation, op, cls)
     result = cls._family[BOOL] if op.compares else cls
     return record(result, op, common_shape(operation, *nodes), nodes)
 
@@ -135,7 +152,11 @@ def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
 
 
 def as_mask(operation: str, family: Family, value: Any) -> Any:
-    if not isinstance(value, OPERANDS) or _least_type(operation, value)[0] is not BOOL:
+    if type(value) is family[BOOL]:
+        return value
+    if value is not True and (
+        not isinstance(value, OPERANDS) or _least_type(operation, value)[0] is not BOOL
+    ):
         raise OperandError(
             f"{operation}(): the mask must be boolean, and is a {describe(value)}. "
             "Compare it with something, as in x != 0."
@@ -145,6 +166,12 @@ def as_mask(operation: str, family: Family, value: Any) -> Any:
 
 def select(condition: Any, a: Any, b: Any, /) -> Any:
     """`a` where `condition` holds, and `b` elsewhere. Both are computed."""
+    cls = type(a if isinstance(a, ArrayBase) else b)
+    if issubclass(cls, ArrayBase) and type(condition) is cls._family[BOOL]:
+        choices = _plain_nodes("select", cls, (a, b))
+        if choices is not None:
+            shape = common_shape("select", condition._node, *choices)
+            return record(cls, ops.SELECT, shape, (condition._node, *choices))
     if isinstance(condition, bool | np.bool_):
         a, b = promote("select", a, b)
         chosen = a if condition else b

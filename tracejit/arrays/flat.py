@@ -99,9 +99,6 @@ class FlatArray(ArrayBase):
     def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
         return type(self), (self.numpy(),)
 
-    def __len__(self) -> int:
-        return self._node.shape[0]
-
     def __iter__(self) -> Iterator[Any]:
         return iter(host_view(self).tolist())
 

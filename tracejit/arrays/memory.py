@@ -34,15 +34,16 @@ from tracejit.ir.dtypes import BOOL, INT64, UINT32
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import COMBINE, ReduceMode, ReduceOp
 from tracejit.runtime.evaluate import add_effect
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import JitFlag, thread
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BOUNDS_CHECK, _REDUCE_LOCAL = int(JitFlag.BoundsCheck), int(JitFlag.ScatterReduceLocal)
 _moments = itertools.count()
 
 
 def _access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access:
     location = None
-    if checked and flag(JitFlag.BoundsCheck):
+    if checked and thread.flags & _BOUNDS_CHECK:
         frame = sys._getframe()
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
             frame = frame.f_back
@@ -51,14 +52,14 @@ def _access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access
 
 
 def as_index(operation: str, family: Family, index: Any) -> Any:
+    if isinstance(index, ArrayBase) and index._dtype.is_integer:
+        return index
     dtype = promoted_type(operation, [index]) if isinstance(index, OPERANDS) else BOOL
     if not dtype.is_integer and not (isinstance(index, list | tuple) and not index):
         raise OperandError(
             f"{operation}(): indices must be integers, and these are a {describe(index)}. "
             "Convert them first, as in UInt32(index)."
         )
-    if isinstance(index, ArrayBase):
-        return index
     dtype = numpy_dtype(operation, index) if isinstance(index, np.ndarray) else INT64
     return convert(operation, family[dtype], index)
 
@@ -148,7 +149,7 @@ def write(
         check_accepts(operation, combine, type(target))
     node.data.combine = combine
     node.data.mode = require_member(operation, ReduceMode, mode)
-    node.data.aggregate = flag(JitFlag.ScatterReduceLocal)
+    node.data.aggregate = bool(thread.flags & _REDUCE_LOCAL)
     _commit(target, node)
 
 

@@ -7,24 +7,24 @@ in every kernel, and that a product with a name is never rounded in one use and 
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from sys import getrefcount
 from typing import Any
 
 from tracejit.arrays.base import ArrayBase, common_shape, wrap
-from tracejit.arrays.convert import convert, literal
+from tracejit.arrays.convert import convert, encode
 from tracejit.arrays.elementwise import OPERANDS, apply, family_of, select
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
-from tracejit.ir.graph import Node, make_node
-from tracejit.ir.ops import MUL, MULADD, Op
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
+from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
+from tracejit.ir.ops import ADD, MUL, MULADD, SUB, Op
 from tracejit.runtime.checkpoint import checkpoint, countdown
 from tracejit.runtime.settings import JitFlag, thread
 
 Method = Callable[[Any, Any], Any]
 
 _FAST_MATH = int(JitFlag.FastMath)
-_CONTRACTED = (FLOAT32, FLOAT64)
 _new = object.__new__
 
 
@@ -37,42 +37,64 @@ _TEMPORARY = _Probe() + _Probe()  # How many references an operand has when noth
 
 
 def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method:
-    accepts, compares = frozenset(op.accepts), op.compares
-    contracts, subtracts = op in (ops.ADD, ops.SUB), op is ops.SUB
-    general = _with_masks if op in (ops.AND, ops.OR, ops.XOR) else apply
+    """The method for an operator."""
+    accepts = frozenset(op.accepts)
+    # For each type of Python number, the array types that it adapts to.
+    adapts = {int: accepts - {BOOL}, float: accepts & set(FLOATS)}
+    contracts, is_plain = op in (ADD, SUB), not (in_place or op.compares)
 
     def method(self: Any, other: Any) -> Any:
-        cls, a = type(self), self._node
-        dtype, kind = a.dtype, type(other)
-        if kind is cls and dtype in accepts:
-            b = other._node
-        elif (kind is float and dtype.is_float and dtype in accepts) or (
-            kind is int and dtype is not BOOL and dtype in accepts
-        ):
-            b = literal(name, dtype, other)
-        elif not isinstance(other, OPERANDS):
-            return NotImplemented
-        else:
-            result = general(name, op, other, self) if reflected else general(name, op, self, other)
-            return _assign(self, result) if in_place else result
+        cls = type(self)
+        a = self._node
         node = Node()
-        shape = a.shape
-        node.shape = shape if shape is b.shape else common_shape(name, a, b)
-        node.op = op
-        node.operands = (b, a) if reflected else (a, b)
-        node.dtype = dtype
+        node.dtype = dtype = a.dtype
+        node.shape = shape = a.shape
+        if type(other) is cls and dtype in accepts:
+            b = other._node
+            if shape is not b.shape and shape != b.shape:
+                node.shape = common_shape(name, a, b)
+        elif dtype in adapts.get(type(other), ()):
+            b = Node()
+            b.op = LITERAL
+            b.dtype = dtype
+            b.shape = SINGLE
+            b.operands = ()
+            b.stamp = 0
+            try:
+                b.data = dtype.pack(other)
+            except (OverflowError, struct.error):
+                b.data = encode(name, dtype, other)
+        else:
+            return _mixed(name, op, self, other, reflected, in_place)
         node.data = None
         node.stamp = 0
-        if contracts and (a.op is MUL or b.op is MUL):
-            if subtracts and a.op is b.op:
-                pass  # Rounding only one product would make a * b - b * a nonzero.
+        if contracts:
+            if a.op is MUL and getrefcount(self) == _TEMPORARY:
+                factors, addend = a.operands, b
             elif b.op is MUL and getrefcount(other) == _TEMPORARY:
-                _contract(node, b, a, subtracts, not reflected)
-            elif a.op is MUL and getrefcount(self) == _TEMPORARY:
-                _contract(node, a, b, subtracts, reflected)
-        if compares:
-            node.dtype, cls = BOOL, cls._family[BOOL]
-        result = self if in_place else _new(cls)
+                factors, addend = b.operands, a
+            else:
+                factors = None
+            # `factors` is empty if another thread has just evaluated the product.
+            if factors and (dtype is FLOAT32 or dtype is FLOAT64) and thread.flags & _FAST_MATH:
+                x, y = factors
+                if op is SUB:
+                    x, addend = _signs(x, addend, is_minuend=(addend is a) != reflected)
+                if addend is not None:  # The node takes the product's place, so it is not counted.
+                    node.op = MULADD
+                    node.operands = (x, y, addend)
+                    result = self if in_place else _new(cls)
+                    result._node = node
+                    return result
+        node.op = op
+        node.operands = (b, a) if reflected else (a, b)
+        if is_plain:
+            result = _new(cls)
+        elif in_place:
+            result = self
+        else:
+            node.dtype = BOOL
+            result = _new(cls._family[BOOL])
         result._node = node
         countdown.operations -= 1
         if countdown.operations < 0:
@@ -82,16 +104,21 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
     return method
 
 
-def _contract(node: Node, product: Node, addend: Node, subtracts: bool, is_second: bool) -> None:
-    factors = product.operands  # Empty if another thread has just evaluated it.
-    if factors and thread.flags & _FAST_MATH and node.dtype in _CONTRACTED:
-        x, y = factors
-        if subtracts and is_second:
-            x = make_node(ops.NEG, x.dtype, x.shape, (x,))
-        elif subtracts:
-            addend = make_node(ops.NEG, addend.dtype, addend.shape, (addend,))
-        node.op = MULADD
-        node.operands = (x, y, addend)
+def _signs(factor: Node, other: Node, is_minuend: bool) -> tuple[Node, Node | None]:
+    """A factor and an addend that turn a difference with a product into a sum, if that is safe."""
+    if other.op is MUL:
+        return factor, None  # Rounding only one of two products would make a * b - b * a nonzero.
+    if is_minuend:
+        return make_node(ops.NEG, factor.dtype, factor.shape, (factor,)), other
+    return factor, make_node(ops.NEG, other.dtype, other.shape, (other,))
+
+
+def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:
+    if not isinstance(other, OPERANDS):
+        return NotImplemented
+    general = _with_masks if op in (ops.AND, ops.OR, ops.XOR) else apply
+    result = general(name, op, other, self) if reflected else general(name, op, self, other)
+    return _assign(self, result) if in_place else result
 
 
 def _assign(array: ArrayBase, result: Any) -> Any:

@@ -127,7 +127,7 @@ def any(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
 def none(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether no element of a mask is true."""
     result = _reduce("none", ops.OR, require_mask("none", value), axis)
-    return ~result if isinstance(result, ArrayBase) else not result
+    return apply("none", ops.NOT, result) if isinstance(result, ArrayBase) else not result
 
 
 def counter_type(array: Any) -> Any:

@@ -78,7 +78,7 @@ def block_prefix_sum(
 
 
 def compress(mask: Any, /) -> Any:
-    """The indices at which `mask` is true, in order. It evaluates at once, to learn their number."""
+    """The indices at which `mask` is true, in order. It evaluates at once, to count them."""
     require_mask("compress", require_array("compress", "the mask", mask))
     counter = counter_type(mask)
     operands = (mask._node, arange(counter, len(mask))._node)

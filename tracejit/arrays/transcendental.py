@@ -112,7 +112,7 @@ def atan2(y: Any, x: Any, /) -> Any:
 
 
 def sincos(x: T, /) -> tuple[T, T]:
-    """The sine and the cosine. A kernel shares work between them, however they were asked for."""
+    """The sine and the cosine."""
     return apply("sincos", ops.SIN, x), apply("sincos", ops.COS, x)
 
 

@@ -13,7 +13,6 @@ from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.kernel import Kernel, Value
 
-
 # LLVM's time on a basic block grows faster than its length, and its stack use with the length.
 _LONGEST_BLOCK = 250
 
@@ -83,7 +82,8 @@ def _branch(f: Function, value: Value) -> None:
     variables, end = _assigned(f, value), f"{stem}.end"
     before, origin = [f.texts[variable] for variable in variables], f.label
     labels = [stem, f"{stem}.else" if value.blocks[1] else end]
-    f.line(f"br {f.operand(value.operands[0])}, label %{labels[0]}, label %{labels[1]}")
+    odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if value.attribute == "rare" else ""
+    f.line(f"br {f.operand(value.operands[0])}, label %{labels[0]}, label %{labels[1]}{odds}")
     arrivals = []
     f.indent += "  "
     for label, block in zip(labels, value.blocks, strict=True):

@@ -50,11 +50,10 @@ _INTRINSICS = {
     ops.TZCNT: ("", "cttz", "cttz"),
     ops.BREV: ("", "bitreverse", "bitreverse"),
 }
-_ATOMICS = {
+_ATOMICS: dict[Op | None, tuple[str, str, str]] = {
     None: ("xchg", "xchg", "xchg"),
     ops.MIN: ("", "min", "umin"),
     ops.MAX: ("", "max", "umax"),
-    **{op: _INSTRUCTIONS[op] for op in (ops.ADD, ops.AND, ops.OR, ops.XOR)},
 }
 _NO_POISON = Text("i1", "false")
 
@@ -259,7 +258,8 @@ def _store(f: Function, value: Value, pointer: Text, index: Text, mask: Text, x:
 @rule(k.STREAM)
 def _stream(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> str:
     alignment = min(64, f.lanes * value.operands[0].dtype.size)
-    return f"store {x}, {_address(f, value, pointer, index)}, align {alignment}, !nontemporal !{{i32 1}}"
+    address = _address(f, value, pointer, index)
+    return f"store {x}, {address}, align {alignment}, !nontemporal !{{i32 1}}"
 
 
 @rule(k.GATHER)
@@ -289,7 +289,7 @@ def _prefetch(f: Function, value: Value, pointer: Text, index: Text) -> str:
 
 @rule(k.ATOMIC)
 def _atomic(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> str:
-    name = _variant(_ATOMICS[value.attribute], value.dtype)
+    name = _variant(_ATOMICS.get(value.attribute) or _INSTRUCTIONS[value.attribute], value.dtype)
     return f"atomicrmw {name} {_address(f, value, pointer, index)}, {x} monotonic"
 
 

@@ -13,7 +13,7 @@ from tracejit.ir.reductions import ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
-_SHORT_BLOCK = 32
+_SHORT_BLOCK = 12
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _FREE_COPIES = 4096  # So few copied elements cost less than a launch.
 
@@ -26,7 +26,8 @@ def reading(node: g.Node) -> Reading:
 def folding(node: g.Node) -> Folding:
     op, block, exclusive, reverse = node.data
     short = node.op is g.REDUCE and block is not None and block < _SHORT_BLOCK
-    return Folding(op, block is not None, short, exclusive, reverse)
+    huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
+    return Folding(op, huge, block is not None, short, exclusive, reverse)
 
 
 def writing(node: g.Node, threads: int, expand_threshold: int) -> Writing:

@@ -69,24 +69,38 @@ class RowTiling(Tiling):
             yield Span(number, start, b.minimum(start + self.chunk, row_stop).named("stop"))
 
 
-def partial_packet(start: Value, stop: Value) -> Place:
+def _partial_packet(start: Value, stop: Value) -> Place:
     b = start.builder
     remaining = b.minimum(stop - start, b.lanes).cast(INT32).named("remaining")
     return Place.packet(start, (b.lane_numbers() < remaining).named("active"))
 
 
-def each_packet(start: Value, stop: Value, body: Callable[[Place], None], twice: bool) -> None:
+def each_packet(
+    start: Value,
+    stop: Value,
+    body: Callable[[Place], None],
+    twice: bool = True,
+    backwards: bool = False,
+) -> None:
     """With `twice`, whole packets get a copy of the body that has no masks."""
     b = start.builder
     if not twice:
         with b.range("packet", start, stop, b.lanes) as first:
-            body(partial_packet(first, stop))
+            body(_partial_packet(first, stop))
         return
     tail = (stop - ((stop - start) & (b.lanes - 1))).named("tail.start")
-    with b.range("packet", start, tail, b.lanes) as first:
-        body(Place.packet(first, b.constant(True, BOOL)))
-    with b.when(tail < stop, "tail"):
-        body(partial_packet(tail, stop))
+
+    def whole_packets() -> None:
+        bounds = (tail - b.lanes, start - 1, -b.lanes) if backwards else (start, tail, b.lanes)
+        with b.range("packet", *bounds) as first:
+            body(Place.packet(first, b.constant(True, BOOL)))
+
+    def last_packet() -> None:
+        with b.when(tail < stop, "tail"):
+            body(_partial_packet(tail, stop))
+
+    for part in (last_packet, whole_packets) if backwards else (whole_packets, last_packet):
+        part()
 
 
 def sweep(
@@ -95,4 +109,4 @@ def sweep(
     """A stage that visits `size` elements, or none if `times` is 0."""
     tiling = Tiling(size, b.target.task_size)
     with b.stage(name, tiling.tasks * times), tiling.each_span(b) as span:
-        each_packet(span.start, span.stop, body, twice=True)
+        each_packet(span.start, span.stop, body)

@@ -70,7 +70,7 @@ def _span(span: Span, sinks: list[Sink], twice: bool) -> None:
 
     for sink in sinks:
         sink.start_span(span)
-    length = min((sink.packets_per_run for sink in sinks if sink.packets_per_run), default=0)
+    length = max(sink.packets_per_run for sink in sinks)
     if length:
         with b.range("run", span.start, span.stop, length * b.lanes) as start:
             run(start, b.minimum(start + length * b.lanes, span.stop).named("run.stop"))

@@ -140,7 +140,8 @@ class _Scheduler:
         named, again = self.graph.named, self.graph.again
         if not again:
             return
-        costs, dragging = self._costs(load=0), set()
+        costs = self._costs(load=0)
+        dragging: set[int] = set()
         for position in self.order:
             term = self.terms[position]
             if position in self.stored or not term.operands:
@@ -261,7 +262,8 @@ class _Scheduler:
         return [self._step(members[group], group[1][0], rank) for group in ordered]
 
     def _step(self, stored: list[int], domain: int, rank: dict[int, int]) -> Step:
-        needed, inputs, stack = set(stored), set(), list(stored)
+        needed, stack = set(stored), list(stored)
+        inputs: set[int] = set()
         while stack:
             for operand in self.terms[stack.pop()].operands:
                 if operand not in needed:

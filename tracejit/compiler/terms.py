@@ -56,6 +56,7 @@ class Folding(NamedTuple):
     """The attribute of a reduction or scan."""
 
     op: Op
+    huge: bool
     blocked: bool
     short: bool  # A reduction whose blocks are too short to fill packets.
     exclusive: bool

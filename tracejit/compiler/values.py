@@ -28,6 +28,11 @@ class Place:
         self.start = start  # Set if the lanes are at consecutive indices from here.
         self.known: dict[int, Value] = {}
 
+    def index_as(self, dtype: DType) -> Value:
+        if self.start is None:
+            return self.index.cast(dtype)
+        return self.start.cast(dtype) + self.start.builder.lane_numbers(dtype)
+
     @staticmethod
     def packet(start: Value, mask: Value) -> Place:
         return Place(start + start.builder.lane_numbers(INT64), mask, start)
@@ -109,9 +114,7 @@ class Values:
         if term.op in g.SCALARS:
             return self._scalar(position, "scalar")
         if term.op is g.IOTA:
-            if place.start is None:
-                return place.index.cast(term.dtype)
-            return (place.start.cast(term.dtype) + b.lane_numbers(term.dtype)).named("index")
+            return place.index_as(term.dtype).named("index")
         if term.op is g.BUFFER:
             return self.load(self.pointer(position), place).cast(term.dtype)
         if term.op is g.VIEW:
@@ -136,11 +139,12 @@ class Values:
 
     def _through_view(self, position: int, place: Place) -> Place:
         offset = self.b.size("offset", size_of(position, 1))
+        index = place.index.cast(INT64)
         if not self.terms[position].attribute:
             stride = self.b.size("stride", size_of(position, 2))
-            return Place(place.index * stride + offset, place.mask)
+            return Place(index * stride + offset, place.mask)
         if place.start is None:
-            return Place(place.index + offset, place.mask)
+            return Place(index + offset, place.mask)
         return Place.packet(place.start + offset, place.mask)
 
     def load(self, pointer: Value, place: Place) -> Value:
@@ -172,7 +176,7 @@ class Values:
         b = self.b
         faults = b.parameter("faults", INT64, Role.FAULTS, self._checked)
         slot = 1 + 2 * self._checked.index(position)
-        with b.when(b.any(bad), "bad_index"):
+        with b.when(b.any(bad), "bad_index", rare=True):
             if bad.kind is not UNIFORM:
                 index = b.extract(index, b.apply(ops.TZCNT, b.ballot(bad)))
             b.store(faults, 0, 1)

@@ -278,7 +278,7 @@ class Builder:
             yield
 
     @contextmanager
-    def when(self, condition: Value, name: str) -> Iterator[None]:
+    def when(self, condition: Value, name: str, rare: bool = False) -> Iterator[None]:
         if condition.number:
             yield
             return
@@ -286,7 +286,8 @@ class Builder:
         with self._scope(block, hoists=False):
             yield
         if condition.number is None:
-            self.statement(k.IF, condition).named(name).blocks = (block, [])
+            branch = self.statement(k.IF, condition, attribute="rare" if rare else None)
+            branch.named(name).blocks = (block, [])
 
     def branch(
         self, condition: Value, name: str, then: Callable[[], Any], otherwise: Callable[[], Any]
@@ -306,7 +307,7 @@ class Builder:
         if mask.number is not None:
             return list(rare() if mask.number else usual)
         results = [self.variable(name, self.coerce(x, x.dtype, mask.kind)) for x in usual]
-        with self.when(self.any(mask), name):
+        with self.when(self.any(mask), name, rare=True):
             for result, old, new in zip(results, usual, rare(), strict=True):
                 result.set(self.select(mask, new, old))
         return [result.get() for result in results]

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from math import prod
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tracejit.ir.dtypes import INT64, UINT64
 from tracejit.ir.graph import BUFFER, Node
 from tracejit.runtime.device import Buffer, Device, Failure
@@ -51,29 +49,37 @@ def spread(roots: Iterable[Node], own: Callable[[Node], Failure | None]) -> list
     return results
 
 
-def new_record(device: Device, sites: int) -> Buffer:
-    """Where a launch reports bad indices. `Role.FAULTS` gives the layout."""
-    return device.upload(np.zeros(1 + 2 * sites, np.int64), INT64)
+class Record:
+    """Where a launch reports bad indices. `Role.FAULTS` gives the layout.
 
+    The host reads and clears it directly, so it must be in memory that both sides can see.
+    """
 
-def inspect(
-    device: Device, record: Buffer, sites: list[int], walk: Walk, results: dict[int, Buffer]
-) -> Failure | None:
-    """Marks the results that depend on a bad index, and gives the failure to raise, if any."""
-    words = device.read(record, INT64, 1 + 2 * len(sites))
-    if not words[0] or not flag(JitFlag.BoundsCheck):
-        return None
-    indices = {
-        walk.base + p: int(words[2 + 2 * n]) for n, p in enumerate(sites) if words[1 + 2 * n]
-    }
+    def __init__(self, device: Device, sites: list[int]) -> None:
+        self._sites = sites
+        self._buffer = device.allocate(INT64.size * (1 + 2 * len(sites)))
+        self._words = device.read(self._buffer, INT64, 1 + 2 * len(sites))
+        self._words[:] = 0
 
-    def own(node: Node) -> Failure | None:
-        return _bad_index(node, indices[node.stamp]) if node.stamp in indices else None
+    def cleared(self) -> Buffer:
+        if self._words[0]:
+            self._words[:] = 0
+        return self._buffer
 
-    failures = spread((walk.nodes[position] for position in results), own)
-    for buffer, failure in zip(results.values(), failures, strict=True):
-        buffer.failure = failure
-    return next(filter(None, failures))
+    def inspect(self, walk: Walk, results: dict[int, Buffer]) -> Failure | None:
+        """Marks the results that depend on a bad index, and gives the failure to raise, if any."""
+        if not self._words[0] or not flag(JitFlag.BoundsCheck):
+            return None
+        reports = zip(self._sites, self._words[1:].reshape(-1, 2).tolist(), strict=True)
+        indices = {walk.base + site: index for site, (failed, index) in reports if failed}
+
+        def own(node: Node) -> Failure | None:
+            return _bad_index(node, indices[node.stamp]) if node.stamp in indices else None
+
+        failures = spread((walk.nodes[position] for position in results), own)
+        for buffer, failure in zip(results.values(), failures, strict=True):
+            buffer.failure = failure
+        return next(filter(None, failures))
 
 
 def _bad_index(node: Node, index: int) -> Failure:

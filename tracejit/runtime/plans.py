@@ -5,7 +5,9 @@ A plan refers to nodes by their numbers in a `Walk`, and holds none of them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 from tracejit.compiler.lower import lower
@@ -31,6 +33,10 @@ _REPORTING = int(JitFlag.PrintIR | JitFlag.KernelHistory)
 _LOGGING = int(LogLevel.Info)
 
 
+def _picker(slots: list[int]) -> Callable[[list[bytes]], Any]:
+    return itemgetter(*slots) if slots else itemgetter(slice(0))
+
+
 class Launch:
     """One kernel of a plan. It remembers the program and the sizes that it last ran with."""
 
@@ -52,8 +58,8 @@ class Launch:
                 first = terms[first.operands[0]]
             if first.op in g.EFFECTS and first.attribute.in_place:
                 self._donors[step.members[output]] = step.members[first.operands[0]]
-        self._baked_slots: list[int] = []
-        self._baked: list[bytes] | None = None
+        # The scalars that the program has compiled in. There is no program yet, so none match.
+        self._pick_baked, self._baked = _picker([]), None
         self.stale = True  # The sizes have changed.
 
     def scalars(self, walk: Walk) -> dict[int, bytes]:
@@ -61,15 +67,17 @@ class Launch:
 
     def _specialise(self, walk: Walk) -> None:
         self.program = program = self.family.program(self.device, self.scalars(walk))
-        self._buffers = [self.members[p.source] for p in program.parameters[Role.BUFFER]]
+        buffers = [self.members[p.source] for p in program.parameters[Role.BUFFER]]
+        self._buffers = [self._donors.get(position, position) for position in buffers]
         self._arguments = [
             (self._scalar_slots[term], derive, self.family.fusion.terms[term].dtype)
             for term, derive in (p.source for p in program.parameters[Role.SCALAR])
         ]
-        self._checked = [self.members[t] for p in program.parameters[Role.FAULTS] for t in p.source]
+        checked = [self.members[t] for p in program.parameters[Role.FAULTS] for t in p.source]
+        self._record = faults.Record(self.device, checked) if checked else None
         self.stale = True
-        self._baked_slots = [self._scalar_slots[term] for term in program.constants]
-        self._baked = list(program.constants.values())
+        self._pick_baked = _picker([self._scalar_slots[term] for term in program.constants])
+        self._baked = self._pick_baked(walk.scalars)
 
     def _resize(self, walk: Walk, threads: int) -> None:
         def fact(size: Any) -> int:
@@ -96,37 +104,34 @@ class Launch:
 
     def run(self, walk: Walk, threads: int) -> None:
         nodes, scalars, allocate = walk.nodes, walk.scalars, self.device.allocate
-        if list(map(scalars.__getitem__, self._baked_slots)) != self._baked:
+        if self._pick_baked(scalars) != self._baked:
             self._specialise(walk)
         if self.stale:
             self._resize(walk, threads)
         results = {}
         for position, size in self._allocations:
             results[position] = allocate(size)
-        for position, donor in self._donors.items():
-            results[position] = nodes[donor].data
         buffers = []
         for position in self._buffers:
-            buffers.append(results.get(position) or nodes[position].data)
+            buffers.append(results[position] if position in results else nodes[position].data)
         for size in self._scratch:
             buffers.append(allocate(size))
-        if self._checked:
-            buffers.append(faults.new_record(self.device, len(self._checked)))
+        record = self._record
+        if record is not None:
+            buffers.append(record.cleared())
         arguments = []
         for slot, derive, dtype in self._arguments:
             arguments.append(scalars[slot] if derive is None else derive(dtype, scalars[slot]))
-        # Nothing can fail from here on, except by an interruption.
-        for donor in self._donors.values():
-            nodes[donor].data = faults.LOST
+        if self._donors:  # Nothing can fail from here on, except by an interruption.
+            for position, donor in self._donors.items():
+                results[position], nodes[donor].data = nodes[donor].data, faults.LOST
         if thread.flags & _REPORTING or process.log_level >= _LOGGING:
             with history.reporting(self, walk.sizes[self.domain]):
                 self._runner(buffers, arguments)
         else:
             self._runner(buffers, arguments)
         self.program.times = None
-        failure = None
-        if self._checked:
-            failure = faults.inspect(self.device, buffers[-1], self._checked, walk, results)
+        failure = None if record is None else record.inspect(walk, results)
         for position, buffer in results.items():
             node = nodes[position]
             node.data = buffer

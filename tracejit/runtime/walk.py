@@ -18,7 +18,7 @@ from typing import Any
 from tracejit.compiler import choice
 from tracejit.compiler.terms import LARGE, Graph, Term
 from tracejit.ir import graph as g
-from tracejit.ir.graph import BUFFER, SCALARS, SINGLE, Node, Shape
+from tracejit.ir.graph import BUFFER, LITERAL, SCALARS, SINGLE, Node, Shape
 from tracejit.runtime.settings import process
 
 _NOTHING: tuple[int, ...] = ()
@@ -33,77 +33,85 @@ _UNREFERENCED = _reference_counts([Node()])[0]
 
 
 class Walk:
-    __slots__ = (
-        "accesses", "again", "attributes", "base", "details", "failed", "fetched", "key", "named",
-        "nodes", "root_count", "scalars", "shapes", "sizes", "structure", "writes",
-    )  # fmt: skip
+    # Most walks leave these as they are.
+    accesses = fetched = named = _NOTHING
+    failed = is_large = writes = False
 
     def __init__(self, roots: list[Node]) -> None:
-        """Takes `roots` over, and empties it: a node that nothing else holds has no name."""
+        """Takes `roots` over: a node that nothing else holds has no name."""
         global _next_base
         self.base = _next_base
         self.nodes: list[Node] = []
-        self.structure: list[Any] = []
-        self.details: list[Any] = []
         self.scalars: list[bytes] = []
         self.sizes = [1]
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
         self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
         self.again: list[int] = []
-        self.accesses = self.fetched = self.failed = self.named = _NOTHING
-        self.writes = False
+        structure: list[Any] = []
+        details: list[Any] = []
         try:
-            self._visit(roots)
+            self._visit(roots, structure, details)
         finally:
-            _next_base += len(self.nodes) + 1
-        roots.clear()
-        self.key = (self.root_count, *self.structure, *self.details)
-        if self.writes or self.again or max(self.sizes) >= LARGE:
-            self.find_names()
-            self.key += ((self.named, tuple(self.again), self._program_order(), self._large()),)
+            _next_base += len(self.nodes) + 1  # One more, in case of an interruption.
+        if self.writes or self.again or self.is_large:
+            roots.clear()
+            self._find_names(structure)
+            details.append((self.named, tuple(self.again), self._program_order(), self._large()))
+        structure += details
+        self.key = tuple(structure)
 
-    def _visit(self, roots: list[Node]) -> None:
-        base, nodes, details, shapes = self.base, self.nodes, self.details, self.shapes
-        structure = self.structure
+    def _visit(self, roots: list[Node], structure: list[Any], details: list[Any]) -> None:
+        base = self.base
+        nodes = self.nodes
+        shapes = self.shapes
         for node in roots:
             if node.stamp < base:
                 node.stamp = base + len(nodes)
                 nodes.append(node)
         self.root_count = len(nodes)
+        details.append(len(nodes))
+        fresh = base + len(nodes)
         for node in nodes:
-            op = node.op
-            structure.append(op)
+            structure.append(node.op)
             for operand in node.operands:
                 stamp = operand.stamp
-                if stamp >= base:
-                    structure.append(stamp - base)
-                    continue
-                if stamp and operand.operands:
-                    self.again.append(len(nodes))
-                operand.stamp = base + len(nodes)
+                if stamp:
+                    if stamp >= base:
+                        structure.append(stamp - base)
+                        continue
+                    if operand.operands:
+                        self.again.append(fresh - base)
+                operand.stamp = fresh
+                fresh += 1
                 nodes.append(operand)
                 structure.append(None)
-            data = node.data
-            if data is not None:
-                details.append(node.dtype)
-                shape = shapes.get(node.shape)
-                details.append(self._size(node.shape) if shape is None else shape)
-                if op is BUFFER:
-                    if data.failure is not None:
-                        self.failed += (node.stamp - base,)
-                elif op in SCALARS:
-                    self.scalars.append(data)
-                elif op.reference is None and node.operands:
-                    self._describe(node)
+            if node.data is None:
+                continue
+            details.append(node.dtype)
+            shape = node.shape
+            details.append(0 if shape is SINGLE else shapes.get(shape) or self._size(shape))
+            op = node.op
+            if op is LITERAL:
+                self.scalars.append(node.data)
+            elif op is BUFFER:
+                if node.data.failure is not None:
+                    self.failed = True
+            elif op in SCALARS:
+                self.scalars.append(node.data)
+            elif op.reference is None and node.operands:
+                self._describe(node, details)
+                fresh = base + len(nodes)
 
     def _size(self, shape: Shape) -> int:
         if shape not in self.shapes:
             count = prod(shape)
             self.shapes[shape] = 0 if count == 1 else len(self.sizes)
             self.sizes.append(count)
+            if count >= LARGE:
+                self.is_large = True
         return self.shapes[shape]
 
-    def _describe(self, node: Node) -> None:
+    def _describe(self, node: Node, details: list[Any]) -> None:
         op, data = node.op, node.data
         attribute: Any
         further: tuple[int, ...] = ()
@@ -115,14 +123,14 @@ class Walk:
         elif op in g.EFFECTS:
             attribute = choice.writing(node, process.threads, process.expand_threshold)
             further, self.writes = (self._size(data.lanes),), True
-            self._add_fetched(data.fetched and data.fetched())
+            details.append(self._add_fetched(data.fetched and data.fetched()))
         else:
             attribute = choice.folding(node)
             further = () if data.block is None else (self._size((data.block,)),)
         described = self.attributes[node.stamp - self.base] = (attribute, further)
-        self.details.append(described)
+        details.append(described)
 
-    def _add_fetched(self, node: Node | None) -> None:
+    def _add_fetched(self, node: Node | None) -> int | None:
         """An effect runs once, so what it fetches is stored then, if anything can still see it."""
         position = None
         if node is not None:
@@ -131,15 +139,15 @@ class Walk:
                 self.nodes.append(node)
             position = node.stamp - self.base
             self.fetched += (position,)
-        self.details.append(position)
+        return position
 
-    def find_names(self) -> None:
+    def _find_names(self, structure: list[Any]) -> None:
         """Finds the nodes that something outside this graph refers to.
 
         A wrong guess of "named" costs a copy or a store. An array that is updated in place is
         marked as lost, so a wrong guess of "unnamed" would raise, and never give a wrong value.
         """
-        nodes, repeats = self.nodes, Counter(self.structure)
+        nodes, repeats = self.nodes, Counter(structure)
         counts = _reference_counts(nodes)
         targets = {
             nodes[position].operands[0].stamp - self.base

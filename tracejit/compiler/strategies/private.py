@@ -8,9 +8,9 @@ test and can prefetch.
 from __future__ import annotations
 
 from tracejit.compiler.loops import Span, sweep
-from tracejit.compiler.strategies.lanes import append
+from tracejit.compiler.strategies.lanes import append, masked, reduce_lanes
 from tracejit.compiler.strategies.scatter import Effect
-from tracejit.compiler.strategies.sink import PADDING, Context
+from tracejit.compiler.strategies.sink import LONGEST_RUN, PADDING, Context
 from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
@@ -20,15 +20,18 @@ from tracejit.ir.reductions import identity
 from tracejit.ir.sizes import size_of
 
 _UNROLL = 8
-_PREFETCH_DISTANCE = 64  # Within `PADDING`, since it reads that far beyond the queue.
+_PREFETCH_DISTANCE = 64
 
 
 class PrivateScatter(Effect):
+    packets_per_run = 4  # Few enough that loading the inputs overlaps with the updates.
+
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
         terms = self.values.terms
-        # Short runs overlap the queue with loading the inputs; long ones let prefetches arrive.
-        self.packets_per_run = 256 if self.term.attribute.far else 16
+        # Entries that stay in the queue between runs, so that their prefetches have time to arrive.
+        prefetches = self.term.attribute.far and self.combine not in (ops.MIN, ops.MAX)
+        self._lag = _PREFETCH_DISTANCE if prefetches else 0
         widest = max(terms[terms[link].operands[1]].dtype.bits for link in self.chain)
         self._index_type = INT64 if self.term.attribute.huge or widest == 64 else INT32
         self._stride = (size_of(position).ceil_div(PADDING) + 1) * PADDING
@@ -50,12 +53,10 @@ class PrivateScatter(Effect):
     def start_span(self, span: Span) -> None:
         b = self.b
         self._own = b.choose(b.worker.eq(0), self.output, self._copy(b.worker - 1)).named("own")
-        capacity = self.packets_per_run * b.lanes * len(self.chain)
+        capacity = LONGEST_RUN * b.lanes * len(self.chain) + self._lag
         self._indices = self.workspace("queued_indices", self._index_type, capacity)
         self._values = self.workspace("queued_values", self.output.dtype, capacity)
-
-    def start_run(self) -> None:
-        self._queued = self.b.variable("queued", self.b.constant(0, INT64))
+        self._queued = b.variable("queued", b.constant(0, INT64))
 
     def packet(self, place: Place) -> None:
         for link, update in zip(self.chain, self.updates(place), strict=True):
@@ -66,32 +67,53 @@ class PrivateScatter(Effect):
         b = self.b
 
         def push(lanes: Value) -> None:
-            columns = [(self._indices, index.cast(self._index_type)), (self._values, value)]
+            columns = [(self._indices, index), (self._values, value)]
             self._queued.set(append(self._queued.get(), lanes, columns))
 
-        if self.combine in (ops.MIN, ops.MAX) and not self.term.attribute.far:
+        def push_one() -> None:
+            queued = self._queued.get()
+            total = reduce_lanes(self.combine, masked(self.combine, mask, value))
+            b.store(self._indices, queued, b.extract(index, 0))
+            b.store(self._values, queued, total)
+            self._queued.set(queued + b.any(mask).cast(INT64))
+
+        def push_each() -> None:
+            if usually_all:
+                every = b.constant(True, BOOL)
+                b.branch(b.any(~mask), "some", lambda: push(mask), lambda: push(every))
+            else:
+                push(mask)
+
+        index = index.cast(self._index_type)
+        if self.combine in (ops.MIN, ops.MAX):
             mask = self.only_improving(self._own, index, mask, value)
             with b.when(b.any(mask), "improves"):
                 push(mask)
-        elif usually_all:
-            every = b.constant(True, BOOL)
-            b.branch(b.any(~mask), "some", lambda: push(mask), lambda: push(every))
         else:
-            push(mask)
+            # The samples of a pixel are neighbours, and each would wait for the one before.
+            b.branch(b.any(mask & index.ne(b.extract(index, 0))), "scattered", push_each, push_one)
 
     def finish_run(self) -> None:
         b, queued = self.b, self._queued.get()
-        unrolled = queued & -_UNROLL
-        with b.range("batch", 0, unrolled, _UNROLL) as first:
+        due = (b.maximum(queued - self._lag, 0) & -_UNROLL).named("due")
+        with b.range("batch", 0, due, _UNROLL) as first:
             for step in range(_UNROLL):
+                if self._lag:
+                    b.statement(
+                        k.PREFETCH, self._own, b.load(self._indices, first + (step + self._lag))
+                    )
                 self._apply(first + step)
-        with b.range("rest", unrolled, queued) as entry:
+        self._queued.set(queued - due)
+        with b.range("kept", 0, queued - due, b.lanes) as entry:
+            for queue in (self._indices, self._values):
+                b.store_packet(queue, entry, b.load_packet(queue, due + entry))
+
+    def finish_span(self, span: Span) -> None:
+        with self.b.range("rest", 0, self._queued.get()) as entry:
             self._apply(entry)
 
     def _apply(self, entry: Value) -> None:
         b = self.b
-        if self.term.attribute.far:
-            b.statement(k.PREFETCH, self._own, b.load(self._indices, entry + _PREFETCH_DISTANCE))
         index = b.load(self._indices, entry).named("index")
         value = b.load(self._values, entry).named("update")
         b.store(self._own, index, b.apply(self.combine, b.load(self._own, index), value))

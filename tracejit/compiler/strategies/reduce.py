@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tracejit.compiler.loops import Span, Tiling
 from tracejit.compiler.strategies.lanes import masked
-from tracejit.compiler.strategies.sink import Context, Sink
-from tracejit.compiler.strategies.totals import PACKETS_PER_RUN, Arithmetic, SpanTotal, Total
+from tracejit.compiler.strategies.sink import LONGEST_RUN, Context, Sink
+from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
 from tracejit.compiler.values import Place
-from tracejit.ir.dtypes import INT64
+from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of
 
@@ -17,7 +17,7 @@ _ROWS_PER_TASK = 4096
 class Reduce(Sink):
     """Each span leaves a partial result, and a last stage folds those in order."""
 
-    packets_per_run = PACKETS_PER_RUN
+    packets_per_run = LONGEST_RUN
 
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
@@ -69,11 +69,13 @@ class ShortReduce(Sink):
         b, source = self.b, self.term.operands[0]
         arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
         block = b.size("block", size_of(self.position, 1))
-        first = (place.index * block).named("first")
+        counter = INT64 if self.term.attribute.huge else INT32
+        size = self.values.size(source).cast(counter)
+        first = (place.index_as(counter) * block.cast(counter)).named("first")
         result = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
         with b.range("element", 0, block) as step:
-            index = first + step
-            inside = Place(index, (index < self.values.size(source)) & place.mask)
+            index = first + step.cast(counter)
+            inside = Place(index, (index < size) & place.mask)
             x = self.values.at(source, inside).cast(arithmetic.narrow)
             result.set(b.apply(arithmetic.op, result.get(), masked(arithmetic.op, inside.mask, x)))
         self.values.store(self.output, place, result.get().cast(self.term.dtype))

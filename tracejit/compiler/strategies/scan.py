@@ -7,15 +7,15 @@ output. Tasks start in order, so the one that is waited for is always running.
 
 from __future__ import annotations
 
-from tracejit.compiler.loops import Span, each_packet, partial_packet
+from tracejit.compiler.loops import Span, each_packet
 from tracejit.compiler.strategies.lanes import append, masked, reverse_lanes, shift_lanes
-from tracejit.compiler.strategies.sink import Context, Sink
-from tracejit.compiler.strategies.totals import PACKETS_PER_RUN, Arithmetic, SpanTotal, Total
+from tracejit.compiler.strategies.sink import LONGEST_RUN, Context, Sink
+from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
 from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, INT64
+from tracejit.ir.dtypes import BOOL, INT32, INT64
 from tracejit.ir.kernel import UNIFORM, VARYING, Value
 from tracejit.ir.sizes import size_of
 
@@ -50,12 +50,13 @@ class _Relay:
 
 
 class Scan(Sink):
-    packets_per_run = PACKETS_PER_RUN
+    packets_per_run = LONGEST_RUN
 
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
         self._fold = self.term.attribute
         self._arithmetic = Arithmetic(self._fold.op, self.term.dtype)
+        self._counter = INT64 if self._fold.huge else INT32
 
     def before(self) -> None:
         self._relay = _Relay(self.b, self._arithmetic)
@@ -82,7 +83,8 @@ class Scan(Sink):
         x, counts = masked(self._fold.op, place.mask, x), self.b.constant(True, BOOL)
         self.b.store_packet(self._elements, place.start, x)
         if self._fold.blocked:
-            counts = place.index < self._edge if self._fold.reverse else place.index >= self._edge
+            index, edge = place.index_as(self._counter), self._edge.cast(self._counter)
+            counts = index < edge if self._fold.reverse else index >= edge
         self._total.add(x, counts)
 
     def finish_run(self) -> None:
@@ -92,23 +94,23 @@ class Scan(Sink):
         b = self.b
         incoming = self._relay.exchange(self._total.value(), self._continues)
         self._carry = Total(b, self._arithmetic, incoming, VARYING)
-        first = (span.stop - 1) & -b.lanes if self._fold.reverse else span.start
         if self._fold.blocked:
-            behind = (first + b.lane_numbers(INT64)) % self._block
+            first = (span.stop - 1) & -b.lanes if self._fold.reverse else span.start
+            self._period = period = self._block.cast(self._counter)
+            phase = (first % self._block).cast(self._counter)
+            behind = self._wrapped(phase + b.lane_numbers(self._counter) % period)
             if self._fold.reverse:
-                behind = reverse_lanes(self._block - 1 - behind)
+                behind = reverse_lanes(period - 1 - behind)
             self._behind = b.variable("behind", behind)  # Earlier elements in each lane's block.
-            self._advance = b.constant(b.lanes, INT64) % self._block
-        if self._fold.reverse:
-            with b.range("packet", first, span.start - 1, -b.lanes) as start:
-                self._scan_packet(partial_packet(start, span.stop))
-        else:
-            each_packet(span.start, span.stop, self._scan_packet, twice=True)
+        each_packet(span.start, span.stop, self._scan_packet, backwards=self._fold.reverse)
+
+    def _wrapped(self, x: Value) -> Value:
+        return self.b.select(x >= self._period, x - self._period, x)
 
     def _scan_packet(self, place: Place) -> None:
         assert place.start is not None
         b, fold, neutral = self.b, self._fold, self._arithmetic.identity
-        behind = self._behind.get() if fold.blocked else b.constant(INT64.highest, INT64, VARYING)
+        behind = self._behind.get() if fold.blocked else b.constant(b.lanes, self._counter, VARYING)
 
         def earlier(x: Value, distance: int) -> Value:
             return b.select(behind >= distance, shift_lanes(x, distance, neutral), neutral)
@@ -118,15 +120,15 @@ class Scan(Sink):
         for step in range(b.lanes.bit_length() - 1):
             x = b.apply(fold.op, x, earlier(x, 2**step))
         result = b.apply(fold.op, earlier(x, 1), self._arithmetic.empty) if fold.exclusive else x
-        carries = behind > b.lane_numbers(INT64)
+        carries = behind > b.lane_numbers(self._counter)
         result = b.select(carries, self._carry.plus(result), result).named("prefix")
         result = result.cast(self.term.dtype).cast(self.output.dtype)
         self.write(place, reverse_lanes(result) if fold.reverse else result)
         self._carry.restart_unless(b.extract(carries, b.lanes - 1))
         self._carry.add(b.shuffle(x, x, [b.lanes - 1] * b.lanes))
         if fold.blocked:
-            behind = behind + self._advance
-            self._behind.set(b.select(behind >= self._block, behind - self._block, behind))
+            advance = b.constant(b.lanes, self._counter) % self._period
+            self._behind.set(self._wrapped(behind + advance))
 
 
 class Compress(Sink):
@@ -150,4 +152,4 @@ class Compress(Sink):
         def copy(place: Place) -> None:
             values.store(destination, place, values.load(self._chosen, place))
 
-        each_packet(b.constant(0, INT64), count, copy, twice=True)
+        each_packet(b.constant(0, INT64), count, copy)

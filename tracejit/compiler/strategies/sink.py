@@ -12,6 +12,7 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import Size, size_of
 
+LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
 # Gaps of this many elements keep workers off each other's cache lines.
 PADDING = 128
 # An output this big will have left the cache before it is read, so it is written around it.
@@ -32,7 +33,7 @@ class Sink:
     for sinks that batch their work.
     """
 
-    packets_per_run = 0  # At most. 0 if the sink has no use for runs.
+    packets_per_run = 0  # The kernel uses the most that any sink asks for.
 
     def __init__(self, context: Context, position: int) -> None:
         self.b, self.values, self.tiling, self.workers = context
@@ -70,7 +71,7 @@ class Sink:
         """Stores a packet of the output at its own indices."""
         b, output, start = self.b, self.output, place.start
         assert start is not None
-        if not place.mask.number or output.dtype.size < 4:
+        if not place.mask.number or output.dtype.size * b.lanes < 16:
             return self.values.store(output, place, value)
         packet = b.splat(value)
         big = size_of(self.position) // (_STREAMED_BYTES // output.dtype.size)

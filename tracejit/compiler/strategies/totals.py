@@ -17,8 +17,6 @@ from tracejit.ir.kernel import UNIFORM, VARYING, Kind, Operand, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import identity
 
-PACKETS_PER_RUN = 16
-
 
 class Arithmetic:
     """The types in which `op` folds elements of `dtype`."""

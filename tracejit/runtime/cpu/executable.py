@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from operator import attrgetter
 
 from tracejit.codegen_llvm.machines import Level
 from tracejit.codegen_llvm.module import stage_symbols
@@ -11,6 +12,8 @@ from tracejit.ir.kernel import Kernel, Role
 from tracejit.runtime.cpu.jit import Library
 from tracejit.runtime.cpu.pool import the_pool
 from tracejit.runtime.device import Buffer, Executable, Runner
+
+_ADDRESS = attrgetter("address")
 
 
 class CpuExecutable(Executable):
@@ -34,6 +37,6 @@ class CpuExecutable(Executable):
         def run(buffers: list[Buffer], scalars: Sequence[bytes]) -> None:
             if workers > pool.size:
                 pool.grow(workers)
-            launch(pack(head, *[buffer.address for buffer in buffers], *scalars))
+            launch(pack(head, *map(_ADDRESS, buffers), *scalars))
 
         return run

@@ -57,7 +57,7 @@ def record(
 
 def count_operation(array: ArrayBase) -> None:
     countdown.operations -= 1
-    if countdown.operations < 0:
+    if countdown.operations <= 0:
         checkpoint(array._family.device, array._node)
 
 

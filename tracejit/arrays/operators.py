@@ -68,6 +68,8 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             return _mixed(name, op, self, other, reflected, in_place)
         node.data = None
         node.stamp = 0
+        node.op = op
+        node.operands = (b, a) if reflected else (a, b)
         if contracts:
             if a.op is MUL and getrefcount(self) == _TEMPORARY:
                 factors, addend = a.operands, b
@@ -77,17 +79,11 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
                 factors = None
             # `factors` is empty if another thread has just evaluated the product.
             if factors and (dtype is FLOAT32 or dtype is FLOAT64) and thread.flags & _FAST_MATH:
-                x, y = factors
-                if op is SUB:
-                    x, addend = _signs(x, addend, is_minuend=(addend is a) != reflected)
-                if addend is not None:  # The node takes the product's place, so it is not counted.
+                if op is ADD:
                     node.op = MULADD
-                    node.operands = (x, y, addend)
-                    result = self if in_place else _new(cls)
-                    result._node = node
-                    return result
-        node.op = op
-        node.operands = (b, a) if reflected else (a, b)
+                    node.operands = (factors[0], factors[1], addend)
+                else:
+                    _contract_difference(node, factors, addend)
         if is_plain:
             result = _new(cls)
         elif in_place:
@@ -97,20 +93,22 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             result = _new(cls._family[BOOL])
         result._node = node
         countdown.operations -= 1
-        if countdown.operations < 0:
+        if countdown.operations <= 0:
             checkpoint(cls._family.device, node)
         return result
 
     return method
 
 
-def _signs(factor: Node, other: Node, is_minuend: bool) -> tuple[Node, Node | None]:
-    """A factor and an addend that turn a difference with a product into a sum, if that is safe."""
+def _contract_difference(node: Node, factors: tuple[Node, ...], other: Node) -> None:
     if other.op is MUL:
-        return factor, None  # Rounding only one of two products would make a * b - b * a nonzero.
-    if is_minuend:
-        return make_node(ops.NEG, factor.dtype, factor.shape, (factor,)), other
-    return factor, make_node(ops.NEG, other.dtype, other.shape, (other,))
+        return  # Rounding only one of two products would make a * b - b * a nonzero.
+    x, y = factors
+    if other is node.operands[0]:
+        x = make_node(ops.NEG, x.dtype, x.shape, (x,))
+    else:
+        other = make_node(ops.NEG, other.dtype, other.shape, (other,))
+    node.op, node.operands = MULADD, (x, y, other)
 
 
 def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:

@@ -122,7 +122,7 @@ class Scan(Sink):
         result = b.apply(fold.op, earlier(x, 1), self._arithmetic.empty) if fold.exclusive else x
         carries = behind > b.lane_numbers(self._counter)
         result = b.select(carries, self._carry.plus(result), result).named("prefix")
-        result = result.cast(self.term.dtype).cast(self.output.dtype)
+        result = result.cast(self.term.dtype)
         self.write(place, reverse_lanes(result) if fold.reverse else result)
         self._carry.restart_unless(b.extract(carries, b.lanes - 1))
         self._carry.add(b.shuffle(x, x, [b.lanes - 1] * b.lanes))

@@ -73,7 +73,7 @@ class Sink:
         assert start is not None
         if not place.mask.number or output.dtype.size * b.lanes < 16:
             return self.values.store(output, place, value)
-        packet = b.splat(value)
+        packet = b.splat(value.cast(output.dtype))
         big = size_of(self.position) // (_STREAMED_BYTES // output.dtype.size)
         return b.branch(
             b.size(f"{output.name}.big", big).ne(0).named("streaming"),

@@ -1,0 +1,64 @@
+"""Code for every level is built here, whether or not this CPU can run it."""
+
+import numpy as np
+import pytest
+
+import tracejit as tj
+from tests.support.samples import EVERY, array, array_type, random_values
+from tracejit.codegen_llvm.machines import LEVELS
+from tracejit.llvm import Bool, Float, UInt32
+from tracejit.runtime.cpu import jit
+from tracejit.runtime.cpu.pool import pool_source
+from tracejit.runtime.cpu.symbols import undefined_symbols
+
+C_LIBRARY = {"sched_yield", "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
+
+
+def everything(dtype):
+    x = array(random_values(np.random.default_rng(0), dtype, 100))
+    index, mask = UInt32(np.arange(100) // 2), Bool(np.arange(100) % 3 == 0)
+    op = tj.ReduceOp.Xor if dtype == "bool" else tj.ReduceOp.Mul
+    results = [array_type(name)(x) for name in EVERY]
+    results += [tj.gather(type(x), x, index, mask), tj.reduce(op, x), tj.prefix_reduce(op, x)]
+    for mode in (tj.ReduceMode.Local, tj.ReduceMode.Expand, tj.ReduceMode.NoConflicts):
+        results.append(tj.copy(x))
+        tj.scatter_reduce(op, results[-1], x, index, mask, mode)
+    if dtype.startswith("float"):
+        results += [tj.sin(x), tj.exp(x), tj.round(x), tj.floor(x), tj.minimum(x, 1), x * x + x]
+    elif dtype != "bool":
+        results += [x // x, x % 7, tj.mul_hi(x, x), tj.lzcnt(x), tj.brev(x), x >> x]
+    return results
+
+
+@pytest.mark.parametrize("dtype", EVERY)
+@pytest.mark.parametrize("name", LEVELS)
+def test_compiles_and_needs_only_the_c_library(name, dtype):
+    source = tj.kernel_source(everything(dtype), target=name)
+    assert f"{LEVELS[name].target.lanes} lanes" in source
+    assert set(undefined_symbols(jit.compile_object(source, LEVELS[name]))) <= C_LIBRARY
+
+
+@pytest.mark.parametrize("name, register", [("avx512", "zmm"), ("avx2", "ymm"), ("neon", ".4s")])
+def test_math_uses_the_widest_registers(name, register):
+    source = tj.kernel_source(tj.exp(Float(1, 2)), target=name)
+    assembly = jit._machine(LEVELS[name]).emit_assembly(jit.llvm.parse_assembly(source))
+    assert register in assembly and "expf" not in assembly
+
+
+@pytest.mark.parametrize("name", ["sse2", "neon"])
+def test_the_thread_pool_compiles(name):
+    code = jit.compile_object(pool_source(LEVELS[name].architecture), LEVELS[name])
+    assert "PyErr_CheckSignals" in undefined_symbols(code)
+
+
+@pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "arm64-apple-darwin"])
+def test_undefined_symbols_are_found(triple):
+    source = "declare void @absent()\ndefine void @present() {\n call void @absent()\n ret void\n}"
+    machine = jit.llvm.Target.from_triple(triple).create_target_machine(codemodel="small")
+    assert undefined_symbols(machine.emit_object(jit.llvm.parse_assembly(source))) == ["absent"]
+
+
+def test_a_missing_helper_is_an_exception():
+    source = "declare void @absent()\ndefine void @present() {\n call void @absent()\n ret void\n}"
+    with pytest.raises(RuntimeError, match="absent"):
+        jit.Library(source, jit.host_levels()[0])

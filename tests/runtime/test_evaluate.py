@@ -1,0 +1,180 @@
+"""A program means what it would mean run eagerly."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import tracejit as tj
+from tests.support.processes import run_python
+from tests.support.samples import assert_same
+from tracejit.llvm import Float, Float64, UInt32
+from tracejit.runtime.settings import process
+
+
+@pytest.fixture(params=[True, False], ids=["in place", "copying"])
+def either_way(request):
+    process.in_place = request.param
+
+
+def test_earlier_reads_and_copies_keep_their_values(either_way):
+    x = Float(1, 2, 3)
+    alias, copy, pending, shared = x, Float(x), x * 10, np.asarray(x)
+    tj.scatter(x, 9, 0)
+    between = tj.gather(Float, x, [0, 1])
+    tj.scatter_add(x, between, [1, 1])
+    assert (list(alias), list(copy), list(pending)) == ([9, 13, 3], [1, 2, 3], [10, 20, 30])
+    assert (list(between), shared.tolist()) == ([9, 2], [1, 2, 3])
+
+
+def test_memory_that_numpy_has_seen_is_never_written():
+    x = Float(1, 2, 3)
+    shared = np.asarray(x)
+    x[0] = 5
+    tj.eval(x)
+    del x
+    tj.eval([Float(7, 8, 9) + n for n in range(4)])
+    assert shared.tolist() == [1, 2, 3] and not shared.flags.writeable
+
+
+def test_an_array_scattered_into_itself(either_way):
+    order = np.random.default_rng(0).permutation(70_000).astype(np.uint32)
+    x = UInt32(order)
+    tj.scatter(x, x + 1, x)
+    assert_same(x, np.arange(1, 70_001, dtype=np.uint32))
+
+
+def test_an_effect_runs_once_however_often_it_is_read(either_way):
+    counter = UInt32(0)
+    slots = tj.scatter_inc(counter, tj.zeros(UInt32, 5))
+    later = slots * 2
+    del slots
+    assert counter[0] == 5
+    assert sorted(later + 1) == [1, 3, 5, 7, 9] and sorted(later) == [0, 2, 4, 6, 8]
+    assert counter[0] == 5
+
+
+def test_any_evaluation_runs_reachable_effects_only(launches):
+    kept, dropped = tj.zeros(Float, 3), tj.zeros(Float, 3)
+    tj.scatter_add(kept, 1, [0, 0])
+    tj.scatter_add(dropped, 1, [0, 0, 0, 0])
+    del dropped
+    assert kept.state == tj.VarState.Dirty
+    assert tj.eval() and not tj.eval()
+    assert kept.state == tj.VarState.Evaluated
+    assert [entry["size"] for entry in launches()] == [2]
+
+
+def test_schedule_eval_and_opaque(launches):
+    x = Float(1, 2)
+    a, b, constant = x + 1, x + 2, Float(3)
+    assert tj.schedule({"a": a}) and not tj.schedule(x, constant, "text")
+    assert list(b) == [3, 4] and a.state == tj.VarState.Evaluated and len(launches()) == 1
+    assert not tj.eval(constant) and constant.state == tj.VarState.Literal
+    tj.make_opaque([constant])
+    assert constant.state == tj.VarState.Evaluated and constant[0] == 3
+
+
+def test_evaluating_frees_the_graph_without_the_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        y = tj.sqrt(Float(1, 4) * 4)
+        tj.scatter_inc(UInt32(0), UInt32(y) * 0)
+        tj.eval(y)
+        nodes = [thing for thing in gc.get_objects() if isinstance(thing, type(y._node))]
+        assert y._node in nodes and not any(node.op.name == "sqrt" for node in nodes)
+    finally:
+        gc.enable()
+
+
+def test_a_long_chain_needs_no_recursion():
+    run_python("""
+        sys.setrecursionlimit(150)
+        x = y = Float64(1, 2)
+        for _ in range(100_000):
+            y = y + x
+        assert list(y) == [100_001, 200_002]
+        for _ in range(45_000):
+            y = y + x
+        del y
+    """)
+
+
+def test_a_script_that_never_evaluates_stays_small():
+    run_python("""
+        a = b = x = UInt32(1, 2)
+        for step in range(1_500_000):
+            a, b = a + x, b ^ x
+            if step == 500_000:
+                early = peak_megabytes()
+        assert peak_megabytes() < early + 50
+        assert list(a) == [1_500_001, 3_000_002] and list(b) == [1, 2]
+    """)
+
+
+def test_imported_arrays_do_not_pile_up_in_a_graph():
+    run_python("""
+        total, part = Float(0), np.ones(2**20, np.float32)
+        for _ in range(600):
+            total += Float(part) * 2
+        assert total[5] == 1200 and peak_megabytes() < 1200
+    """)
+
+
+def test_a_renderer_is_not_split(launches):
+    for _ in range(4):
+        y = x = Float64(1, 2)
+        for _ in range(49_000):
+            y = y + x
+    assert not launches()
+
+
+def test_threads_have_their_own_flags_effects_and_errors():
+    outcomes, start = {}, threading.Barrier(4)
+    shared = tj.arange(UInt32, 100_000) * 3
+
+    def work(number):
+        tj.set_flag(tj.JitFlag.BoundsCheck, number != 1)
+        start.wait()
+        bins = tj.zeros(UInt32, 2)
+        try:
+            for _ in range(50):
+                tj.scatter_add(bins, number, shared % (3 if number > 1 else 4) // 2 * 2)
+                tj.eval()
+            outcomes[number] = list(bins)
+        except IndexError:
+            outcomes[number] = "raised"
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert outcomes == {0: "raised", 1: [2_500_000, 0], 2: [10**7, 0], 3: [15 * 10**6, 0]}
+
+
+def test_an_effect_can_be_finished_by_another_thread():
+    counter = UInt32(0)
+    slots = tj.scatter_inc(counter, tj.zeros(UInt32, 3))
+    thread = threading.Thread(target=tj.eval, args=(counter,))
+    thread.start()
+    thread.join()
+    assert sorted(slots) == [0, 1, 2] and counter[0] == 3
+
+
+def test_a_forked_child_has_workers_of_its_own():
+    run_python(
+        """
+        def works():
+            return tj.cumsum(tj.ones(UInt32, 10**6))[-1] == 10**6
+        assert works()
+        child = os.fork()
+        if child == 0:
+            signal.alarm(60)
+            os._exit(not works())
+        assert os.waitpid(child, 0)[1] == 0 and works()
+        """,
+        TRACEJIT_THREADS="4",
+    )

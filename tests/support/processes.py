@@ -1,0 +1,34 @@
+"""Runs a snippet in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = """
+import os, signal, sys, time
+import numpy as np
+import tracejit as tj
+from tracejit.llvm import *
+
+def peak_megabytes():
+    if sys.platform == "linux":  # Unlike ru_maxrss, this is not inherited from the parent.
+        return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1e3
+    import resource
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+"""
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
+        env={**os.environ, **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

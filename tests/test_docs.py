@@ -1,0 +1,47 @@
+"""The manual's examples run, and its generated parts are current."""
+
+import re
+import runpy
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+
+import tracejit as tj
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_print_what_their_comments_say(page, capsys):
+    text, names = page.read_text(), {}
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / link).exists()
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+        assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)", code)
+
+
+def test_the_scatter_matrix_is_current():
+    matrix = runpy.run_path(ROOT / "tools/scatter_matrix.py")["matrix"]()
+    assert matrix in (ROOT / "docs/scatter-reduce.md").read_text()
+
+
+def test_the_guide_names_everything_public():
+    words = set(re.findall(r"\w+", (ROOT / "docs/guide.md").read_text()))
+    constants = {name for name in tj.__all__ if isinstance(getattr(tj, name), float)}
+    assert not set(tj.__all__) - constants - words
+
+
+def test_the_demo_draws_the_knot(tmp_path):
+    path = tmp_path / "knot.png"
+    options = ["--points", "200000", "--side", "64", "--output", path]
+    output = subprocess.check_output([sys.executable, ROOT / "examples/splat.py", *options])
+    assert b"Second frame" in output
+    rows = zlib.decompress(path.read_bytes().split(b"IDAT")[1][:-16])
+    pixels = np.frombuffer(rows, np.uint8).reshape(64, -1)[:, 1:].reshape(64, 64, 3)
+    covered = (pixels != pixels[0, 0]).any(-1)
+    assert 0.3 < covered.mean() < 0.55 and not covered[32, 31]

@@ -87,7 +87,7 @@ def reference(name: str, arguments: Arguments) -> tuple[Array, Array]:
     if slow:
         with mp.workprec(160):
             for i in np.flatnonzero(np.isfinite(arguments).all(0) & np.isfinite(lost)):
-                if rounded[i]:
+                if rounded[i] or name == "lgamma":  # SciPy may give 0 beside its zeros.
                     exact = precise(*(mp.mpf(float(x[i])) for x in arguments))
                     rounded[i] = float(exact)
                     lost[i] = float(exact - float(exact))

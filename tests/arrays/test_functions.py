@@ -72,6 +72,7 @@ def test_reductions(ours, numpys):
 def test_reductions_of_plain_values_and_halves():
     assert (tj.sum([2**70, 1]), tj.max([1, 2.5]), tj.dot([1, 2], [3, 4])) == (2**70 + 1, 2.5, 11)
     assert (tj.all([True, False]), tj.none([]), tj.count([True] * 3)) == (False, True, 3)
+    assert tj.all([1, 2]) is tj.any([0, 2]) is True
     assert tj.mean(tj.full(Float16, 100, 5000))[0] == 100
 
 
@@ -131,6 +132,7 @@ def test_checks():
     assert tj.allclose(x, x, equal_nan=True) and not tj.allclose(x, x)
     assert tj.allclose(Float(1), 1.0005) and not tj.allclose(Float64(1), 1.0005)
     assert not tj.allclose(Float(1), math.inf) and tj.allclose([1, 2], np.array([1, 2]))
+    assert not tj.allclose(UInt64(2**60), 2**60 + 1, rtol=0, atol=0)
     with pytest.raises(AssertionError, match=r"1 of 2 .* index 1, 2.0 should be 3.0. Oops"):
         tj.assert_allclose(Float(1, 2), [1, 3], err_msg="Oops")
 

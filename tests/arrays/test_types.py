@@ -50,6 +50,13 @@ def test_numpy_memory_is_copied_both_ways():
         (lambda: Int(1, 2) + [1, 2], Int, [2, 4]),  # noqa: RUF005
         (lambda: Float(3, 4) & Bool(True, False), Float, [3, 0]),
         (lambda: Int(3, 4) | Bool(True, False), Int, [-1, 4]),
+        (lambda: Float(3, 4) & [False, True], Float, [0, 4]),
+        (lambda: Int(2) ^ Bool(True), Int, [3]),
+        (lambda: tj.select(False, Float(1, 2), 5), Float, [5, 5]),
+        (lambda: Float(5)[UInt(0, 2)], Float, [5, 5]),
+        (lambda: 2 ** UInt(0, 3), Float, [1, 8]),
+        (lambda: tj.ones(Float, UInt(2)), Float, [1, 1]),
+        (lambda: tj.gather(Float, Float(1, 2), [1, 1], Int(0, 7), shape=(2,)), Float, [0, 2]),
         (lambda: Int(-7) // 2, Int, [-3]),
         (lambda: Int(-7) % 2, Int, [-1]),
         (lambda: 1 << UInt64(40), UInt64, [2**40]),
@@ -96,7 +103,7 @@ def test_promotion_and_operators(result, cls, values):
         (lambda: Float(1, 2).item(), ValueError, "2 elements"),
         (lambda: tj.gather(Float, Float(1, 2), Float(0)), TypeError, "integers"),
         (lambda: tj.gather(Float, Int(1, 2), 0), TypeError, "Int"),
-        (lambda: tj.gather(Float, Float(1, 2), 0, Int(1)), TypeError, "boolean"),
+        (lambda: tj.gather(Float, Float(1, 2), 0, Float(1)), TypeError, "boolean"),
         (lambda: tj.scatter([1, 2], 0, 0), TypeError, "target"),
         (lambda: tj.scatter_reduce("max", Float(1), 0, 0), TypeError, "ReduceOp"),
         (lambda: tj.scatter_inc(Float(1), 0), TypeError, "integers"),
@@ -130,7 +137,7 @@ def test_in_place_operators_change_the_object_unless_the_type_changes():
     assert type(a) is Float and list(alias) == [4, 9]
 
 
-def test_only_temporary_products_are_contracted(cpu_level):
+def test_only_temporary_products_are_contracted():
     if not Float._family.device.target().fma:
         pytest.skip("this CPU has no fused multiply-add")
     a, b, rounded = Float(1 + 2**-12), Float(1 + 2**-12), Float(1 + 2**-11)
@@ -138,10 +145,10 @@ def test_only_temporary_products_are_contracted(cpu_level):
     total += a * b
     fused = [a * b - rounded, -(rounded - a * b), -rounded + a * b, total]
     assert [x[0] for x in fused] == [2**-24] * 4
-    separate = [product - rounded, a * b - b * a]
+    separate = [product - rounded, a * b - b * a, Float(product) + -rounded]
     with tj.scoped_set_flag(tj.JitFlag.FastMath, False):
         separate.append(a * b - rounded)
-    assert [x[0] for x in separate] == [0] * 3
+    assert [x[0] for x in separate] == [0] * 4
 
 
 @pytest.mark.parametrize(
@@ -173,7 +180,12 @@ def test_masked_assignment_never_compacts():
     assert list(x[x > 1]) == [1, 2, 3]
     x[x > 1] = Float(7, 8, 9)
     x[x < 9] += 10
+    x[False] = 0
     assert list(x) == [11, 18, 9]
+    x[True] = 4
+    empty = Float()
+    empty[empty > 0] += 1
+    assert (list(x), list(empty)) == ([4, 4, 4], [])
 
 
 def test_repr():

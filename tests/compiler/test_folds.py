@@ -102,6 +102,7 @@ def test_indices_and_counts_past_32_bits():
     assert list(tj.gather(type(lazy), lazy * 2, [size - 1, 3])) == [2 * size - 2, 6]
     assert list(lazy[-2:]) == [size - 2, size - 1]
     assert tj.count(tj.full(Bool, True, size))[0] == size
+    assert list(tj.compress(lazy == size - 2)) == [size - 2]
     target = tj.empty(UInt8, 2**31 + 9)  # Only the pages that are touched take memory.
     tj.scatter(target, UInt8(5, 6), UInt32(2**31 + 8, 1))
     assert list(tj.gather(UInt8, target, UInt32(1, 2**31 + 8))) == [6, 5]

@@ -101,3 +101,23 @@ def test_a_loop_that_never_evaluates_repeats_a_few_kernels(launches):
         x, want = x / tj.sum(x) + x[::-1] / 2, want / want.sum() + want[::-1] / 2
     np.testing.assert_allclose(x, want, rtol=1e-10)
     assert len({entry["hash"] for entry in launches()}) < 20
+
+
+def test_small_slice_updates_copy_nothing():
+    x = tj.opaque(Float, 1, 1000)
+    address = x._node.data.address
+    x[0:4] += 1
+    x[4:8] = x[0:4]
+    x[9] = tj.sum(x[0:8])
+    assert list(x[:10]) == [2] * 8 + [1, 16]
+    assert x._node.data.address == address
+
+
+@pytest.mark.parametrize("size, stored", [(2**27, True), (2**36, False)])
+def test_a_large_state_is_stored_if_it_can_be(size, stored):
+    state, was_stored = tj.full(tj.llvm.UInt8, 0, size), False
+    for step in range(1, 5):
+        state = state + 1
+        assert list(state[:2]) == [step, step]
+        was_stored |= state.state == tj.VarState.Evaluated
+    assert was_stored == stored

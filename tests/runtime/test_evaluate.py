@@ -9,7 +9,9 @@ import pytest
 import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.samples import assert_same
+from tracejit.arrays.convert import host_view
 from tracejit.llvm import Float, Float64, UInt32
+from tracejit.runtime import checkpoint
 from tracejit.runtime.settings import process
 
 
@@ -121,6 +123,41 @@ def test_imported_arrays_do_not_pile_up_in_a_graph():
             total += Float(part) * 2
         assert total[5] == 1200 and peak_megabytes() < 1200
     """)
+
+
+def test_results_do_not_pile_up_in_a_graph():
+    run_python("""
+        x, total = tj.zeros(Float, 2**22), Float(0)
+        for _ in range(200):
+            x = x + 1
+            tj.eval(x)
+            total += x[:1]
+        assert total[0] == 20_100 and peak_megabytes() < 1200
+    """)
+
+
+def test_pending_effects_do_not_get_another_array_stored(monkeypatch):
+    monkeypatch.setattr(checkpoint, "_MOST_NODES", 20)
+    x = tj.zeros(Float, 10)
+    for position in range(10):
+        x[position] = position
+    checkpoint.countdown.operations = 1
+    lazy = tj.arange(UInt32, 1000) * 2
+    assert (x.state, lazy.state) == (tj.VarState.Evaluated, tj.VarState.Unevaluated)
+
+
+def test_an_array_is_not_updated_in_place_while_it_is_being_read():
+    x = Float(1, 2)
+    reader_in_another_thread = host_view(x)
+    tj.scatter_add(x, 1, UInt32(0, 1))
+    assert (list(x), reader_in_another_thread.tolist()) == ([2, 3], [1, 2])
+
+
+def test_thousands_of_different_constants():
+    y = Float64(0, 1)
+    for number in range(3000):
+        y = y + number
+    assert list(y) == [3000 * 2999 / 2, 3000 * 2999 / 2 + 1]
 
 
 def test_a_renderer_is_not_split(launches):

@@ -8,6 +8,7 @@ import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.samples import INTEGERS, array_type
 from tracejit.llvm import Float, Int32, UInt32, UInt64
+from tracejit.runtime import plans
 
 
 def test_the_message_has_the_index_the_size_and_the_line(machine):
@@ -81,6 +82,32 @@ def test_a_doomed_effect_does_not_spoil_later_evaluations():
     assert list(Float(1, 2) + 1) == [2, 3]
     with pytest.raises(IndexError):
         target.numpy()
+
+
+def test_effects_that_an_error_held_up_run_next_time():
+    bad, good = Float(1, 2), Float(1, 2)
+    tj.scatter(bad, 0, UInt32(0, 5))
+    tj.scatter(good, tj.sum(Float(3, 4)), UInt32(0))
+    with pytest.raises(IndexError):
+        tj.eval()
+    assert good.state == tj.VarState.Dirty and tj.eval()
+    assert good.state == tj.VarState.Evaluated and list(good) == [7, 2]
+
+
+def test_an_interruption_between_two_results_loses_neither(monkeypatch):
+    commit = plans._commit
+
+    def half_way(nodes, results):
+        monkeypatch.setattr(plans, "_commit", commit)
+        commit(nodes, dict(list(results.items())[:1]))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(plans, "_commit", half_way)
+    counter = UInt32(0)
+    slots = tj.scatter_inc(counter, UInt32(0, 0))
+    with pytest.raises(KeyboardInterrupt):
+        tj.eval()
+    assert (sorted(slots), counter[0]) == ([0, 1], 2)
 
 
 def test_running_out_of_memory():

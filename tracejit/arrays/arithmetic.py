@@ -148,6 +148,8 @@ def rsqrt(x: T, /) -> T:
 
 def power(x: Any, y: Any, /) -> Any:
     """`x ** y`. Small whole exponents become multiplications."""
+    if isinstance(x, int) and isinstance(y, ArrayBase):
+        x = float(x)
     if not isinstance(x, ArrayBase) or not isinstance(y, NUMBERS):
         return apply("power", ops.POW, x, y)
     check_accepts("power", ops.MUL, type(x))

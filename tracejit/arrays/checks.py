@@ -69,6 +69,8 @@ def allclose(
     and otherwise 1e-5 and 1e-8.
     """
     rtol, atol = _tolerances(a, b, rtol, atol)
+    if rtol == atol == 0 and not equal_nan and family_of(a, b) is not None:
+        return reduce.all(apply("allclose", ops.EQ, a, b))  # Float64 would round big integers.
     a, b = _in_float64("allclose", a, b)
     close = _close(a, b, rtol, atol, equal_nan)
     return reduce.all(close) if isinstance(close, ArrayBase) else bool(close.all())
@@ -84,9 +86,9 @@ def assert_allclose(
 ) -> None:
     """Raises `AssertionError`, and shows the first difference, unless `allclose` holds."""
     rtol, atol = _tolerances(actual, desired, rtol, atol)
-    a, b = _in_float64("assert_allclose", actual, desired)
-    if allclose(a, b, rtol, atol, equal_nan):
+    if allclose(actual, desired, rtol, atol, equal_nan):
         return
+    a, b = _in_float64("assert_allclose", actual, desired)
     a, b = (x.ravel() for x in np.broadcast_arrays(np.asarray(a), np.asarray(b)))
     wrong = np.flatnonzero(~_close(a, b, rtol, atol, equal_nan))
     first = wrong[0] if len(wrong) else 0

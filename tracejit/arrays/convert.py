@@ -15,7 +15,6 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, BY_NAME, DType, HostArray, Number
 from tracejit.ir.graph import SINGLE, Node, make_node
 from tracejit.runtime import evaluate
-from tracejit.runtime.checkpoint import note_import
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -52,7 +51,6 @@ def upload(cls: type[A], values: HostArray) -> A:
     """`values` must convert to the type as C would convert them."""
     with np.errstate(all="ignore"):
         buffer = cls._family.device.upload(values, cls._dtype)
-    note_import(values.size * cls._dtype.size)
     return record(cls, g.BUFFER, values.shape, (), buffer)
 
 
@@ -127,7 +125,7 @@ def _number(operation: str, cls: type[ArrayBase], item: Any) -> Number:
 
 
 def host_view(array: ArrayBase) -> HostArray:
-    """The elements, evaluating them if need be. Valid only until the array is next updated."""
+    """The elements, evaluating them if need be. It must not be written to."""
     node = array._node
     if node.op in g.SCALARS:
         return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), node.shape)

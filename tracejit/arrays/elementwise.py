@@ -155,10 +155,10 @@ def as_mask(operation: str, family: Family, value: Any) -> Any:
     if type(value) is family[BOOL]:
         return value
     if value is not True and (
-        not isinstance(value, OPERANDS) or _least_type(operation, value)[0] is not BOOL
+        not isinstance(value, OPERANDS) or _least_type(operation, value)[0].is_float
     ):
         raise OperandError(
-            f"{operation}(): the mask must be boolean, and is a {describe(value)}. "
+            f"{operation}(): the mask must hold booleans or integers, and is a {describe(value)}. "
             "Compare it with something, as in x != 0."
         )
     return convert(operation, family[BOOL], value)
@@ -172,18 +172,15 @@ def select(condition: Any, a: Any, b: Any, /) -> Any:
         if choices is not None:
             shape = common_shape("select", condition._node, *choices)
             return record(cls, ops.SELECT, shape, (condition._node, *choices))
-    if isinstance(condition, bool | np.bool_):
-        a, b = promote("select", a, b)
-        chosen = a if condition else b
-        return convert("select", type(chosen), chosen) if isinstance(chosen, ArrayBase) else chosen
     family = family_of(condition, a, b)
+    if family is None and isinstance(condition, bool | np.bool_):
+        return a if condition else b
     if family is None:
         raise OperandError(
             f"select(): the condition must be a bool or a Bool array, and is a "
             f"{describe(condition)}. Compare it with something, as in x != 0."
         )
     cls = family[promoted_type("select", (a, b))]
-    mask = condition if isinstance(condition, ArrayBase) else as_mask("select", family, condition)
-    nodes = [convert("select", family[BOOL], mask)._node]
+    nodes = [as_mask("select", family, condition)._node]
     nodes += [convert("select", cls, value)._node for value in (a, b)]
     return record(cls, ops.SELECT, common_shape("select", *nodes), tuple(nodes))

@@ -114,6 +114,17 @@ class FlatArray(ArrayBase):
             )
         return len(self) == 1 and self.item()
 
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if not self._dtype.is_integer or len(self) != 1:
+            raise OperandError(f"A {describe(self)} of size {len(self)} is not one integer.")
+        return self.item()
+
     def __repr__(self) -> str:
         values, end = host_view(self), _PRINTED_AT_EACH_END
         text = "{:g}".format if self._dtype.is_float else str

@@ -16,6 +16,10 @@ from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.reductions import ReduceMode
 
 
+def _is_position(key: Any) -> bool:
+    return isinstance(key, int | np.integer) and not isinstance(key, bool)
+
+
 def _position(operation: str, array: Any, key: int) -> int:
     if not -len(array) <= key < len(array):
         raise IndexError(
@@ -26,12 +30,13 @@ def _position(operation: str, array: Any, key: int) -> int:
 
 def _array_key(operation: str, array: Any, key: Any) -> Any:
     """A mask, or indices with the negative ones counted from the end."""
-    if not isinstance(key, ArrayBase | np.ndarray | list):
+    if not isinstance(key, ArrayBase | np.ndarray | list | bool | np.bool_):
         raise OperandError(
             f"{operation}(): cannot index with a {describe(key)}. Use an integer, a slice, an "
             "integer array or a mask."
         )
-    if len(key) and promoted_type(operation, [key]) is BOOL:
+    is_empty_list = isinstance(key, list) and not key
+    if not is_empty_list and promoted_type(operation, [key]) is BOOL:
         mask = as_mask(operation, array._family, key)
         _check_size(operation, "mask", mask, len(array), broadcasts=len(array) == 1)
         return mask
@@ -59,7 +64,7 @@ def _one_axis(key: Any) -> Any:
 
 def get_item(array: Any, key: Any) -> Any:
     operation, key = f"{describe(array)}.__getitem__", _one_axis(key)
-    if isinstance(key, int | np.integer):
+    if _is_position(key):
         position = _position(operation, array, int(key))
         return host_view(array)[position].item()
     if isinstance(key, slice):
@@ -68,13 +73,13 @@ def get_item(array: Any, key: Any) -> Any:
     key = _array_key(operation, array, key)
     if key._dtype is BOOL:
         return wrap(type(array), array._node)  # So that `x[mask] += y` works.
-    return memory.read(operation, type(array), array, key)
+    return memory.read_broadcasting(operation, type(array), array, key)
 
 
 def set_item(array: Any, key: Any, value: Any) -> None:
     operation, key = f"{describe(array)}.__setitem__", _one_axis(key)
     value, mode = convert(operation, type(array), value), ReduceMode.Permute
-    if isinstance(key, int | np.integer):
+    if _is_position(key):
         _check_size(operation, "value", value, 1)
         key = argument(array._family[INT64], _position(operation, array, int(key)))
     elif isinstance(key, slice):

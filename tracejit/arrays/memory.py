@@ -27,7 +27,7 @@ from tracejit.arrays.base import (
 )
 from tracejit.arrays.convert import convert, numpy_dtype
 from tracejit.arrays.elementwise import OPERANDS, as_mask, check_accepts, promoted_type, select
-from tracejit.arrays.errors import OperandError
+from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT64, UINT32
@@ -85,6 +85,17 @@ def read(
     return record(cls, g.GATHER, access.lanes, (source._node, *lanes), access)
 
 
+def read_broadcasting(
+    operation: str, cls: type[A], source: Any, index: Any, active: Any = True
+) -> A:
+    if len(source) != 1:
+        return read(operation, cls, source, index, active)
+    index, mask = _lanes(operation, cls._family, index, active)
+    size = common_shape(operation, index, mask)
+    everywhere = record(cls, g.VIEW, size, (source._node,), g.AffineMap(0, (0,)))
+    return select(wrap(cls._family[BOOL], mask), everywhere, False)
+
+
 def gather(
     dtype: type[A],
     source: Any,
@@ -105,18 +116,12 @@ def gather(
             f"gather(): asked for {dtype.__name__} from a source of {describe(source)}. "
             "Gather in the source's type, and convert the result."
         )
-    if shape is not None:
-        raise OperandError(
-            f"gather(): a {dtype.__name__} takes its size from the index. Omit shape=."
+    result = read_broadcasting("gather", dtype, source, index, active)
+    if shape is not None and shape != result._node.shape:
+        raise SizeError(
+            f"gather(): shape is {shape}, and the index gives {result._node.shape}. Omit shape=."
         )
-    if len(source) != 1:
-        return read("gather", dtype, source, index, active)
-    index, mask = _lanes("gather", dtype._family, index, active)
-    size = common_shape("gather", index, mask)
-    everywhere = record(dtype, g.VIEW, size, (source._node,), g.AffineMap(0, (0,)))
-    return select(
-        wrap(dtype._family[BOOL], mask), everywhere, dtype._dtype.decode(bytes(dtype._dtype.size))
-    )
+    return result
 
 
 def _effect(

@@ -14,7 +14,7 @@ from typing import Any
 
 from tracejit.arrays.base import ArrayBase, common_shape, wrap
 from tracejit.arrays.convert import convert, encode
-from tracejit.arrays.elementwise import OPERANDS, apply, family_of, select
+from tracejit.arrays.elementwise import OPERANDS, apply, family_of, promoted_type, select
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
@@ -29,11 +29,16 @@ _new = object.__new__
 
 
 class _Probe:
-    def __add__(self, other: object) -> int:
-        return getrefcount(other)
+    def __init__(self) -> None:
+        self._node = Node()
+
+    def __add__(self, other: _Probe) -> tuple[int, int]:
+        b = other._node
+        return getrefcount(other), getrefcount(b)
 
 
-_TEMPORARY = _Probe() + _Probe()  # How many references an operand has when nothing names it.
+# How many references an operand has when nothing names it, and its node when nothing shares it.
+_TEMPORARY, _UNSHARED = _Probe() + _Probe()
 
 
 def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method:
@@ -69,21 +74,21 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
         node.data = None
         node.stamp = 0
         node.op = op
-        node.operands = (b, a) if reflected else (a, b)
+        factors = None
         if contracts:
-            if a.op is MUL and getrefcount(self) == _TEMPORARY:
+            if a.op is MUL and getrefcount(self) == _TEMPORARY and getrefcount(a) == _UNSHARED:
                 factors, addend = a.operands, b
-            elif b.op is MUL and getrefcount(other) == _TEMPORARY:
+            elif b.op is MUL and getrefcount(other) == _TEMPORARY and getrefcount(b) == _UNSHARED:
                 factors, addend = b.operands, a
-            else:
-                factors = None
-            # `factors` is empty if another thread has just evaluated the product.
-            if factors and (dtype is FLOAT32 or dtype is FLOAT64) and thread.flags & _FAST_MATH:
-                if op is ADD:
-                    node.op = MULADD
-                    node.operands = (factors[0], factors[1], addend)
-                else:
-                    _contract_difference(node, factors, addend)
+        # `factors` is empty if another thread has just evaluated the product.
+        if not (factors and (dtype is FLOAT32 or dtype is FLOAT64) and thread.flags & _FAST_MATH):
+            node.operands = (b, a) if reflected else (a, b)
+        elif op is ADD:
+            node.op = MULADD
+            node.operands = (factors[0], factors[1], addend)
+        else:
+            node.operands = (b, a) if reflected else (a, b)
+            _contract_difference(node, factors, addend)
         if is_plain:
             result = _new(cls)
         elif in_place:
@@ -114,7 +119,7 @@ def _contract_difference(node: Node, factors: tuple[Node, ...], other: Node) -> 
 def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:
     if not isinstance(other, OPERANDS):
         return NotImplemented
-    general = _with_masks if op in (ops.AND, ops.OR, ops.XOR) else apply
+    general = _with_mask if op in (ops.AND, ops.OR) else apply
     result = general(name, op, other, self) if reflected else general(name, op, self, other)
     return _assign(self, result) if in_place else result
 
@@ -127,13 +132,12 @@ def _assign(array: ArrayBase, result: Any) -> Any:
     return array
 
 
-def _with_masks(name: str, op: Op, a: Any, b: Any) -> Any:
-    """A mask beside numbers stands for all bits or none."""
-    masks = [isinstance(x, bool) or getattr(x, "_dtype", None) is BOOL for x in (a, b)]
-    x, mask = (b, a) if masks[0] else (a, b)
-    family = family_of(a, b)
-    if masks[0] == masks[1] or not isinstance(x, ArrayBase) or family is None:
-        return apply(name, op, a, b)
+def _with_mask(name: str, op: Op, x: Any, mask: Any) -> Any:
+    """In `x & mask` and `x | mask`, the mask stands for all bits or none."""
+    family = family_of(x, mask)
+    is_numeric = isinstance(x, ArrayBase) and x._dtype is not BOOL
+    if family is None or not is_numeric or promoted_type(name, [mask]) is not BOOL:
+        return apply(name, op, x, mask)
     mask = convert(name, family[BOOL], mask)
     if op is ops.AND:
         return select(mask, x, 0)

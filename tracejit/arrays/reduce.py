@@ -111,7 +111,9 @@ def require_mask(operation: str, value: Any) -> Any:
             raise OperandError(
                 f"{operation}(): this takes a Bool, not {describe(array)}. Compare, as in x != 0."
             )
-    return value
+    if isinstance(value, list | tuple):
+        return [bool(item) if isinstance(item, NUMBERS) else item for item in value]
+    return bool(value) if isinstance(value, NUMBERS) else value
 
 
 def all(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
@@ -159,7 +161,7 @@ def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     """The average. That of an empty array is NaN."""
     if isinstance(value, NUMBERS):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         result = apply("mean", ops.DIV, _reduce_items("mean", ops.ADD, value, 0), len(value))
         return mean(result) if has_axis("mean", axis) and axis is None else result
     return cast(type(value), _average("mean", _widened("mean", value), axis, mode))
@@ -189,6 +191,7 @@ def _position(operation: str, op: ops.Op, value: Any, axis: Axis) -> Any:
     if not len(require_array(operation, "the value", value)):
         raise SizeError(f"{operation}(): the array is empty, so no element is the extreme one.")
     counter = counter_type(value)
+    value = cast(counter, value) if value._dtype is BOOL else value
     extreme = (value == _reduce(operation, op, value, axis)) | (value != value)
     return min(select(extreme, arange(counter, len(value)), counter._dtype.highest))
 

@@ -21,6 +21,8 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.reductions import ReduceOp
 
+_MOST_SPARE = 2**28
+
 
 def _scan(operation: str, value: Any, fold: g.Fold, axis: Axis = 0) -> Any:
     def scan(array: Any) -> Any:
@@ -82,10 +84,13 @@ def compress(mask: Any, /) -> Any:
     require_mask("compress", require_array("compress", "the mask", mask))
     counter = counter_type(mask)
     operands = (mask._node, arange(counter, len(mask))._node)
-    padded, total = record(counter, g.COMPRESS, mask.shape, operands), count(mask)
+    total = count(mask)
+    # Room for every index saves a second pass over the mask, until that room becomes a burden.
+    room = len(mask) if len(mask) <= _MOST_SPARE else total.item()
+    padded = record(counter, g.COMPRESS, (room,), operands, counter._dtype)
     evaluation.eval(padded, total)
     size = total.item()
-    if 2 * size >= len(mask):
+    if 2 * size >= room:
         return record(counter, g.BUFFER, (size,), (), padded._node.data)
     chosen = view(padded, 0, 1, size)  # A copy, so as not to hold on to the unused memory.
     evaluation.eval(chosen)

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from tracejit.codegen_llvm import syntax
 from tracejit.ir import kernel as k
-from tracejit.ir.dtypes import DType, Number
+from tracejit.ir.dtypes import BOOL, DType, Number
 from tracejit.ir.kernel import POINTER, VARYING, Value
 from tracejit.ir.printer import Names
+
+# LLVM searches a function's constants one by one for each new one, so further ones become globals.
+_MOST_CONSTANTS = 1000
 
 
 class Text(NamedTuple):
@@ -31,7 +34,7 @@ class Function:
         self.lines: list[str] = []
         self.indent = "  "
         self.label = self.names.fresh("entry")
-        self.block_start = 0
+        self.block_start = self._constants = 0
         self.names.fresh("arguments")
         for op in (k.TASK, k.WORKER):
             self.names.fresh(op.name)
@@ -51,8 +54,26 @@ class Function:
 
     def operand(self, value: Value) -> Text:
         if value not in self.texts:
+            if value.op is k.CONSTANT and value.dtype is not BOOL and value.number:
+                self._constants += 1
+                if self._constants > _MOST_CONSTANTS:
+                    return self._from_memory(value)
             self.texts[value] = Text(self.type_of(value), self._leaf(value))
         return self.texts[value]
+
+    def _from_memory(self, value: Value) -> Text:
+        kind, symbol = syntax.scalar_type(value.dtype), f"@{value.dtype}.{value.attribute.hex()}"
+        element = syntax.elements(value.dtype, value.attribute)
+        self.definitions[symbol] = f"{symbol} = private global {element}"
+        number = self.step("constant", kind, f"load {kind}, ptr {symbol}")
+        if value.kind is VARYING:
+            return self.step("constant", self.type_of(value), self.splat(number))
+        return number
+
+    def splat(self, x: Text) -> str:
+        kind = syntax.vector_type(x.type, self.lanes)
+        first = self.step("lane0", kind, f"insertelement {kind} poison, {x}, i32 0")
+        return f"shufflevector {first}, {kind} poison, <{self.lanes} x i32> zeroinitializer"
 
     def _leaf(self, value: Value) -> str:
         if value.op is k.CONSTANT:

@@ -185,9 +185,7 @@ def _saturate(f: Function, value: Value, x: Text) -> str:
 
 @rule(k.SPLAT)
 def _splat(f: Function, value: Value, x: Text) -> str:
-    kind = f.type_of(value)
-    first = f.step("lane0", kind, f"insertelement {kind} poison, {x}, i32 0")
-    return f"shufflevector {first}, {kind} poison, {f.type_of(value, INT32)} zeroinitializer"
+    return f.splat(x)
 
 
 @rule(k.EXTRACT)

@@ -7,20 +7,29 @@ from __future__ import annotations
 
 from math import prod
 
-from tracejit.compiler.terms import HUGE, Folding, Reading, Writing
+from tracejit.compiler.terms import HUGE, Folding, Reading, Viewing, Writing
 from tracejit.ir import graph as g
 from tracejit.ir.reductions import ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
 _SHORT_BLOCK = 12
+_SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _FREE_COPIES = 4096  # So few copied elements cost less than a launch.
 
 
+def _is_sparse(node: g.Node) -> bool:
+    return _SPARSE * prod(node.shape) <= prod(node.operands[0].shape)
+
+
+def viewing(node: g.Node) -> Viewing:
+    return Viewing(node.data.strides == (1,), _is_sparse(node))
+
+
 def reading(node: g.Node) -> Reading:
     size = prod(node.operands[0].shape)
-    return Reading(node.data.location is not None, size >= HUGE, prod(node.shape) < size)
+    return Reading(node.data.location is not None, size >= HUGE, _is_sparse(node))
 
 
 def folding(node: g.Node) -> Folding:

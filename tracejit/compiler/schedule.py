@@ -89,6 +89,8 @@ class _Scheduler:
             return (sizes[position][1],)
         if term.op is g.REDUCE and not term.attribute.short:
             return (sizes[term.operands[0]][0], *sizes[position][1:])
+        if term.op is g.COMPRESS:
+            return (sizes[term.operands[0]][0],)
         if term.op is g.SCAN and term.attribute.reverse:
             return (sizes[position][0], _BACKWARDS)
         return (sizes[position][0],)
@@ -150,8 +152,11 @@ class _Scheduler:
             if drags and position not in named:
                 dragging.add(position)
             elif drags:
-                worth = self._worth(position, _WORTH_KEEPING if position in again else 0)
-                if costs[position] >= worth:
+                worth = self._worth(position, _WORTH_KEEPING) if position in again else 0
+                if (
+                    costs[position] >= worth
+                    and self.graph.sizes[position][0] not in self.graph.huge
+                ):
                     self.stored.add(position)
 
     def store_costly_sources(self) -> None:
@@ -191,7 +196,7 @@ class _Scheduler:
     def _can_finish(self, reader: int) -> bool:
         """Whether storing a reader early is cheaper than copying what it reads."""
         term = self.terms[reader]
-        small = term.single or (term.op is g.GATHER and term.attribute.sparse)
+        small = term.single or (term.op in (g.GATHER, g.VIEW) and term.attribute.sparse)
         return (small or reader in self.stored) and reader not in self.follows
 
     def groups(self) -> dict[int, _Group]:

@@ -14,7 +14,8 @@ from tracejit.ir.reductions import ReduceMode
 
 # From this many elements on, an array is not stored just to save a little arithmetic.
 LARGE = 2**27
-# From this many elements on, an index into an array needs 64 bits.
+# From this many elements on, an index into an array needs 64 bits, and a name alone never
+# gets the array stored.
 HUGE = 2**31
 
 
@@ -23,7 +24,7 @@ class Term(NamedTuple):
     dtype: DType
     operands: tuple[int, ...]  # Positions in the same list of terms.
     single: bool  # It has exactly one element.
-    attribute: Any = None  # One of the three classes below, or for a view, whether its stride is 1.
+    attribute: Any = None  # One of the four classes below.
 
     @property
     def is_indexed(self) -> bool:
@@ -33,12 +34,19 @@ class Term(NamedTuple):
         return self.op in (g.GATHER, g.VIEW) or self.op in g.EFFECTS
 
 
+class Viewing(NamedTuple):
+    """The attribute of a view."""
+
+    contiguous: bool
+    sparse: bool  # It has far fewer elements than its source.
+
+
 class Reading(NamedTuple):
     """The attribute of a gather."""
 
     checked: bool
     huge: bool
-    sparse: bool  # There are fewer lanes than elements.
+    sparse: bool
 
 
 class Writing(NamedTuple):
@@ -75,6 +83,7 @@ class Graph(NamedTuple):
     named: frozenset[int]  # Visible from outside the graph, as far as it matters.
     again: frozenset[int]  # An earlier evaluation computed these too, and did not keep them.
     large: frozenset[int]  # Positions in the list of sizes.
+    huge: frozenset[int]
 
 
 class Fusion(NamedTuple):

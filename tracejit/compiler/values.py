@@ -140,7 +140,7 @@ class Values:
     def _through_view(self, position: int, place: Place) -> Place:
         offset = self.b.size("offset", size_of(position, 1))
         index = place.index.cast(INT64)
-        if not self.terms[position].attribute:
+        if not self.terms[position].attribute.contiguous:
             stride = self.b.size("stride", size_of(position, 2))
             return Place(index * stride + offset, place.mask)
         if place.start is None:

@@ -41,7 +41,8 @@ FETCHED = Op("fetched", 1)  # one of the last three: what each of its lanes foun
 
 REDUCE = Op("reduce", 1)  # value; a `Fold`
 SCAN = Op("scan", 1)  # value; a `Fold`
-COMPRESS = Op("compress", 2)  # mask, value. The chosen values, in order, then undefined ones.
+# The values that a mask chooses, in order, and then undefined ones.
+COMPRESS = Op("compress", 2)  # mask, value; the dtype
 
 SCALARS = frozenset({LITERAL, ARGUMENT, UNDEFINED})
 EFFECTS = frozenset({SCATTER, INCREMENT, EXCHANGE, COMPARE_SWAP})

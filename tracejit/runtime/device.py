@@ -66,8 +66,8 @@ class Device(ABC):
         """A copy of a host array, in row-major order."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, dtype: DType, count: int) -> HostArray:
-        """The first `count` elements, on the host. It may share the buffer's memory."""
+    def read(self, buffer: Buffer, dtype: DType, count: int, owner: object = None) -> HostArray:
+        """The first `count` elements, on the host. If that is a view, it keeps `owner` alive."""
 
     @abstractmethod
     def release_memory(self) -> None:

@@ -49,7 +49,10 @@ def pending_devices() -> list[Device]:
     return list(_pending.by_device)
 
 
-def _unevaluated(references: list[Callable[[], Node | None]]) -> list[Node]:
+def pending_nodes(device: Device) -> list[Node]:
+    """What the next evaluation will also compute."""
+    references = _pending.by_device.get(device, [])
+    references[:] = [reference for reference in references if reference() is not None]
     nodes = [reference() for reference in references]
     return [node for node in nodes if node is not None and node.op is not BUFFER]
 
@@ -73,10 +76,12 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
         for node in nodes:
             if node.op is not BUFFER:
                 roots.append(node)
-        # Effects leave the list whether they succeed or not. One that has not run stays in the
-        # graph, and is tried again when its array is needed, rather than by every evaluation.
+        # After an interruption or a lack of memory, an effect that has not run waits until its
+        # array is needed. Otherwise it could spoil every evaluation that follows.
+        postponed = None
         if _pending.by_device:
-            roots += _unevaluated(_pending.by_device.pop(device, []))
+            roots += pending_nodes(device)
+            postponed = _pending.by_device.pop(device, None)
         if not roots:
             return False
         try:
@@ -86,6 +91,10 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
                 walk = _without_failures(walk, nodes)
             plan = device.cache and device.cache.plans.get(walk.key)
             (plan or _cache(device).plan(walk)).run(walk)
+        except IndexError:
+            if postponed:
+                _pending.by_device[device] = postponed
+            raise
         finally:
             _running = False
     return True
@@ -107,19 +116,13 @@ def read(device: Device, node: Node) -> HostArray:
         evaluate(device, [node])
     if node.data.failure is not None and (failure := faults.failure_of(node)):
         raise failure.kind(failure.message)
-    return device.read(node.data, node.dtype, prod(node.shape))
-
-
-def preview(device: Device, nodes: list[Node]) -> Walk:
-    """The walk that evaluating would make. Call with the lock held, and `forget` it afterwards."""
-    pending = _pending.by_device.get(device, [])
-    pending[:] = [reference for reference in pending if reference() is not None]
-    return Walk([node for node in nodes if node.op is not BUFFER] + _unevaluated(pending))
+    # While the result holds the node, no other thread will update it in place.
+    return device.read(node.data, node.dtype, prod(node.shape), node)
 
 
 def sources(device: Device, nodes: list[Node], target: str | None) -> list[str]:
     with lock:
-        walk = preview(device, nodes)
+        walk = Walk([node for node in nodes if node.op is not BUFFER] + pending_nodes(device))
         try:
             return _cache(device).sources(walk, device.target(target))
         finally:

@@ -19,7 +19,7 @@ from tracejit.ir.graph import BUFFER, Node
 from tracejit.ir.kernel import Role
 from tracejit.ir.target import Target
 from tracejit.runtime import faults, history
-from tracejit.runtime.device import Device
+from tracejit.runtime.device import Buffer, Device
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.programs import Family
 from tracejit.runtime.settings import JitFlag, LogLevel, process, thread
@@ -35,6 +35,14 @@ _LOGGING = int(LogLevel.Info)
 
 def _picker(slots: list[int]) -> Callable[[list[bytes]], Any]:
     return itemgetter(*slots) if slots else itemgetter(slice(0))
+
+
+def _commit(nodes: list[Node], results: dict[int, Buffer]) -> None:
+    for position in results:
+        node = nodes[position]
+        node.data = results[position]
+        node.op = BUFFER
+        node.operands = ()
 
 
 class Launch:
@@ -59,13 +67,15 @@ class Launch:
             if first.op in g.EFFECTS and first.attribute.in_place:
                 self._donors[step.members[output]] = step.members[first.operands[0]]
         # The scalars that the program has compiled in. There is no program yet, so none match.
-        self._pick_baked, self._baked = _picker([]), None
+        self._pick_baked = _picker([])
+        self._baked: Any = None
         self.stale = True  # The sizes have changed.
 
     def scalars(self, walk: Walk) -> dict[int, bytes]:
         return {term: walk.scalars[slot] for term, slot in self._scalar_slots.items()}
 
     def _specialise(self, walk: Walk) -> None:
+        self._baked = None  # In case this is interrupted.
         self.program = program = self.family.program(self.device, self.scalars(walk))
         buffers = [self.members[p.source] for p in program.parameters[Role.BUFFER]]
         self._buffers = [self._donors.get(position, position) for position in buffers]
@@ -132,11 +142,11 @@ class Launch:
             self._runner(buffers, arguments)
         self.program.times = None
         failure = None if record is None else record.inspect(walk, results)
-        for position, buffer in results.items():
-            node = nodes[position]
-            node.data = buffer
-            node.op = BUFFER
-            node.operands = ()
+        try:
+            _commit(nodes, results)
+        except BaseException:  # Ctrl-C. An effect and what it fetched must not be parted.
+            _commit(nodes, results)
+            raise
         if failure is not None:
             raise failure.kind(failure.message)
 

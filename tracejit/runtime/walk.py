@@ -11,13 +11,15 @@ and an old stamp shows that a node has been computed before. Callers hold the ev
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from math import prod
 from sys import getrefcount
 from typing import Any
 
 from tracejit.compiler import choice
-from tracejit.compiler.terms import LARGE, Graph, Term
+from tracejit.compiler.terms import HUGE, LARGE, Graph, Term
 from tracejit.ir import graph as g
+from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import BUFFER, LITERAL, SCALARS, SINGLE, Node, Shape
 from tracejit.runtime.settings import process
 
@@ -53,10 +55,12 @@ class Walk:
             self._visit(roots, structure, details)
         finally:
             _next_base += len(self.nodes) + 1  # One more, in case of an interruption.
+        self._structure_length = len(structure)
         if self.writes or self.again or self.is_large:
             roots.clear()
             self._find_names(structure)
-            details.append((self.named, tuple(self.again), self._program_order(), self._large()))
+            magnitudes = self._at_least(LARGE), self._at_least(HUGE)
+            details.append((self.named, tuple(self.again), self._program_order(), magnitudes))
         structure += details
         self.key = tuple(structure)
 
@@ -98,7 +102,7 @@ class Walk:
                     self.failed = True
             elif op in SCALARS:
                 self.scalars.append(node.data)
-            elif op.reference is None and node.operands:
+            elif type(node.data) is not DType:
                 self._describe(node, details)
                 fresh = base + len(nodes)
 
@@ -116,7 +120,7 @@ class Walk:
         attribute: Any
         further: tuple[int, ...] = ()
         if op is g.VIEW:
-            attribute, further = data.strides == (1,), (len(self.sizes), len(self.sizes) + 1)
+            attribute, further = choice.viewing(node), (len(self.sizes), len(self.sizes) + 1)
             self.sizes += (data.offset, *data.strides)
         elif op is g.GATHER:
             attribute = choice.reading(node)
@@ -141,25 +145,37 @@ class Walk:
             self.fetched += (position,)
         return position
 
-    def _find_names(self, structure: list[Any]) -> None:
-        """Finds the nodes that something outside this graph refers to.
+    def _held_outside(self, structure: Sequence[Any], positions: Iterable[int]) -> list[int]:
+        """Those of the nodes that something outside this graph refers to."""
+        counts, repeats = _reference_counts(self.nodes), Counter(structure)
+        return [
+            position
+            for position in positions
+            if counts[position] - _UNREFERENCED > repeats[position] + (position >= self.root_count)
+        ]
 
-        A wrong guess of "named" costs a copy or a store. An array that is updated in place is
-        marked as lost, so a wrong guess of "unnamed" would raise, and never give a wrong value.
+    def _find_names(self, structure: list[Any]) -> None:
+        """A wrong guess of "named" costs a copy or a store.
+
+        An array that is updated in place is marked as lost, so a wrong guess of "unnamed" would
+        raise, and never give a wrong value.
         """
-        nodes, repeats = self.nodes, Counter(structure)
-        counts = _reference_counts(nodes)
-        targets = {
+        nodes = self.nodes
+        targets = [
             nodes[position].operands[0].stamp - self.base
             for position in self.attributes
             if nodes[position].op in g.EFFECTS
-        }
-        self.named = tuple(
-            position
-            for position in (range(len(nodes)) if self.again else sorted(targets))
-            if counts[position] - _UNREFERENCED > repeats[position] + (position >= self.root_count)
-            or (position in targets and self._is_frozen(nodes[position]))
+        ]
+        named = self._held_outside(structure, range(len(nodes)) if self.again else targets)
+        self.named = (*named, *[p for p in targets if self._is_frozen(nodes[p])])
+
+    def hoarded_bytes(self) -> int:
+        """The size of the buffers that only this graph keeps alive."""
+        buffers = [p for p in range(len(self.nodes)) if self.nodes[p].op is BUFFER]
+        unnamed = set(buffers) - set(
+            self._held_outside(self.key[: self._structure_length], buffers)
         )
+        return sum(prod(self.nodes[p].shape) * self.nodes[p].dtype.size for p in unnamed)
 
     @staticmethod
     def _is_frozen(node: Node) -> bool:
@@ -175,8 +191,8 @@ class Walk:
             self.accesses = tuple(sorted(moments, key=moments.__getitem__))
         return self.accesses
 
-    def _large(self) -> frozenset[int]:
-        return frozenset(place for place in self.shapes.values() if self.sizes[place] >= LARGE)
+    def _at_least(self, size: int) -> frozenset[int]:
+        return frozenset([place for place in self.shapes.values() if self.sizes[place] >= size])
 
     def forget(self) -> None:
         """For a walk that computes nothing: its nodes do not count as computed."""
@@ -195,4 +211,6 @@ class Walk:
             sizes.append((size, *further))
         roots = [*range(self.root_count), *self.fetched]
         named, again = frozenset(self.named), frozenset(self.again)
-        return Graph(terms, sizes, roots, self.accesses, named, again, self._large())
+        return Graph(
+            terms, sizes, roots, self.accesses, named, again, *map(self._at_least, (LARGE, HUGE))
+        )

@@ -58,9 +58,8 @@ class CpuDevice(Device):
         np.copyto(self.read(buffer, dtype, array.size).reshape(array.shape), array, "unsafe")
         return buffer
 
-    def read(self, buffer: Buffer, dtype: DType, count: int) -> HostArray:
-        assert isinstance(buffer, memory.CpuBuffer)
-        return buffer.view(dtype, count)
+    def read(self, buffer: Buffer, dtype: DType, count: int, owner: object = None) -> HostArray:
+        return np.asarray(memory.Window(buffer, dtype, count, owner))
 
 
 CPU = CpuDevice()

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir.dtypes import DType, HostArray
+from tracejit.runtime.checkpoint import note_growth
 from tracejit.runtime.device import Buffer
 
 _ALIGNMENT = 64
@@ -35,17 +36,17 @@ class CpuBuffer(Buffer):
     home: list[_Block]
 
     def __del__(self) -> None:
-        self.home.append(self.block)
+        try:  # noqa: SIM105  A context manager would cost as much as the allocation.
+            self.home.append(self.block)
+        except AttributeError:
+            pass  # Ctrl-C came before the buffer was complete.
 
-    def view(self, dtype: DType, count: int) -> HostArray:
-        return np.asarray(_Window(self, dtype, count))
 
+class Window:
+    """Shows NumPy a buffer. While NumPy looks, the buffer and its owner stay alive."""
 
-class _Window:
-    """Shows NumPy a buffer, and keeps the buffer out of the cache while NumPy looks."""
-
-    def __init__(self, buffer: CpuBuffer, dtype: DType, count: int) -> None:
-        self.buffer = buffer
+    def __init__(self, buffer: Buffer, dtype: DType, count: int, owner: object) -> None:
+        self.kept = buffer, owner
         self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "shape": (count,),
@@ -72,6 +73,7 @@ def allocate(size: int) -> CpuBuffer:
 
 def _obtain(capacity: int) -> _Block:
     global _obtained
+    note_growth(capacity)
     _obtained += capacity
     if _obtained > _MOST_CACHED // 16:
         _obtained = 0
@@ -95,12 +97,13 @@ def _new_block(capacity: int) -> _Block:
         start = -raw.ctypes.data % _ALIGNMENT
     else:
         pages = mmap.mmap(-1, capacity + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
         raw = np.frombuffer(pages, np.uint8)
+        start = -raw.ctypes.data % _HUGE_PAGE
+        with contextlib.suppress(AttributeError, OSError):  # Not a last page that is mostly empty.
+            pages.madvise(mmap.MADV_HUGEPAGE, start, capacity & -_HUGE_PAGE)
         # Arrays that all began on a page boundary would compete for the same cache sets.
         _colour = (_colour + 67) % 1024
-        start = -raw.ctypes.data % _HUGE_PAGE + _colour * _ALIGNMENT
+        start += _colour * _ALIGNMENT
     return raw.ctypes.data + start, raw[start : start + capacity]
 
 

@@ -141,7 +141,7 @@ def test_pending_effects_do_not_get_another_array_stored(monkeypatch):
     x = tj.zeros(Float, 10)
     for position in range(10):
         x[position] = position
-    checkpoint.countdown.operations = 1
+    checkpoint.check_next(1)
     lazy = tj.arange(UInt32, 1000) * 2
     assert (x.state, lazy.state) == (tj.VarState.Evaluated, tj.VarState.Unevaluated)
 

@@ -9,7 +9,7 @@ from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import SINGLE, Node, Shape, make_node
 from tracejit.ir.ops import Op
-from tracejit.runtime.checkpoint import checkpoint, countdown
+from tracejit.runtime.checkpoint import checkpoint, ticks
 from tracejit.runtime.device import Device
 
 MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
@@ -56,8 +56,7 @@ def record(
 
 
 def count_operation(array: ArrayBase) -> None:
-    countdown.operations -= 1
-    if countdown.operations <= 0:
+    if next(ticks):
         checkpoint(array._family.device, array._node)
 
 

@@ -31,8 +31,10 @@ def eval(*args: Any) -> bool:
 
     Arrays of one size share a kernel. Returns whether there was anything to do.
     """
-    if len(args) == 1 and isinstance(args[0], ArrayBase) and args[0]._node.op not in SCALARS:
-        return runtime.evaluate(args[0]._family.device, [args[0]._node])
+    if len(args) == 1:  # The usual case, quickly.
+        array = args[0]
+        if isinstance(array, ArrayBase) and array._node.operands:
+            return runtime.evaluate(array._family.device, [array._node])
     return any([runtime.evaluate(device, nodes) for device, nodes in _by_device(args).items()])
 
 

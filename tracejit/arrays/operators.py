@@ -19,7 +19,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
 from tracejit.ir.ops import ADD, MUL, MULADD, SUB, Op
-from tracejit.runtime.checkpoint import checkpoint, countdown
+from tracejit.runtime.checkpoint import checkpoint, ticks
 from tracejit.runtime.settings import JitFlag, thread
 
 Method = Callable[[Any, Any], Any]
@@ -47,6 +47,10 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
     # For each type of Python number, the array types that it adapts to.
     adapts = {int: accepts - {BOOL}, float: accepts & set(FLOATS)}
     contracts, is_plain = op in (ADD, SUB), not (in_place or op.compares)
+    # What the operation becomes if `self`, or `other`, is a product.
+    fused_self, fused_other = (ops.MULSUB, ops.SUBMUL) if op is SUB else (MULADD, MULADD)
+    if reflected:
+        fused_self, fused_other = fused_other, fused_self
 
     def method(self: Any, other: Any) -> Any:
         cls = type(self)
@@ -73,22 +77,28 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             return _mixed(name, op, self, other, reflected, in_place)
         node.data = None
         node.stamp = 0
-        node.op = op
-        factors = None
-        if contracts:
-            if a.op is MUL and getrefcount(self) == _TEMPORARY and getrefcount(a) == _UNSHARED:
-                factors, addend = a.operands, b
-            elif b.op is MUL and getrefcount(other) == _TEMPORARY and getrefcount(b) == _UNSHARED:
-                factors, addend = b.operands, a
-        # `factors` is empty if another thread has just evaluated the product.
-        if not (factors and (dtype is FLOAT32 or dtype is FLOAT64) and thread.flags & _FAST_MATH):
+        if not contracts:
+            node.op = op
             node.operands = (b, a) if reflected else (a, b)
-        elif op is ADD:
-            node.op = MULADD
-            node.operands = (factors[0], factors[1], addend)
         else:
-            node.operands = (b, a) if reflected else (a, b)
-            _contract_difference(node, factors, addend)
+            if a.op is MUL and getrefcount(self) == _TEMPORARY and getrefcount(a) == _UNSHARED:
+                factors, addend, fused = a.operands, b, fused_self
+            elif b.op is MUL and getrefcount(other) == _TEMPORARY and getrefcount(b) == _UNSHARED:
+                factors, addend, fused = b.operands, a, fused_other
+            else:
+                factors = None
+            if (
+                factors  # Empty if another thread has just evaluated the product.
+                and (dtype is FLOAT32 or dtype is FLOAT64)
+                # Rounding only one of two products would make a * b - b * a nonzero.
+                and (fused is MULADD or addend.op is not MUL)
+                and thread.flags & _FAST_MATH
+            ):
+                node.op = fused
+                node.operands = (factors[0], factors[1], addend)
+            else:
+                node.op = op
+                node.operands = (b, a) if reflected else (a, b)
         if is_plain:
             result = _new(cls)
         elif in_place:
@@ -97,23 +107,11 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             node.dtype = BOOL
             result = _new(cls._family[BOOL])
         result._node = node
-        countdown.operations -= 1
-        if countdown.operations <= 0:
+        if next(ticks):
             checkpoint(cls._family.device, node)
         return result
 
     return method
-
-
-def _contract_difference(node: Node, factors: tuple[Node, ...], other: Node) -> None:
-    if other.op is MUL:
-        return  # Rounding only one of two products would make a * b - b * a nonzero.
-    x, y = factors
-    if other is node.operands[0]:
-        x = make_node(ops.NEG, x.dtype, x.shape, (x,))
-    else:
-        other = make_node(ops.NEG, other.dtype, other.shape, (other,))
-    node.op, node.operands = MULADD, (x, y, other)
 
 
 def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:

@@ -26,7 +26,7 @@ class ExpandingBuilder(Builder):
             return self._cast_half(x, dtype) if (x.dtype is FLOAT16) != (dtype is FLOAT16) else None
         if x.dtype is FLOAT16 and op not in (ops.SELECT, ops.BITCAST):
             # Float32 is wide enough for a second rounding to be harmless, except after a product.
-            wide = FLOAT64 if op in (ops.FMA, ops.MULADD) else FLOAT32
+            wide = FLOAT64 if op.arity == 3 else FLOAT32
             op = ops.MULADD if op is ops.FMA else op
             return self.apply(op, *[operand.cast(wide) for operand in operands]).cast(dtype)
         if not op.primitive:
@@ -93,5 +93,7 @@ _COMPOSITES: dict[Op, Callable[..., Value]] = {
     ops.FMIN: _ignoring_nan(ops.MIN),
     ops.FMAX: _ignoring_nan(ops.MAX),
     ops.MULADD: lambda b, x, y, z: b.apply(ops.FMA, x, y, z) if b.target.fma else x * y + z,
+    ops.MULSUB: lambda b, x, y, z: b.apply(ops.MULADD, x, y, -z),
+    ops.SUBMUL: lambda b, x, y, z: b.apply(ops.MULADD, -x, y, z),
     ops.REMAINDER: lambda b, x, y: remainder(x, y, x // y),
 }

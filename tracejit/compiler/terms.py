@@ -79,7 +79,7 @@ class Graph(NamedTuple):
     # count of an effect, the block size of a fold, or the offset and stride of a view.
     sizes: list[tuple[int, ...]]
     roots: list[int]
-    accesses: tuple[int, ...]  # Gathers and effects in program order, if there is an effect.
+    accesses: tuple[int, ...]  # Gathers and effects in program order, where that matters.
     named: frozenset[int]  # Visible from outside the graph, as far as it matters.
     again: frozenset[int]  # An earlier evaluation computed these too, and did not keep them.
     large: frozenset[int]  # Positions in the list of sizes.

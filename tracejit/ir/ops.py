@@ -61,8 +61,11 @@ MAX = _row("max", 2, REALS, reference.maximum)
 FMIN = _row("fmin", 2, REALS, reference.fmin, primitive=False)
 FMAX = _row("fmax", 2, REALS, reference.fmax, primitive=False)
 FMA = _row("fma", 3, REALS, reference.fma)
-# An `FMA` where the hardware has one; elsewhere the product is rounded too.
+# An `FMA` where the hardware has one; elsewhere the product is rounded too. The next two are
+# `a * b - c` and `c - a * b` in the same way.
 MULADD = _row("muladd", 3, FLOATS, reference.fma, primitive=False)
+MULSUB = _row("mulsub", 3, FLOATS, lambda a, b, c: reference.fma(a, b, -c), primitive=False)
+SUBMUL = _row("submul", 3, FLOATS, lambda a, b, c: reference.fma(-a, b, c), primitive=False)
 SQRT = _row("sqrt", 1, FLOATS, np.sqrt, cost=4)
 COPYSIGN = _row("copysign", 2, FLOATS, np.copysign)
 FLOOR = _row("floor", 1, FLOATS, np.floor)

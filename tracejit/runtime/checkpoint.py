@@ -1,12 +1,13 @@
 """Keeps the graph bounded in programs that never evaluate.
 
-Tracing counts operations down, and calls `checkpoint` when it reaches zero. Counting is all that
-the hot path pays; the graph is measured only then.
+Each traced operation takes one of the `ticks`, and calls `checkpoint` if it is true. That is all
+that the hot path pays; the graph is measured only then.
 """
 
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from tracejit.ir.graph import Node
 from tracejit.runtime.device import Device
@@ -20,29 +21,31 @@ _MOST_BYTES = 2**29  # Of buffers that nothing but one graph keeps alive.
 _OPERATIONS_AFTER_GROWTH = 8
 
 
-class _Countdown:
-    __slots__ = ("growth", "operations", "repeats")
-
-    def __init__(self) -> None:
-        self.operations = _INTERVAL
-        self.growth = 0  # Bytes, since the last checkpoint that they caused.
-        self.repeats = 0
+# Zeros, then ones. Stepping through bytes allocates nothing, unlike counting with an integer. The
+# spare ones are for other threads, which may trace on until a checkpoint has rewound it.
+ticks: Any = iter(bytes(_INTERVAL - 1) + b"\1" * _INTERVAL)
+_growth = 0  # Bytes, since the last checkpoints that they caused.
+_extra_checkpoints = 0
 
 
-countdown = _Countdown()
+def check_next(operations: int) -> None:
+    """Makes a checkpoint of each of the next few operations."""
+    global _extra_checkpoints
+    _extra_checkpoints = operations - 1
+    ticks.__setstate__(_INTERVAL - 1 if operations else 0)
 
 
 def note_growth(size: int) -> None:
     """For allocators. Big buffers make a graph heavy long before it is long."""
-    countdown.growth += size
-    if countdown.growth > _MOST_BYTES // 4:
-        countdown.growth = countdown.operations = 0
-        countdown.repeats = _OPERATIONS_AFTER_GROWTH
+    global _growth
+    _growth += size
+    if _growth > _MOST_BYTES // 4:
+        _growth = 0
+        check_next(_OPERATIONS_AFTER_GROWTH)
 
 
 def checkpoint(device: Device, node: Node) -> None:
-    countdown.repeats = max(countdown.repeats - 1, 0)
-    countdown.operations = 0 if countdown.repeats else _INTERVAL
+    check_next(max(_extra_checkpoints, 0))
     with contextlib.suppress(MemoryError):  # The program may never need this array whole.
         if _is_heavy([node]):
             evaluate(device, [node])

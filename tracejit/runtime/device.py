@@ -24,9 +24,11 @@ class Failure(NamedTuple):
 class Buffer:
     """Memory on a device. Its contents change only when no node can see the old ones."""
 
-    address = 0
-    shared = False  # Something outside tracejit has seen this memory, so it is never written.
-    failure: Failure | None = None
+    __slots__ = ("address", "failure", "shared")
+
+    address: int
+    shared: bool  # Something outside tracejit has seen this memory, so it is never written.
+    failure: Failure | None
 
 
 # Runs a kernel, given its pointer parameters and the bytes of its scalar ones.

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # What an array has in place of its buffer, once that has been given away to be updated.
 LOST = Buffer()
+LOST.shared = False
 LOST.failure = Failure(
     RuntimeError,
     "This array was being updated in place by a scatter when the kernel was interrupted, so its "

@@ -52,7 +52,7 @@ class Launch:
         self, device: Device, step: Step, family: Family, graph: Graph, slots: dict[int, int]
     ) -> None:
         self.device, self.family, self.members = device, family, step.members
-        self.domain = step.domain
+        self.domain, self._allocate = step.domain, device.allocate
         terms = step.fusion.terms
         self.outputs = [step.members[term] for term in step.fusion.outputs]
         self.inputs = [p for p, term in zip(step.members, terms, strict=True) if term.op is BUFFER]
@@ -113,25 +113,23 @@ class Launch:
         self.stale = False
 
     def run(self, walk: Walk, threads: int) -> None:
-        nodes, scalars, allocate = walk.nodes, walk.scalars, self.device.allocate
-        if self._pick_baked(scalars) != self._baked:
+        """A hot path: even a loop over nothing costs time here."""
+        nodes = walk.nodes
+        if self._pick_baked(walk.scalars) != self._baked:
             self._specialise(walk)
         if self.stale:
             self._resize(walk, threads)
         results = {}
         for position, size in self._allocations:
-            results[position] = allocate(size)
+            results[position] = self._allocate(size)
         buffers = []
         for position in self._buffers:
             buffers.append(results[position] if position in results else nodes[position].data)
-        for size in self._scratch:
-            buffers.append(allocate(size))
-        record = self._record
-        if record is not None:
-            buffers.append(record.cleared())
-        arguments = []
-        for slot, derive, dtype in self._arguments:
-            arguments.append(scalars[slot] if derive is None else derive(dtype, scalars[slot]))
+        if self._scratch:
+            buffers += map(self._allocate, self._scratch)
+        if self._record is not None:
+            buffers.append(self._record.cleared())
+        arguments = self._argument_bytes(walk.scalars) if self._arguments else ()
         if self._donors:  # Nothing can fail from here on, except by an interruption.
             for position, donor in self._donors.items():
                 results[position], nodes[donor].data = nodes[donor].data, faults.LOST
@@ -141,7 +139,7 @@ class Launch:
         else:
             self._runner(buffers, arguments)
         self.program.times = None
-        failure = None if record is None else record.inspect(walk, results)
+        failure = None if self._record is None else self._record.inspect(walk, results)
         try:
             _commit(nodes, results)
         except BaseException:  # Ctrl-C. An effect and what it fetched must not be parted.
@@ -149,6 +147,12 @@ class Launch:
             raise
         if failure is not None:
             raise failure.kind(failure.message)
+
+    def _argument_bytes(self, scalars: list[bytes]) -> list[bytes]:
+        return [
+            scalars[slot] if derive is None else derive(dtype, scalars[slot])
+            for slot, derive, dtype in self._arguments
+        ]
 
 
 class Plan:

@@ -20,7 +20,7 @@ from tracejit.compiler import choice
 from tracejit.compiler.terms import HUGE, LARGE, Graph, Term
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
-from tracejit.ir.graph import BUFFER, LITERAL, SCALARS, SINGLE, Node, Shape
+from tracejit.ir.graph import BUFFER, IOTA, SINGLE, Node, Shape
 from tracejit.runtime.settings import process
 
 _NOTHING: tuple[int, ...] = ()
@@ -35,9 +35,10 @@ _UNREFERENCED = _reference_counts([Node()])[0]
 
 
 class Walk:
-    # Most walks leave these as they are.
-    accesses = fetched = named = _NOTHING
-    failed = is_large = writes = False
+    __slots__ = (
+        "_structure_length", "accesses", "again", "attributes", "base", "failed", "fetched", "key",
+        "named", "needs_names", "nodes", "root_count", "scalars", "shapes", "sizes",
+    )  # fmt: skip
 
     def __init__(self, roots: list[Node]) -> None:
         """Takes `roots` over: a node that nothing else holds has no name."""
@@ -49,6 +50,8 @@ class Walk:
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
         self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
         self.again: list[int] = []
+        self.accesses = self.fetched = self.named = _NOTHING
+        self.failed = self.needs_names = False
         structure: list[Any] = []
         details: list[Any] = []
         try:
@@ -56,7 +59,7 @@ class Walk:
         finally:
             _next_base += len(self.nodes) + 1  # One more, in case of an interruption.
         self._structure_length = len(structure)
-        if self.writes or self.again or self.is_large:
+        if self.needs_names or self.again:
             roots.clear()
             self._find_names(structure)
             magnitudes = self._at_least(LARGE), self._at_least(HUGE)
@@ -65,46 +68,42 @@ class Walk:
         self.key = tuple(structure)
 
     def _visit(self, roots: list[Node], structure: list[Any], details: list[Any]) -> None:
-        base = self.base
+        fresh = base = self.base
         nodes = self.nodes
-        shapes = self.shapes
         for node in roots:
             if node.stamp < base:
-                node.stamp = base + len(nodes)
+                node.stamp = fresh
+                fresh += 1
                 nodes.append(node)
-        self.root_count = len(nodes)
-        details.append(len(nodes))
-        fresh = base + len(nodes)
+        self.root_count = count = fresh - base
+        details.append(count)
         for node in nodes:
             structure.append(node.op)
-            for operand in node.operands:
-                stamp = operand.stamp
-                if stamp:
-                    if stamp >= base:
-                        structure.append(stamp - base)
-                        continue
-                    if operand.operands:
-                        self.again.append(fresh - base)
-                operand.stamp = fresh
-                fresh += 1
-                nodes.append(operand)
-                structure.append(None)
-            if node.data is None:
-                continue
-            details.append(node.dtype)
-            shape = node.shape
-            details.append(0 if shape is SINGLE else shapes.get(shape) or self._size(shape))
-            op = node.op
-            if op is LITERAL:
-                self.scalars.append(node.data)
-            elif op is BUFFER:
+            if node.operands:
+                for operand in node.operands:
+                    if operand.stamp:
+                        if operand.stamp >= base:
+                            structure.append(operand.stamp - base)
+                            continue
+                        if operand.operands:
+                            self.again.append(fresh - base)
+                    operand.stamp = fresh
+                    fresh += 1
+                    nodes.append(operand)
+                    structure.append(None)
+                if node.data is None:
+                    continue
+                if type(node.data) is not DType:
+                    self._describe(node, details)
+                    fresh = base + len(nodes)
+            elif node.op is BUFFER:
                 if node.data.failure is not None:
                     self.failed = True
-            elif op in SCALARS:
+            elif node.op is not IOTA:
                 self.scalars.append(node.data)
-            elif type(node.data) is not DType:
-                self._describe(node, details)
-                fresh = base + len(nodes)
+            details.append(node.dtype)
+            shape = node.shape
+            details.append(0 if shape is SINGLE else self.shapes.get(shape) or self._size(shape))
 
     def _size(self, shape: Shape) -> int:
         if shape not in self.shapes:
@@ -112,7 +111,7 @@ class Walk:
             self.shapes[shape] = 0 if count == 1 else len(self.sizes)
             self.sizes.append(count)
             if count >= LARGE:
-                self.is_large = True
+                self.needs_names = True
         return self.shapes[shape]
 
     def _describe(self, node: Node, details: list[Any]) -> None:
@@ -126,7 +125,7 @@ class Walk:
             attribute = choice.reading(node)
         elif op in g.EFFECTS:
             attribute = choice.writing(node, process.threads, process.expand_threshold)
-            further, self.writes = (self._size(data.lanes),), True
+            further, self.needs_names = (self._size(data.lanes),), True
             details.append(self._add_fetched(data.fetched and data.fetched()))
         else:
             attribute = choice.folding(node)
@@ -185,7 +184,7 @@ class Walk:
         return node.op is BUFFER and (node.data.shared or node.data.failure is not None)
 
     def _program_order(self) -> tuple[int, ...]:
-        if self.writes:
+        if self.needs_names:
             data = {position: self.nodes[position].data for position in self.attributes}
             moments = {p: d.moment for p, d in data.items() if isinstance(d, g.Access)}
             self.accesses = tuple(sorted(moments, key=moments.__getitem__))

@@ -20,18 +20,19 @@ from tracejit.ir.reductions import identity
 from tracejit.ir.sizes import size_of
 
 _UNROLL = 8
+_SHORT_RUN = 8
 _PREFETCH_DISTANCE = 64
 
 
 class PrivateScatter(Effect):
-    packets_per_run = 4  # Few enough that loading the inputs overlaps with the updates.
-
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
         terms = self.values.terms
         # Entries that stay in the queue between runs, so that their prefetches have time to arrive.
         prefetches = self.term.attribute.far and self.combine not in (ops.MIN, ops.MAX)
         self._lag = _PREFETCH_DISTANCE if prefetches else 0
+        # Short runs let cache misses on the inputs overlap with those on the target.
+        self.packets_per_run = _SHORT_RUN if prefetches else LONGEST_RUN
         widest = max(terms[terms[link].operands[1]].dtype.bits for link in self.chain)
         self._index_type = INT64 if self.term.attribute.huge or widest == 64 else INT32
         self._stride = (size_of(position).ceil_div(PADDING) + 1) * PADDING

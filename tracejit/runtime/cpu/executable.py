@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from operator import attrgetter
 
 from tracejit.codegen_llvm.machines import Level
 from tracejit.codegen_llvm.module import stage_symbols
@@ -12,8 +11,6 @@ from tracejit.ir.kernel import Kernel, Role
 from tracejit.runtime.cpu.jit import Library
 from tracejit.runtime.cpu.pool import the_pool
 from tracejit.runtime.device import Buffer, Executable, Runner
-
-_ADDRESS = attrgetter("address")
 
 
 class CpuExecutable(Executable):
@@ -37,6 +34,9 @@ class CpuExecutable(Executable):
         def run(buffers: list[Buffer], scalars: Sequence[bytes]) -> None:
             if workers > pool.size:
                 pool.grow(workers)
-            launch(pack(head, *map(_ADDRESS, buffers), *scalars))
+            addresses = []
+            for buffer in buffers:
+                addresses.append(buffer.address)
+            launch(pack(head, *addresses, *scalars))
 
         return run

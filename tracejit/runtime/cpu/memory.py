@@ -7,6 +7,7 @@ does one atomic thing, appending to a list, and takes no lock.
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 from collections import defaultdict
@@ -30,7 +31,7 @@ _colour = 0
 
 
 class CpuBuffer(Buffer):
-    __slots__ = ("address", "block", "home")
+    __slots__ = ("block", "home")
 
     block: _Block
     home: list[_Block]
@@ -55,10 +56,15 @@ class Window:
         }
 
 
-def allocate(size: int) -> CpuBuffer:
-    # Eight capacities for each power of two, so a block is at most an eighth too big.
+@functools.lru_cache(1024)
+def _capacity(size: int) -> int:
+    """There are eight for each power of two, so a block is at most an eighth too big."""
     step = 1 << (size >> 4 | 63).bit_length()
-    capacity = (size + step - 1) & -step or step
+    return (size + step - 1) & -step or step
+
+
+def allocate(size: int) -> CpuBuffer:
+    capacity = _capacity(size)
     home = _free[capacity]
     try:
         block = home.pop()
@@ -68,6 +74,8 @@ def allocate(size: int) -> CpuBuffer:
     buffer.block = block
     buffer.home = home
     buffer.address = block[0]
+    buffer.shared = False
+    buffer.failure = None
     return buffer
 
 

@@ -23,8 +23,19 @@
 @last_poll = internal global i64 0
 @interrupted = internal global i1 false
 
-define void @launch(ptr %job) {
+; A Python function of one argument, the job as bytes. Going through ctypes would cost more than
+; a small kernel does.
+@launch.name = internal constant [7 x i8] c"launch\00"
+@launch.method = internal global { ptr, ptr, i32, ptr } { ptr @launch.name, ptr @launch, i32 8, ptr null }
+
+define ptr @new_launch_function() {
+  %function = call ptr @PyCFunction_NewEx(ptr @launch.method, ptr null, ptr null)
+  ret ptr %function
+}
+
+define internal ptr @launch(ptr %self, ptr %bytes) {
 entry:
+  %job = call ptr @PyBytes_AsString(ptr %bytes)
   %workers = load i64, ptr %job
   %count.at = getelementptr i64, ptr %job, i64 1
   %count = load i64, ptr %count.at
@@ -69,10 +80,14 @@ finish:
 
 take_gil:
   call void @PyEval_RestoreThread(ptr %python)
-  br label %exit
+  br i1 %interrupted, label %raise, label %exit
+
+raise:  ; The signal handler's exception is already set.
+  ret ptr null
 
 exit:
-  ret void
+  %true = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %true
 }
 
 define internal void @release_gil() {
@@ -293,6 +308,9 @@ define internal i64 @nanoseconds() {
   ret i64 %total
 }
 
+declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyBool_FromLong(i64)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()

@@ -28,8 +28,7 @@ class Pool:
     def __init__(self) -> None:
         level = jit.host_levels()[-1]
         library = jit.Library(pool_source(level.architecture), level)
-        # Called with the GIL held, so ctypes raises whatever a signal handler raised.
-        self.launch = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(library.address("launch"))
+        self.launch = ctypes.PYFUNCTYPE(ctypes.py_object)(library.address("new_launch_function"))()
         self._start = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64)(library.address("start"))
         library.engine.detach()  # Workers are still inside this code when the interpreter exits.
         self.size = 1  # The calling thread is worker 0.

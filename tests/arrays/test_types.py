@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -138,13 +139,12 @@ def test_in_place_operators_change_the_object_unless_the_type_changes():
 
 
 def test_only_temporary_products_are_contracted():
-    if not Float._family.device.target().fma:
-        pytest.skip("this CPU has no fused multiply-add")
+    contracts = Float._family.device.target().fma and sys.version_info < (3, 14)
     a, b, rounded = Float(1 + 2**-12), Float(1 + 2**-12), Float(1 + 2**-11)
     product, total = a * b, -rounded
     total += a * b
     fused = [a * b - rounded, -(rounded - a * b), -rounded + a * b, total]
-    assert [x[0] for x in fused] == [2**-24] * 4
+    assert [x[0] for x in fused] == [2**-24 * contracts] * 4
     separate = [product - rounded, a * b - b * a, Float(product) + -rounded]
     with tj.scoped_set_flag(tj.JitFlag.FastMath, False):
         separate.append(a * b - rounded)

@@ -20,7 +20,7 @@ from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
 from tracejit.ir.ops import ADD, MUL, MULADD, SUB, Op
 from tracejit.runtime.checkpoint import checkpoint, ticks
-from tracejit.runtime.settings import JitFlag, thread
+from tracejit.runtime.settings import JitFlag, process, thread
 
 Method = Callable[[Any, Any], Any]
 
@@ -37,8 +37,15 @@ class _Probe:
         return getrefcount(other), getrefcount(b)
 
 
-# How many references an operand has when nothing names it, and its node when nothing shares it.
-_TEMPORARY, _UNSHARED = _Probe() + _Probe()
+def _calibrate() -> tuple[int, int]:
+    """How many references an operand has when nothing names it, and its node if it is unshared."""
+    local = _Probe()
+    temporary, named = _Probe() + _Probe(), _Probe() + local
+    # From Python 3.14, a local variable can look like a temporary. Nothing is contracted then.
+    return temporary if temporary != named else (0, 0)
+
+
+_TEMPORARY, _UNSHARED = _calibrate()
 
 
 def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method:
@@ -92,7 +99,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
                 and (dtype is FLOAT32 or dtype is FLOAT64)
                 # Rounding only one of two products would make a * b - b * a nonzero.
                 and (fused is MULADD or addend.op is not MUL)
-                and thread.flags & _FAST_MATH
+                and (process.always_fast_math or thread.flags & _FAST_MATH)
             ):
                 node.op = fused
                 node.operands = (factors[0], factors[1], addend)

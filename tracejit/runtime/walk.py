@@ -81,9 +81,10 @@ class Walk:
             structure.append(node.op)
             if node.operands:
                 for operand in node.operands:
-                    if operand.stamp:
-                        if operand.stamp >= base:
-                            structure.append(operand.stamp - base)
+                    stamp = operand.stamp
+                    if stamp:
+                        if stamp >= base:
+                            structure.append(stamp - base)
                             continue
                         if operand.operands:
                             self.again.append(fresh - base)

@@ -11,7 +11,7 @@ from tracejit.runtime.cpu import jit
 from tracejit.runtime.cpu.pool import pool_source
 from tracejit.runtime.cpu.symbols import undefined_symbols
 
-C_LIBRARY = {"sched_yield", "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
+C_LIBRARY = {"usleep", "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
 
 
 def everything(dtype):

@@ -108,3 +108,12 @@ def require_size(operation: str, name: str, value: Any, least: int = 0) -> int:
     if not least <= size <= MAX_SIZE:
         raise SizeError(f"{operation}(): {name} is {size}. It must be from {least} to 2**56.")
     return size
+
+
+def require_member(operation: str, kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind):
+        names = ", ".join(kind.__members__)
+        raise OperandError(
+            f"{operation}(): {value!r} is not a {kind.__name__}. Use one of {names}."
+        )
+    return value

@@ -22,6 +22,7 @@ from tracejit.arrays.base import (
     describe,
     record,
     require_array,
+    require_member,
     require_type,
     wrap,
 )
@@ -66,15 +67,6 @@ def as_index(operation: str, family: Family, index: Any) -> Any:
 
 def _lanes(operation: str, family: Family, index: Any, active: Any) -> list[Node]:
     return [as_index(operation, family, index)._node, as_mask(operation, family, active)._node]
-
-
-def require_member(operation: str, kind: Any, value: Any) -> Any:
-    if not isinstance(value, kind):
-        names = ", ".join(kind.__members__)
-        raise OperandError(
-            f"{operation}(): {value!r} is not a {kind.__name__}. Use one of {names}."
-        )
-    return value
 
 
 def read(

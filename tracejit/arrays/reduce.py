@@ -11,12 +11,19 @@ import functools
 from typing import Any
 
 from tracejit.arrays.arithmetic import abs, square
-from tracejit.arrays.base import A, ArrayBase, describe, record, require_array, require_size
+from tracejit.arrays.base import (
+    A,
+    ArrayBase,
+    describe,
+    record,
+    require_array,
+    require_member,
+    require_size,
+)
 from tracejit.arrays.convert import NUMBERS, argument, cast
 from tracejit.arrays.create import arange, copy
 from tracejit.arrays.elementwise import apply, check_accepts, promote, select
 from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.memory import require_member
 from tracejit.arrays.trees import leaves, map_leaves
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -309,9 +309,9 @@ def _release(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> 
     return f"store atomic {x}, {address} release, align {value.operands[0].dtype.size}"
 
 
-@rule(k.YIELD)
-def _yield(f: Function, value: Value) -> str:
-    return f.call("void", "sched_yield")
+@rule(k.SLEEP)
+def _sleep(f: Function, value: Value, microseconds: Text) -> str:
+    return f.call("void", "usleep", microseconds)
 
 
 @rule(k.COMMENT)

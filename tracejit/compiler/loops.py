@@ -86,7 +86,9 @@ def each_packet(
     b = start.builder
     if not twice:
         with b.range("packet", start, stop, b.lanes) as first:
-            body(_partial_packet(first, stop))
+            place = _partial_packet(first, stop)
+            place.whole = (first + b.lanes <= stop).named("whole")
+            body(place)
         return
     tail = (stop - ((stop - start) & (b.lanes - 1))).named("tail.start")
 

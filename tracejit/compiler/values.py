@@ -26,6 +26,7 @@ class Place:
         self.index = index
         self.mask = mask  # The index of any other lane may be out of range.
         self.start = start  # Set if the lanes are at consecutive indices from here.
+        self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
         self.known: dict[int, Value] = {}
 
     def index_as(self, dtype: DType) -> Value:

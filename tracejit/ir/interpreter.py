@@ -55,7 +55,7 @@ class _Task:
                 self._values[value.operands[0]] = operands[1]
             elif op in (k.VARIABLE, k.READ):
                 self._values[value] = operands[0]
-            elif op is k.YIELD:
+            elif op is k.SLEEP:
                 raise RuntimeError("A task waits for one that has not run yet.")
             elif op not in (k.COMMENT, k.PREFETCH):
                 self._values[value] = getattr(self, "_" + op.name)(value, *operands)

@@ -60,7 +60,7 @@ ATOMIC = Op("atomic", 3)  # ..., value. attribute: the combining `Op`, or None t
 COMPARE_SWAP = Op("compare_swap", 4)  # ..., expected, value. Integers only.
 ACQUIRE = Op("acquire", 2)
 RELEASE = Op("release", 3)  # ..., value
-YIELD = Op("yield", 0)  # Lets another worker run.
+SLEEP = Op("sleep", 1)  # microseconds
 
 # Structure.
 VARIABLE = Op("variable", 1)  # initial value
@@ -73,7 +73,7 @@ COMMENT = Op("comment", 0)  # attribute: the text
 
 LEAVES = frozenset({CONSTANT, TABLE, PARAMETER, TASK, WORKER})
 STATEMENTS = frozenset(
-    {STORE, STREAM, SCATTER, COMPRESS_STORE, PREFETCH, RELEASE, YIELD}
+    {STORE, STREAM, SCATTER, COMPRESS_STORE, PREFETCH, RELEASE, SLEEP}
     | {WRITE, IF, LOOP, WHILE, COMMENT}
 )
 EFFECTS = STATEMENTS | {ATOMIC, COMPARE_SWAP, ACQUIRE}

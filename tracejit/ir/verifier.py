@@ -10,7 +10,7 @@ from tracejit.ir.printer import print_kernel
 from tracejit.ir.target import Target
 
 # Operands, a letter each. Lower case is uniform and upper case varying. p: pointer, i: index,
-# m: mask, v: the result's type or the pointer's, b: that type's bits, l: lane number.
+# m: mask, v: the result's type or the pointer's, b: that type's bits, l: a uint32.
 _SIGNATURES = {
     k.SPLAT: ("v",),
     k.EXTRACT: ("Vl",),
@@ -31,7 +31,7 @@ _SIGNATURES = {
     k.COMPARE_SWAP: ("pibb",),
     k.ACQUIRE: ("pi",),
     k.RELEASE: ("piv",),
-    k.YIELD: ("",),
+    k.SLEEP: ("l",),
     k.VARIABLE: ("v", "V"),
     k.READ: ("v", "V"),
     k.WRITE: ("vv", "VV"),

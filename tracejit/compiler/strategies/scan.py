@@ -15,9 +15,13 @@ from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, INT32, INT64
+from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tracejit.ir.kernel import UNIFORM, VARYING, Value
 from tracejit.ir.sizes import size_of
+
+# After this many looks, the awaited thread probably has no core. Sleeping frees one for it. Merely
+# yielding would hand a whole time slice to any other busy process, at every task.
+_PATIENCE = 20_000
 
 
 class _Relay:
@@ -35,9 +39,12 @@ class _Relay:
     def exchange(self, own: Value, continues: Value) -> list[Value]:
         """The state of the total so far. It is passed on too, unless a block ends in this span."""
         b, zero = self._b, self._b.constant(0, INT64)
+        looks = b.variable("looks", zero)
         with b.loop("wait"):
             b.loop_while(b.emit(k.ACQUIRE, INT64, UNIFORM, self._turn, zero).ne(b.task))
-            b.statement(k.YIELD)
+            looks.set(looks.get() + 1)
+            with b.when(looks.get() > _PATIENCE, "sleep", rare=True):
+                b.statement(k.SLEEP, b.constant(1, UINT32))
         slots = range(len(self._arithmetic.initial()))
         incoming = [b.load(self._carry, slot).named("incoming") for slot in slots]
         total = Total(b, self._arithmetic, incoming)

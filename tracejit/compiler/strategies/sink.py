@@ -69,11 +69,24 @@ class Sink:
 
     def write(self, place: Place, value: Value) -> None:
         """Stores a packet of the output at its own indices."""
+        if place.mask.number:
+            self._write_whole(place, value)
+        elif place.whole is None:
+            self.values.store(self.output, place, value)
+        else:  # Masked stores are slow on some CPUs, and cannot stream.
+            self.b.branch(
+                place.whole,
+                "whole",
+                lambda: self._write_whole(place, value),
+                lambda: self.values.store(self.output, place, value),
+            )
+
+    def _write_whole(self, place: Place, value: Value) -> None:
         b, output, start = self.b, self.output, place.start
         assert start is not None
-        if not place.mask.number or output.dtype.size * b.lanes < 16:
-            return self.values.store(output, place, value)
         packet = b.splat(value.cast(output.dtype))
+        if output.dtype.size * b.lanes < 16:
+            return b.store_packet(output, start, packet)
         big = size_of(self.position) // (_STREAMED_BYTES // output.dtype.size)
         return b.branch(
             b.size(f"{output.name}.big", big).ne(0).named("streaming"),

@@ -9,6 +9,8 @@ from math import prod
 
 from tracejit.compiler.terms import HUGE, Folding, Reading, Viewing, Writing
 from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.reductions import ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
@@ -36,7 +38,7 @@ def folding(node: g.Node) -> Folding:
     op, block, exclusive, reverse = node.data
     short = node.op is g.REDUCE and block is not None and block < _SHORT_BLOCK
     huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
-    return Folding(op, huge, block is not None, short, exclusive, reverse)
+    return Folding(op, INT64 if huge else INT32, block is not None, short, exclusive, reverse)
 
 
 def writing(node: g.Node, threads: int, expand_threshold: int) -> Writing:
@@ -56,5 +58,7 @@ def writing(node: g.Node, threads: int, expand_threshold: int) -> Writing:
             mode = ReduceMode.Expand
         else:
             mode = ReduceMode.Local if access.aggregate else ReduceMode.Direct
-    far = mode is ReduceMode.Expand and size * node.dtype.size > _NEAR_BYTES
-    return Writing(access.location is not None, size >= HUGE, access.combine, mode, far)
+    # Min and Max read the target as they go, to drop the lanes that would change nothing.
+    far = size * node.dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
+    prefetches = far and mode is ReduceMode.Expand
+    return Writing(access.location is not None, size >= HUGE, access.combine, mode, prefetches)

@@ -56,7 +56,7 @@ class Writing(NamedTuple):
     huge: bool
     combine: Op | None
     mode: ReduceMode  # Never `Auto`.
-    far: bool  # The target is too big for a core's own cache.
+    prefetches: bool
     in_place: bool = False  # Set by the scheduler: the target's buffer becomes the result's.
 
 
@@ -64,7 +64,7 @@ class Folding(NamedTuple):
     """The attribute of a reduction or scan."""
 
     op: Op
-    huge: bool
+    counter: DType  # Wide enough for an index into the input.
     blocked: bool
     short: bool  # A reduction whose blocks are too short to fill packets.
     exclusive: bool
@@ -92,3 +92,12 @@ class Fusion(NamedTuple):
     terms: tuple[Term, ...]
     outputs: tuple[int, ...]
     single: bool  # It runs on one lane.
+
+    def chain(self, position: int) -> list[int]:
+        """The scatters to one target that end at a term, first to last, or just that term."""
+        chain, terms = [position], self.terms
+        while (
+            terms[chain[0]].op is g.SCATTER and terms[terms[chain[0]].operands[0]].op is g.SCATTER
+        ):
+            chain.insert(0, terms[chain[0]].operands[0])
+        return chain

@@ -31,7 +31,7 @@ _extra_checkpoints = 0
 def check_next(operations: int) -> None:
     """Makes a checkpoint of each of the next few operations."""
     global _extra_checkpoints
-    _extra_checkpoints = operations - 1
+    _extra_checkpoints = max(operations - 1, 0)
     ticks.__setstate__(_INTERVAL - 1 if operations else 0)
 
 
@@ -45,7 +45,7 @@ def note_growth(size: int) -> None:
 
 
 def checkpoint(device: Device, node: Node) -> None:
-    check_next(max(_extra_checkpoints, 0))
+    check_next(_extra_checkpoints)
     with contextlib.suppress(MemoryError):  # The program may never need this array whole.
         if _is_heavy([node]):
             evaluate(device, [node])

@@ -61,9 +61,7 @@ class Launch:
         self._size_slots = [graph.sizes[position] for position in step.members]
         self._donors = {}  # For an output that is updated in place, whose buffer it takes.
         for output in step.fusion.outputs:
-            first = terms[output]
-            while first.op is g.SCATTER and terms[first.operands[0]].op is g.SCATTER:
-                first = terms[first.operands[0]]
+            first = terms[step.fusion.chain(output)[0]]
             if first.op in g.EFFECTS and first.attribute.in_place:
                 self._donors[step.members[output]] = step.members[first.operands[0]]
         # The scalars that the program has compiled in. There is no program yet, so none match.

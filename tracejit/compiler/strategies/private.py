@@ -27,9 +27,8 @@ _PREFETCH_DISTANCE = 64
 class PrivateScatter(Effect):
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
-        terms = self.values.terms
+        terms, prefetches = self.values.terms, self.term.attribute.prefetches
         # Entries that stay in the queue between runs, so that their prefetches have time to arrive.
-        prefetches = self.term.attribute.far and self.combine not in (ops.MIN, ops.MAX)
         self._lag = _PREFETCH_DISTANCE if prefetches else 0
         # Short runs let cache misses on the inputs overlap with those on the target.
         self.packets_per_run = _SHORT_RUN if prefetches else LONGEST_RUN

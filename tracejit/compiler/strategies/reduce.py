@@ -7,7 +7,7 @@ from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import LONGEST_RUN, Context, Sink
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
 from tracejit.compiler.values import Place
-from tracejit.ir.dtypes import INT32, INT64
+from tracejit.ir.dtypes import INT64
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of
 
@@ -69,7 +69,7 @@ class ShortReduce(Sink):
         b, source = self.b, self.term.operands[0]
         arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
         block = b.size("block", size_of(self.position, 1))
-        counter = INT64 if self.term.attribute.huge else INT32
+        counter = self.term.attribute.counter
         size = self.values.size(source).cast(counter)
         first = (place.index_as(counter) * block.cast(counter)).named("first")
         result = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))

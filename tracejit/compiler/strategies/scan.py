@@ -15,7 +15,7 @@ from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32
+from tracejit.ir.dtypes import BOOL, INT64, UINT32
 from tracejit.ir.kernel import UNIFORM, VARYING, Value
 from tracejit.ir.sizes import size_of
 
@@ -63,7 +63,7 @@ class Scan(Sink):
         super().__init__(context, position)
         self._fold = self.term.attribute
         self._arithmetic = Arithmetic(self._fold.op, self.term.dtype)
-        self._counter = INT64 if self._fold.huge else INT32
+        self._counter = self._fold.counter
 
     def before(self) -> None:
         self._relay = _Relay(self.b, self._arithmetic)

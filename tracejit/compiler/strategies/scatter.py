@@ -21,11 +21,8 @@ class Effect(Sink):
 
     def __init__(self, context: Context, position: int) -> None:
         super().__init__(context, position)
-        terms = self.values.terms
         self.combine = self.term.attribute.combine
-        self.chain = [position]
-        while terms[terms[self.chain[0]].operands[0]].op is g.SCATTER:
-            self.chain.insert(0, terms[self.chain[0]].operands[0])
+        self.chain = self.values.fusion.chain(position)
 
     def before(self) -> None:
         values, first = self.values, self.values.terms[self.chain[0]]

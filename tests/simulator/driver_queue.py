@@ -1,0 +1,69 @@
+"""The work that the stand-in driver has accepted, and puts off for as long as it may.
+
+Work in one line runs in order. Waiting for one line runs nothing of any other.
+"""
+
+import re
+from dataclasses import dataclass
+
+from tests.simulator.driver_library import Result, Status
+
+ABOUT_MEMORY = re.compile(r"address|allocation|bounds|freed", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Work:
+    line: object
+    action: object
+    essential: bool  # It releases something, so it runs even after a fault.
+
+
+class Queue:
+    def __init__(self, report):
+        self.pending = []
+        self.fault = None
+        self._report = report
+        self._running = False
+
+    def add(self, line, action, essential=False):
+        work = Work(line, action, essential)
+        self.pending.append(work)
+        return work
+
+    def check(self):
+        if self.fault is not None:
+            raise Status(self.fault)
+
+    def run(self, line=None, until=None):
+        """Runs one line, or all of them, to the end or through the work `until`."""
+        chosen = [work for work in self.pending if line in (None, work.line)]
+        if until is not None:
+            chosen = chosen[: chosen.index(until) + 1] if until in chosen else []
+        self._execute(chosen)
+
+    def shorten(self, depth):
+        if len(self.pending) > depth:
+            self._execute(self.pending[: len(self.pending) - depth])
+
+    def abandon(self):
+        dropped, self.pending = self.pending, []
+        for work in dropped:
+            if work.essential:
+                work.action()
+
+    def _execute(self, chosen):
+        if self._running:  # A finaliser has interrupted a kernel, which must end first.
+            return
+        self._running = True
+        try:
+            for work in chosen:
+                self.pending.remove(work)
+                work.action()
+        except BaseException as error:
+            self._report(error)
+            self.fault = Result.CUDA_ERROR_LAUNCH_FAILED
+            if ABOUT_MEMORY.search(str(error)):
+                self.fault = Result.CUDA_ERROR_ILLEGAL_ADDRESS
+            self.abandon()
+        finally:
+            self._running = False

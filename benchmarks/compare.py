@@ -1,7 +1,8 @@
 """Times tracejit beside whichever peers are installed, and prints a Markdown table.
 
 Each measurement has a process of its own, checks its answer, and takes the median of warm runs.
-Libraries take turns, and the best round counts. Times are in milliseconds.
+Libraries take turns, and the best round counts. Times are in milliseconds. With `--device cuda`
+each library has one process, which runs all its rounds of all the workloads.
 """
 
 import argparse
@@ -12,8 +13,9 @@ import subprocess
 import sys
 import time
 
+import gpu_compare
 import numpy as np
-from workloads import WORKLOADS
+from workloads import WORKLOADS, N
 
 LIBRARIES = {
     "tracejit": "tracejit",
@@ -61,7 +63,7 @@ def numpy_step(name, workload):
 
 
 def measure(name, library):
-    workload = WORKLOADS[name]()
+    workload = WORKLOADS[name](N)
     version = "lanes" if library in ("tracejit", "drjit") else library
     if not getattr(workload, version, None) or library in getattr(workload, "refused_by", ()):
         return None
@@ -103,15 +105,31 @@ def row(name, libraries, rounds):
     return f"| `{name}` | {ours:.3g} | {' | '.join(cells)} |"
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=LIBRARIES, help="print just this library's times")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    gpu_defaults = gpu_compare.add_options(parser.add_argument_group("with --device cuda"))
     options = parser.parse_args()
-    names = options.workloads or list(WORKLOADS)
-    if unknown := set(names) - set(WORKLOADS):
+    if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.device == "cuda" and options.only:
+        parser.error("--only is for the CPU: use --peers")
+    for name, default in gpu_defaults.items():
+        if options.device == "cpu" and getattr(options, name) != default:
+            parser.error(f"--{name.replace('_', '-')} needs --device cuda")
+    return options
+
+
+def main():
+    options = parse_options()
+    names = list(dict.fromkeys(options.workloads or WORKLOADS))
+    if options.device == "cuda":
+        sys.exit(gpu_compare.main(names, options))
     if options.only:
         print(*(measure(name, options.only) for name in names))
         return

@@ -115,6 +115,11 @@ class Kernel:
         if word == "label":
             self._branches.append((len(self.positions), token))
             return []
+        if word == "barrier":
+            # The number has no further effect, since a block must meet at one instruction.
+            if not token.isdigit() or int(token) > 15:
+                raise SimulationError(f"a barrier is a literal from 0 to 15, not {token}")
+            return []
         if word == "!pred":
             self._flag = token.startswith("!")
             return [resolve(token.removeprefix("!"), "pred")]

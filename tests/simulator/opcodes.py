@@ -7,7 +7,7 @@ A signature has one word per operand, outputs first:
     f32*4            a vector in braces
     b32|pred         a register, optionally followed by `|` and a predicate
     !pred            a predicate that may be negated
-    address, parameter, label
+    address, parameter, label, barrier
 """
 
 import functools
@@ -105,7 +105,7 @@ def width(kind: str) -> int:
 
 
 def _count_registers(words: list[str]) -> int:
-    counts = {"label": 0, "parameter": 0, "b32|pred": 2}
+    counts = {"label": 0, "barrier": 0, "parameter": 0, "b32|pred": 2}
     return sum(counts.get(word, int(word.partition("*")[2] or 1)) for word in words)
 
 
@@ -271,7 +271,7 @@ def _control(text: str) -> Opcode | None:
     if text in ("ret", "exit"):
         return _opcode(text, None, "=", flow=native.EXIT)
     if re.fullmatch(r"bar(\.cta)?\.sync|barrier(\.cta)?\.sync\.aligned", text):
-        return _opcode(text, None, "= u32", flow=native.BARRIER)
+        return _opcode(text, None, "= barrier", flow=native.BARRIER)
     if re.fullmatch(r"membar\.(cta|gl|sys)|fence(\.sc|\.acq_rel)?\.(cta|gpu|sys)", text):
         return _opcode(text, "fence", "=")
     if text == "nanosleep.u32":

@@ -90,12 +90,13 @@ template <class Visit> void in_random_order(Step& step, Visit visit) {
 }
 
 // Nothing obliges a weak load to see a new value until its warp writes or synchronises.
-// Returns where such values are kept if this load is a repeat.
+// Returns where such values are kept if this load is a repeat. A warp that reads new data is not
+// merely polling.
 StaleLoad* find_repeat(Step& step, u64 first_address) {
     Warp& warp = step.warp;
     StaleLoad& stale = warp.stale[step.pc % 4];
-    if (stale.pc == step.pc && stale.first_address != first_address) warp.polls = 0;
-    else if (stale.pc == step.pc && stale.version == warp.version) return &stale;
+    if (stale.pc != step.pc || stale.first_address != first_address) warp.polls = 0;
+    else if (stale.version == warp.version) return &stale;
     stale.pc = step.pc;
     stale.first_address = first_address;
     stale.version = warp.version;
@@ -114,6 +115,7 @@ void return_stale_values(Step& step, StaleLoad& stale, const Row& addresses) {
         stale.addresses[lane] = addresses[lane];
     }
     stale.lanes |= step.mask;
+    step.launch.repeats++;
 }
 
 template <class T> void load(Step& step) {

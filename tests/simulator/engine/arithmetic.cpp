@@ -44,7 +44,7 @@ void unpack(Step& step) {
 }
 
 void active_mask(Step& step) {
-    FOR_LANES(lane, step.mask)(*step.out[0])[lane] = step.mask;
+    FOR_LANES(lane, step.mask) (*step.out[0])[lane] = step.mask;
 }
 
 u32 permute(u32 a, u32 b, u32 selectors) {
@@ -114,7 +114,9 @@ template <class T> u64 extract(T a, u8 start, u8 length) {
 template <class T> void define_fields() {
     define<T>("bfe", [](T a, u8 start, u8 length) { return extract(a, start, length); });
     define<T>("bfind", [](T a) { return highest(a); });
-    define<T>("bfind.shiftamt", [](T a) { return highest(a) < 0 ? -1 : WIDTH<T> - 1 - highest(a); });
+    define<T>("bfind.shiftamt", [](T a) {
+        return highest(a) < 0 ? -1 : WIDTH<T> - 1 - highest(a);
+    });
 }
 
 template <class T> void define_bits() {
@@ -165,8 +167,8 @@ void publish_arithmetic() {
     define_fields<u32>(), define_fields<u64>(), define_fields<s32>(), define_fields<s64>();
     define_bits<u32>(), define_bits<u64>();
     define_float<float, u32>(), define_float<double, u64>();
-    define<float>("min.NaN", [](float a, float b) { return isunordered(a, b) ? NAN : minimum(a, b); });
-    define<float>("max.NaN", [](float a, float b) { return isunordered(a, b) ? NAN : maximum(a, b); });
+    define("min.NaN.f32", [](float a, float b) { return isunordered(a, b) ? NAN : minimum(a, b); });
+    define("max.NaN.f32", [](float a, float b) { return isunordered(a, b) ? NAN : maximum(a, b); });
     define("prmt", [](u32 a, u32 b, u32 selectors) { return permute(a, b, selectors); });
     define("shf.l.wrap", [](u32 a, u32 b, u32 n) { return (u64(b) << 32 | a) << (n & 31) >> 32; });
     define("shf.r.wrap", [](u32 a, u32 b, u32 n) { return (u64(b) << 32 | a) >> (n & 31); });

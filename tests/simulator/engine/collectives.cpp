@@ -45,8 +45,12 @@ void vote(Step& step, Exchange& exchange) {
     Mask ballot = 0;
     FOR_LANES(lane, step.mask) ballot |= (exchange.in[0][lane] & 1) << lane;
     bool any = ballot != 0, all = ballot == step.mask;
-    int mode = step.form->mode;
-    broadcast(exchange, mode == BALLOT ? ballot : mode == ANY ? any : mode == ALL ? all : all || !any);
+    switch (step.form->mode) {
+        case BALLOT: return broadcast(exchange, ballot);
+        case ANY: return broadcast(exchange, any);
+        case ALL: return broadcast(exchange, all);
+        case UNIFORM: return broadcast(exchange, all || !any);
+    }
 }
 
 Mask peers_of(int lane, Mask among, const Step& step, const Row& values) {

@@ -26,8 +26,8 @@ void integer_from_integer(Step& step) {
     auto read = [&](int lane) {
         return extend(source[lane], form.source_size, form.source_is_signed);
     };
-    if (!form.saturate)
-        return assign(step, [&](int lane) { return extend(read(lane), form.size, form.is_signed); });
+    auto wrap = [&](int lane) { return extend(read(lane), form.size, form.is_signed); };
+    if (!form.saturate) return assign(step, wrap);
     FOR_LANES(lane, step.mask) {
         u64 value = read(lane);
         if (form.source_is_signed && s64(value) < 0)

@@ -181,6 +181,7 @@ struct Launch : Request {
     std::vector<AllocationUse> uses;
     int granule_shift;
     bool progressed;  // Memory has changed or a thread has exited.
+    u64 repeats;      // Of weak loads, since the last progress.
 };
 
 // One instruction being executed by the lanes in `mask`.

@@ -71,8 +71,8 @@ template <> inline constexpr const char* SUFFIX<float> = ".f32";
 template <> inline constexpr const char* SUFFIX<double> = ".f64";
 
 // Sets the first output to `compute(lane)`, which may read no other lane.
-template <class Compute> __attribute__((always_inline)) inline void assign(Step& step,
-                                                                            Compute compute) {
+template <class Compute>
+__attribute__((always_inline)) inline void assign(Step& step, Compute compute) {
     Row& out = *step.out[0];
     if (step.mask == ALL_LANES) {
 #pragma GCC ivdep

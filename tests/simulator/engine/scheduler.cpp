@@ -17,6 +17,10 @@ namespace {
 constexpr u64 CHECK_INTERVAL = 1 << 21;
 constexpr u64 IDLE_LIMIT = 1 << 27;
 constexpr u32 POLLS_OF_A_SPIN = 64;
+// A repeated weak load may be a spin, or merely an invariant that was left in a loop.
+constexpr u64 REPEAT_LIMIT = 1 << 22;
+// An endless loop can also keep changing memory. This many instructions must end a block.
+constexpr u64 BLOCK_LIMIT = 1 << 30;
 
 Mask true_lanes(const Row& predicate) {
     u64 mask = 0;
@@ -81,7 +85,7 @@ void release_barrier(const Launch& launch, Block& block) {
 void arrive_at_barrier(Step& step) {
     Block& block = *step.warp.block;
     if (block.arrived && block.barrier_pc != step.pc) {
-        Fault found = fault(step, lowest(step.mask), "threads of a block are at different barriers");
+        Fault found = fault(step, lowest(step.mask), "a block is split over different barriers");
         found.other_pc = block.barrier_pc;
         throw found;
     }
@@ -212,6 +216,7 @@ class Scheduler {
     void start_block(Block& block);
     void check_deadlock(Block& block);
     void check_livelock();
+    Fault livelock(Warp& warp, u64 instructions, const char* symptom);
 
     Launch launch;
     std::vector<Block> blocks;
@@ -219,7 +224,7 @@ class Scheduler {
     std::vector<Mask> written;
     std::vector<u32> pending;  // Blocks that have not started.
     Row* registers = nullptr;
-    u64 idle = 0, next_check = CHECK_INTERVAL;
+    u64 idle = 0, next_check = CHECK_INTERVAL, since_block_ended = 0;
 };
 
 Scheduler::Scheduler(const Request& request) : launch{request, {request.seed}} {
@@ -281,11 +286,14 @@ void Scheduler::check_livelock() {
         if (warp.group_count) culprit = &warp, all_spin &= warp.polls >= POLLS_OF_A_SPIN;
     }
     next_check += CHECK_INTERVAL;
-    if (!all_spin && idle < IDLE_LIMIT) return;
-    Group group = culprit->groups[0];
-    throw fault(Step{launch, *culprit, group.pc}, lowest(group.mask),
-                "livelock: %llu warp instructions changed no memory and ended no thread, with %zu "
-                "blocks yet to start", (unsigned long long)idle, pending.size());
+    if (all_spin || idle >= IDLE_LIMIT || launch.repeats >= REPEAT_LIMIT)
+        throw livelock(*culprit, idle, "changed no memory and ended no thread");
+}
+
+Fault Scheduler::livelock(Warp& warp, u64 instructions, const char* symptom) {
+    return fault(Step{launch, warp, warp.groups[0].pc}, lowest(warp.groups[0].mask),
+                 "livelock: %llu warp instructions %s, with %zu blocks yet to start",
+                 (unsigned long long)instructions, symptom, pending.size());
 }
 
 void Scheduler::run() {
@@ -294,9 +302,13 @@ void Scheduler::run() {
         Warp& warp = warps[launch.random.below(warps.size())];
         if (!warp.group_count) continue;
         launch.progressed = false;
-        idle += run_slice(launch, warp);
-        if (launch.progressed) idle = 0, next_check = CHECK_INTERVAL;
+        int executed = run_slice(launch, warp);
+        idle += executed;
+        if (launch.progressed) idle = launch.repeats = 0, next_check = CHECK_INTERVAL;
         Block& block = *warp.block;
+        since_block_ended = block.live ? since_block_ended + executed : 0;
+        if (since_block_ended > BLOCK_LIMIT && warp.group_count)
+            throw livelock(warp, since_block_ended, "ended no block");
         if (block.live && !warp.group_count) check_deadlock(block);
         else if (!block.live && pending.empty()) running--;
         else if (!block.live) start_block(block);

@@ -92,7 +92,7 @@ void order_lanes(Warp& warp, Mask lanes) {
     warp.clock++;
     FOR_LANES(lane, lanes)
         for (int other = 0; other < WARP_SIZE; other++)
-            if (warp.ordered[lane][other] > joined[other]) joined[other] = warp.ordered[lane][other];
+            if (u32 seen = warp.ordered[lane][other]; seen > joined[other]) joined[other] = seen;
     FOR_LANES(lane, lanes) joined[lane] = warp.clock;
     FOR_LANES(lane, lanes) __builtin_memcpy(warp.ordered[lane], joined, sizeof joined);
 }

@@ -3,12 +3,9 @@
 Work in one line runs in order. Waiting for one line runs nothing of any other.
 """
 
-import re
 from dataclasses import dataclass
 
 from tests.simulator.driver_library import Result, Status
-
-ABOUT_MEMORY = re.compile(r"address|allocation|bounds|freed", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -62,7 +59,7 @@ class Queue:
         except BaseException as error:
             self._report(error)
             self.fault = Result.CUDA_ERROR_LAUNCH_FAILED
-            if ABOUT_MEMORY.search(str(error)):
+            if "out-of-bounds" in str(error):
                 self.fault = Result.CUDA_ERROR_ILLEGAL_ADDRESS
             self.abandon()
         finally:

@@ -20,7 +20,7 @@ from mpmath import mp
 from numpy.typing import NDArray
 
 import tracejit as tj
-from tracejit.llvm import Float, Float64
+from tracejit.auto import Float, Float64
 
 Array = NDArray[Any]
 Arguments = tuple[Array, ...]

@@ -1,16 +1,65 @@
-"""Every kernel that a test builds is verified. Fixtures choose what runs them."""
+"""Every kernel that a test builds is verified. `--device` and the fixtures choose what runs them.
+
+Tests take their types from `tracejit.auto`, and run on every device unless marked `only`.
+"""
 
 import dataclasses
 import os
+from pathlib import Path
 
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.interpreted import InterpretedExecutable
 from tracejit.codegen_llvm.machines import LEVELS
+from tracejit.codegen_ptx.machines import TARGETS
 from tracejit.ir.verifier import verify
-from tracejit.runtime.cpu import CPU, CpuDevice, jit
+from tracejit.runtime import programs
+from tracejit.runtime.cpu import CPU, jit
+from tracejit.runtime.cuda import CUDA, assembler
 from tracejit.runtime.settings import process, thread
+
+FOLDERS = {
+    "codegen_llvm": {"cpu"},
+    "codegen_ptx": {"simulator"},
+    "simulator": {"simulator"},
+    "cuda": {"simulator", "gpu"},
+}
+CPU_MACHINES = ["host", "sse2", "16 lanes", "interpreted avx512", "interpreted sm_90"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=devices.CHOICES, default="cpu")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*devices): run on these devices alone")
+    os.environ[devices.VARIABLE] = config.getoption("device")
+    try:
+        devices.activate()
+    except RuntimeError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_ignore_collect(collection_path):
+    is_folder = collection_path.parent == Path(__file__).parent
+    wanted = FOLDERS.get(collection_path.name, devices.CHOICES)
+    return (is_folder and devices.name() not in wanted) or None
+
+
+def pytest_collection_modifyitems(items):
+    def runs_here(item):
+        return all(devices.name() in marker.args for marker in item.iter_markers("only"))
+
+    items[:] = filter(runs_here, items)
+
+
+def pytest_generate_tests(metafunc):
+    if "machine" in metafunc.fixturenames:
+        gpus = [f"sm_{capability}" for capability in devices.ARCHITECTURES]
+        machines = CPU_MACHINES if devices.name() == "cpu" else gpus
+        metafunc.parametrize("machine", machines, indirect=True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,18 +68,40 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def verified_and_isolated(monkeypatch):
-    def load(kernel, source):
-        verify(kernel, CPU.target())
-        return CpuDevice.load(CPU, kernel, source)
+def verified_and_isolated(request, monkeypatch):
+    if request.path.parent.name == "simulator":
+        yield
+        return
+    lower = programs.lower
+    # A test for each machine sees to the other architectures itself.
+    everywhere = devices.name() == "simulator" and "machine" not in request.fixturenames
 
-    monkeypatch.setattr(CPU, "load", load)
+    def checked(fusion, constants, target):
+        kernel = lower(fusion, constants, target)
+        verify(kernel)
+        for capability in devices.ARCHITECTURES if everywhere and target.gpu else ():
+            if (other := TARGETS[f"sm_{capability}"]).name != target.name:
+                assembler.assemble(programs.source_of(lower(fusion, constants, other)), capability)
+        return kernel
+
+    monkeypatch.setattr(programs, "lower", checked)
+    monkeypatch.setattr(CUDA, "allocate", devices.poisoned)
     monkeypatch.setattr(thread, "flags", thread.flags)
     for name, value in vars(process).items():
         monkeypatch.setattr(process, name, value)
     tj.set_thread_count(3)  # Not the number of cores, and not a power of two.
+    flags = thread.flags
     yield
-    tj.eval()
+    thread.flags = flags
+    try:
+        tj.eval()
+        tj.sync_thread()
+    finally:
+        if devices.name() == "simulator":
+            errors = devices.stand_in().errors[:]
+            devices.stand_in().reset()
+            if errors:
+                raise errors[0]
 
 
 @pytest.fixture
@@ -49,31 +120,51 @@ def cpu_level(monkeypatch):
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
-    """Call it with any level's name to interpret that level's kernels, in very small tasks."""
+def gpu_level(monkeypatch):
+    """The same for an architecture. The stand-in becomes that card; a real one must be as new."""
 
-    def load(kernel, source):
-        verify(kernel, CPU.target())
-        return InterpretedExecutable(kernel)
-
-    def choose(name):
-        target = dataclasses.replace(LEVELS[name].target, task_size=64)
-        monkeypatch.setattr(CPU, "level", LEVELS[name]._replace(target=target))
-        monkeypatch.setattr(CPU, "cache", None)
-        monkeypatch.setattr(CPU, "load", load)
+    def choose(name, **changes):
+        capability = int(name.removeprefix("sm_"))
+        if devices.name() == "simulator":
+            monkeypatch.setattr(devices.stand_in(), "cards", [capability])
+            monkeypatch.setattr(CUDA.card, "capability", capability)
+        if capability > CUDA.card.capability:
+            pytest.skip(f"this GPU cannot run {name}")
+        monkeypatch.setattr(CUDA.card, "target", dataclasses.replace(TARGETS[name], **changes))
+        monkeypatch.setattr(CUDA, "cache", None)
 
     return choose
 
 
-@pytest.fixture(params=["host", "sse2", "16 lanes", "interpreted avx512"])
-def machine(request, cpu_level, interpreted):
-    """Runs a test on unlike machines. On all but the host, small arrays make many tasks."""
-    if request.param == "sse2":
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Call it with any target's name to interpret that one's kernels, in very small tasks."""
+
+    def choose(name):
+        target = TARGETS.get(name) or LEVELS[name].target
+        small = {"warps": 2, "most_partials": 3} if target.gpu else {"task_size": 64}
+        target = dataclasses.replace(target, **small)
+        monkeypatch.setattr(CPU, "target", lambda: target)
+        monkeypatch.setattr(CPU, "gpu", target.gpu)
+        monkeypatch.setattr(CPU, "cache", None)
+        monkeypatch.setattr(CPU, "load", lambda kernel, source: InterpretedExecutable(kernel))
+        tj.set_flag(tj.JitFlag.LaunchBlocking, True)
+
+    return choose
+
+
+@pytest.fixture
+def machine(request, cpu_level, gpu_level, interpreted):
+    """Runs a test on unlike machines. On most of them, small arrays make many tasks."""
+    name = request.param
+    if name == "sse2":
         cpu_level("sse2", task_size=64)
-    elif request.param == "16 lanes":
+    elif name == "16 lanes":
         cpu_level(jit.host_levels()[0].target.name, lanes=16, task_size=64)
-    elif request.param == "interpreted avx512":
-        interpreted("avx512")
+    elif name.startswith("interpreted"):
+        interpreted(name.split()[1])
+    elif name.startswith("sm_"):
+        gpu_level(name, **({} if name == "sm_90" else {"warps": 2, "most_partials": 3}))
 
 
 @pytest.fixture

@@ -25,17 +25,20 @@ def test_examples_print_what_their_comments_say(page, capsys):
         assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)", code)
 
 
+@pytest.mark.only("cpu")
 def test_the_scatter_matrix_is_current():
     matrix = runpy.run_path(ROOT / "tools/scatter_matrix.py")["matrix"]()
     assert matrix in (ROOT / "docs/scatter-reduce.md").read_text()
 
 
+@pytest.mark.only("cpu")
 def test_the_guide_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs/guide.md").read_text()))
     constants = {name for name in tj.__all__ if isinstance(getattr(tj, name), float)}
     assert not set(tj.__all__) - constants - words
 
 
+@pytest.mark.only("cpu")
 def test_the_demo_draws_the_knot(tmp_path):
     path = tmp_path / "knot.png"
     options = ["--points", "200000", "--side", "64", "--output", path]

@@ -26,6 +26,7 @@ def test_same_as_numpy_run_eagerly(machine, seed):
 
 
 @pytest.mark.parametrize("seed", range(10**6, 10**6 + COUNT))
+@pytest.mark.only("cpu")
 def test_compiled_equals_interpreted(seed, cpu_level, interpreted):
     levels = jit.host_levels()
     name = levels[seed % len(levels)].target.name

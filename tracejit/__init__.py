@@ -1,11 +1,12 @@
 """tracejit: a tracing JIT compiler for array programs.
 
-Operations on the types in `tracejit.llvm` record a graph, and `eval` runs it as fused kernels.
+Operations on the types in `tracejit.llvm`, `tracejit.cuda` and `tracejit.auto` record a graph, and
+`eval` runs it as fused kernels.
 """
 
 # fmt: off
 # isort: off
-from tracejit import llvm
+from tracejit import auto, cuda, llvm
 from tracejit.arrays.arithmetic import (
     abs, cbrt, ceil, clip, copysign, floor, fma, fmax, fmin, hypot, lerp, maximum, minimum, mulsign,
     power, rcp, round, rsqrt, safe_acos, safe_asin, safe_sqrt, sign, sqrt, square, step, trunc,
@@ -46,6 +47,7 @@ from tracejit.arrays.transcendental import (
     acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, deg2rad, erf, erfinv, exp, exp2,
     lgamma, log, log2, rad2deg, sin, sincos, sincosh, sinh, tan, tanh,
 )
+from tracejit.auto.choice import set_backend
 from tracejit.ir.reductions import ReduceMode, ReduceOp
 from tracejit.runtime.history import (
     KernelRecordingMode, KernelType, kernel_history, kernel_history_clear,
@@ -61,9 +63,9 @@ __all__ = [
     "ArrayBase", "JitBackend", "JitFlag", "KernelRecordingMode", "KernelType", "LogLevel",
     "ReduceMode", "ReduceOp", "VarState", "abs", "abs_dot", "acos", "acosh", "all", "allclose",
     "any", "arange", "argmax", "argmin", "asin", "asinh", "assert_allclose", "assert_equal",
-    "assert_false", "assert_true", "atan", "atan2", "atanh", "block_prefix_reduce",
+    "assert_false", "assert_true", "atan", "atan2", "atanh", "auto", "block_prefix_reduce",
     "block_prefix_sum", "block_reduce", "block_sum", "brev", "cbrt", "ceil", "clip", "compress",
-    "copy", "copysign", "cos", "cosh", "count", "cumsum", "deg2rad", "dot", "e", "empty",
+    "copy", "copysign", "cos", "cosh", "count", "cuda", "cumsum", "deg2rad", "dot", "e", "empty",
     "empty_like", "epsilon", "erf", "erfinv", "eval", "exp", "exp2", "expand_threshold", "flag",
     "floor", "flush_kernel_cache", "flush_malloc_cache", "flush_thread", "fma", "fmax", "fmin",
     "four_pi", "full", "gather", "has_backend", "hypot", "identity", "inf", "inv_four_pi",
@@ -75,7 +77,7 @@ __all__ = [
     "ones_like", "opaque", "pi", "popcnt", "power", "prefix_reduce", "prefix_sum", "prod",
     "rad2deg", "rcp", "recip_overflow", "reduce", "reinterpret_array", "round", "rsqrt",
     "safe_acos", "safe_asin", "safe_sqrt", "scatter", "scatter_add", "scatter_cas", "scatter_exch",
-    "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag", "select",
+    "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag", "select", "set_backend",
     "set_expand_threshold", "set_flag", "set_log_level", "set_thread_count", "shape", "sign", "sin",
     "sincos", "sincosh", "sinh", "smallest", "sqrt", "sqrt_four_pi", "sqrt_pi", "sqrt_two",
     "sqrt_two_pi", "square", "squared_norm", "std", "step", "sum", "sync_thread", "tan", "tanh",

@@ -9,7 +9,7 @@ import pytest
 
 import tracejit as tj
 from tests.support.samples import assert_same
-from tracejit.llvm import Bool, Float, Float16, Float64, Int, Int8, Int64, UInt, UInt8, UInt64
+from tracejit.auto import Bool, Float, Float16, Float64, Int, Int8, Int64, UInt, UInt8, UInt64
 
 A, B = np.random.default_rng(0).uniform(-2, 2, (2, 41))
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.samples import EVERY, array, assert_same, edge_values
-from tracejit.llvm import Bool, Float, Float16, Float64, Int, Int8, Int64, UInt, UInt8, UInt64, ad
+from tracejit.auto import Bool, Float, Float16, Float64, Int, Int8, Int64, UInt, UInt8, UInt64, ad
 
 
 @pytest.mark.parametrize("dtype", EVERY)
@@ -26,7 +27,7 @@ def test_numpy_memory_is_copied_both_ways():
     x = Float(source)
     source[0], x.numpy()[1] = 8, 9
     assert list(x) == [1, 2]
-    assert np.shares_memory(np.asarray(x), np.asarray(x))
+    assert np.shares_memory(np.asarray(x), np.asarray(x)) == (devices.name() == "cpu")
     assert np.array(x).flags.writeable
 
 

@@ -10,7 +10,7 @@ from tests.compiler.test_scatter import MEANINGFUL, order_free
 from tests.support.processes import run_python
 from tests.support.programs import Eager, block_reduce, block_scan
 from tests.support.samples import EVERY, array, assert_same
-from tracejit.llvm import Bool, Float, Float16, Float64, UInt8, UInt32
+from tracejit.auto import Bool, Float, Float16, Float64, UInt8, UInt32
 
 
 def check(got, want):
@@ -70,6 +70,7 @@ def test_sums_do_not_drift(cls, ulps):
     np.testing.assert_allclose(tj.cumsum(x).numpy().astype(float), exact, rtol=ulps * eps)
 
 
+@pytest.mark.only("cpu")
 def test_sums_have_the_same_bits_for_any_threads_and_company():
     x = Float64(np.random.default_rng(7).normal(size=500_001))
     total, running = tj.sum(x).numpy(), tj.cumsum(x).numpy()
@@ -89,6 +90,7 @@ def test_sums_of_special_values():
         assert repr([tj.sum(cls([1] * 999 + [math.inf])), tj.sum(cls())]) == "[[inf], [0]]"
 
 
+@pytest.mark.only("cpu", "gpu")
 def test_a_sum_of_more_elements_than_fit_in_memory():
     run_python("""
         assert tj.sum(tj.arange(UInt64, 2**33))[0] == 2**32 * (2**33 - 1) % 2**64
@@ -96,9 +98,10 @@ def test_a_sum_of_more_elements_than_fit_in_memory():
     """)
 
 
+@pytest.mark.only("cpu", "gpu")
 def test_indices_and_counts_past_32_bits():
     size = 2**32 + 5
-    lazy = tj.arange(tj.llvm.UInt64, size)
+    lazy = tj.arange(tj.auto.UInt64, size)
     assert list(tj.gather(type(lazy), lazy * 2, [size - 1, 3])) == [2 * size - 2, 6]
     assert list(lazy[-2:]) == [size - 2, size - 1]
     assert tj.count(tj.full(Bool, True, size))[0] == size

@@ -9,6 +9,7 @@ import pytest
 from mpmath import mp
 
 import tracejit as tj
+from tests.support import devices
 from tracejit.compiler.math import EXPANSIONS
 from tracejit.ir import ops
 
@@ -30,7 +31,7 @@ each_function = pytest.mark.parametrize("name", accuracy.FUNCTIONS)
 each_type = pytest.mark.parametrize("dtype", accuracy.TYPES)
 
 
-@pytest.fixture(autouse=True, params=["host", "sse2"])
+@pytest.fixture(autouse=True, params=["host", "sse2"] if devices.name() == "cpu" else ["host"])
 def level(request, cpu_level):
     if request.param != "host":
         cpu_level(request.param)
@@ -133,6 +134,7 @@ def test_angles_that_cancel_the_most(name, dtype):
 
 
 @each_type
+@pytest.mark.only("cpu")
 def test_tables_are_read_in_range_in_every_lane(dtype, level, interpreted):
     x = accuracy.special_values(dtype)
     compiled = evaluate("sin", x)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.programs import UFUNCS
 from tests.support.samples import EVERY, FLOATS, INTEGERS, array, assert_same, random_values
+from tracejit.auto import Bool, Float, UInt32
 from tracejit.compiler import choice
-from tracejit.llvm import Bool, Float, UInt32
 
 MODES = [tj.ReduceMode[name] for name in ("Auto", "Direct", "Local", "Expand")]
 MEANINGFUL = {
@@ -44,9 +45,11 @@ def check_matrix(dtype, mode, count, bins, index=None):
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("dtype", EVERY)
 def test_matrix_under_contention(dtype, mode):
-    for count, bins in [(0, 3), (45, 4), (100_003, 3), (100_003, 997), (70_001, 600_011)]:
+    # The simulator switches warps at random, so a few of them already contend.
+    many = 3_003 if devices.name() == "simulator" else 100_003
+    for count, bins in [(0, 3), (45, 4), (many, 3), (many, 997), (many, 600_011)]:
         check_matrix(dtype, mode, count, bins)
-    check_matrix(dtype, mode, 100_003, 2000, index=np.arange(100_003) // 51)
+    check_matrix(dtype, mode, many, 2000, index=np.arange(many) // 51)
 
 
 @pytest.mark.parametrize("mode", MODES[1:], ids=lambda mode: mode.name)
@@ -101,6 +104,7 @@ def test_first_example(op, start, want):
         ("Add", "NoConflicts", 9, "masked.scatter", "atomicrmw"),
     ],
 )
+@pytest.mark.only("cpu")
 def test_strategy(op, mode, bins, present, absent):
     target = tj.zeros(Float, bins)
     tj.scatter_reduce(tj.ReduceOp[op], target, 1, tj.arange(UInt32, 9), mode=tj.ReduceMode[mode])
@@ -108,6 +112,7 @@ def test_strategy(op, mode, bins, present, absent):
     assert present in source and absent not in source
 
 
+@pytest.mark.only("cpu")
 def test_private_copies_have_a_memory_cap(monkeypatch):
     tj.set_thread_count(64)
     target = tj.zeros(Float, choice.PRIVATE_BYTES // 4 // 32)
@@ -115,7 +120,7 @@ def test_private_copies_have_a_memory_cap(monkeypatch):
     assert "atomicrmw" in tj.kernel_source(target)
     del target
     tj.flush_kernel_cache()
-    monkeypatch.setattr("tracejit.compiler.strategies.PRIVATE_BYTES", 2**20)
+    monkeypatch.setattr("tracejit.compiler.cpu.PRIVATE_BYTES", 2**20)
     sizes, allocate = [], Float._family.device.allocate
     monkeypatch.setattr(Float._family.device, "allocate", lambda n: sizes.append(n) or allocate(n))
     target = tj.zeros(Float, 100_000)

@@ -5,7 +5,7 @@ import pytest
 
 import tracejit as tj
 from tests.support.samples import assert_same
-from tracejit.llvm import Float, Float64, UInt32, UInt64
+from tracejit.auto import Float, Float64, UInt32, UInt64
 
 DATA = np.linspace(0, 1, 1000)
 
@@ -114,8 +114,9 @@ def test_small_slice_updates_copy_nothing():
 
 
 @pytest.mark.parametrize("size, stored", [(2**27, True), (2**36, False)])
+@pytest.mark.only("cpu", "gpu")
 def test_a_large_state_is_stored_if_it_can_be(size, stored):
-    state, was_stored = tj.full(tj.llvm.UInt8, 0, size), False
+    state, was_stored = tj.full(tj.auto.UInt8, 0, size), False
     for step in range(1, 5):
         state = state + 1
         assert list(state[:2]) == [step, step]

@@ -62,7 +62,7 @@ def test_listing_shows_folding_hoisting_and_dead_code_removed():
 
 def test_interpreter_runs_loops_and_refuses_stray_accesses():
     kernel, data = build(scale_and_total), np.arange(8, dtype=np.float32)
-    verify(kernel, TARGET)
+    verify(kernel)
     interpret(kernel, [np.array([8]), data], [1], 1)
     np.testing.assert_array_equal(data[:4], np.array([4, 6, 8, 10]) * 14)
     with pytest.raises(IndexError):
@@ -115,4 +115,4 @@ def loops_for_ever(b, data, size):
 )
 def test_verifier_finds_planted_faults(body, complaint):
     with pytest.raises(InvalidKernelError, match=complaint):
-        verify(build(body), TARGET)
+        verify(build(body))

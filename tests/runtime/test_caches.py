@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.processes import run_python
 from tests.support.samples import assert_same
-from tracejit.llvm import Float, UInt32
+from tracejit.auto import Float, UInt32
 from tracejit.runtime import disk
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.lru import LruCache
@@ -28,7 +29,8 @@ def test_a_scalar_is_compiled_in_until_it_changes(launches):
         assert_same(x * factor - 7.25, data * np.float32(factor) - np.float32(7.25))
     sources = [entry["ir"].getvalue() for entry in launches()]
     assert len(set(sources)) == 2
-    assert "2.5" in sources[0] and "2.5" not in sources[-1] and "7.25" in sources[-1]
+    changing, steady = ("2.5", "7.25") if devices.name() == "cpu" else ("0f40200000", "0fC0E80000")
+    assert changing in sources[0] and changing not in sources[-1] and steady in sources[-1]
 
 
 def test_scalars_that_change_one_by_one_stop_compiling(launches):
@@ -93,6 +95,7 @@ def test_the_memory_cache_keeps_what_is_in_use():
 
 
 @pytest.mark.parametrize("size", [0, 1, 100, 5_000_000])
+@pytest.mark.only("cpu")
 def test_memory_is_aligned_and_reused(size):
     first = CPU.allocate(size)
     address = first.address
@@ -102,8 +105,9 @@ def test_memory_is_aligned_and_reused(size):
     assert CPU.allocate(size).address == address
 
 
+@pytest.mark.only("cpu")
 def test_importing_loads_neither_llvm_nor_the_compiler():
     run_python("""
         assert list(tj.ones(Float, 2)) == [1, 1]
-        assert not {"llvmlite", "tracejit.compiler.lower"} & set(sys.modules)
+        assert not {"llvmlite", "cuda", "tracejit.compiler.lower"} & set(sys.modules)
     """)

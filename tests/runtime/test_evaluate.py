@@ -10,7 +10,7 @@ import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.samples import assert_same
 from tracejit.arrays.convert import host_view
-from tracejit.llvm import Float, Float64, UInt32
+from tracejit.auto import Float, Float64, UInt32
 from tracejit.runtime import checkpoint
 from tracejit.runtime.settings import process
 
@@ -91,6 +91,7 @@ def test_evaluating_frees_the_graph_without_the_collector():
         gc.enable()
 
 
+@pytest.mark.only("cpu")
 def test_a_long_chain_needs_no_recursion():
     run_python("""
         sys.setrecursionlimit(150)
@@ -104,6 +105,7 @@ def test_a_long_chain_needs_no_recursion():
     """)
 
 
+@pytest.mark.only("cpu")
 def test_a_script_that_never_evaluates_stays_small():
     run_python("""
         a = b = x = UInt32(1, 2)
@@ -116,6 +118,7 @@ def test_a_script_that_never_evaluates_stays_small():
     """)
 
 
+@pytest.mark.only("cpu")
 def test_imported_arrays_do_not_pile_up_in_a_graph():
     run_python("""
         total, part = Float(0), np.ones(2**20, np.float32)
@@ -125,6 +128,7 @@ def test_imported_arrays_do_not_pile_up_in_a_graph():
     """)
 
 
+@pytest.mark.only("cpu")
 def test_results_do_not_pile_up_in_a_graph():
     run_python("""
         x, total = tj.zeros(Float, 2**22), Float(0)
@@ -201,6 +205,7 @@ def test_an_effect_can_be_finished_by_another_thread():
     assert sorted(slots) == [0, 1, 2] and counter[0] == 3
 
 
+@pytest.mark.only("cpu")
 def test_a_forked_child_has_workers_of_its_own():
     run_python(
         """

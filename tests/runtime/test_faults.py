@@ -7,8 +7,14 @@ import pytest
 import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.samples import INTEGERS, array_type
-from tracejit.llvm import Float, Int32, UInt32, UInt64
+from tracejit.auto import Float, Int32, UInt32, UInt64
 from tracejit.runtime import plans
+
+
+@pytest.fixture(autouse=True)
+def blocking(verified_and_isolated):
+    """A GPU then raises from `eval`, as the CPU does."""
+    tj.set_flag(tj.JitFlag.LaunchBlocking, True)
 
 
 def test_the_message_has_the_index_the_size_and_the_line(machine):
@@ -119,6 +125,7 @@ def test_running_out_of_memory():
     assert list(x) == [3, 2]
 
 
+@pytest.mark.only("cpu")
 def test_a_signal_stops_a_kernel():
     run_python("""
         def interrupted(array):
@@ -150,6 +157,7 @@ def test_a_signal_stops_a_kernel():
     """)
 
 
+@pytest.mark.only("cpu")
 def test_a_signal_handler_that_returns_changes_nothing():
     run_python("""
         signal.signal(signal.SIGALRM, lambda *_: None)

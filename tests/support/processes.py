@@ -11,7 +11,9 @@ PRELUDE = """
 import os, signal, sys, time
 import numpy as np
 import tracejit as tj
-from tracejit.llvm import *
+from tests.support import devices
+devices.activate()
+from tracejit.auto import *
 
 def peak_megabytes():
     if sys.platform == "linux":  # Unlike ru_maxrss, this is not inherited from the parent.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tracejit import llvm
+from tracejit import auto
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
@@ -11,7 +11,7 @@ EVERY = ["bool", *REALS]
 
 
 def array_type(dtype):
-    return getattr(llvm, np.dtype(dtype).name.capitalize().replace("Uint", "UInt"))
+    return getattr(auto, np.dtype(dtype).name.capitalize().replace("Uint", "UInt"))
 
 
 def array(values):

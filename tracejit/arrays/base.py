@@ -87,6 +87,16 @@ def require_array(operation: str, name: str, value: Any) -> Any:
     return value
 
 
+def require_device(operation: str, family: Family, array: ArrayBase) -> None:
+    if array._family.device is not family.device:
+        theirs, wanted = type(array), family[array._dtype]
+        raise OperandError(
+            f"{operation}(): a {theirs.__module__}.{theirs.__name__} cannot be mixed with arrays "
+            f"of {wanted.__module__}. Copy it over first, with "
+            f"{wanted.__module__}.{wanted.__name__}(x)."
+        )
+
+
 def require_type(operation: str, cls: Any) -> None:
     if not (isinstance(cls, type) and issubclass(cls, ArrayBase) and hasattr(cls, "_dtype")):
         raise OperandError(

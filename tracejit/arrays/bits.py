@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from tracejit.arrays.base import A, ArrayBase, describe, record, require_array, require_type, wrap
+from tracejit.arrays.base import (
+    A,
+    ArrayBase,
+    describe,
+    record,
+    require_array,
+    require_device,
+    require_type,
+    wrap,
+)
 from tracejit.arrays.elementwise import apply, promote
 from tracejit.arrays.errors import OperandError
 from tracejit.ir import ops
@@ -62,6 +71,7 @@ def reinterpret_array(dtype: type[A], value: Any, /) -> A:
     """The same bits as another type of the same width."""
     require_type("reinterpret_array", dtype)
     node = require_array("reinterpret_array", "the value", value)._node
+    require_device("reinterpret_array", dtype._family, value)
     if node.dtype is dtype._dtype:
         return wrap(dtype, node)
     if node.dtype.size != dtype._dtype.size or BOOL in (node.dtype, dtype._dtype):

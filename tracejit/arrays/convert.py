@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import A, ArrayBase, describe, record, wrap
+from tracejit.arrays.base import A, ArrayBase, describe, record, require_device, wrap
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -55,8 +55,9 @@ def upload(cls: type[A], values: HostArray) -> A:
 
 
 def convert(operation: str, cls: type[A], value: Any) -> A:
-    """What `cls(value)` gives."""
+    """What `cls(value)` gives, except that nothing moves between devices."""
     if isinstance(value, ArrayBase):
+        require_device(operation, cls._family, value)
         return cast(cls, value)
     if isinstance(value, NUMBERS):
         return wrap(cls, literal(operation, cls._dtype, value))
@@ -124,9 +125,21 @@ def _number(operation: str, cls: type[ArrayBase], item: Any) -> Number:
     )
 
 
-def host_view(array: ArrayBase) -> HostArray:
-    """The elements, evaluating them if need be. It must not be written to."""
+def host_view(array: ArrayBase, start: int = 0, count: int | None = None) -> HostArray:
+    """The elements, or some, evaluating them if need be. It must not be written to."""
     node = array._node
+    count = math.prod(node.shape) if count is None else count
     if node.op in g.SCALARS:
-        return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), node.shape)
-    return evaluate.read(array._family.device, node)
+        return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), count)
+    return evaluate.read(array._family.device, node, start, count)
+
+
+def host_copy(array: ArrayBase) -> HostArray:
+    values = host_view(array)
+    return values if values.flags.owndata else values.copy()
+
+
+def move(cls: type[A], array: ArrayBase) -> ArrayBase:
+    """The same values in the family of `cls`, which is on another device."""
+    twin, node = cls._family[array._dtype], array._node
+    return wrap(twin, node) if node.op in g.SCALARS else upload(twin, host_view(array))

@@ -10,11 +10,9 @@ from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.trees import leaves
 from tracejit.ir.graph import BUFFER, SCALARS, Node
 from tracejit.runtime import evaluate as runtime
-from tracejit.runtime.cpu import CPU
 from tracejit.runtime.device import Device
 from tracejit.runtime.settings import JitBackend
-
-_DEVICES = (CPU,)
+from tracejit.runtime.targets import DEVICES, target_named
 
 
 def _by_device(tree: Any) -> dict[Device, list[Node]]:
@@ -61,38 +59,49 @@ def make_opaque(*args: Any) -> None:
 
 def has_backend(backend: JitBackend, /) -> bool:
     """Whether arrays of this back end can be evaluated here."""
-    return any(device.backend == backend for device in _DEVICES)
+    devices = DEVICES.values()
+    return any(device.backend == backend and not device.obstacle() for device in devices)
 
 
 def sync_thread() -> None:
-    """Waits for this thread's kernels. On the CPU, they have finished when `eval` returns."""
+    """Waits for the kernels that have been launched. On the CPU, `eval` has waited already."""
+    for device in DEVICES.values():
+        if device.journal is not None:
+            runtime.wait(device)
 
 
 def flush_thread() -> None:
-    """Submits this thread's queued kernels. On the CPU, none is ever queued."""
+    """Does nothing, since `eval` hands every kernel to its device at once."""
 
 
 def flush_kernel_cache() -> None:
     """Drops the kernels that are in memory. Those on disk stay."""
     with runtime.lock:
-        for device in _DEVICES:
+        for device in DEVICES.values():
             device.cache = None
 
 
 def flush_malloc_cache() -> None:
     """Gives the memory of dead arrays back to the system."""
-    for device in _DEVICES:
+    for device in DEVICES.values():
         device.release_memory()
+        device.wait()  # A GPU's memory goes back in the order of its work.
 
 
-def kernel_source(*arrays: Any, target: str = "llvm") -> str:
+def kernel_source(*arrays: Any, target: str | None = None) -> str:
     """The text of the kernels that `eval(*arrays)` would run, one after another. It runs nothing.
 
-    `target` is "llvm" for this CPU, or "avx512", "avx2", "sse4.2", "sse2" or "neon".
+    `target` may be any machine, whatever the arrays' type: "avx512", "avx2", "sse4.2", "sse2" or
+    "neon" for LLVM IR, or "sm_75" to "sm_121" for PTX. "llvm" and "cuda" are this machine's CPU
+    and GPU, and the default is the one that the arrays belong to.
     """
-    if not isinstance(target, str):
+    if not isinstance(target, str | None):
         raise OperandError(f"kernel_source(): the target is {target!r}. Pass a name, like 'llvm'.")
-    return "\n".join(runtime.sources(CPU, _by_device(arrays).get(CPU, []), target))
+    chosen = None if target is None else target_named(target)
+    texts = []
+    for device, nodes in _by_device(arrays).items():
+        texts += runtime.sources(device, nodes, chosen or target_named(device.backend.name.lower()))
+    return "\n".join(texts)
 
 
 def width(*args: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from tracejit.arrays import indexing, operators
 from tracejit.arrays.arithmetic import power
 from tracejit.arrays.base import ArrayBase, Family, describe, require_type, wrap
-from tracejit.arrays.convert import convert, host_view
+from tracejit.arrays.convert import convert, host_copy, host_view, move
 from tracejit.arrays.elementwise import apply
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.operators import binary, forms
@@ -49,7 +49,8 @@ class FlatArray(ArrayBase):
     """A lazy one-dimensional array.
 
     Make one from numbers, a sequence, a NumPy array (which is copied) or another array (which is
-    cast). Operations only record what to compute, until a value is needed.
+    cast, and copied if it is on another device). Operations only record what to compute, until a
+    value is needed.
     """
 
     __slots__ = ()
@@ -58,7 +59,10 @@ class FlatArray(ArrayBase):
     def __init__(self, *values: Any) -> None:
         cls = type(self)
         require_type(cls.__name__, cls)
-        self._node = convert(cls.__name__, cls, values[0] if len(values) == 1 else values)._node
+        value = values[0] if len(values) == 1 else values
+        if isinstance(value, ArrayBase) and value._family.device is not cls._family.device:
+            value = move(cls, value)
+        self._node = convert(cls.__name__, cls, value)._node
 
     __add__, __radd__, __iadd__ = forms("add", ops.ADD)
     __sub__, __rsub__, __isub__ = forms("sub", ops.SUB)
@@ -126,31 +130,35 @@ class FlatArray(ArrayBase):
         return self.item()
 
     def __repr__(self) -> str:
-        values, end = host_view(self), _PRINTED_AT_EACH_END
+        size, end = len(self), _PRINTED_AT_EACH_END
         text = "{:g}".format if self._dtype.is_float else str
-        if len(values) <= _MOST_PRINTED:
-            return f"[{', '.join(map(text, values.tolist()))}]"
-        first, last = (
-            ", ".join(map(text, part.tolist())) for part in (values[:end], values[-end:])
-        )
-        return f"[{first}, .. {len(values) - 2 * end} skipped .., {last}]"
+
+        def listed(start: int, count: int) -> str:
+            return ", ".join(map(text, host_view(self, start, count).tolist()))
+
+        if size <= _MOST_PRINTED:
+            return f"[{listed(0, size)}]"
+        return f"[{listed(0, end)}, .. {size - 2 * end} skipped .., {listed(size - end, end)}]"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        converts = dtype is not None and np.dtype(dtype) != self._dtype.numpy
+        if copy is False and (converts or self._family.device.gpu):
+            place = f"as {dtype}" if converts else "from the host"
+            raise ValueError(
+                f"asarray(): a {describe(self)} cannot be seen {place} without a copy. "
+                "Leave copy=False out."
+            )
+        if copy or converts:
+            return np.array(host_view(self), dtype) if converts else host_copy(self)
         values = host_view(self)
-        if copy or (dtype is not None and np.dtype(dtype) != values.dtype):
-            if copy is False:
-                raise ValueError(
-                    f"asarray(): a {describe(self)} cannot be seen as {dtype} without a copy."
-                )
-            return np.array(values, dtype)
-        if self._node.op is g.BUFFER:
+        if self._node.op is g.BUFFER and not values.flags.owndata:
             self._node.data.shared = True
         values.flags.writeable = False
         return values
 
     def numpy(self) -> HostArray:
-        """A copy that is independent and writable. `np.asarray(x)` shares memory, read-only."""
-        return host_view(self).copy()
+        """A copy that is independent and writable. `np.asarray(x)` shares a CPU's memory."""
+        return host_copy(self)
 
     to_numpy = numpy
 

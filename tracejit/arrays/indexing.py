@@ -66,7 +66,7 @@ def get_item(array: Any, key: Any) -> Any:
     operation, key = f"{describe(array)}.__getitem__", _one_axis(key)
     if _is_position(key):
         position = _position(operation, array, int(key))
-        return host_view(array)[position].item()
+        return host_view(array, position, 1).item()
     if isinstance(key, slice):
         chosen = range(len(array))[key]
         return view(array, chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen))

@@ -22,6 +22,7 @@ from tracejit.arrays.base import (
     describe,
     record,
     require_array,
+    require_device,
     require_member,
     require_type,
     wrap,
@@ -54,6 +55,7 @@ def _access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access
 
 def as_index(operation: str, family: Family, index: Any) -> Any:
     if isinstance(index, ArrayBase) and index._dtype.is_integer:
+        require_device(operation, family, index)
         return index
     dtype = promoted_type(operation, [index]) if isinstance(index, OPERANDS) else BOOL
     if not dtype.is_integer and not (isinstance(index, list | tuple) and not index):
@@ -108,6 +110,7 @@ def gather(
             f"gather(): asked for {dtype.__name__} from a source of {describe(source)}. "
             "Gather in the source's type, and convert the result."
         )
+    require_device("gather", dtype._family, source)
     result = read_broadcasting("gather", dtype, source, index, active)
     if shape is not None and shape != result._node.shape:
         raise SizeError(

@@ -17,16 +17,11 @@ from tracejit.ir.kernel import Kernel, Value
 _LONGEST_BLOCK = 250
 
 
-def stage_symbols(kernel: Kernel) -> list[str]:
-    return [f"stage{number}_{stage.name}" for number, stage in enumerate(kernel.stages)]
-
-
 def emit_module(kernel: Kernel) -> str:
-    symbols = stage_symbols(kernel)
-    lines = [f"; tracejit kernel, {kernel.lanes} lanes wide"]
+    lines = [f"; tracejit kernel, {kernel.target.lanes} lanes wide"]
     definitions: dict[str, str] = {}
-    for symbol, stage in zip(symbols, kernel.stages, strict=True):
-        f = Function(kernel.lanes, definitions)
+    for symbol, stage in zip(kernel.symbols, kernel.stages, strict=True):
+        f = Function(kernel.target.lanes, definitions)
         _block(f, stage.body)
         lines += ["", f"define void @{symbol}(ptr %arguments, i64 %task, i64 %worker) nounwind {{"]
         lines += ["entry:", *f.prologue, *[""] * bool(f.prologue), *f.lines, "  ret void", "}"]

@@ -10,15 +10,18 @@ from math import prod
 from tracejit.compiler.terms import HUGE, Folding, Reading, Viewing, Writing
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import INT32, INT64
+from tracejit.ir.dtypes import INT32, INT64, DType
 from tracejit.ir.reductions import ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
-_SHORT_BLOCK = 12
+_SHORT_BLOCK = {False: 12, True: 33}  # On a CPU, and on a GPU.
 _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _FREE_COPIES = 4096  # So few copied elements cost less than a launch.
+# Shared memory for one target. The first size costs no occupancy, even with a few targets.
+_BIN_BYTES = (2**13, 2**15)
+_LANES_PER_BIN = 128  # With fewer, a block would put about one update in each bin.
 
 
 def _is_sparse(node: g.Node) -> bool:
@@ -34,20 +37,22 @@ def reading(node: g.Node) -> Reading:
     return Reading(node.data.location is not None, size >= HUGE, _is_sparse(node))
 
 
-def folding(node: g.Node) -> Folding:
+def folding(node: g.Node, gpu: bool) -> Folding:
     op, block, exclusive, reverse = node.data
-    short = node.op is g.REDUCE and block is not None and block < _SHORT_BLOCK
+    short = node.op is g.REDUCE and block is not None and block < _SHORT_BLOCK[gpu]
     huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
     return Folding(op, INT64 if huge else INT32, block is not None, short, exclusive, reverse)
 
 
-def writing(node: g.Node, threads: int, expand_threshold: int) -> Writing:
+def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Writing:
     access, size = node.data, prod(node.shape)
-    mode = access.mode
+    mode, bin_bytes = access.mode, 0
     if node.op is not g.SCATTER:
         mode = ReduceMode.Direct
     elif access.combine is None or mode is ReduceMode.Permute:
         mode = ReduceMode.NoConflicts
+    elif gpu:
+        mode, bin_bytes = _on_gpu(access, size, node.dtype, expand_threshold)
     elif mode is ReduceMode.Auto:
         copied = size * (threads - 1)
         if copied == 0 or (
@@ -61,4 +66,19 @@ def writing(node: g.Node, threads: int, expand_threshold: int) -> Writing:
     # Min and Max read the target as they go, to drop the lanes that would change nothing.
     far = size * node.dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
     prefetches = far and mode is ReduceMode.Expand
-    return Writing(access.location is not None, size >= HUGE, access.combine, mode, prefetches)
+    checked = access.location is not None
+    return Writing(checked, size >= HUGE, access.combine, mode, prefetches, bin_bytes)
+
+
+def _on_gpu(
+    access: g.Access, size: int, dtype: DType, expand_threshold: int
+) -> tuple[ReduceMode, int]:
+    automatic = access.mode is ReduceMode.Auto
+    crowded = size <= expand_threshold and size * _LANES_PER_BIN <= prod(access.lanes)
+    if access.mode is ReduceMode.Expand or (automatic and crowded):
+        for room in _BIN_BYTES:
+            if size * max(dtype.size, 4) <= room:  # Narrow types get bins of 32 bits.
+                return ReduceMode.Expand, room
+    if automatic:
+        return ReduceMode.Local if access.aggregate else ReduceMode.Direct, 0
+    return ReduceMode.Local if access.mode is ReduceMode.Expand else access.mode, 0

@@ -39,7 +39,7 @@ class ExpandingBuilder(Builder):
             return operands[0] * operands[1] + x
         if op is ops.ABS and not x.dtype.is_signed:
             return x
-        if op is ops.QUOTIENT and dtype.bits <= 32:
+        if op is ops.QUOTIENT and dtype.bits <= 32 and not self.target.divides:
             return _divide_as_floats(self, *operands)
         return None
 

@@ -5,6 +5,7 @@ Whatever is not in here cannot affect a plan or a kernel, which is what makes ca
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from tracejit.ir import graph as g
@@ -17,6 +18,29 @@ LARGE = 2**27
 # From this many elements on, an index into an array needs 64 bits, and a name alone never
 # gets the array stored.
 HUGE = 2**31
+
+
+class Output(Enum):
+    """What a kernel does to produce a stored term."""
+
+    STORE = auto()
+    REDUCE = auto()
+    ROW_REDUCE = auto()
+    SHORT_REDUCE = auto()
+    SCAN = auto()
+    COMPRESS = auto()
+    PLAIN_SCATTER = auto()
+    ATOMIC_SCATTER = auto()
+    EXPANDED_SCATTER = auto()
+    FETCH = auto()
+
+
+_SCATTERS = {
+    ReduceMode.NoConflicts: Output.PLAIN_SCATTER,
+    ReduceMode.Direct: Output.ATOMIC_SCATTER,
+    ReduceMode.Local: Output.ATOMIC_SCATTER,
+    ReduceMode.Expand: Output.EXPANDED_SCATTER,
+}
 
 
 class Term(NamedTuple):
@@ -32,6 +56,15 @@ class Term(NamedTuple):
         if self.op is g.REDUCE:
             return bool(self.attribute.short)
         return self.op in (g.GATHER, g.VIEW) or self.op in g.EFFECTS
+
+    @property
+    def output(self) -> Output:
+        if self.op in g.EFFECTS:
+            return _SCATTERS[self.attribute.mode] if self.op is g.SCATTER else Output.FETCH
+        if self.op is g.REDUCE and self.attribute.blocked:
+            return Output.SHORT_REDUCE if self.attribute.short else Output.ROW_REDUCE
+        kinds = {g.REDUCE: Output.REDUCE, g.SCAN: Output.SCAN, g.COMPRESS: Output.COMPRESS}
+        return kinds.get(self.op, Output.STORE)
 
 
 class Viewing(NamedTuple):
@@ -57,6 +90,7 @@ class Writing(NamedTuple):
     combine: Op | None
     mode: ReduceMode  # Never `Auto`.
     prefetches: bool
+    bin_bytes: int = 0  # The shared memory that `Expand` takes on a GPU.
     in_place: bool = False  # Set by the scheduler: the target's buffer becomes the result's.
 
 
@@ -92,6 +126,17 @@ class Fusion(NamedTuple):
     terms: tuple[Term, ...]
     outputs: tuple[int, ...]
     single: bool  # It runs on one lane.
+
+    @property
+    def cost(self) -> int:
+        return sum(term.op.cost for term in self.terms if term.operands)
+
+    @property
+    def runs_backwards(self) -> bool:
+        return any(self.terms[scan].attribute.reverse for scan in self.outputs_of(Output.SCAN))
+
+    def outputs_of(self, *kinds: Output) -> list[int]:
+        return [position for position in self.outputs if self.terms[position].output in kinds]
 
     def chain(self, position: int) -> list[int]:
         """The scatters to one target that end at a term, first to last, or just that term."""

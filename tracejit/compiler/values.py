@@ -19,6 +19,26 @@ from tracejit.ir.kernel import UNIFORM, Role, Value
 from tracejit.ir.sizes import size_of
 
 
+class Row:
+    """A few places at which each lane has consecutive indices, and so needs only one access."""
+
+    def __init__(self, index: Value, length: int) -> None:
+        self.index, self._length = index, length
+        self._unstored: dict[Value, dict[int, Value]] = {}
+
+    def load(self, pointer: Value, column: int) -> Value:
+        b = pointer.builder
+        columns = b.once((self, pointer), lambda: b.load_rows(pointer, self.index, self._length))
+        return columns[column]
+
+    def store(self, pointer: Value, column: int, value: Value) -> None:
+        """Takes effect with the last of the columns."""
+        columns = self._unstored.setdefault(pointer, {})
+        columns[column] = value
+        if len(columns) == self._length:
+            pointer.builder.store_rows(pointer, self.index, [columns[n] for n in sorted(columns)])
+
+
 class Place:
     """The index that each lane is at, and the terms that have been computed there."""
 
@@ -27,6 +47,8 @@ class Place:
         self.mask = mask  # The index of any other lane may be out of range.
         self.start = start  # Set if the lanes are at consecutive indices from here.
         self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
+        self.slot = 0  # Which copy of an unrolled body this is.
+        self.row: tuple[Row, int] | None = None  # With the column.
         self.known: dict[int, Value] = {}
 
     def index_as(self, dtype: DType) -> Value:
@@ -149,15 +171,22 @@ class Values:
         return Place.packet(place.start + offset, place.mask)
 
     def load(self, pointer: Value, place: Place) -> Value:
-        if place.start is None:
+        if place.row is not None:
+            value = place.row[0].load(pointer, place.row[1])
+        elif place.start is None:
             value = self.b.load(pointer, place.index, place.mask)
         else:
             value = self.b.load_packet(pointer, place.start, place.mask)
         return value.named(f"{pointer.name}.value")
 
     def store(self, pointer: Value, place: Place, value: Value) -> None:
-        assert place.start is not None
-        self.b.store_packet(pointer, place.start, value.cast(pointer.dtype), place.mask)
+        value = value.cast(pointer.dtype)
+        if place.row is not None:
+            place.row[0].store(pointer, place.row[1], value)
+        elif place.start is None:
+            self.b.scatter(pointer, place.index, value, place.mask)
+        else:
+            self.b.store_packet(pointer, place.start, value, place.mask)
 
     def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
         """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""
@@ -177,6 +206,11 @@ class Values:
         b = self.b
         faults = b.parameter("faults", INT64, Role.FAULTS, self._checked)
         slot = 1 + 2 * self._checked.index(position)
+        if b.target.gpu:  # A branch would keep the loads that follow from starting early.
+            one = b.constant(1, INT64)
+            for place, value in ((0, one), (slot, one), (slot + 1, index.cast(INT64))):
+                b.scatter(faults, b.constant(place, INT64), value, bad)
+            return
         with b.when(b.any(bad), "bad_index", rare=True):
             if bad.kind is not UNIFORM:
                 index = b.extract(index, b.apply(ops.TZCNT, b.ballot(bad)))

@@ -25,6 +25,10 @@ from tracejit.ir.target import Target
 T = TypeVar("T")
 
 
+def _order(relaxed: bool) -> str | None:
+    return "relaxed" if relaxed else None
+
+
 class _Scope:
     def __init__(self, block: list[Value], floor: int) -> None:
         self.block = block
@@ -53,6 +57,9 @@ class Builder:
         self.lanes = target.lanes
         self.task = Value(self, k.TASK, INT64, UNIFORM).named("task")
         self.worker = Value(self, k.WORKER, INT64, UNIFORM).named("worker")
+        self.warp = Value(self, k.WARP, INT32, UNIFORM).named("warp")
+        self._lane = Value(self, k.LANE, INT32, VARYING).named("lane")
+        self.shared_bytes = 0
         self._parameters: dict[k.Parameter, Value] = {}
         self._stages: list[k.Stage] = []
         self._scopes: list[_Scope] = []
@@ -66,7 +73,7 @@ class Builder:
         )
         for position, parameter in enumerate(parameters):
             self._parameters[parameter].attribute = position
-        return k.Kernel(self.lanes, parameters, self._stages, workers)
+        return k.Kernel(self.target, parameters, self._stages, workers)
 
     # Leaves
 
@@ -86,6 +93,8 @@ class Builder:
         return self.constant(first if data == first * len(values) else data, dtype, kind)
 
     def lane_numbers(self, dtype: DType = INT32) -> Value:
+        if self.target.gpu:
+            return self._lane.cast(dtype)
         return self.constant_array(np.arange(self.lanes), dtype)
 
     def table(self, name: str, values: Sequence[Number], dtype: DType) -> Value:
@@ -104,6 +113,14 @@ class Builder:
     def scratch(self, name: str, dtype: DType, count: Size | int) -> Value:
         taken = sum(parameter.name.rstrip("0123456789") == name for parameter in self._parameters)
         return self.parameter(f"{name}{taken or ''}", dtype, Role.SCRATCH, count)
+
+    def shared(self, name: str, dtype: DType, count: int) -> Value:
+        """Memory that each task has for itself. Asking for the same name gives the same memory."""
+        key = (k.SHARED, name)
+        if key not in self._known:
+            self._known[key] = Value(self, k.SHARED, dtype, POINTER, (), count * dtype.size)
+            self.shared_bytes += count * dtype.size
+        return self._known[key].named(name)
 
     # Placing instructions
 
@@ -212,6 +229,12 @@ class Builder:
             return self.constant(2**self.lanes - 1 if mask.number else 0, UINT32)
         return self._pure(k.BALLOT, UINT32, UNIFORM, (self.splat(mask),))
 
+    def match(self, x: Value) -> Value:
+        return self._pure(k.MATCH, UINT32, VARYING, (self.splat(x),))
+
+    def fold_lanes(self, op: Op, x: Value) -> Value:
+        return self._pure(k.FOLD_LANES, x.dtype, UNIFORM, (self.splat(x),), op)
+
     def any(self, mask: Value) -> Value:
         return mask if mask.kind is UNIFORM else self.ballot(mask).ne(0)
 
@@ -223,14 +246,22 @@ class Builder:
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
         return self._pure(k.CHOOSE, a.dtype, POINTER, (condition, a, b))
 
+    def retype(self, pointer: Value, dtype: DType) -> Value:
+        if pointer.dtype is dtype:
+            return pointer
+        return self._pure(k.RETYPE, dtype, POINTER, (pointer,)).named(pointer.name)
+
     def load(self, pointer: Value, index: Operand, mask: Operand = True) -> Value:
         """One element, or one for each lane if the index varies."""
         index = self.coerce(index, INT64)
         mask = self.coerce(mask, BOOL)
         if index.kind is UNIFORM and mask.kind is UNIFORM:
             return self.emit(k.LOAD, pointer.dtype, UNIFORM, pointer, index, mask)
+        return self.gather(pointer, index, mask)
+
+    def gather(self, pointer: Value, index: Value, mask: Value, relaxed: bool = False) -> Value:
         operands = (pointer, self.splat(index), self.splat(mask))
-        return self.emit(k.GATHER, pointer.dtype, VARYING, *operands)
+        return self.emit(k.GATHER, pointer.dtype, VARYING, *operands, attribute=_order(relaxed))
 
     def load_packet(self, pointer: Value, start: Operand, mask: Operand = True) -> Value:
         operands = (pointer, self.coerce(start, INT64), self.coerce(mask, BOOL, VARYING))
@@ -246,8 +277,32 @@ class Builder:
         operands = (self.coerce(mask, BOOL, VARYING), self.coerce(value, pointer.dtype, VARYING))
         self.statement(k.STORE, pointer, self.coerce(start, INT64), *operands)
 
-    def scatter(self, pointer: Value, index: Value, value: Value, mask: Value) -> None:
-        self.statement(k.SCATTER, pointer, *map(self.splat, (index, mask, value)))
+    def scatter(
+        self, pointer: Value, index: Value, value: Value, mask: Value, relaxed: bool = False
+    ) -> None:
+        operands = map(self.splat, (index, mask, value))
+        self.statement(k.SCATTER, pointer, *operands, attribute=_order(relaxed))
+
+    def load_rows(self, pointer: Value, index: Value, length: int) -> list[Value]:
+        """The columns."""
+        rows = self.emit(k.LOAD_ROWS, pointer.dtype, k.ROWS, pointer, index, attribute=length)
+        rows.named(f"{pointer.name}.value")
+        return [self._pure(k.COLUMN, rows.dtype, VARYING, (rows,), n) for n in range(length)]
+
+    def store_rows(self, pointer: Value, index: Value, columns: Sequence[Value]) -> None:
+        self.statement(k.STORE_ROWS, pointer, index, *map(self.splat, columns))
+
+    def lane_atomic(
+        self, op: Op | None, pointer: Value, index: Value, mask: Value, value: Value
+    ) -> Value:
+        operands = (self.retype(pointer, value.dtype), *map(self.splat, (index, mask, value)))
+        return self.emit(k.LANE_ATOMIC, value.dtype, VARYING, *operands, attribute=op)
+
+    def lane_swap(
+        self, pointer: Value, index: Value, mask: Value, expected: Value, value: Value
+    ) -> Value:
+        lanes = map(self.splat, (index, mask, expected, value))
+        return self.emit(k.LANE_SWAP, pointer.dtype, VARYING, pointer, *lanes)
 
     def atomic(self, op: Op | None, pointer: Value, index: Value, value: Value) -> Value:
         return self.emit(k.ATOMIC, pointer.dtype, UNIFORM, pointer, index, value, attribute=op)

@@ -1,12 +1,15 @@
 """Runs kernels in NumPy, slowly: the reference that back ends are tested against.
 
 Unlike hardware, it refuses any access outside an array. Tasks run in order, and take turns at
-being each worker. Every value is a one-dimensional array, of length 1 if it is uniform.
+being each worker. The warps of a task take turns between barriers.
+
+Every value is a one-dimensional array, of length 1 if it is uniform.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ import numpy as np
 from tracejit.ir import kernel as k
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.kernel import POINTER, VARYING, Kernel, Value
+from tracejit.ir.ops import Op
 
 
 class _Pointer(NamedTuple):
@@ -27,18 +31,34 @@ def interpret(
     """`arguments` has an array for each parameter, and `tasks` a count for each stage."""
     for stage, count in zip(kernel.stages, tasks, strict=True):
         for task in range(count):
-            _Task(kernel.lanes, arguments, task, task % workers).run(stage.body)
+            shared: dict[Value, HostArray] = {}
+            runs = []
+            for warp in range(kernel.target.warps):
+                identity = {k.TASK: task, k.WORKER: task % workers, k.WARP: warp}
+                runs.append(
+                    _Packet(kernel.target.lanes, arguments, identity, shared).run(stage.body)
+                )
+            for barriers in zip_longest(*runs):
+                if len(set(barriers)) > 1:
+                    raise RuntimeError("The warps of a task do not meet at the same barrier.")
 
 
-class _Task:
-    def __init__(self, lanes: int, arguments: Sequence[HostArray], task: int, worker: int) -> None:
+class _Packet:
+    def __init__(
+        self,
+        lanes: int,
+        arguments: Sequence[HostArray],
+        identity: dict[Op, int],
+        shared: dict[Value, HostArray],
+    ) -> None:
         self._lanes = lanes
         self._arguments = arguments
-        self._identity = {k.TASK: task, k.WORKER: worker}
+        self._identity = identity
+        self._shared = shared
         self._values: dict[Value, Any] = {}
 
-    def run(self, block: list[Value]) -> bool:
-        """False if a `WHILE` left the block."""
+    def run(self, block: list[Value]) -> Generator[Value, None, bool]:
+        """Yields at each barrier. Returns False if a `WHILE` left the block."""
         for value in block:
             op, operands = value.op, [self._get(operand) for operand in value.operands]
             if op.reference is not None:
@@ -47,10 +67,12 @@ class _Task:
                 if not operands[0][0]:
                     return False
             elif op is k.LOOP:
-                while self.run(value.blocks[0]):
+                while (yield from self.run(value.blocks[0])):
                     pass
             elif op is k.IF:
-                self.run(value.blocks[0 if operands[0][0] else 1])
+                yield from self.run(value.blocks[0 if operands[0][0] else 1])
+            elif op is k.BARRIER:
+                yield value
             elif op is k.WRITE:
                 self._values[value.operands[0]] = operands[1]
             elif op in (k.VARIABLE, k.READ):
@@ -66,7 +88,12 @@ class _Task:
             if value.op is k.PARAMETER:
                 array = self._arguments[value.attribute]
             elif value.op in self._identity:
-                array = np.array([self._identity[value.op]], np.int64)
+                array = np.array([self._identity[value.op]], value.dtype.numpy)
+            elif value.op is k.LANE:
+                array = np.arange(self._lanes, dtype=np.int32)
+            elif value.op is k.SHARED:
+                fresh = np.full(value.attribute, 0xA5, np.uint8).view(value.dtype.numpy)
+                array = self._shared.setdefault(value, fresh)
             else:
                 array = np.frombuffer(value.attribute, value.dtype.numpy)
             if value.kind is VARYING:
@@ -80,7 +107,8 @@ class _Task:
     def _extract(self, value: Value, vector: HostArray, lane: HostArray) -> HostArray:
         return vector[lane]
 
-    _permute = _extract
+    def _permute(self, value: Value, vector: HostArray, sources: HostArray) -> HostArray:
+        return vector[sources % self._lanes]
 
     def _insert(self, value: Value, vector: HostArray, lane: HostArray, x: HostArray) -> HostArray:
         return np.where(np.arange(self._lanes) == lane, x, vector)
@@ -90,6 +118,18 @@ class _Task:
 
     def _ballot(self, value: Value, mask: HostArray) -> HostArray:
         return np.array([sum(1 << int(lane) for lane in np.flatnonzero(mask))], np.uint32)
+
+    def _match(self, value: Value, x: HostArray) -> HostArray:
+        return np.concatenate([self._ballot(value, x == own) for own in x])
+
+    def _fold_lanes(self, value: Value, x: HostArray) -> HostArray:
+        while len(x) > 1:
+            x = value.attribute.evaluate(np.split(x, 2), value.dtype)
+        return x
+
+    def _retype(self, value: Value, pointer: _Pointer) -> _Pointer:
+        start = pointer.offset * pointer.memory.itemsize // value.dtype.size
+        return _Pointer(pointer.memory.view(value.dtype.numpy), start)
 
     def _choose(self, value: Value, condition: HostArray, a: _Pointer, b: _Pointer) -> _Pointer:
         return a if condition[0] else b
@@ -133,6 +173,46 @@ class _Task:
         self, value: Value, at: _Pointer, start: HostArray, mask: HostArray, x: HostArray
     ) -> None:
         self._release(value, at, start, np.concatenate([x[mask], x[~mask]]))
+
+    def _columns(self, at: _Pointer, index: HostArray, length: int) -> list[HostArray]:
+        if np.any((at.offset + index) % length) or length * at.memory.itemsize > k.ROW_BYTES:
+            raise IndexError("A kernel moved a row that is too long, or is not aligned.")
+        return [index + column for column in range(length)]
+
+    def _load_rows(self, value: Value, at: _Pointer, index: HostArray) -> list[HostArray]:
+        columns, every = self._columns(at, index, value.attribute), np.ones(self._lanes, bool)
+        return [self._gather(value, at, column, every) for column in columns]
+
+    def _column(self, value: Value, rows: list[HostArray]) -> HostArray:
+        return rows[value.attribute]
+
+    def _store_rows(self, value: Value, at: _Pointer, index: HostArray, *rows: HostArray) -> None:
+        for column, x in zip(self._columns(at, index, len(rows)), rows, strict=True):
+            self._scatter(value, at, column, np.ones(self._lanes, bool), x)
+
+    def _add_rows(
+        self, value: Value, at: _Pointer, index: HostArray, mask: HostArray, *rows: HostArray
+    ) -> None:
+        for column, x in zip(self._columns(at, index[mask], len(rows)), rows, strict=True):
+            np.add.at(at.memory, self._places(at, column, mask[mask]), x[mask])
+
+    def _by_lane(
+        self, uniform: Any, value: Value, at: _Pointer, mask: HostArray, *operands: HostArray
+    ) -> HostArray:
+        found = np.zeros(self._lanes, value.dtype.numpy)
+        for lane in np.flatnonzero(mask):
+            found[lane] = uniform(value, at, *(x[lane : lane + 1] for x in operands))[0]
+        return found
+
+    def _lane_atomic(
+        self, value: Value, at: _Pointer, index: HostArray, mask: HostArray, x: HostArray
+    ) -> HostArray:
+        return self._by_lane(self._atomic, value, at, mask, index, x)
+
+    def _lane_swap(
+        self, value: Value, at: _Pointer, index: HostArray, mask: HostArray, *operands: HostArray
+    ) -> HostArray:
+        return self._by_lane(self._compare_swap, value, at, mask, index, *operands)
 
     def _acquire(self, value: Value, at: _Pointer, index: HostArray) -> HostArray:
         return self._gather(value, at, index, np.ones(1, bool))

@@ -1,14 +1,16 @@
 """Kernels: the structured, typed programs that back ends spell.
 
-A kernel is a list of stages that run one after another. A stage is a number of independent
-tasks, handed to workers in increasing order. A task works on packets of `Kernel.lanes` elements.
+A kernel is a list of stages that run one after another. A stage is a number of tasks, and a task
+works on packets of `Target.lanes` elements. On a CPU, tasks are handed to workers in increasing
+order. On a GPU a packet is a warp and a task is a block: its `Target.warps` warps each run the
+stage's body, and tasks start in any order.
 
 Invariants, which `verifier` checks:
 
 - A value is assigned once, and is visible in the rest of its block and the blocks inside it.
   Whatever must outlive a block goes through a `VARIABLE`.
-- A value is uniform (one for the packet), varying (one for each lane) or a pointer. The operands
-  of an elementwise operation are all uniform or all varying.
+- A value is uniform (one for the packet), varying (one for each lane), a pointer or rows. The
+  operands of an elementwise operation are all uniform or all varying.
 - Control flow is uniform; lanes are turned off by masks. A masked-off lane reads as zero.
 - Indices count elements and are signed. Memory holds no booleans, and float16 is only moved.
 """
@@ -24,6 +26,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import DType, Number
 from tracejit.ir.ops import Op
 from tracejit.ir.sizes import Size
+from tracejit.ir.target import Target
 
 if TYPE_CHECKING:
     from tracejit.ir.builder import Builder
@@ -34,28 +37,46 @@ TABLE = Op("table", 0)  # A pointer to constants. attribute: their bytes
 PARAMETER = Op("parameter", 0)  # attribute: its position in `Kernel.parameters`
 TASK = Op("task", 0)
 WORKER = Op("worker", 0)  # Below `Kernel.workers`. Tasks that run at once have different ones.
+LANE = Op("lane", 0)  # Each lane's number.
+WARP = Op("warp", 0)  # The warp's number in its task.
+SHARED = Op("shared", 0)  # A pointer to memory of this task's own. attribute: its size in bytes
 
 # Moving values between lanes.
 SPLAT = Op("splat", 1)
 EXTRACT = Op("extract", 2)  # vector, lane
 INSERT = Op("insert", 3)  # vector, lane, value
 SHUFFLE = Op("shuffle", 2)  # attribute: for each lane, its source in the two operands joined
-PERMUTE = Op("permute", 2)  # vector, the source of each lane
+PERMUTE = Op("permute", 2)  # vector, the source of each lane, modulo the number of lanes
 BALLOT = Op("ballot", 1)  # A mask as the bits of a uint32.
+MATCH = Op("match", 1)  # For each lane, the ballot of the lanes with the same integer.
+FOLD_LANES = Op("fold_lanes", 1)  # attribute: the combining `Op`
 
 CHOOSE = Op("choose", 3)  # A uniform condition and two pointers.
+RETYPE = Op("retype", 1)  # A pointer to the same bytes, as elements of another type.
 
 # Memory. The first two operands are a pointer and an index.
 OFFSET = Op("offset", 2)
 LOAD = Op("load", 3)  # ..., mask. A varying mask reads consecutive elements.
 STORE = Op("store", 4)  # ..., mask, value
 STREAM = Op("stream", 3)  # ..., value. A whole, aligned packet that need not stay in the cache.
+# These two have the attribute "relaxed" where other warps may be writing the same elements.
 GATHER = Op("gather", 3)  # ..., mask
 SCATTER = Op("scatter", 4)  # ..., mask, value
 COMPRESS_STORE = Op("compress_store", 4)  # ..., mask, value. May spoil a whole packet.
 PREFETCH = Op("prefetch", 2)  # The index may be anything.
 
-# Memory that several workers share. All are uniform, and atomics give the old value.
+# A row is up to 16 bytes that one lane moves at once. Its index is a multiple of its length.
+LOAD_ROWS = Op("load_rows", 2)  # attribute: the length
+COLUMN = Op("column", 1)  # rows. attribute: which element of each
+STORE_ROWS = Op("store_rows", -1)  # ..., a value for each column
+ADD_ROWS = Op("add_rows", -1)  # ..., mask, a value for each column. Each addition is atomic.
+
+# Memory that a GPU's lanes share. These are varying, and give the old value.
+LANE_ATOMIC = Op("lane_atomic", 4)  # ..., mask, value. attribute: as for `ATOMIC`
+LANE_SWAP = Op("lane_swap", 5)  # ..., mask, expected, value. Integers only.
+BARRIER = Op("barrier", 0)  # Waits for every warp of the task, and shows each the others' writes.
+
+# Memory that a CPU's workers share. All are uniform, and atomics give the old value.
 ATOMIC = Op("atomic", 3)  # ..., value. attribute: the combining `Op`, or None to exchange
 COMPARE_SWAP = Op("compare_swap", 4)  # ..., expected, value. Integers only.
 ACQUIRE = Op("acquire", 2)
@@ -71,21 +92,33 @@ LOOP = Op("loop", 0)  # blocks: the body, which holds exactly one `WHILE`
 WHILE = Op("while", 1)  # Leaves the loop unless its operand is true.
 COMMENT = Op("comment", 0)  # attribute: the text
 
-LEAVES = frozenset({CONSTANT, TABLE, PARAMETER, TASK, WORKER})
+LEAVES = frozenset({CONSTANT, TABLE, PARAMETER, TASK, WORKER, LANE, WARP, SHARED})
 STATEMENTS = frozenset(
-    {STORE, STREAM, SCATTER, COMPRESS_STORE, PREFETCH, RELEASE, SLEEP}
-    | {WRITE, IF, LOOP, WHILE, COMMENT}
+    {STORE, STREAM, SCATTER, COMPRESS_STORE, PREFETCH, STORE_ROWS, ADD_ROWS, RELEASE, SLEEP}
+    | {BARRIER, WRITE, IF, LOOP, WHILE, COMMENT}
 )
-EFFECTS = STATEMENTS | {ATOMIC, COMPARE_SWAP, ACQUIRE}
+EFFECTS = STATEMENTS | {ATOMIC, COMPARE_SWAP, ACQUIRE, LANE_ATOMIC, LANE_SWAP}
+
+# What only one kind of machine has.
+CPU_ONLY = frozenset(
+    {WORKER, INSERT, SHUFFLE, CHOOSE, STREAM, COMPRESS_STORE, PREFETCH}
+    | {ATOMIC, COMPARE_SWAP, ACQUIRE, RELEASE, SLEEP}
+)
+GPU_ONLY = frozenset(
+    {LANE, WARP, SHARED, MATCH, FOLD_LANES, RETYPE, LOAD_ROWS, COLUMN, STORE_ROWS, ADD_ROWS}
+    | {LANE_ATOMIC, LANE_SWAP, BARRIER}
+)
+ROW_BYTES = 16
 
 
 class Kind(Enum):
     UNIFORM = "uniform"
     VARYING = "varying"
     POINTER = "pointer"
+    ROWS = "rows"
 
 
-UNIFORM, VARYING, POINTER = Kind.UNIFORM, Kind.VARYING, Kind.POINTER
+UNIFORM, VARYING, POINTER, ROWS = Kind
 
 
 def _operator(op: Op, reflected: bool = False) -> Any:
@@ -186,10 +219,15 @@ class Stage:
 
 @dataclass(slots=True)
 class Kernel:
-    lanes: int
+    target: Target
     parameters: list[Parameter]
     stages: list[Stage]
     workers: Size | int
+
+    @property
+    def symbols(self) -> list[str]:
+        """The name of each stage's function."""
+        return [f"stage{number}_{stage.name}" for number, stage in enumerate(self.stages)]
 
 
 def instructions(block: list[Value]) -> Iterator[Value]:

@@ -21,7 +21,7 @@ from tracejit.ir.dtypes import DTYPES, FLOATS, INTEGERS, LOGICALS, REALS, DType,
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Op:
     name: str
-    arity: int
+    arity: int  # Negative if it varies.
     accepts: tuple[DType, ...] = DTYPES
     reference: Callable[..., Any] | None = None  # Only elementwise operations have one.
     primitive: bool = True

@@ -11,12 +11,13 @@ from tracejit.ir.kernel import Kernel, Kind, Value
 class Names:
     """Gives each value a distinct name: its hint or its operation, numbered from the second."""
 
-    def __init__(self) -> None:
+    def __init__(self, separator: str = ".") -> None:
+        self._separator = separator
         self._uses: dict[str, int] = {}
 
     def fresh(self, stem: str) -> str:
         uses = self._uses[stem] = self._uses.get(stem, 0) + 1
-        return stem if uses == 1 else f"{stem}.{uses}"
+        return stem if uses == 1 else self.fresh(f"{stem}{self._separator}{uses}")
 
     def of(self, value: Value) -> str:
         if value.name:
@@ -27,7 +28,8 @@ class Names:
 
 
 def _type(value: Value) -> str:
-    return f"{value.dtype}{ {Kind.UNIFORM: '', Kind.VARYING: '[]', Kind.POINTER: '*'}[value.kind] }"
+    marks = {Kind.UNIFORM: "", Kind.VARYING: "[]", Kind.POINTER: "*", Kind.ROWS: "[][]"}
+    return f"{value.dtype}{marks[value.kind]}"
 
 
 class _Printer:
@@ -61,7 +63,7 @@ class _Printer:
 
 
 def print_kernel(kernel: Kernel) -> str:
-    lines = [f"kernel of {kernel.lanes} lanes"]
+    lines = [f"kernel of {kernel.target.lanes} lanes"]
     for parameter in kernel.parameters:
         lines.append(f"  {parameter.role.value} %{parameter.name}: {parameter.dtype}")
     for stage in kernel.stages:

@@ -12,10 +12,17 @@ from tracejit.ir.ops import Op
 class Target:
     name: str
     lanes: int  # Elements in a packet: a power of two, 32 at most.
-    atomics: frozenset[tuple[Op, DType]]  # What `ATOMIC` can do without a loop of ours.
+    atomics: frozenset[tuple[Op, DType]]  # What an atomic can do without a loop of ours.
     fma: bool = False  # `FMA` is one instruction.
     rounding: bool = False  # So are `FLOOR`, `CEIL`, `TRUNC` and `ROUND`.
     half_casts: bool = False  # `CAST` works between float16 and float32.
-    permute: bool = False  # `PERMUTE` works, on 32-bit values.
+    permute: bool = False  # `PERMUTE` works: on a CPU, for 32-bit values.
     compress: bool = False  # `COMPRESS_STORE` works, on 32- and 64-bit values.
-    task_size: int = 16384  # The most elements that a thread takes at a time.
+    divides: bool = False  # `QUOTIENT` on 32 bits is faster than dividing in float64.
+    task_size: int = 16384  # The most elements that a CPU's thread takes at a time.
+
+    gpu: bool = False  # Each lane is a thread, with loads, stores and atomics of its own.
+    warps: int = 1  # In a task.
+    most_partials: int = 4096  # Tasks in a GPU's reduction: enough to fill any card.
+    lane_folds: frozenset[tuple[Op, DType]] = frozenset()  # What `FOLD_LANES` can do.
+    adds_rows: bool = False  # `ADD_ROWS` works, on float32.

@@ -10,7 +10,9 @@ from tracejit.ir.printer import print_kernel
 from tracejit.ir.target import Target
 
 # Operands, a letter each. Lower case is uniform and upper case varying. p: pointer, i: index,
-# m: mask, v: the result's type or the pointer's, b: that type's bits, l: a uint32.
+# m: mask, v: the result's type or the pointer's, b: that type's bits, l: a uint32,
+# r: rows.
+_ROW_LENGTHS = (2, 4, 8, 16)
 _SIGNATURES = {
     k.SPLAT: ("v",),
     k.EXTRACT: ("Vl",),
@@ -18,7 +20,10 @@ _SIGNATURES = {
     k.SHUFFLE: ("VV",),
     k.PERMUTE: ("VI",),
     k.BALLOT: ("M",),
+    k.MATCH: ("I",),
+    k.FOLD_LANES: ("V",),
     k.CHOOSE: ("mpp",),
+    k.RETYPE: ("p",),
     k.OFFSET: ("pi",),
     k.LOAD: ("pim", "piM"),
     k.STORE: ("pimv", "piMV"),
@@ -27,6 +32,13 @@ _SIGNATURES = {
     k.SCATTER: ("pIMV",),
     k.COMPRESS_STORE: ("piMV",),
     k.PREFETCH: ("pi",),
+    k.LOAD_ROWS: ("pI",),
+    k.COLUMN: ("r",),
+    k.STORE_ROWS: tuple("pI" + "V" * length for length in _ROW_LENGTHS),
+    k.ADD_ROWS: ("pIMVV", "pIMVVVV"),
+    k.LANE_ATOMIC: ("pIMV",),
+    k.LANE_SWAP: ("pIMBB",),
+    k.BARRIER: ("",),
     k.ATOMIC: ("piv",),
     k.COMPARE_SWAP: ("pibb",),
     k.ACQUIRE: ("pi",),
@@ -46,10 +58,10 @@ class InvalidKernelError(Exception):
     pass
 
 
-def verify(kernel: Kernel, target: Target) -> None:
+def verify(kernel: Kernel) -> None:
     for stage in kernel.stages:
         try:
-            _verify_block(stage.body, set(), target, exits=0)
+            _verify_block(stage.body, set(), kernel.target, exits=0)
         except InvalidKernelError as error:
             raise InvalidKernelError(f"{error}, in\n{print_kernel(kernel)}") from None
 
@@ -71,11 +83,13 @@ def _verify_block(block: list[Value], visible: set[Value], target: Target, exits
 def _problem(value: Value, visible: set[Value], target: Target) -> str | None:
     if value in visible:
         return "is defined twice"
-    if len(value.operands) != value.op.arity:
+    if len(value.operands) != value.op.arity >= 0:
         return f"takes {value.op.arity} operands"
     for position, operand in enumerate(value.operands):
         if operand.op not in k.LEAVES and operand not in visible:
             return "uses a value that is out of scope"
+        if _is_lacking(operand, target):
+            return f"uses {operand.op}, which does not exist on {target.name}"
         if operand.op in k.STATEMENTS:
             return "uses a statement as a value"
         if (operand.op is k.VARIABLE) != (position == 0 and value.op in (k.READ, k.WRITE)):
@@ -84,21 +98,30 @@ def _problem(value: Value, visible: set[Value], target: Target) -> str | None:
         return _elementwise_problem(value, target)
     if not any(_matches(value, signature) for signature in _SIGNATURES.get(value.op, ())):
         return "has operands of the wrong type"
-    lacking = (
-        (value.op is k.PERMUTE and not target.permute)
-        or (value.op is k.COMPRESS_STORE and not target.compress)
-        or (
-            value.op is k.ATOMIC
-            and value.attribute is not None
-            and (value.attribute, value.dtype) not in target.atomics
-        )
-    )
-    return f"does not exist on {target.name}" if lacking else None
+    return f"does not exist on {target.name}" if _is_lacking(value, target) else None
+
+
+def _is_lacking(value: Value, target: Target) -> bool:
+    op, kind = value.op, (value.attribute, value.dtype)
+    if op in (k.CPU_ONLY if target.gpu else k.GPU_ONLY):
+        return True
+    if op in (k.ATOMIC, k.LANE_ATOMIC):
+        return value.attribute is not None and kind not in target.atomics
+    if op is k.FOLD_LANES:
+        return kind not in target.lane_folds
+    has = {
+        k.PERMUTE: target.permute,
+        k.COMPRESS_STORE: target.compress,
+        k.ADD_ROWS: target.adds_rows,
+    }
+    return not has.get(op, True)
 
 
 def _matches(value: Value, signature: str) -> bool:
-    if not signature:
-        return True
+    if len(signature) != len(value.operands):
+        return False
+    if signature in ("", "r"):
+        return all(operand.kind is k.ROWS for operand in value.operands)
     element = value.operands[0].dtype
     types = {
         "i": (INT32, INT64),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tracejit.ir.dtypes import DType, HostArray
 from tracejit.runtime.settings import JitBackend
@@ -12,6 +12,7 @@ from tracejit.runtime.settings import JitBackend
 if TYPE_CHECKING:
     from tracejit.ir.kernel import Kernel
     from tracejit.ir.target import Target
+    from tracejit.runtime.journal import Journal
 
 
 class Failure(NamedTuple):
@@ -24,7 +25,7 @@ class Failure(NamedTuple):
 class Buffer:
     """Memory on a device. Its contents change only when no node can see the old ones."""
 
-    __slots__ = ("address", "failure", "shared")
+    __slots__ = ("__weakref__", "address", "failure", "shared")
 
     address: int
     shared: bool  # Something outside tracejit has seen this memory, so it is never written.
@@ -43,34 +44,65 @@ class Executable(ABC):
         """Fixes the size parameters, and the number of tasks in each stage."""
 
 
+class Moment(ABC):
+    """A point in a device's work."""
+
+    @abstractmethod
+    def has_passed(self) -> bool: ...
+
+    @abstractmethod
+    def milliseconds_since(self, earlier: Self) -> float:
+        """Waits until this one has passed."""
+
+
 class Device(ABC):
     backend: JitBackend
+    gpu: bool  # It has memory of its own, and a launch returns before its kernel has run.
 
     def __init__(self) -> None:
         self.cache: Any = None  # A `plans.Cache`, once something has been compiled.
+        self.journal: Journal | None = None  # Likewise, but it is never dropped.
 
     @abstractmethod
-    def target(self, name: str | None = None) -> Target:
-        """The machine that kernels run on, or another of this back end's."""
+    def obstacle(self) -> str | None:
+        """Why the device cannot be used, if it cannot."""
 
     @abstractmethod
-    def source(self, kernel: Kernel) -> str: ...
+    def target(self) -> Target: ...
+
+    @abstractmethod
+    def parallelism(self) -> int:
+        """How many tasks run at once."""
 
     @abstractmethod
     def load(self, kernel: Kernel, source: str) -> Executable: ...
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
-        """`size` bytes, aligned to 64, with undefined contents."""
+        """`size` bytes, aligned and rounded up to 64, with undefined contents."""
+
+    @abstractmethod
+    def allocate_visible(self, count: int) -> tuple[Buffer, HostArray]:
+        """Room for `count` int64s that kernels and the host both see. It may never be freed."""
 
     @abstractmethod
     def upload(self, array: HostArray, dtype: DType) -> Buffer:
         """A copy of a host array, in row-major order."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, dtype: DType, count: int, owner: object = None) -> HostArray:
-        """The first `count` elements, on the host. If that is a view, it keeps `owner` alive."""
+    def read(
+        self, buffer: Buffer, dtype: DType, start: int, count: int, owner: object = None
+    ) -> HostArray:
+        """Elements on the host, after a `wait`. A GPU's are a copy; a view keeps `owner` alive."""
 
     @abstractmethod
     def release_memory(self) -> None:
         """Gives cached memory back to the system."""
+
+    @abstractmethod
+    def mark(self) -> Moment:
+        """The end of what has been launched so far."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Returns when every launch has finished."""

@@ -9,17 +9,19 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from math import prod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import BUFFER, Node
 from tracejit.runtime import faults
 from tracejit.runtime.device import Device
+from tracejit.runtime.settings import JitFlag, flag
 from tracejit.runtime.walk import Walk
 
 if TYPE_CHECKING:
+    from tracejit.ir.target import Target
     from tracejit.runtime.plans import Cache
 
 lock = threading.RLock()
@@ -86,7 +88,7 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
             return False
         try:
             _running = True
-            walk = Walk(roots)
+            walk = Walk(roots, device.gpu)
             if walk.failed:
                 walk = _without_failures(walk, nodes)
             plan = device.cache and device.cache.plans.get(walk.key)
@@ -102,28 +104,59 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
 
 def _without_failures(walk: Walk, wanted: list[Node]) -> Walk:
     roots = walk.nodes[: walk.root_count]
-    failures = dict(zip(roots, faults.spread(roots, faults.failure_of), strict=True))
+    failures = dict(zip(roots, faults.spread(roots), strict=True))
     walk.forget()
     for node in wanted:
         if failure := failures.get(node):
             raise failure.kind(failure.message)
-    return Walk([root for root in roots if failures[root] is None])
+    return Walk([root for root in roots if failures[root] is None], walk.gpu)
 
 
-def read(device: Device, node: Node) -> HostArray:
-    """A node's elements. The result may share its memory, and must not be written to."""
+def _refuse_if_failed(node: Node) -> None:
+    if failure := faults.failure_of(node):
+        raise failure.kind(failure.message)
+
+
+def read(device: Device, node: Node, start: int, count: int) -> HostArray:
+    """Some of a node's elements. The result may share its memory, and must not be written to."""
     if node.op is not BUFFER:
         evaluate(device, [node])
-    if node.data.failure is not None and (failure := faults.failure_of(node)):
-        raise failure.kind(failure.message)
-    # While the result holds the node, no other thread will update it in place.
-    return device.read(node.data, node.dtype, prod(node.shape), node)
+    if node.data.failure is not None:
+        _refuse_if_failed(node)
+    if not device.gpu:
+        # While the result holds the node, no other thread will update it in place.
+        return device.read(node.data, node.dtype, start, count, node)
+    with _waiting(device):
+        values = device.read(node.data, node.dtype, start, count)
+    _refuse_if_failed(node)
+    return values
 
 
-def sources(device: Device, nodes: list[Node], target: str | None) -> list[str]:
+def wait(device: Device) -> None:
+    with _waiting(device):
+        device.wait()
+
+
+@contextmanager
+def _waiting(device: Device) -> Iterator[None]:
+    """For a block that waits. It then raises what this thread's kernels have reported."""
+    if device.gpu and flag(JitFlag.ForbidSynchronization):
+        raise RuntimeError(
+            "This would wait for the GPU, and JitFlag.ForbidSynchronization is on. Keep the value "
+            "in an array, or turn the flag off."
+        )
     with lock:
-        walk = Walk([node for node in nodes if node.op is not BUFFER] + pending_nodes(device))
+        yield
+        if device.journal is not None:
+            device.journal.settle()
+            device.journal.raise_unreported()
+
+
+def sources(device: Device, nodes: list[Node], target: Target) -> list[str]:
+    with lock:
+        roots = [node for node in nodes if node.op is not BUFFER] + pending_nodes(device)
+        walk = Walk(roots, target.gpu)
         try:
-            return _cache(device).sources(walk, device.target(target))
+            return _cache(device).sources(walk, target)
         finally:
             walk.forget()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import io
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tracejit.runtime.settings import JitFlag, LogLevel, flag, log_level
@@ -50,7 +50,8 @@ def kernel_history(types: Sequence[KernelType] = ()) -> list[dict[str, Any]]:
     wanted = [KernelType(kind) for kind in types]
     taken = _entries[:]
     del _entries[: len(taken)]
-    return [entry for entry in taken if not wanted or entry["type"] in wanted]
+    chosen = (entry for entry in taken if not wanted or entry["type"] in wanted)
+    return [{**entry, "execution_time": entry["execution_time"]()} for entry in chosen]
 
 
 def kernel_history_clear() -> None:
@@ -63,14 +64,14 @@ def reporting(launch: Launch, size: int) -> Iterator[None]:
     program = launch.program
     if flag(JitFlag.PrintIR):
         print(program.source, flush=True)
-    started = time.perf_counter()
+    started = launch.device.mark()
     yield
-    elapsed = 1e3 * (time.perf_counter() - started)
+    elapsed = partial(launch.device.mark().milliseconds_since, started)  # On a GPU, this waits.
     codegen_time, backend_time = program.times or (0.0, 0.0)
     from_disk = program.times is not None and program.executable.from_disk
     if log_level() >= LogLevel.Info:
         origin = "cached" if program.times is None else "from disk" if from_disk else "compiled"
-        sys.stderr.write(f"tracejit: {program.hash} ({origin}), size {size}, {elapsed:.3f} ms\n")
+        sys.stderr.write(f"tracejit: {program.hash} ({origin}), size {size}, {elapsed():.3f} ms\n")
     if flag(JitFlag.KernelHistory):
         _entries.append(
             {

@@ -20,8 +20,9 @@ from tracejit.ir.kernel import Role
 from tracejit.ir.target import Target
 from tracejit.runtime import faults, history
 from tracejit.runtime.device import Buffer, Device
+from tracejit.runtime.journal import Journal, Record
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.programs import Family
+from tracejit.runtime.programs import Family, source_of
 from tracejit.runtime.settings import JitFlag, LogLevel, process, thread
 from tracejit.runtime.walk import Walk
 
@@ -30,6 +31,7 @@ _CAPACITY = 1_000_000
 _PLAN_WEIGHT = 250
 _FAMILY_WEIGHT = 500
 _REPORTING = int(JitFlag.PrintIR | JitFlag.KernelHistory)
+_BLOCKING = int(JitFlag.LaunchBlocking)
 _LOGGING = int(LogLevel.Info)
 
 
@@ -53,6 +55,7 @@ class Launch:
     ) -> None:
         self.device, self.family, self.members = device, family, step.members
         self.domain, self._allocate = step.domain, device.allocate
+        self._journal = device.journal = device.journal or Journal(device)
         terms = step.fusion.terms
         self.outputs = [step.members[term] for term in step.fusion.outputs]
         self.inputs = [p for p, term in zip(step.members, terms, strict=True) if term.op is BUFFER]
@@ -75,19 +78,21 @@ class Launch:
     def _specialise(self, walk: Walk) -> None:
         self._baked = None  # In case this is interrupted.
         self.program = program = self.family.program(self.device, self.scalars(walk))
-        buffers = [self.members[p.source] for p in program.parameters[Role.BUFFER]]
+        self._buffer_terms = [p.source for p in program.parameters[Role.BUFFER]]
+        buffers = [self.members[term] for term in self._buffer_terms]
         self._buffers = [self._donors.get(position, position) for position in buffers]
         self._arguments = [
             (self._scalar_slots[term], derive, self.family.fusion.terms[term].dtype)
             for term, derive in (p.source for p in program.parameters[Role.SCALAR])
         ]
-        checked = [self.members[t] for p in program.parameters[Role.FAULTS] for t in p.source]
-        self._record = faults.Record(self.device, checked) if checked else None
+        self._checked = [term for p in program.parameters[Role.FAULTS] for term in p.source]
         self.stale = True
         self._pick_baked = _picker([self._scalar_slots[term] for term in program.constants])
         self._baked = self._pick_baked(walk.scalars)
 
-    def _resize(self, walk: Walk, threads: int) -> None:
+    def _resize(self, walk: Walk) -> None:
+        threads = self.device.parallelism()
+
         def fact(size: Any) -> int:
             if size.function == "term":
                 return walk.sizes[self._size_slots[size.operands[0]][size.operands[1]]]
@@ -110,13 +115,13 @@ class Launch:
         )
         self.stale = False
 
-    def run(self, walk: Walk, threads: int) -> None:
+    def run(self, walk: Walk) -> None:
         """A hot path: even a loop over nothing costs time here."""
         nodes = walk.nodes
         if self._pick_baked(walk.scalars) != self._baked:
             self._specialise(walk)
         if self.stale:
-            self._resize(walk, threads)
+            self._resize(walk)
         results = {}
         for position, size in self._allocations:
             results[position] = self._allocate(size)
@@ -125,8 +130,10 @@ class Launch:
             buffers.append(results[position] if position in results else nodes[position].data)
         if self._scratch:
             buffers += map(self._allocate, self._scratch)
-        if self._record is not None:
-            buffers.append(self._record.cleared())
+        record = None
+        if self._checked:
+            record = self._journal.take_record(len(self._checked))
+            buffers.append(record.buffer)
         arguments = self._argument_bytes(walk.scalars) if self._arguments else ()
         if self._donors:  # Nothing can fail from here on, except by an interruption.
             for position, donor in self._donors.items():
@@ -137,14 +144,29 @@ class Launch:
         else:
             self._runner(buffers, arguments)
         self.program.times = None
-        failure = None if self._record is None else self._record.inspect(walk, results)
+        noted = (record or self._journal.entries) and self._note(walk, buffers, record)
         try:
             _commit(nodes, results)
         except BaseException:  # Ctrl-C. An effect and what it fetched must not be parted.
             _commit(nodes, results)
             raise
-        if failure is not None:
-            raise failure.kind(failure.message)
+        if self.device.gpu:
+            if thread.flags & _BLOCKING:
+                self.device.wait()
+                self._journal.settle()
+                self._journal.raise_unreported()
+        elif noted:
+            self._journal.raise_unreported()
+
+    def _note(self, walk: Walk, buffers: list[Buffer], record: Record | None) -> bool:
+        """Enters the launch in the journal, unless it is known to have gone well."""
+        if record is not None and not self.device.gpu and not record.words[0]:
+            self._journal.give_back(record)
+            return False
+        sites = {term: walk.sites[self.members[term]] for term in self._checked}
+        by_term = dict(zip(self._buffer_terms, buffers, strict=False))
+        self._journal.add(self.family.fusion, by_term, record, sites)
+        return True
 
     def _argument_bytes(self, scalars: list[bytes]) -> list[bytes]:
         return [
@@ -177,12 +199,12 @@ class Plan:
                 launch.stale = True
             self._sizes, self._threads = walk.sizes, process.threads
         if len(self.launches) == 1:
-            return self.launches[0].run(walk, self._threads)
+            return self.launches[0].run(walk)
         nodes: list[Node | None] = walk.nodes  # type: ignore[assignment]
         for position in self._inline:
             nodes[position] = None
         for launch in self.launches:
-            launch.run(walk, self._threads)
+            launch.run(walk)
             for position in launch.finished:
                 nodes[position] = None
         return None
@@ -208,7 +230,7 @@ class Cache:
         """The text of each kernel that evaluating would launch."""
         families = [(launch.family, launch.scalars(walk)) for launch in Plan(self, walk).launches]
         return [
-            self.device.source(lower(family.fusion, family.constants(scalars), target))
+            source_of(lower(family.fusion, family.constants(scalars), target))
             for family, scalars in families
         ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Mapping
+from importlib import import_module
 
 from tracejit.compiler.lower import lower
 from tracejit.compiler.terms import Fusion
@@ -16,13 +17,18 @@ from tracejit.runtime.device import Device
 _MOST_VERSIONS = 6
 
 
+def source_of(kernel: Kernel) -> str:
+    generator = "codegen_ptx" if kernel.target.gpu else "codegen_llvm"
+    return import_module(f"tracejit.{generator}.module").emit_module(kernel)
+
+
 class Program:
     """A loaded kernel. It keeps what a launch needs, and lets the instructions go."""
 
     def __init__(self, device: Device, fusion: Fusion, constants: dict[int, bytes]) -> None:
         started = time.perf_counter()
         kernel = lower(fusion, constants, device.target())
-        self.source = device.source(kernel)
+        self.source = source_of(kernel)
         generated = time.perf_counter()
         self.executable = device.load(kernel, self.source)
         # Milliseconds, until a launch reports them.

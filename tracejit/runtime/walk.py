@@ -23,6 +23,8 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import BUFFER, IOTA, SINGLE, Node, Shape
 from tracejit.runtime.settings import process
 
+Site = tuple[g.Access, Shape]  # With the shape of the array that it reaches into.
+
 _NOTHING: tuple[int, ...] = ()
 _next_base = 1
 
@@ -36,19 +38,21 @@ _UNREFERENCED = _reference_counts([Node()])[0]
 
 class Walk:
     __slots__ = (
-        "_structure_length", "accesses", "again", "attributes", "base", "failed", "fetched", "key",
-        "named", "needs_names", "nodes", "root_count", "scalars", "shapes", "sizes",
+        "_structure_length", "accesses", "again", "attributes", "base", "failed", "fetched", "gpu",
+        "key", "named", "needs_names", "nodes", "root_count", "scalars", "shapes", "sites", "sizes",
     )  # fmt: skip
 
-    def __init__(self, roots: list[Node]) -> None:
+    def __init__(self, roots: list[Node], gpu: bool = False) -> None:
         """Takes `roots` over: a node that nothing else holds has no name."""
         global _next_base
         self.base = _next_base
+        self.gpu = gpu
         self.nodes: list[Node] = []
         self.scalars: list[bytes] = []
         self.sizes = [1]
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
         self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
+        self.sites: dict[int, Site] = {}  # The gathers and effects.
         self.again: list[int] = []
         self.accesses = self.fetched = self.named = _NOTHING
         self.failed = self.needs_names = False
@@ -124,12 +128,14 @@ class Walk:
             self.sizes += (data.offset, *data.strides)
         elif op is g.GATHER:
             attribute = choice.reading(node)
+            self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
         elif op in g.EFFECTS:
-            attribute = choice.writing(node, process.threads, process.expand_threshold)
+            attribute = choice.writing(node, self.gpu, process.threads, process.expand_threshold)
+            self.sites[node.stamp - self.base] = (data, node.shape)
             further, self.needs_names = (self._size(data.lanes),), True
             details.append(self._add_fetched(data.fetched and data.fetched()))
         else:
-            attribute = choice.folding(node)
+            attribute = choice.folding(node, self.gpu)
             further = () if data.block is None else (self._size((data.block,)),)
         described = self.attributes[node.stamp - self.base] = (attribute, further)
         details.append(described)

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracejit.ir.dtypes import DType, HostArray
-from tracejit.runtime.cpu import memory
-from tracejit.runtime.device import Buffer, Device, Executable
-from tracejit.runtime.settings import JitBackend
+from tracejit.ir.dtypes import INT64, DType, HostArray
+from tracejit.runtime.cpu.memory import HostAllocator, Window
+from tracejit.runtime.device import Buffer, Device, Executable, Moment
+from tracejit.runtime.settings import JitBackend, process
 
 if TYPE_CHECKING:
     from tracejit.codegen_llvm.machines import Level
     from tracejit.ir.kernel import Kernel
     from tracejit.ir.target import Target
 
+_memory = HostAllocator()
+
+
+class _Now(Moment):
+    def __init__(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def has_passed(self) -> bool:
+        return True
+
+    def milliseconds_since(self, earlier: _Now) -> float:
+        return 1e3 * (self._seconds - earlier._seconds)
+
 
 class CpuDevice(Device):
     """Methods import the code generator and LLVM as they need them, to keep start-up quick."""
 
     backend = JitBackend.LLVM
+    gpu = False
     level: Level | None = None  # Chosen at the first compilation.
 
-    allocate = staticmethod(memory.allocate)
-    release_memory = staticmethod(memory.release)
+    allocate = staticmethod(_memory.allocate)
+    release_memory = staticmethod(_memory.release)
 
     def _level(self) -> Level:
         if self.level is None:
@@ -33,33 +48,40 @@ class CpuDevice(Device):
             self.level = jit.chosen_level()
         return self.level
 
-    def target(self, name: str | None = None) -> Target:
-        from tracejit.codegen_llvm.machines import LEVELS
+    def obstacle(self) -> None:
+        return None
 
-        if name is None or name == "llvm":
-            return self._level().target
-        if name not in LEVELS:
-            known = ", ".join(map(repr, ["llvm", *LEVELS]))
-            raise ValueError(f"kernel_source(): there is no target {name!r}. Use one of {known}.")
-        return LEVELS[name].target
+    def target(self) -> Target:
+        return self._level().target
 
-    def source(self, kernel: Kernel) -> str:
-        from tracejit.codegen_llvm.module import emit_module
-
-        return emit_module(kernel)
+    def parallelism(self) -> int:
+        return process.threads
 
     def load(self, kernel: Kernel, source: str) -> Executable:
         from tracejit.runtime.cpu.executable import CpuExecutable
 
         return CpuExecutable(kernel, source, self._level())
 
+    def allocate_visible(self, count: int) -> tuple[Buffer, HostArray]:
+        buffer = self.allocate(count * INT64.size)
+        return buffer, self.read(buffer, INT64, 0, count)
+
     def upload(self, array: HostArray, dtype: DType) -> Buffer:
-        buffer = memory.allocate(array.size * dtype.size)
-        np.copyto(self.read(buffer, dtype, array.size).reshape(array.shape), array, "unsafe")
+        buffer = self.allocate(array.size * dtype.size)
+        np.copyto(self.read(buffer, dtype, 0, array.size).reshape(array.shape), array, "unsafe")
         return buffer
 
-    def read(self, buffer: Buffer, dtype: DType, count: int, owner: object = None) -> HostArray:
-        return np.asarray(memory.Window(buffer, dtype, count, owner))
+    def read(
+        self, buffer: Buffer, dtype: DType, start: int, count: int, owner: object = None
+    ) -> HostArray:
+        address = buffer.address + start * dtype.size
+        return np.asarray(Window(address, dtype, count, (buffer, owner)))
+
+    def mark(self) -> Moment:
+        return _Now()
+
+    def wait(self) -> None:
+        """A launch has finished when it returns."""
 
 
 CPU = CpuDevice()

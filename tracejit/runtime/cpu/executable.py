@@ -6,7 +6,6 @@ import struct
 from collections.abc import Sequence
 
 from tracejit.codegen_llvm.machines import Level
-from tracejit.codegen_llvm.module import stage_symbols
 from tracejit.ir.kernel import Kernel, Role
 from tracejit.runtime.cpu.jit import Library
 from tracejit.runtime.cpu.pool import the_pool
@@ -17,7 +16,7 @@ class CpuExecutable(Executable):
     def __init__(self, kernel: Kernel, source: str, level: Level) -> None:
         self._library = Library(source, level)
         self.from_disk = self._library.from_disk
-        self._stages = [self._library.address(symbol) for symbol in stage_symbols(kernel)]
+        self._stages = [self._library.address(symbol) for symbol in kernel.symbols]
         roles = [parameter.role for parameter in kernel.parameters]
         self._pointers = len(roles) - roles.count(Role.SIZE) - roles.count(Role.SCALAR)
         self._scalars = roles.count(Role.SCALAR)

@@ -1,4 +1,4 @@
-"""How a kernel's elements are dealt out: to tasks, then to spans, then to packets.
+"""How a CPU's tasks divide a kernel's elements.
 
 The division depends on the sizes alone, never on the number of threads, which is what makes
 floating-point sums repeatable.
@@ -6,33 +6,32 @@ floating-point sums repeatable.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
+from tracejit.compiler.strategies.tiling import Body, Span, Tiling, partial_packet
 from tracejit.compiler.values import Place
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, INT32
+from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import Size
 
 
-class Span(NamedTuple):
-    """Consecutive elements that one task works through: at most `Tiling.chunk` of them."""
-
-    number: Value
-    start: Value
-    stop: Value
-
-
-class Tiling:
+class ChunkTiling(Tiling):
     """One span for each task. Spans start at multiples of the chunk."""
+
+    twice = True  # See `each_packet`.
 
     def __init__(self, size: Size, chunk: int, backwards: bool = False) -> None:
         self.size = size
         self.chunk = chunk
         self.spans_per_row = self.spans = self.tasks = size.ceil_div(chunk)
         self._backwards = backwards
+
+    @property
+    def busy(self) -> Size:
+        """How many workers take part."""
+        return self.tasks.at_most(self.workers)
 
     @contextmanager
     def each_span(self, b: Builder) -> Iterator[Span]:
@@ -41,8 +40,14 @@ class Tiling:
         stop = b.minimum(start + self.chunk, b.size("size", self.size))
         yield Span(number, start, stop.named("stop"))
 
+    def each_packet(self, start: Value, stop: Value, body: Body) -> None:
+        each_packet(start, stop, body, self.twice)
 
-class RowTiling(Tiling):
+    def sweep(self, b: Builder, name: str, size: Size, dtype: DType, body: Body) -> None:
+        sweep(b, name, size, body)
+
+
+class RowTiling(ChunkTiling):
     """No span crosses a row's end. A task takes several short rows, or a piece of a long one."""
 
     def __init__(self, size: Size, chunk: int, row: Size) -> None:
@@ -69,16 +74,10 @@ class RowTiling(Tiling):
             yield Span(number, start, b.minimum(start + self.chunk, row_stop).named("stop"))
 
 
-def _partial_packet(start: Value, stop: Value) -> Place:
-    b = start.builder
-    remaining = b.minimum(stop - start, b.lanes).cast(INT32).named("remaining")
-    return Place.packet(start, (b.lane_numbers() < remaining).named("active"))
-
-
 def each_packet(
     start: Value,
     stop: Value,
-    body: Callable[[Place], None],
+    body: Body,
     twice: bool = True,
     backwards: bool = False,
 ) -> None:
@@ -86,7 +85,7 @@ def each_packet(
     b = start.builder
     if not twice:
         with b.range("packet", start, stop, b.lanes) as first:
-            place = _partial_packet(first, stop)
+            place = partial_packet(first, stop)
             place.whole = (first + b.lanes <= stop).named("whole")
             body(place)
         return
@@ -99,16 +98,14 @@ def each_packet(
 
     def last_packet() -> None:
         with b.when(tail < stop, "tail"):
-            body(_partial_packet(tail, stop))
+            body(partial_packet(tail, stop))
 
     for part in (last_packet, whole_packets) if backwards else (whole_packets, last_packet):
         part()
 
 
-def sweep(
-    b: Builder, name: str, size: Size, body: Callable[[Place], None], times: Size | int = 1
-) -> None:
+def sweep(b: Builder, name: str, size: Size, body: Body, times: Size | int = 1) -> None:
     """A stage that visits `size` elements, or none if `times` is 0."""
-    tiling = Tiling(size, b.target.task_size)
+    tiling = ChunkTiling(size, b.target.task_size)
     with b.stage(name, tiling.tasks * times), tiling.each_span(b) as span:
         each_packet(span.start, span.stop, body)

@@ -7,11 +7,14 @@ output. Tasks start in order, so the one that is waited for is always running.
 
 from __future__ import annotations
 
-from tracejit.compiler.loops import Span, each_packet
-from tracejit.compiler.strategies.lanes import append, masked, reverse_lanes, shift_lanes
-from tracejit.compiler.strategies.sink import LONGEST_RUN, Context, Sink
+from tracejit.compiler.cpu.lanes import append, reverse_lanes, shift_lanes
+from tracejit.compiler.cpu.memory import CpuSink
+from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
+from tracejit.compiler.strategies.lanes import masked
+from tracejit.compiler.strategies.sink import LONGEST_RUN
+from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
-from tracejit.compiler.values import Place
+from tracejit.compiler.values import Place, Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
@@ -56,11 +59,11 @@ class _Relay:
         return incoming
 
 
-class Scan(Sink):
+class Scan(CpuSink):
     packets_per_run = LONGEST_RUN
 
-    def __init__(self, context: Context, position: int) -> None:
-        super().__init__(context, position)
+    def __init__(self, values: Values, tiling: ChunkTiling, position: int) -> None:
+        super().__init__(values, tiling, position)
         self._fold = self.term.attribute
         self._arithmetic = Arithmetic(self._fold.op, self.term.dtype)
         self._counter = self._fold.counter
@@ -138,7 +141,7 @@ class Scan(Sink):
             self._behind.set(self._wrapped(behind + advance))
 
 
-class Compress(Sink):
+class Compress(CpuSink):
     def before(self) -> None:
         self._relay = _Relay(self.b, Arithmetic(ops.ADD, INT64))
 

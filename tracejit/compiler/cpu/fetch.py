@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from tracejit.compiler.strategies.lanes import count_bits, each_group, each_lane
-from tracejit.compiler.strategies.scatter import Effect
+from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.strategies.effect import Effect
+from tracejit.compiler.strategies.lanes import count_bits
+from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.compiler.values import Place
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -11,7 +13,7 @@ from tracejit.ir.dtypes import UINT32
 from tracejit.ir.kernel import VARYING
 
 
-class Fetch(Effect):
+class Fetch(Effect[Tiling]):
     def packet(self, place: Place) -> None:
         b, term, dtype = self.b, self.term, self.output.dtype
         operands = [self.values.at(operand, place).cast(dtype) for operand in term.operands[3:]]
@@ -32,6 +34,4 @@ class Fetch(Effect):
                 else:
                     old = b.atomic(None, self.output, index, value)
                 found.set(b.insert(found.get(), lane, old))
-        for position, other in enumerate(self.values.terms):
-            if other.op is g.FETCHED and other.operands[0] == self.position:
-                place.known[position] = found.get().cast(term.dtype)
+        self.give(place, found.get())

@@ -7,11 +7,14 @@ test and can prefetch.
 
 from __future__ import annotations
 
-from tracejit.compiler.loops import Span, sweep
-from tracejit.compiler.strategies.lanes import append, masked, reduce_lanes
-from tracejit.compiler.strategies.scatter import Effect
-from tracejit.compiler.strategies.sink import LONGEST_RUN, PADDING, Context
-from tracejit.compiler.values import Place
+from tracejit.compiler.cpu.lanes import append
+from tracejit.compiler.cpu.memory import PADDING, CpuSink
+from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
+from tracejit.compiler.strategies.effect import Effect
+from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.strategies.sink import LONGEST_RUN
+from tracejit.compiler.strategies.tiling import Span
+from tracejit.compiler.values import Place, Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64
@@ -24,9 +27,9 @@ _SHORT_RUN = 8
 _PREFETCH_DISTANCE = 64
 
 
-class PrivateScatter(Effect):
-    def __init__(self, context: Context, position: int) -> None:
-        super().__init__(context, position)
+class PrivateScatter(Effect[ChunkTiling], CpuSink):
+    def __init__(self, values: Values, tiling: ChunkTiling, position: int) -> None:
+        super().__init__(values, tiling, position)
         terms, prefetches = self.values.terms, self.term.attribute.prefetches
         # Entries that stay in the queue between runs, so that their prefetches have time to arrive.
         self._lag = _PREFETCH_DISTANCE if prefetches else 0
@@ -35,7 +38,7 @@ class PrivateScatter(Effect):
         widest = max(terms[terms[link].operands[1]].dtype.bits for link in self.chain)
         self._index_type = INT64 if self.term.attribute.huge or widest == 64 else INT32
         self._stride = (size_of(position).ceil_div(PADDING) + 1) * PADDING
-        self._count = (self.workers - 1).at_least(0)
+        self._count = (tiling.busy - 1).at_least(0)
         self._copies = self.b.scratch("copies", self.output.dtype, self._stride * self._count)
 
     def before(self) -> None:

@@ -1,0 +1,170 @@
+"""The rules for instructions that reach memory."""
+
+from __future__ import annotations
+
+from tracejit.codegen_ptx.entry import Entry, base_of, rule
+from tracejit.codegen_ptx.syntax import bits, exact, extended, register
+from tracejit.ir import kernel as k
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, DType
+from tracejit.ir.kernel import Value
+
+# The rules for these choose the registers of their results.
+OWN_REGISTERS = frozenset({k.LOAD_ROWS, k.LANE_ATOMIC})
+_LONGEST_VECTOR = 4  # Longer rows are moved as packed words.
+
+
+def _space(value: Value, relaxed: bool = False) -> str:
+    if base_of(value.operands[0]).op is k.SHARED:
+        return "relaxed.cta.shared" if relaxed else "shared"
+    return "relaxed.gpu.global" if relaxed else "global"
+
+
+def _load_from(e: Entry, value: Value) -> str:
+    """What no warp of this stage writes may come through the read-only cache, and early."""
+    space = _space(value, value.attribute == "relaxed")
+    read_only = space == "global" and base_of(value.operands[0]) not in e.written
+    return f"ld.{space}{'.nc' * read_only}"
+
+
+def _add_index(e: Entry, out: str, pointer: str, index: str, dtype: DType, size: int) -> None:
+    instruction = "mad.lo.s64" if dtype.bits == 64 else "mad.wide.s32"
+    e.emit(instruction, out, index, str(size), pointer)
+
+
+@rule(k.OFFSET)
+def _offset(e: Entry, value: Value, out: str, pointer: str, index: str) -> None:
+    _add_index(e, out, pointer, index, value.operands[1].dtype, value.dtype.size)
+
+
+def _address(e: Entry, value: Value, pointer: str, index: str, by_lane: bool = False) -> str:
+    """The register with an element's address, perhaps with a displacement."""
+    array, position = value.operands[:2]
+    size, known = array.dtype.size, position.number
+    if known is not None and 0 <= known < 2**20 and not by_lane:
+        return f"{pointer}+{known * size}" if known else pointer
+    out = e.register(f"{array.name}.at", "b64")
+    _add_index(e, out, pointer, index, position.dtype, size)
+    if by_lane:
+        e.emit("mad.wide.u32", out, e.lane(), str(size), out)
+    return out
+
+
+def _guard(value: Value, mask: str) -> str | None:
+    return None if value.operands[2].number else mask
+
+
+def _clear(e: Entry, value: Value, out: str) -> None:
+    """Masked-off lanes read zero."""
+    if not value.operands[2].number:
+        e.emit(f"mov.{register(value.dtype)}", out, e.number(value.dtype, 0))
+
+
+@rule(k.LOAD, k.GATHER)
+def _load(e: Entry, value: Value, out: str, pointer: str, index: str, mask: str) -> None:
+    address = _address(e, value, pointer, index, value.op is k.LOAD and value.kind is k.VARYING)
+    _clear(e, value, out)
+    instruction = f"{_load_from(e, value)}.{exact(value.dtype)}"
+    e.emit(instruction, out, f"[{address}]", guard=_guard(value, mask))
+
+
+@rule(k.STORE, k.SCATTER)
+def _store(e: Entry, value: Value, pointer: str, index: str, mask: str, x: str) -> None:
+    dtype, guard = value.operands[0].dtype, _guard(value, mask)
+    is_uniform = value.operands[2].kind is k.UNIFORM
+    if is_uniform:
+        assert guard is None
+        guard = e.at_start("first_lane", "pred", "setp.eq.u32", e.lane(), "0")
+    address = _address(e, value, pointer, index, value.op is k.STORE and not is_uniform)
+    instruction = f"st.{_space(value, value.attribute == 'relaxed')}.{exact(dtype)}"
+    e.emit(instruction, f"[{address}]", e.in_register(x, dtype), guard=guard)
+
+
+def _vector(kind: str, registers: list[str]) -> tuple[str, str]:
+    """The type and the operand of a vector access."""
+    return f"v{len(registers)}.{kind}", f"{{{', '.join(registers)}}}"
+
+
+@rule(k.LOAD_ROWS)
+def _load_rows(e: Entry, value: Value, pointer: str, index: str) -> None:
+    dtype, length = value.dtype, value.attribute
+    address = _address(e, value, pointer, index)
+    columns = [e.register_for(value) for _ in range(length)]
+    e.texts[value] = " ".join(columns)
+    count = length * dtype.size // 4 if length > _LONGEST_VECTOR else 0
+    words = [e.register("packed", "b32") for _ in range(count)]
+    kind, vector = _vector("b32", words) if words else _vector(exact(dtype), columns)
+    e.emit(f"{_load_from(e, value)}.{kind}", vector, f"[{address}]")
+    for number, column in enumerate(columns if words else ()):
+        word, position = divmod(number * dtype.bits, 32)
+        e.emit(f"bfe.{extended(dtype)}", column, words[word], str(position), str(dtype.bits))
+
+
+@rule(k.STORE_ROWS)
+def _store_rows(e: Entry, value: Value, pointer: str, index: str, *operands: str) -> None:
+    dtype = value.operands[0].dtype
+    kind, columns = exact(dtype), [e.in_register(x, dtype) for x in operands]
+    if len(columns) > _LONGEST_VECTOR:
+        kind, count = "b32", 4 // dtype.size
+        columns = [_pack(e, columns[at : at + count]) for at in range(0, len(columns), count)]
+    kind, vector = _vector(kind, columns)
+    e.emit(f"st.{_space(value)}.{kind}", f"[{_address(e, value, pointer, index)}]", vector)
+
+
+def _pack(e: Entry, fields: list[str]) -> str:
+    word, width = fields[0], 32 // len(fields)
+    for number, field in enumerate(fields[1:], 1):
+        word = e.step("packed", "b32", "bfi.b32", field, word, str(number * width), str(width))
+    return word
+
+
+@rule(k.ADD_ROWS)
+def _add_rows(e: Entry, value: Value, pointer: str, index: str, mask: str, *operands: str) -> None:
+    dtype = value.operands[0].dtype
+    kind, vector = _vector(exact(dtype), [e.in_register(x, dtype) for x in operands])
+    address = f"[{_address(e, value, pointer, index)}]"
+    e.emit(f"red.{_space(value, True)}.add.{kind}", address, vector, guard=_guard(value, mask))
+
+
+@rule(k.LANE_ATOMIC)
+def _atomic(e: Entry, value: Value, pointer: str, index: str, mask: str, x: str) -> None:
+    op, dtype = value.attribute, value.dtype
+    address, x = _address(e, value, pointer, index), e.in_register(x, dtype)
+    if dtype is FLOAT16:
+        name, (address, x) = "add.noftz.f16x2", _as_pair(e, address, x)
+    elif op is ops.ADD:
+        name = f"add.{exact(dtype if dtype.is_float else dtype.unsigned)}"
+    else:
+        name = f"{op or 'exch'}.{exact(dtype) if op in (ops.MIN, ops.MAX) else bits(dtype)}"
+    name, guard = f"{_space(value, True)}.{name}", _guard(value, mask)
+    if op is not None and value not in e.used:
+        return e.emit(f"red.{name}", f"[{address}]", x, guard=guard)
+    assert dtype is not FLOAT16
+    out = e.texts[value] = e.register_for(value)
+    _clear(e, value, out)
+    return e.emit(f"atom.{name}", out, f"[{address}]", x, guard=guard)
+
+
+def _as_pair(e: Entry, address: str, x: str) -> tuple[str, str]:
+    """Only pairs of float16 have an atomic in hardware. Adding -0 leaves the other one as it is."""
+    base, _, displacement = address.partition("+")
+    if displacement:
+        base = e.step("at", "b64", "add.s64", base, displacement)
+    low = e.step("low", "b32", "cvt.u32.u64", base)
+    shift = e.step("shift", "b32", "shl.b32", e.step("odd", "b32", "and.b32", low, "2"), "3")
+    pair = e.step("pair", "b32", "bfi.b32", x, "0x80008000", shift, "16")
+    return e.step("pair.at", "b64", "and.b64", base, "-4"), pair
+
+
+@rule(k.LANE_SWAP)
+def _swap(e: Entry, value: Value, out: str, pointer: str, index: str, mask: str, *xs: str) -> None:
+    address = f"[{_address(e, value, pointer, index)}]"
+    _clear(e, value, out)
+    instruction = f"atom.{_space(value, True)}.cas.{bits(value.dtype)}"
+    operands = [e.in_register(x, value.dtype) for x in xs]
+    e.emit(instruction, out, address, *operands, guard=_guard(value, mask))
+
+
+@rule(k.BARRIER)
+def _barrier(e: Entry, value: Value) -> None:
+    e.emit("bar.sync", "0")

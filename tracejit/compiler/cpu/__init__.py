@@ -1,0 +1,66 @@
+"""The strategies for a CPU: a few threads, each with a cache and a vector unit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit.compiler.choice import PRIVATE_BYTES
+from tracejit.compiler.cpu.fetch import Fetch
+from tracejit.compiler.cpu.memory import StreamingStore
+from tracejit.compiler.cpu.private import PrivateScatter
+from tracejit.compiler.cpu.reduce import Reduce
+from tracejit.compiler.cpu.scan import Compress, Scan
+from tracejit.compiler.cpu.scatter import AtomicScatter
+from tracejit.compiler.cpu.tiling import ChunkTiling, RowTiling
+from tracejit.compiler.strategies.effect import PlainScatter
+from tracejit.compiler.strategies.reduce import ShortReduce
+from tracejit.compiler.strategies.sink import Sink
+from tracejit.compiler.terms import Fusion, Output
+from tracejit.compiler.values import Values
+from tracejit.ir.sizes import DOMAIN, THREADS, Size, size_of
+
+# Above this cost, masking every packet is lost in the work, and saves half the compile time.
+_WORTH_TWO_COPIES = 150
+# The cost of a task that is long enough to be worth handing to another thread.
+_TASK_COST = 2**17
+
+SINKS: dict[Output, type[Sink[Any]]] = {
+    Output.STORE: StreamingStore,
+    Output.REDUCE: Reduce,
+    Output.ROW_REDUCE: Reduce,
+    Output.SHORT_REDUCE: ShortReduce,
+    Output.SCAN: Scan,
+    Output.COMPRESS: Compress,
+    Output.PLAIN_SCATTER: PlainScatter,
+    Output.ATOMIC_SCATTER: AtomicScatter,
+    Output.EXPANDED_SCATTER: PrivateScatter,
+    Output.FETCH: Fetch,
+}
+
+
+def choose_tiling(values: Values) -> ChunkTiling:
+    fusion, target, cost = values.fusion, values.b.target, values.fusion.cost
+    if rows := fusion.outputs_of(Output.ROW_REDUCE):
+        tiling: ChunkTiling = RowTiling(DOMAIN, target.task_size, size_of(rows[0], 1))
+    else:
+        folds = fusion.outputs_of(Output.REDUCE, Output.SHORT_REDUCE, Output.SCAN)
+        chunk = target.task_size
+        # The chunk decides how a sum rounds, so it must not depend on what else is in the kernel.
+        while not folds and chunk * cost > _TASK_COST and chunk > 16 * target.lanes:
+            chunk //= 2
+        tiling = ChunkTiling(DOMAIN, chunk, fusion.runs_backwards)
+    tiling.twice = cost <= _WORTH_TWO_COPIES and not fusion.single
+    tiling.workers = _worker_limit(fusion)
+    return tiling
+
+
+def _worker_limit(fusion: Fusion) -> Size:
+    """Every thread, unless their private copies would take too much memory."""
+    copied = [
+        size_of(position) * fusion.terms[position].dtype.size
+        for position in fusion.outputs_of(Output.EXPANDED_SCATTER)
+    ]
+    if not copied:
+        return THREADS
+    copies = Size("div", (PRIVATE_BYTES, sum(copied[1:], copied[0]).at_least(1)))
+    return THREADS.at_most(copies + 1)

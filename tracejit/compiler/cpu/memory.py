@@ -1,0 +1,56 @@
+"""Workspaces that stay in a core's cache, and outputs that go around it."""
+
+from __future__ import annotations
+
+from tracejit.compiler.cpu.tiling import ChunkTiling
+from tracejit.compiler.strategies.sink import Sink
+from tracejit.compiler.values import Place
+from tracejit.ir import kernel as k
+from tracejit.ir.dtypes import DType
+from tracejit.ir.kernel import Value
+from tracejit.ir.sizes import size_of
+
+# Gaps of this many elements keep workers off each other's cache lines.
+PADDING = 128
+# An output this big will have left the cache before it is read, so it is written around it.
+_STREAMED_BYTES = 2**24
+
+
+class CpuSink(Sink[ChunkTiling]):
+    def workspace(self, name: str, dtype: DType, count: int) -> Value:
+        """Room for `count` elements and some slack, for this worker alone."""
+        everyone = self.b.scratch(f"{name}.all", dtype, self.tiling.busy * (count + PADDING))
+        return self.b.offset(everyone, self.b.worker * (count + PADDING)).named(name)
+
+    def write(self, place: Place, value: Value) -> None:
+        """Stores a packet of the output at its own indices."""
+        if place.mask.number:
+            self._write_whole(place, value)
+        elif place.whole is None:
+            self.values.store(self.output, place, value)
+        else:  # Masked stores are slow on some CPUs, and cannot stream.
+            self.b.branch(
+                place.whole,
+                "whole",
+                lambda: self._write_whole(place, value),
+                lambda: self.values.store(self.output, place, value),
+            )
+
+    def _write_whole(self, place: Place, value: Value) -> None:
+        b, output, start = self.b, self.output, place.start
+        assert start is not None
+        packet = b.splat(value.cast(output.dtype))
+        if output.dtype.size * b.lanes < 16:
+            return b.store_packet(output, start, packet)
+        big = size_of(self.position) // (_STREAMED_BYTES // output.dtype.size)
+        return b.branch(
+            b.size(f"{output.name}.big", big).ne(0).named("streaming"),
+            "stream",
+            lambda: b.statement(k.STREAM, output, start, packet),
+            lambda: b.store_packet(output, start, packet),
+        )
+
+
+class StreamingStore(CpuSink):
+    def packet(self, place: Place) -> None:
+        self.write(place, self.values.at(self.position, place))

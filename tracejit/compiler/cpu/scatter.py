@@ -1,0 +1,45 @@
+"""Scatters that update their target with atomics."""
+
+from __future__ import annotations
+
+from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.strategies.effect import Effect
+from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.strategies.tiling import Tiling
+from tracejit.compiler.values import Place
+from tracejit.ir.kernel import Value
+from tracejit.ir.reductions import ReduceMode
+
+
+class AtomicScatter(Effect[Tiling]):
+    """One atomic for each lane (`Direct`), or for each distinct index in a packet (`Local`)."""
+
+    def packet(self, place: Place) -> None:
+        for index, mask, value in self.updates(place):
+            mask = self.only_improving(self.output, index, mask, value)
+            if self.term.attribute.mode is ReduceMode.Local:
+                self._by_group(index, mask, value)
+                continue
+            with each_lane(mask) as lane:
+                self._update(self.b.extract(index, lane), self.b.extract(value, lane))
+
+    def _by_group(self, index: Value, mask: Value, value: Value) -> None:
+        b = self.b
+        with each_group(index, mask) as group:
+            combined = b.variable("combined", b.extract(value, group.leader))
+            with b.when((group.bits & (group.bits - 1)).ne(0), "several"):
+                combined.set(reduce_lanes(self.combine, masked(self.combine, group.members, value)))
+            self._update(b.extract(index, group.leader), combined.get())
+
+    def _update(self, index: Value, value: Value) -> None:
+        b, dtype = self.b, value.dtype
+        if (self.combine, dtype) in b.target.atomics:
+            b.atomic(self.combine, self.output, index, value)
+            return
+        seen = b.variable("seen", b.load(self.output, index).bitcast(dtype.unsigned))
+        with b.loop("retry"):
+            expected = seen.get()
+            updated = b.apply(self.combine, expected.bitcast(dtype), value)
+            found = b.compare_swap(self.output, index, expected, updated)
+            b.loop_while(found.ne(expected))  # Comparing bits ends the loop on NaN too.
+            seen.set(found)

@@ -1,0 +1,45 @@
+"""The strategies for a GPU: many blocks of a few warps, which talk through shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit.compiler.gpu.bins import BinnedScatter
+from tracejit.compiler.gpu.reduce import Reduce, RowReduce
+from tracejit.compiler.gpu.scan import Compress, Scan
+from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
+from tracejit.compiler.gpu.tiling import MOST_TASKS, OrderedTiling, RowTiling, WarpTiling
+from tracejit.compiler.gpu.unrolling import choose_unrolling
+from tracejit.compiler.strategies.effect import PlainScatter
+from tracejit.compiler.strategies.reduce import ShortReduce
+from tracejit.compiler.strategies.sink import Sink, Store
+from tracejit.compiler.terms import Output
+from tracejit.compiler.values import Values
+from tracejit.ir.sizes import DOMAIN, THREADS, size_of
+
+SINKS: dict[Output, type[Sink[Any]]] = {
+    Output.STORE: Store,
+    Output.REDUCE: Reduce,
+    Output.ROW_REDUCE: RowReduce,
+    Output.SHORT_REDUCE: ShortReduce,
+    Output.SCAN: Scan,
+    Output.COMPRESS: Compress,
+    Output.PLAIN_SCATTER: PlainScatter,
+    Output.ATOMIC_SCATTER: AtomicScatter,
+    Output.EXPANDED_SCATTER: BinnedScatter,
+    Output.FETCH: Fetch,
+}
+
+
+def choose_tiling(values: Values) -> WarpTiling:
+    fusion, target = values.fusion, values.b.target
+    unrolling = choose_unrolling(values)
+    if rows := fusion.outputs_of(Output.ROW_REDUCE):
+        return RowTiling(target, DOMAIN, unrolling, size_of(rows[0], 1))
+    if fusion.outputs_of(Output.SCAN, Output.COMPRESS):
+        return OrderedTiling(target, DOMAIN, unrolling, fusion.runs_backwards)
+    # Where each task has work to do at its end, there are only enough of them to fill the card.
+    if fusion.outputs_of(Output.EXPANDED_SCATTER):
+        return WarpTiling(target, DOMAIN, unrolling, THREADS)
+    most_tasks = target.most_partials if fusion.outputs_of(Output.REDUCE) else MOST_TASKS
+    return WarpTiling(target, DOMAIN, unrolling, most_tasks)

@@ -1,0 +1,110 @@
+"""One atomic update for each lane of a mask, for every operation and type.
+
+`method` picks the way, and the documented matrix is generated from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT32, UINT32, DType
+from tracejit.ir.kernel import SHARED, Value
+from tracejit.ir.ops import Op
+from tracejit.ir.target import Target
+
+# The hardware's float32 addition in global memory reads and writes subnormals as zero. With an
+# addend this big, a subnormal target is rounded away in any case, and no sum is subnormal.
+_LEAST_SAFE_ADDEND = 2.0**-101
+
+
+class Method(Enum):
+    NATIVE = "atomic"
+    AS_INTEGERS = "integer atomic"
+    IN_WORD = "word atomic"
+    LOOP = "loop"
+
+
+def method(target: Target, op: Op, dtype: DType) -> Method:
+    if (op, dtype) in target.atomics:
+        return Method.NATIVE
+    if op in (ops.MIN, ops.MAX) and (op, dtype.signed) in target.atomics:
+        return Method.AS_INTEGERS
+    return Method.IN_WORD if op in (ops.AND, ops.OR, ops.XOR) else Method.LOOP
+
+
+def is_safe_addend(x: Value) -> Value:
+    return ~(abs(x) < _LEAST_SAFE_ADDEND)
+
+
+def update(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> None:
+    """Min and Max on floats need the lanes whose target starts as NaN to be masked off."""
+    b = pointer.builder
+    way = method(b.target, op, value.dtype)
+    if op is ops.ADD and value.dtype is FLOAT32 and pointer.op is not SHARED:
+        b.lane_atomic(op, pointer, index, mask & is_safe_addend(value), value)
+        mask = (mask & ~is_safe_addend(value)).named("tiny")
+        with b.when(b.any(mask), "tiny", rare=True):
+            swap_loop(pointer, index, mask, lambda old: old + value)
+    elif way is Method.NATIVE:
+        b.lane_atomic(op, pointer, index, mask, value)
+    elif way is Method.AS_INTEGERS:
+        _extreme_as_integers(op, pointer, index, mask, value)
+    elif way is Method.IN_WORD:
+        field = _Field(pointer, index)
+        others = b.constant(UINT32.highest if op is ops.AND else 0, UINT32)
+        b.lane_atomic(op, field.words, field.index, mask, field.replaced(others, value))
+    else:
+        swap_loop(pointer, index, mask, lambda old: b.apply(op, old, value))
+
+
+def _extreme_as_integers(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> None:
+    """Floats order like signed integers if positive, and against unsigned ones if negative."""
+    b, signed = pointer.builder, value.dtype.signed
+    strongest = -1 if op is ops.MIN else signed.highest  # The NaN that nothing replaces.
+    bits = b.select(value.ne(value), strongest, value.bitcast(signed))
+    b.lane_atomic(op, pointer, index, mask & (bits >= 0), bits)
+    opposite = ops.MAX if op is ops.MIN else ops.MIN
+    b.lane_atomic(opposite, pointer, index, mask & (bits < 0), bits.bitcast(signed.unsigned))
+
+
+class _Field:
+    """An element as a part of the narrowest word that can be swapped."""
+
+    def __init__(self, pointer: Value, index: Value) -> None:
+        self._dtype = dtype = pointer.dtype
+        self._word = dtype.unsigned if dtype.size >= UINT32.size else UINT32
+        count = self._word.size // dtype.size
+        self.words = pointer.builder.retype(pointer, self._word)
+        self.index = index >> count.bit_length() - 1
+        self._shift = (index & count - 1).cast(self._word) * dtype.bits
+
+    def of(self, word: Value) -> Value:
+        return (word >> self._shift).cast(self._dtype.unsigned).bitcast(self._dtype)
+
+    def replaced(self, word: Value, value: Value) -> Value:
+        bits = value.bitcast(self._dtype.unsigned).cast(self._word)
+        if self._word.size == self._dtype.size:
+            return bits
+        return word & ~(self._dtype.unsigned.highest << self._shift) | bits << self._shift
+
+
+def swap_loop(pointer: Value, index: Value, mask: Value, change: Callable[[Value], Value]) -> Value:
+    """Replaces each element with `change` of it, and gives what it replaced.
+
+    Comparing bits ends the loop on NaN too. A lane that would change nothing does not swap.
+    """
+    b, field = pointer.builder, _Field(pointer, index)
+    seen = b.variable("seen", b.gather(field.words, field.index, mask, relaxed=True))
+    waiting = b.variable("waiting", b.splat(mask))
+    with b.loop("retry"):
+        expected = seen.get()
+        wanted = field.replaced(expected, change(field.of(expected)))
+        trying = (waiting.get() & wanted.ne(expected)).named("trying")
+        b.loop_while(b.any(trying))
+        found = b.lane_swap(field.words, field.index, trying, expected, wanted)
+        failed = (trying & found.ne(expected)).named("failed")
+        seen.set(b.select(failed, found, expected))
+        waiting.set(failed)
+    return field.of(seen.get())

@@ -1,0 +1,77 @@
+"""Reductions: lanes by shuffles, warps through shared memory, and tasks in a second stage.
+
+No atomics are involved, so a sum has the same bits on every run. A result that one task can
+finish alone is stored at once, and the second stage is not launched.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from tracejit.compiler.gpu.team import reduce_warps, thread_numbers
+from tracejit.compiler.gpu.tiling import RowTiling, WarpTiling
+from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.strategies.reduce import SpanReduce
+from tracejit.compiler.strategies.tiling import Span
+from tracejit.compiler.strategies.totals import Total
+from tracejit.ir.dtypes import INT64
+from tracejit.ir.kernel import VARYING, Value
+from tracejit.ir.sizes import Size, size_of
+
+W = TypeVar("W", bound=WarpTiling)
+_LOADS_AT_ONCE = 4
+
+
+class _InTwoStages(SpanReduce[W]):
+    def per_row(self) -> Size:
+        """How many partial results each element of the output has."""
+        raise NotImplementedError
+
+    def before(self) -> None:
+        self._count = self.b.size("partials_per_row", self.per_row())
+        # Zero if there is one partial result for each row. None at all is for the second stage too.
+        self._unfinished = ((self.per_row() - 1) * (self.per_row() - 1)).at_most(1)
+        count = size_of(self.position) * self.per_row() * self._unfinished
+        self._partials = self.b.scratch("partials", self.arithmetic.wide, count)
+
+    def leave(self, number: Value, total: Value) -> None:
+        b, arithmetic = self.b, self.arithmetic
+        b.branch(
+            self._count.eq(1),
+            "only",
+            lambda: self.store_result(number, b.apply(arithmetic.op, total, arithmetic.empty)),
+            lambda: b.store(self._partials, number, total),
+        )
+
+    def after(self) -> None:
+        b, arithmetic, op = self.b, self.arithmetic, self.arithmetic.op
+        threads = b.target.warps * b.lanes
+        with b.stage("finish", size_of(self.position) * self._unfinished):
+            row = b.offset(self._partials, b.task * self._count).named("row")
+            total = Total(b, arithmetic, arithmetic.initial(arithmetic.empty), VARYING)
+            with b.range("partial", 0, self._count, threads * _LOADS_AT_ONCE) as first:
+                for load in range(_LOADS_AT_ONCE):
+                    index = first + (thread_numbers(b) + load * threads).cast(INT64)
+                    inside = index < self._count
+                    total.add(masked(op, inside, b.load(row, index, inside)))
+            result = reduce_warps(op, reduce_lanes(op, total.value()))
+            with b.when(b.warp.eq(0), "first_warp"):
+                self.store_result(b.task, result)
+
+
+class Reduce(_InTwoStages[WarpTiling]):
+    def per_row(self) -> Size:
+        return self.tiling.tasks
+
+    def finish_span(self, span: Span) -> None:
+        total = reduce_warps(self.arithmetic.op, self.total.value())
+        with self.b.when(self.b.warp.eq(0), "first_warp"):
+            self.leave(self.b.task, total)
+
+
+class RowReduce(_InTwoStages[RowTiling]):
+    def per_row(self) -> Size:
+        return self.tiling.spans_per_row
+
+    def finish_span(self, span: Span) -> None:
+        self.leave(span.number, self.total.value())

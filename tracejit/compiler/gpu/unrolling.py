@@ -1,0 +1,80 @@
+"""How many elements each lane takes in one step.
+
+Memory only runs at full speed with many bytes in flight, so a cheap body is repeated, and all of
+its loads are issued first. A costly body is not: it hides the latency with its own work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tracejit.compiler.terms import Fusion, Output
+from tracejit.compiler.values import Place, Values
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import DType
+from tracejit.ir.kernel import ROW_BYTES
+
+_MOST_COPIES = 16
+_MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
+_MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
+_MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
+_SINK_COSTS = {
+    Output.SHORT_REDUCE: _MOST_COST,
+    Output.PLAIN_SCATTER: 20,
+    Output.ATOMIC_SCATTER: 120,
+    Output.EXPANDED_SCATTER: 60,
+    Output.FETCH: 120,
+}
+# Stores, scans and sums are the only outputs that do not need neighbours in neighbouring lanes.
+_TAKE_ROWS = (Output.STORE, Output.SCAN, Output.REDUCE)
+
+
+class Unrolling(NamedTuple):
+    width: int  # Consecutive elements that a lane moves as one row.
+    depth: int  # Rows.
+    load: Callable[[Place], object] = lambda place: None  # Starts the loads of one copy.
+
+    @property
+    def copies(self) -> int:
+        return self.width * self.depth
+
+
+def _streamed_inputs(fusion: Fusion) -> list[int]:
+    """The inputs that are read at each lane's own index."""
+    wanted = set(fusion.outputs)
+    for position in reversed(range(len(fusion.terms))):
+        term = fusion.terms[position]
+        if position in wanted or term.op is g.SCATTER:
+            wanted.update(term.operands[term.is_indexed :])
+    terms = fusion.terms
+    return [p for p in sorted(wanted) if terms[p].op is g.BUFFER and not terms[p].single]
+
+
+def _words(dtype: DType) -> int:
+    return max(dtype.size // 4, 1)
+
+
+def choose_unrolling(values: Values) -> Unrolling:
+    fusion, terms = values.fusion, values.terms
+    if fusion.single:
+        return Unrolling(1, 1)
+    inputs = _streamed_inputs(fusion)
+    ordered = fusion.outputs_of(Output.SCAN, Output.COMPRESS)
+    moved = [terms[p].dtype for p in inputs + fusion.outputs_of(Output.STORE) + ordered]
+    width = ROW_BYTES // max([dtype.size for dtype in moved], default=4)
+    folds = ordered or fusion.outputs_of(Output.REDUCE, Output.ROW_REDUCE)
+    copies = min(width * (4 if folds else 2), _MOST_COPIES)
+    cost = fusion.cost + sum(
+        _SINK_COSTS.get(terms[p].output, 0) * len(fusion.chain(p)) for p in fusion.outputs
+    )
+    most_cost = _MOST_COST_IN_ORDER if ordered else _MOST_COST
+    while copies > 1 and (
+        copies * cost > most_cost or copies * sum(map(_words, moved)) > _MOST_WORDS
+    ):
+        copies //= 2
+    is_indexed = any(term.op in (g.GATHER, g.VIEW) and not term.single for term in terms)
+    if is_indexed or len(fusion.outputs_of(*_TAKE_ROWS)) < len(fusion.outputs):
+        width = 1
+    width = min(width, copies)
+    return Unrolling(width, copies // width, lambda place: [values.at(p, place) for p in inputs])

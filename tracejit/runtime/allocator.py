@@ -1,0 +1,94 @@
+"""A caching allocator. Fresh memory costs far more than a small kernel, so blocks are reused.
+
+A buffer may die in any thread and at any point, even inside `allocate`. Its finaliser therefore
+does one atomic thing, appending to a list, and takes no lock. A GPU may still be using a block
+that is reused, which is safe because all of its work is in order, on one stream.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import Any
+
+from tracejit.runtime.checkpoint import note_growth
+from tracejit.runtime.device import Buffer
+
+Block = tuple[int, Any]  # An address, and whatever keeps it valid.
+
+
+class CachedBuffer(Buffer):
+    __slots__ = ("block", "home")
+
+    block: Block
+    home: list[Block]
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105  A context manager would cost as much as the allocation.
+            self.home.append(self.block)
+        except AttributeError:
+            pass  # Ctrl-C came before the buffer was complete.
+
+
+@functools.lru_cache(1024)
+def _capacity(size: int) -> int:
+    """There are eight for each power of two, so a block is at most an eighth too big."""
+    step = 1 << (size >> 4 | 63).bit_length()
+    return (size + step - 1) & -step or step
+
+
+class Allocator(ABC):
+    def __init__(self, owner: str, total: int, most_cached: int) -> None:
+        self._owner, self._total, self._most_cached = owner, total, most_cached
+        self._free: defaultdict[int, list[Block]] = defaultdict(list)  # By capacity.
+        self._obtained = 0  # Bytes of new blocks since the cache's size was last checked.
+
+    @abstractmethod
+    def new_block(self, capacity: int) -> Block:
+        """Raises `MemoryError` if there is no room."""
+
+    def discard(self, blocks: list[Block]) -> None:  # noqa: B027
+        """Frees blocks, unless dropping them is enough."""
+
+    def allocate(self, size: int) -> CachedBuffer:
+        capacity = _capacity(size)
+        home = self._free[capacity]
+        try:
+            block = home.pop()
+        except IndexError:
+            block = self._obtain(capacity)
+        buffer = CachedBuffer()
+        buffer.block = block
+        buffer.home = home
+        buffer.address = block[0]
+        buffer.shared = False
+        buffer.failure = None
+        return buffer
+
+    def _obtain(self, capacity: int) -> Block:
+        note_growth(capacity)
+        self._obtained += capacity
+        if self._obtained > self._most_cached // 16:
+            self._obtained = 0
+            cached = sum(size * len(blocks) for size, blocks in list(self._free.items()))
+            if cached > self._most_cached:
+                self.release()
+        # A system may grant more than it has, and end the process when the pages are touched.
+        for _ in range(2 if capacity <= self._total else 0):
+            with contextlib.suppress(MemoryError):
+                return self.new_block(capacity)
+            self.release()
+        raise MemoryError(
+            f"Cannot allocate {capacity / 2**30:.3g} GiB on {self._owner} with "
+            f"{self._total / 2**30:.3g}. Reduce the array before evaluating it, or work in pieces."
+        )
+
+    def release(self) -> None:
+        taken = []
+        for blocks in list(self._free.values()):
+            with contextlib.suppress(IndexError):  # Another thread may take the last one.
+                while True:
+                    taken.append(blocks.pop())
+        self.discard(taken)

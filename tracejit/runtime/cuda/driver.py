@@ -1,0 +1,178 @@
+"""The CUDA driver: finding a card, and ordering work on it.
+
+All work goes to one stream in the card's primary context, which other libraries share. That
+context is current only inside `with card:`, so their choice of GPU is never disturbed.
+"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import Any
+
+from tracejit.codegen_ptx.machines import TARGETS, VERSIONS
+from tracejit.runtime.device import Moment
+
+_INSTALL = "Install it with: pip install 'tracejit[cuda]'"
+_ON_THE_CPU = "To run on the CPU, use tracejit.llvm; tracejit.auto picks whichever works."
+_NO_DEVICE, _OUT_OF_MEMORY, _NOT_READY = 100, 2, 600
+_started_in: int | None = None  # The process that first used the driver.
+
+
+class UnavailableError(RuntimeError):
+    """A package, the driver or a card is missing."""
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def bindings(name: str) -> Any:
+    try:
+        return import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise UnavailableError(
+            f"CUDA arrays need the package cuda-bindings ({error}). {_INSTALL}"
+        ) from None
+
+
+def _name_of(status: Any) -> str:
+    return getattr(status, "name", str(status))
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """The value of a driver call, if it has one."""
+    status = result[0]
+    if not status:
+        return result[-1]
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"The GPU ran out of memory while {doing}. Free some, and try again.")
+    raise DriverError(
+        f"The CUDA driver reported {_name_of(status)} while {doing}. The cause may be an earlier "
+        "kernel, which JitFlag.LaunchBlocking shows. If the error stays, restart the process."
+    )
+
+
+def _refuse_fork() -> None:
+    if _started_in not in (None, os.getpid()):
+        raise UnavailableError(
+            "CUDA cannot be used in a process forked from one that has used it. Start workers "
+            "with multiprocessing's 'spawn' method."
+        )
+
+
+def card_count() -> int:
+    global _started_in
+    cuda = bindings("driver")
+    _refuse_fork()
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError:
+        raise UnavailableError(
+            "CUDA arrays need NVIDIA's driver, and its library libcuda.so.1 was not found. "
+            f"Install a driver of version 580 or later. {_ON_THE_CPU}"
+        ) from None
+    if status and status != _NO_DEVICE:
+        raise UnavailableError(
+            f"NVIDIA's driver did not start: {_name_of(status)}. See what nvidia-smi says. "
+            + _ON_THE_CPU
+        )
+    _started_in = os.getpid()
+    count = 0 if status else check(cuda.cuDeviceGetCount(), "counting GPUs")
+    if not count:
+        raise UnavailableError(
+            "CUDA arrays need a GPU, and NVIDIA's driver sees none. Check CUDA_VISIBLE_DEVICES. "
+            + _ON_THE_CPU
+        )
+    return count
+
+
+def _attribute(device: Any, name: str) -> int:
+    cuda = bindings("driver")
+    which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(cuda.cuDeviceGetAttribute(which, device), "examining the GPU")
+
+
+def assembler_version() -> tuple[int, ...]:
+    linker = bindings("nvjitlink")
+    try:
+        return tuple(linker.version())
+    except RuntimeError:
+        raise UnavailableError(
+            f"CUDA arrays need the package nvidia-nvjitlink, for its assembler. {_INSTALL}"
+        ) from None
+
+
+def find_card(index: int) -> tuple[Any, int]:
+    """A usable card's handle and compute capability. This takes none of its memory."""
+    card_count()
+    assembler_version()
+    device = check(bindings("driver").cuDeviceGet(index), "choosing the GPU")
+    major, minor = (_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    if 10 * major + minor < min(VERSIONS):
+        raise UnavailableError(
+            f"GPU {index} has compute capability {major}.{minor}, and tracejit needs 7.5 or later. "
+            + _ON_THE_CPU
+        )
+    return device, 10 * major + minor
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        device, self.capability = find_card(index)
+        self.cuda = cuda = bindings("driver")
+        # PTX for one architecture is valid for every later one.
+        self.target = TARGETS[f"sm_{max(known for known in VERSIONS if known <= self.capability)}"]
+        self.multiprocessors = _attribute(device, "MULTIPROCESSOR_COUNT")
+        self.has_pools = bool(_attribute(device, "MEMORY_POOLS_SUPPORTED"))
+        self.total_memory = check(cuda.cuDeviceTotalMem(device), "examining the GPU")
+        self._context = check(cuda.cuDevicePrimaryCtxRetain(device), "opening the GPU")
+        # Finalisers leave their handles here, since they may run in the middle of a driver call.
+        self.spare_events: list[Any] = []
+        self.dead_modules: list[Any] = []
+        with self:
+            flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = check(cuda.cuStreamCreate(flags), "opening the GPU")
+
+    def __enter__(self) -> Any:
+        _refuse_fork()
+        check(self.cuda.cuCtxPushCurrent(self._context), "selecting the GPU")
+        return self.cuda
+
+    def __exit__(self, *exception: object) -> None:
+        self.cuda.cuCtxPopCurrent()
+
+    def wait(self) -> None:
+        dead = [self.dead_modules.pop() for _ in range(len(self.dead_modules))]
+        with self as cuda:
+            check(cuda.cuStreamSynchronize(self.stream), "waiting for kernels")
+            for module in dead:
+                check(cuda.cuModuleUnload(module), "unloading a kernel")
+
+    def mark(self) -> Event:
+        with self as cuda:
+            spare = self.spare_events
+            handle = spare.pop() if spare else check(cuda.cuEventCreate(0), "making an event")
+            check(cuda.cuEventRecord(handle, self.stream), "recording an event")
+        return Event(self, handle)
+
+
+class Event(Moment):
+    def __init__(self, card: Card, handle: Any) -> None:
+        self._card, self._handle = card, handle
+
+    def __del__(self) -> None:
+        self._card.spare_events.append(self._handle)
+
+    def has_passed(self) -> bool:
+        with self._card as cuda:
+            result = cuda.cuEventQuery(self._handle)
+        if result[0] == _NOT_READY:
+            return False
+        check(result, "running kernels")
+        return True
+
+    def milliseconds_since(self, earlier: Event) -> float:
+        with self._card as cuda:
+            check(cuda.cuEventSynchronize(self._handle), "waiting for a kernel")
+            return check(cuda.cuEventElapsedTime(earlier._handle, self._handle), "timing a kernel")

@@ -1,0 +1,78 @@
+"""A GPU's memory, and copies to and from it. Everything happens in the order of the stream."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracejit.ir.dtypes import INT64, DType, HostArray
+from tracejit.runtime.allocator import Allocator, Block
+from tracejit.runtime.cpu.memory import Window
+from tracejit.runtime.cuda.driver import Card, check
+from tracejit.runtime.device import Buffer
+
+_PAGE_WORDS = 8192  # Pinning memory is slow, so it is done this much at a time.
+_MOST_COPIED_TWICE = 2**20  # Bytes. Above this, waiting is cheaper than another copy on the host.
+
+
+class CardMemory(Allocator):
+    def __init__(self, card: Card) -> None:
+        super().__init__("a GPU", card.total_memory, card.total_memory // 4)
+        self.card = card
+        self._page: HostArray = np.empty(0, np.int64)  # Pinned, and not handed out yet.
+        self._page_address = 0  # As the GPU sees it.
+
+    def new_block(self, capacity: int) -> Block:
+        card = self.card
+        with card as cuda:
+            if card.has_pools:
+                result = cuda.cuMemAllocAsync(capacity, card.stream)
+            else:
+                result = cuda.cuMemAlloc(capacity)
+        return int(check(result, "allocating")), None
+
+    def discard(self, blocks: list[Block]) -> None:
+        card = self.card
+        if not card.has_pools:
+            card.wait()
+        with card as cuda:
+            for address, _ in blocks:
+                if card.has_pools:
+                    check(cuda.cuMemFreeAsync(address, card.stream), "freeing memory")
+                else:
+                    check(cuda.cuMemFree(address), "freeing memory")
+
+    def allocate_visible(self, count: int) -> tuple[Buffer, HostArray]:
+        if count > len(self._page):
+            words = max(count, _PAGE_WORDS)
+            with self.card as cuda:
+                size, mapped = words * INT64.size, cuda.CU_MEMHOSTALLOC_DEVICEMAP
+                host = int(check(cuda.cuMemHostAlloc(size, mapped), "pinning memory"))
+                device = int(check(cuda.cuMemHostGetDevicePointer(host, 0), "pinning memory"))
+            self._page, self._page_address = np.asarray(Window(host, INT64, words, None)), device
+        buffer, view = Buffer(), self._page[:count]
+        buffer.address = self._page_address
+        self._page, self._page_address = self._page[count:], buffer.address + view.nbytes
+        return buffer, view
+
+    def upload(self, array: HostArray, dtype: DType) -> Buffer:
+        # The driver is done with pageable memory when the call returns. The caller's array might
+        # be pinned, so it is either copied first or waited for.
+        buffer, size = self.allocate(array.size * dtype.size), array.size * dtype.size
+        values = array.astype(dtype.numpy, order="C", copy=size <= _MOST_COPIED_TWICE)
+        if size:
+            with self.card as cuda:
+                arguments = buffer.address, values.ctypes.data, size, self.card.stream
+                check(cuda.cuMemcpyHtoDAsync(*arguments), "copying to the GPU")
+            if values is array:
+                self.card.wait()
+        return buffer
+
+    def download(self, buffer: Buffer, dtype: DType, start: int, count: int) -> HostArray:
+        values = np.empty(count, dtype.numpy)
+        if count:
+            with self.card as cuda:
+                source = buffer.address + start * dtype.size
+                arguments = values.ctypes.data, source, values.nbytes, self.card.stream
+                check(cuda.cuMemcpyDtoHAsync(*arguments), "copying from the GPU")
+        self.card.wait()
+        return values

@@ -1,0 +1,31 @@
+"""The devices, and the machines that kernels can be written for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tracejit.runtime.cpu import CPU
+from tracejit.runtime.cuda import CUDA
+from tracejit.runtime.device import Device
+
+if TYPE_CHECKING:
+    from tracejit.ir.target import Target
+
+DEVICES: dict[str, Device] = {"cuda": CUDA, "llvm": CPU}  # The fastest comes first.
+
+
+def target_named(name: str) -> Target:
+    from tracejit.codegen_llvm.machines import LEVELS
+    from tracejit.codegen_ptx.machines import TARGETS
+
+    if name in DEVICES:
+        if obstacle := DEVICES[name].obstacle():
+            raise RuntimeError(
+                f"kernel_source(): name an architecture, as in target='sm_90'. {obstacle}"
+            )
+        return DEVICES[name].target()
+    targets = {key: level.target for key, level in LEVELS.items()} | TARGETS
+    if name not in targets:
+        known = ", ".join(map(repr, [*DEVICES, *targets]))
+        raise ValueError(f"kernel_source(): there is no target {name!r}. Use one of {known}.")
+    return targets[name]

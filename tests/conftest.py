@@ -124,13 +124,13 @@ def gpu_level(monkeypatch):
     """The same for an architecture. The stand-in becomes that card; a real one must be as new."""
 
     def choose(name, **changes):
-        capability = int(name.removeprefix("sm_"))
+        capability, card = int(name.removeprefix("sm_")), CUDA.card
         if devices.name() == "simulator":
             monkeypatch.setattr(devices.stand_in(), "cards", [capability])
-            monkeypatch.setattr(CUDA.card, "capability", capability)
-        if capability > CUDA.card.capability:
+            monkeypatch.setattr(card, "capability", capability)
+        if capability > card.capability:
             pytest.skip(f"this GPU cannot run {name}")
-        monkeypatch.setattr(CUDA.card, "target", dataclasses.replace(TARGETS[name], **changes))
+        monkeypatch.setattr(card, "target", dataclasses.replace(TARGETS[name], **changes))
         monkeypatch.setattr(CUDA, "cache", None)
 
     return choose

@@ -7,7 +7,7 @@ import pytest
 import tracejit as tj
 from tests.support.programs import Eager, Program, Traced
 from tests.support.samples import assert_same
-from tracejit.runtime.cpu import jit
+from tracejit.runtime.cpu import CPU, jit
 from tracejit.runtime.settings import process
 
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", 40))
@@ -31,6 +31,22 @@ def test_compiled_equals_interpreted(seed, cpu_level, interpreted):
     levels = jit.host_levels()
     name = levels[seed % len(levels)].target.name
     cpu_level(name, task_size=64)
-    compiled = Program(Traced(), seed, inexact=True).run()
+    compiled = Program(Traced(), seed, inexact=True, inexact_sums=True).run()
     interpreted(name)
-    compare(compiled, Program(Traced(), seed, inexact=True).run())
+    compare(compiled, Program(Traced(), seed, inexact=True, inexact_sums=True).run())
+
+
+@pytest.mark.only("simulator", "gpu")
+@pytest.mark.parametrize("seed", range(2 * 10**6, 2 * 10**6 + COUNT // 2))
+def test_ptx_equals_llvm_and_the_interpreter(seed, interpreted):
+    if not CPU.target().fma:
+        pytest.skip("without fused multiply-add, a CPU rounds differently")
+    on_gpu = Program(Traced(), seed, inexact=True).run()
+    tj.set_backend("llvm")
+    try:
+        compare(on_gpu, Program(Traced(), seed, inexact=True).run())
+        interpreted("sm_90")
+        compare(on_gpu, Program(Traced(), seed, inexact=True).run())
+    finally:
+        tj.eval()
+        tj.set_backend("cuda")

@@ -1,33 +1,16 @@
 """Code for every level is built here, whether or not this CPU can run it."""
 
-import numpy as np
 import pytest
 
 import tracejit as tj
-from tests.support.samples import EVERY, array, array_type, random_values
+from tests.support.samples import EVERY, everything
 from tracejit.codegen_llvm.machines import LEVELS
-from tracejit.llvm import Bool, Float, UInt32
+from tracejit.llvm import Float
 from tracejit.runtime.cpu import jit
 from tracejit.runtime.cpu.pool import pool_source
 from tracejit.runtime.cpu.symbols import undefined_symbols
 
 C_LIBRARY = {"usleep", "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
-
-
-def everything(dtype):
-    x = array(random_values(np.random.default_rng(0), dtype, 100))
-    index, mask = UInt32(np.arange(100) // 2), Bool(np.arange(100) % 3 == 0)
-    op = tj.ReduceOp.Xor if dtype == "bool" else tj.ReduceOp.Mul
-    results = [array_type(name)(x) for name in EVERY]
-    results += [tj.gather(type(x), x, index, mask), tj.reduce(op, x), tj.prefix_reduce(op, x)]
-    for mode in (tj.ReduceMode.Local, tj.ReduceMode.Expand, tj.ReduceMode.NoConflicts):
-        results.append(tj.copy(x))
-        tj.scatter_reduce(op, results[-1], x, index, mask, mode)
-    if dtype.startswith("float"):
-        results += [tj.sin(x), tj.exp(x), tj.round(x), tj.floor(x), tj.minimum(x, 1), x * x + x]
-    elif dtype != "bool":
-        results += [x // x, x % 7, tj.mul_hi(x, x), tj.lzcnt(x), tj.brev(x), x >> x]
-    return results
 
 
 @pytest.mark.parametrize("dtype", EVERY)

@@ -11,6 +11,7 @@ from tests.support.programs import Eager
 from tests.support.samples import EVERY, INTEGERS, array, array_type, assert_same, edge_values
 from tracejit.arrays.elementwise import apply
 from tracejit.codegen_llvm.spelling import RULES
+from tracejit.codegen_ptx.module import RULES as PTX_RULES
 from tracejit.compiler.expand import _COMPOSITES
 from tracejit.compiler.math import EXPANSIONS
 from tracejit.ir import ops
@@ -22,7 +23,7 @@ EXACT = [op for op in ops.ELEMENTWISE if op not in EXPANSIONS and op not in SPEC
 
 @pytest.mark.parametrize("op", ops.ELEMENTWISE, ids=str)
 def test_every_operation_is_spelled_or_expanded(op):
-    assert (op in RULES) == op.primitive
+    assert (op in RULES) == (op in PTX_RULES) == op.primitive
     assert (op in EXPANSIONS or op in _COMPOSITES) != op.primitive
 
 

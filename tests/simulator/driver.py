@@ -38,6 +38,7 @@ class Driver:
         self.version = 13000
         self.accepts_cubins = True
         self.queue_depth = 1024
+        self.resident = 4  # Blocks that run at once.
         self.seed = 0
 
         # What tests observe.

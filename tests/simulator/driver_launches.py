@@ -1,6 +1,7 @@
 """The stand-in driver's modules and launches."""
 
 import ctypes
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -127,7 +128,7 @@ def cuLaunchKernel(driver, handle, *arguments):
     parameters, seed = capture(kernel, pointers), driver.seed
 
     def run():
-        launch = kernel.entry.launch
+        launch = functools.partial(kernel.entry.launch, resident=driver.resident)
         driver.executed.update(launch(grid[0], block[0], parameters, seed, shared_bytes))
 
     driver.submit(stream, run)

@@ -25,7 +25,7 @@ class InterpretedExecutable(Executable):
                     memory = value.block[1]
                     if parameter.role is Role.SCRATCH:
                         memory[:] = 0xA5
-                    arguments.append(memory.view(dtype.numpy))
+                    arguments.append(memory[: len(memory) & -dtype.size].view(dtype.numpy))
             interpret(self.kernel, arguments, tasks, workers)
 
         return run

@@ -12,8 +12,6 @@ import os, signal, sys, time
 import numpy as np
 import tracejit as tj
 from tests.support import devices
-devices.activate()
-from tracejit.auto import *
 
 def peak_megabytes():
     if sys.platform == "linux":  # Unlike ru_maxrss, this is not inherited from the parent.
@@ -23,9 +21,11 @@ def peak_megabytes():
 """
 
 
-def run_python(code, **environment):
+def run_python(code, activate=True, **environment):
+    """With `activate`, the code starts with the types of the device under test."""
+    types = "devices.activate()\nfrom tracejit.auto import *\n" if activate else ""
     done = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
+        [sys.executable, "-c", PRELUDE + types + textwrap.dedent(code)],
         env={**os.environ, **environment},
         cwd=ROOT,
         capture_output=True,

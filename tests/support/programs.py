@@ -138,11 +138,17 @@ class Traced:
 
 
 class Program:
-    """With `inexact`, it also draws operations whose last bits NumPy cannot predict."""
+    """With `inexact`, it also draws operations whose last bits NumPy cannot predict.
 
-    def __init__(self, lib, seed, inexact=False):
+    With `inexact_sums`, it draws sums whose bits depend on the order of their terms.
+    """
+
+    def __init__(self, lib, seed, inexact=False, inexact_sums=False):
+        self.inexact_sums = inexact_sums
         self.lib, self.rng, self.inexact = lib, np.random.default_rng(seed), inexact
         self.sizes = [1, *(int(n) for n in self.rng.choice([0, 2, 7, 8, 9, 33, 64, 150, 301], 2))]
+        if seed % 3 == 2:  # Enough for whole steps of a GPU, and for several of its tasks.
+            self.sizes[-1] = int(self.rng.choice([512, 1100, 2500]))
         self.dtypes = [np.dtype(name) for name in self.rng.choice(EVERY, 3)]
         self.arrays, self.seen = [], []
 
@@ -224,7 +230,7 @@ class Program:
         lib, x = self.lib, self.operand()
         op, dtype = self.reduction(lib.dtype(x)), lib.dtype(x)
         if dtype.name in ("float32", "float64") and self.rng.random() < 0.5:
-            op, x = "Add", x if self.inexact else lib.cast(lib.cast(x, "int8"), dtype)
+            op, x = "Add", x if self.inexact_sums else lib.cast(lib.cast(x, "int8"), dtype)
         block = self.one_of([1, 2, 3, 8, 31, 32, 50, 64, 100, 1000])
         exclusive, reverse, kind = (int(n) for n in self.rng.integers([2, 2, 3]))
         if kind == 0:

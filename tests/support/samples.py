@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import tracejit as tj
 from tracejit import auto
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -66,3 +67,20 @@ def assert_same(got, want, message=""):
     if want.dtype.kind == "f":
         signs = [np.signbit(x[~np.isnan(x)]) for x in (got, want)]
         np.testing.assert_array_equal(*signs, err_msg=f"signs of zeros {message}")
+
+
+def everything(dtype):
+    """Pending arrays that need most kinds of instruction."""
+    x = array(random_values(np.random.default_rng(0), dtype, 100))
+    index, mask = auto.UInt32(np.arange(100) // 2), auto.Bool(np.arange(100) % 3 == 0)
+    op = tj.ReduceOp.Xor if dtype == "bool" else tj.ReduceOp.Mul
+    results = [array_type(name)(x) for name in EVERY]
+    results += [tj.gather(type(x), x, index, mask), tj.reduce(op, x), tj.prefix_reduce(op, x)]
+    for mode in (tj.ReduceMode.Local, tj.ReduceMode.Expand, tj.ReduceMode.NoConflicts):
+        results.append(tj.copy(x))
+        tj.scatter_reduce(op, results[-1], x, index, mask, mode)
+    if dtype.startswith("float"):
+        results += [tj.sin(x), tj.exp(x), tj.round(x), tj.floor(x), tj.minimum(x, 1), x * x + x]
+    elif dtype != "bool":
+        results += [x // x, x % 7, tj.mul_hi(x, x), tj.lzcnt(x), tj.brev(x), x >> x]
+    return results

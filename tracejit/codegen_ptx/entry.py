@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections import ChainMap
 from collections.abc import Callable
 
 from tracejit.codegen_ptx import syntax
@@ -47,6 +48,8 @@ class Entry:
         self.capability = capability_of(kernel.target)
         self.tables = tables  # What the module must declare, by symbol.
         self.texts: dict[Value, str] = {}
+        self.addresses: ChainMap[tuple[Value, Value, bool], str] = ChainMap()  # Those in scope.
+        self.absorbed: set[Value] = set()
         self.prologue: list[str] = []
         self.lines: list[str] = []
         self.indent = "    "

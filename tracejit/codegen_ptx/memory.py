@@ -1,12 +1,13 @@
-"""The rules for instructions that reach memory."""
+"""The rules for instructions that reach memory. An access is given its address."""
 
 from __future__ import annotations
 
+from tracejit.codegen_ptx.addresses import add_index
 from tracejit.codegen_ptx.entry import Entry, base_of, rule
 from tracejit.codegen_ptx.syntax import bits, exact, extended, register
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, DType
+from tracejit.ir.dtypes import FLOAT16
 from tracejit.ir.kernel import Value
 
 # The rules for these choose the registers of their results.
@@ -27,27 +28,9 @@ def _load_from(e: Entry, value: Value) -> str:
     return f"ld.{space}{'.nc' * read_only}"
 
 
-def _add_index(e: Entry, out: str, pointer: str, index: str, dtype: DType, size: int) -> None:
-    instruction = "mad.lo.s64" if dtype.bits == 64 else "mad.wide.s32"
-    e.emit(instruction, out, index, str(size), pointer)
-
-
 @rule(k.OFFSET)
 def _offset(e: Entry, value: Value, out: str, pointer: str, index: str) -> None:
-    _add_index(e, out, pointer, index, value.operands[1].dtype, value.dtype.size)
-
-
-def _address(e: Entry, value: Value, pointer: str, index: str, by_lane: bool = False) -> str:
-    """The register with an element's address, perhaps with a displacement."""
-    array, position = value.operands[:2]
-    size, known = array.dtype.size, position.number
-    if known is not None and 0 <= known < 2**20 and not by_lane:
-        return f"{pointer}+{known * size}" if known else pointer
-    out = e.register(f"{array.name}.at", "b64")
-    _add_index(e, out, pointer, index, position.dtype, size)
-    if by_lane:
-        e.emit("mad.wide.u32", out, e.lane(), str(size), out)
-    return out
+    add_index(e, out, pointer, value.operands[1], value.dtype.size)
 
 
 def _guard(value: Value, mask: str) -> str | None:
@@ -61,21 +44,18 @@ def _clear(e: Entry, value: Value, out: str) -> None:
 
 
 @rule(k.LOAD, k.GATHER)
-def _load(e: Entry, value: Value, out: str, pointer: str, index: str, mask: str) -> None:
-    address = _address(e, value, pointer, index, value.op is k.LOAD and value.kind is k.VARYING)
+def _load(e: Entry, value: Value, out: str, address: str, mask: str) -> None:
     _clear(e, value, out)
     instruction = f"{_load_from(e, value)}.{exact(value.dtype)}"
     e.emit(instruction, out, f"[{address}]", guard=_guard(value, mask))
 
 
 @rule(k.STORE, k.SCATTER)
-def _store(e: Entry, value: Value, pointer: str, index: str, mask: str, x: str) -> None:
+def _store(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
     dtype, guard = value.operands[0].dtype, _guard(value, mask)
-    is_uniform = value.operands[2].kind is k.UNIFORM
-    if is_uniform:
+    if value.operands[2].kind is k.UNIFORM:
         assert guard is None
         guard = e.at_start("first_lane", "pred", "setp.eq.u32", e.lane(), "0")
-    address = _address(e, value, pointer, index, value.op is k.STORE and not is_uniform)
     instruction = f"st.{_space(value, value.attribute == 'relaxed')}.{exact(dtype)}"
     e.emit(instruction, f"[{address}]", e.in_register(x, dtype), guard=guard)
 
@@ -86,9 +66,8 @@ def _vector(kind: str, registers: list[str]) -> tuple[str, str]:
 
 
 @rule(k.LOAD_ROWS)
-def _load_rows(e: Entry, value: Value, pointer: str, index: str) -> None:
+def _load_rows(e: Entry, value: Value, address: str) -> None:
     dtype, length = value.dtype, value.attribute
-    address = _address(e, value, pointer, index)
     columns = [e.register_for(value) for _ in range(length)]
     e.texts[value] = " ".join(columns)
     count = length * dtype.size // 4 if length > _LONGEST_VECTOR else 0
@@ -101,14 +80,14 @@ def _load_rows(e: Entry, value: Value, pointer: str, index: str) -> None:
 
 
 @rule(k.STORE_ROWS)
-def _store_rows(e: Entry, value: Value, pointer: str, index: str, *operands: str) -> None:
+def _store_rows(e: Entry, value: Value, address: str, *operands: str) -> None:
     dtype = value.operands[0].dtype
     kind, columns = exact(dtype), [e.in_register(x, dtype) for x in operands]
     if len(columns) > _LONGEST_VECTOR:
         kind, count = "b32", 4 // dtype.size
         columns = [_pack(e, columns[at : at + count]) for at in range(0, len(columns), count)]
     kind, vector = _vector(kind, columns)
-    e.emit(f"st.{_space(value)}.{kind}", f"[{_address(e, value, pointer, index)}]", vector)
+    e.emit(f"st.{_space(value)}.{kind}", f"[{address}]", vector)
 
 
 def _pack(e: Entry, fields: list[str]) -> str:
@@ -119,17 +98,18 @@ def _pack(e: Entry, fields: list[str]) -> str:
 
 
 @rule(k.ADD_ROWS)
-def _add_rows(e: Entry, value: Value, pointer: str, index: str, mask: str, *operands: str) -> None:
+def _add_rows(e: Entry, value: Value, address: str, mask: str, *operands: str) -> None:
     dtype = value.operands[0].dtype
     kind, vector = _vector(exact(dtype), [e.in_register(x, dtype) for x in operands])
-    address = f"[{_address(e, value, pointer, index)}]"
-    e.emit(f"red.{_space(value, True)}.add.{kind}", address, vector, guard=_guard(value, mask))
+    e.emit(
+        f"red.{_space(value, True)}.add.{kind}", f"[{address}]", vector, guard=_guard(value, mask)
+    )
 
 
 @rule(k.LANE_ATOMIC)
-def _atomic(e: Entry, value: Value, pointer: str, index: str, mask: str, x: str) -> None:
+def _atomic(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
     op, dtype = value.attribute, value.dtype
-    address, x = _address(e, value, pointer, index), e.in_register(x, dtype)
+    x = e.in_register(x, dtype)
     if dtype is FLOAT16:
         name, (address, x) = "add.noftz.f16x2", _as_pair(e, address, x)
     elif op is ops.ADD:
@@ -157,14 +137,18 @@ def _as_pair(e: Entry, address: str, x: str) -> tuple[str, str]:
 
 
 @rule(k.LANE_SWAP)
-def _swap(e: Entry, value: Value, out: str, pointer: str, index: str, mask: str, *xs: str) -> None:
-    address = f"[{_address(e, value, pointer, index)}]"
+def _swap(e: Entry, value: Value, out: str, address: str, mask: str, *xs: str) -> None:
     _clear(e, value, out)
     instruction = f"atom.{_space(value, True)}.cas.{bits(value.dtype)}"
     operands = [e.in_register(x, value.dtype) for x in xs]
-    e.emit(instruction, out, address, *operands, guard=_guard(value, mask))
+    e.emit(instruction, out, f"[{address}]", *operands, guard=_guard(value, mask))
 
 
 @rule(k.BARRIER)
 def _barrier(e: Entry, value: Value) -> None:
     e.emit("bar.sync", "0")
+
+
+@rule(k.SLEEP)
+def _sleep(e: Entry, value: Value, microseconds: str) -> None:
+    e.emit("nanosleep.u32", e.step("nanoseconds", "b32", "mul.lo.u32", microseconds, "1000"))

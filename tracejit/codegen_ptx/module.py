@@ -7,6 +7,7 @@ for the whole warp, so every shuffle and vote names all 32 lanes.
 from __future__ import annotations
 
 from tracejit.codegen_ptx import arithmetic, memory, syntax  # noqa: F401  They register rules.
+from tracejit.codegen_ptx.addresses import ACCESSES, absorbed, address_of
 from tracejit.codegen_ptx.entry import MOST_PARAMETERS, RULES, Entry, parameter_names
 from tracejit.codegen_ptx.machines import VERSIONS, capability_of
 from tracejit.ir import kernel as k
@@ -23,6 +24,7 @@ def emit_module(kernel: Kernel) -> str:
     tables: dict[str, str] = {}
     for symbol, stage in zip(kernel.symbols, kernel.stages, strict=True):
         e = Entry(kernel, stage.body, tables)
+        e.absorbed = absorbed(stage.body)
         _block(e, stage.body)
         lines += ["", f".visible .entry {symbol}(", parameters, ")"]
         lines += [f".reqntid {target.warps * target.lanes}", "{", *e.declarations(), ""]
@@ -35,6 +37,8 @@ def emit_module(kernel: Kernel) -> str:
 def _block(e: Entry, block: list[Value], end: str = "") -> None:
     for value in block:
         op = value.op
+        if value in e.absorbed:
+            continue
         if op is k.IF:
             _branch(e, value)
         elif op is k.LOOP:
@@ -46,7 +50,8 @@ def _block(e: Entry, block: list[Value], end: str = "") -> None:
         elif _changes_nothing(value):
             e.texts[value] = e.operand(value.operands[0])
         else:
-            operands = [e.operand(operand) for operand in value.operands]
+            operands = [address_of(e, value)] if op in ACCESSES else []
+            operands += map(e.operand, value.operands[2 * len(operands) :])
             if op not in k.STATEMENTS and op not in memory.OWN_REGISTERS:
                 e.texts[value] = e.register_for(value)
                 operands.insert(0, e.texts[value])
@@ -67,9 +72,10 @@ def _changes_nothing(value: Value) -> bool:
 
 
 def _nested(e: Entry, block: list[Value], end: str = "") -> None:
-    e.indent += "  "
+    outside = e.indent, e.addresses
+    e.indent, e.addresses = e.indent + "  ", e.addresses.new_child()
     _block(e, block, end)
-    e.indent = e.indent[:-2]
+    e.indent, e.addresses = outside
 
 
 def _branch(e: Entry, value: Value) -> None:

@@ -81,7 +81,6 @@ ATOMIC = Op("atomic", 3)  # ..., value. attribute: the combining `Op`, or None t
 COMPARE_SWAP = Op("compare_swap", 4)  # ..., expected, value. Integers only.
 ACQUIRE = Op("acquire", 2)
 RELEASE = Op("release", 3)  # ..., value
-SLEEP = Op("sleep", 1)  # microseconds
 
 # Structure.
 VARIABLE = Op("variable", 1)  # initial value
@@ -90,6 +89,7 @@ WRITE = Op("write", 2)  # variable, value
 IF = Op("if", 1)  # blocks: then, else. attribute: "rare" if the condition seldom holds
 LOOP = Op("loop", 0)  # blocks: the body, which holds exactly one `WHILE`
 WHILE = Op("while", 1)  # Leaves the loop unless its operand is true.
+SLEEP = Op("sleep", 1)  # microseconds
 COMMENT = Op("comment", 0)  # attribute: the text
 
 LEAVES = frozenset({CONSTANT, TABLE, PARAMETER, TASK, WORKER, LANE, WARP, SHARED})
@@ -102,7 +102,7 @@ EFFECTS = STATEMENTS | {ATOMIC, COMPARE_SWAP, ACQUIRE, LANE_ATOMIC, LANE_SWAP}
 # What only one kind of machine has.
 CPU_ONLY = frozenset(
     {WORKER, INSERT, SHUFFLE, CHOOSE, STREAM, COMPRESS_STORE, PREFETCH}
-    | {ATOMIC, COMPARE_SWAP, ACQUIRE, RELEASE, SLEEP}
+    | {ATOMIC, COMPARE_SWAP, ACQUIRE, RELEASE}
 )
 GPU_ONLY = frozenset(
     {LANE, WARP, SHARED, MATCH, FOLD_LANES, RETYPE, LOAD_ROWS, COLUMN, STORE_ROWS, ADD_ROWS}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import BUFFER, Node
 from tracejit.runtime import faults
-from tracejit.runtime.device import Device
+from tracejit.runtime.device import Device, Failure
 from tracejit.runtime.settings import JitFlag, flag
 from tracejit.runtime.walk import Walk
 
@@ -88,9 +88,11 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
             return False
         try:
             _running = True
+            if device.gpu and device.journal is not None:
+                device.journal.trim()
             walk = Walk(roots, device.gpu)
             if walk.failed:
-                walk = _without_failures(walk, nodes)
+                walk = _without_failures(device, walk, nodes)
             plan = device.cache and device.cache.plans.get(walk.key)
             (plan or _cache(device).plan(walk)).run(walk)
         except IndexError:
@@ -102,18 +104,19 @@ def evaluate(device: Device, nodes: list[Node]) -> bool:
     return True
 
 
-def _without_failures(walk: Walk, wanted: list[Node]) -> Walk:
+def _without_failures(device: Device, walk: Walk, wanted: list[Node]) -> Walk:
     roots = walk.nodes[: walk.root_count]
     failures = dict(zip(roots, faults.spread(roots), strict=True))
     walk.forget()
     for node in wanted:
-        if failure := failures.get(node):
-            raise failure.kind(failure.message)
+        _refuse(device, failures.get(node))
     return Walk([root for root in roots if failures[root] is None], walk.gpu)
 
 
-def _refuse_if_failed(node: Node) -> None:
-    if failure := faults.failure_of(node):
+def _refuse(device: Device, failure: Failure | None) -> None:
+    if failure is not None:
+        if device.journal is not None:
+            device.journal.count_as_reported(failure)
         raise failure.kind(failure.message)
 
 
@@ -122,13 +125,13 @@ def read(device: Device, node: Node, start: int, count: int) -> HostArray:
     if node.op is not BUFFER:
         evaluate(device, [node])
     if node.data.failure is not None:
-        _refuse_if_failed(node)
+        _refuse(device, faults.failure_of(node))
     if not device.gpu:
         # While the result holds the node, no other thread will update it in place.
         return device.read(node.data, node.dtype, start, count, node)
     with _waiting(device):
         values = device.read(node.data, node.dtype, start, count)
-    _refuse_if_failed(node)
+    _refuse(device, faults.failure_of(node))
     return values
 
 

@@ -80,11 +80,17 @@ class Journal:
         self._untrimmed += 1
         if not self._device.gpu:
             self.settle()
-        elif self._untrimmed >= _TRIM_INTERVAL:
-            self._trim()
 
-    def _trim(self) -> None:
-        """Drops launches that have finished without a fault. It waits only if there is one."""
+    def trim(self) -> None:
+        """Now and then, drops the launches that have finished. It waits only if one has a fault.
+
+        This comes before a walk, so that no plan goes on to use a buffer that is marked here.
+        """
+        if self.entries and flag(JitFlag.LaunchBlocking):
+            self._device.wait()
+            self.settle()
+        if self._untrimmed < _TRIM_INTERVAL:
+            return
         self._trims.append((self._device.mark(), self._untrimmed))
         self._untrimmed = 0
         while self._trims and self._trims[0][0].has_passed():
@@ -114,6 +120,10 @@ class Journal:
             if spoiled or entry.has_fault:
                 _replay(entry, spoiled)
         self._drop(len(self.entries))
+
+    def count_as_reported(self, failure: Failure) -> None:
+        if failure in self._unreported.failures:
+            self._unreported.failures.clear()
 
     def raise_unreported(self) -> None:
         failures = self._unreported.failures

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tracejit.compiler.gpu.bins import BinnedScatter
-from tracejit.compiler.gpu.reduce import Reduce, RowReduce
+from tracejit.compiler.gpu.reduce import Reduce, RowReduce, ShortRowReduce
 from tracejit.compiler.gpu.scan import Compress, Scan
 from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
 from tracejit.compiler.gpu.tiling import MOST_TASKS, OrderedTiling, RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import choose_unrolling
 from tracejit.compiler.strategies.effect import PlainScatter
-from tracejit.compiler.strategies.reduce import ShortReduce
 from tracejit.compiler.strategies.sink import Sink, Store
 from tracejit.compiler.terms import Output
 from tracejit.compiler.values import Values
@@ -21,7 +20,7 @@ SINKS: dict[Output, type[Sink[Any]]] = {
     Output.STORE: Store,
     Output.REDUCE: Reduce,
     Output.ROW_REDUCE: RowReduce,
-    Output.SHORT_REDUCE: ShortReduce,
+    Output.SHORT_REDUCE: ShortRowReduce,
     Output.SCAN: Scan,
     Output.COMPRESS: Compress,
     Output.PLAIN_SCATTER: PlainScatter,

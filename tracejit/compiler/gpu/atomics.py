@@ -10,13 +10,14 @@ from enum import Enum
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, UINT32, DType
-from tracejit.ir.kernel import SHARED, Value
+from tracejit.ir.kernel import SHARED, SLEEP, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.target import Target
 
 # The hardware's float32 addition in global memory reads and writes subnormals as zero. With an
 # addend this big, a subnormal target is rounded away in any case, and no sum is subnormal.
 _LEAST_SAFE_ADDEND = 2.0**-101
+_LONGEST_PAUSE = 255  # Microseconds.
 
 
 class Method(Enum):
@@ -98,6 +99,7 @@ def swap_loop(pointer: Value, index: Value, mask: Value, change: Callable[[Value
     b, field = pointer.builder, _Field(pointer, index)
     seen = b.variable("seen", b.gather(field.words, field.index, mask, relaxed=True))
     waiting = b.variable("waiting", b.splat(mask))
+    pause = None if pointer.op is SHARED else b.variable("pause", b.constant(0, UINT32))
     with b.loop("retry"):
         expected = seen.get()
         wanted = field.replaced(expected, change(field.of(expected)))
@@ -105,6 +107,14 @@ def swap_loop(pointer: Value, index: Value, mask: Value, change: Callable[[Value
         b.loop_while(b.any(trying))
         found = b.lane_swap(field.words, field.index, trying, expected, wanted)
         failed = (trying & found.ne(expected)).named("failed")
-        seen.set(b.select(failed, found, expected))
         waiting.set(failed)
+        seen.set(b.select(failed, found, expected))
+        if pause is not None:
+            # If every warp retried at once, n updates to one word would take n * n attempts.
+            stuck, length = ~b.any(trying & ~failed), pause.get()
+            pause.set(b.select(stuck, b.minimum(length * 2 + 1, _LONGEST_PAUSE), length >> 1))
+            with b.when(stuck & length.ne(0), "back_off", rare=True):
+                b.statement(SLEEP, length)
+                fresh = b.gather(field.words, field.index, failed, relaxed=True)
+                seen.set(b.select(failed, fresh, expected))
     return field.of(seen.get())

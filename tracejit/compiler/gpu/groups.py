@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.ir import ops
+from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import UINT32
 from tracejit.ir.kernel import Value
 from tracejit.ir.ops import Op
@@ -15,8 +16,8 @@ def peers(index: Value, mask: Value) -> Value:
     return b.select(mask, b.match(b.select(mask, index, -1)), 0).named("peers")
 
 
-def earlier_lanes(like: Value) -> Value:
-    return ((1 << like.builder.lane_numbers(UINT32)) - 1).named("earlier_lanes")
+def earlier_lanes(b: Builder) -> Value:
+    return ((1 << b.lane_numbers(UINT32)) - 1).named("earlier_lanes")
 
 
 def combine_lanes(
@@ -38,7 +39,7 @@ def combine_lanes(
     def several() -> None:
         if every_group:
             group = peers(index, mask)
-            leaders.set(mask & (group & earlier_lanes(group)).eq(0))
+            leaders.set(mask & (group & earlier_lanes(b)).eq(0))
             totals.set(_fold_groups(op, group, value))
 
     scattered = b.any(mask & index.ne(b.extract(index, first)))
@@ -53,7 +54,7 @@ def _fold_groups(op: Op, group: Value, value: Value) -> Value:
     does. The reach doubles each round, and a warp of distinct indices needs no round at all.
     """
     b = group.builder
-    later = group & ~(earlier_lanes(group) << 1 | 1)
+    later = group & ~(earlier_lanes(b) << 1 | 1)
     following = b.variable("following", b.apply(ops.TZCNT, later))  # `b.lanes` if there is none.
     total = b.variable("total", b.splat(value))
     with b.loop("combine"):

@@ -66,10 +66,11 @@ class LookBack:
                 b.scatter(self._words, place, word, b.lane_numbers().eq(0), relaxed=True)
 
     def _read(self, task: Value) -> tuple[Value, list[Value]]:
-        """The status and state of a task for each lane. Before the first task there is nothing."""
+        """The status and state of a task for each lane. Lanes before the first task repeat it."""
         b, wide = self._b, self._arithmetic.wide
+        index, every = b.maximum(task, 0) * self._length, b.constant(True, BOOL)
         words = [
-            b.gather(self._words, task * self._length + number, task >= 0, relaxed=True)
+            b.gather(self._words, index + number, every, relaxed=True)
             for number in range(self._length)
         ]
         status = (words[0] >> 32).cast(UINT32)

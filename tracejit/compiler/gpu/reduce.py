@@ -10,16 +10,20 @@ from typing import TypeVar
 
 from tracejit.compiler.gpu.team import reduce_warps, thread_numbers
 from tracejit.compiler.gpu.tiling import RowTiling, WarpTiling
+from tracejit.compiler.gpu.unrolling import MOST_COST
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
-from tracejit.compiler.strategies.reduce import SpanReduce
+from tracejit.compiler.strategies.reduce import ShortReduce, SpanReduce
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Total
+from tracejit.compiler.values import Place, Row
+from tracejit.ir import graph as g
 from tracejit.ir.dtypes import INT64
-from tracejit.ir.kernel import VARYING, Value
+from tracejit.ir.kernel import ROW_BYTES, VARYING, Value
 from tracejit.ir.sizes import Size, size_of
 
 W = TypeVar("W", bound=WarpTiling)
 _LOADS_AT_ONCE = 4
+_LONGEST_ROW = 4
 
 
 class _InTwoStages(SpanReduce[W]):
@@ -75,3 +79,27 @@ class RowReduce(_InTwoStages[RowTiling]):
 
     def finish_span(self, span: Span) -> None:
         self.leave(span.number, self.total.value())
+
+
+class ShortRowReduce(ShortReduce):
+    """Neighbouring lanes read far apart, so each takes a whole row at once if the sizes allow."""
+
+    def fold(self, first: Value, mask: Value) -> None:
+        b, terms, by_element = self.b, self.values.terms, super().fold
+        widest = max([term.dtype.size for term in terms if term.op is g.BUFFER], default=ROW_BYTES)
+        length = min(ROW_BYTES // widest, _LONGEST_ROW)
+        if length == 1 or self.values.fusion.cost * length > MOST_COST:
+            return by_element(first, mask)
+
+        def by_row() -> None:
+            with b.range("row", 0, self.block, length) as step:
+                index = first + step.cast(first.dtype)
+                inside = (index < self.size.cast(first.dtype)) & mask
+                row = Row(b.select(inside, index, 0), length)  # Rows have no mask.
+                for column in range(length):
+                    place = Place(row.index + column, inside)
+                    place.row = (row, column)
+                    self.add(place)
+
+        aligned = ((self.block | self.size) & length - 1).eq(0).named("aligned")
+        return b.branch(aligned, "rows", by_row, lambda: by_element(first, mask))

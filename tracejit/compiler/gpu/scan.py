@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from tracejit.compiler.gpu.groups import earlier_lanes
 from tracejit.compiler.gpu.lookback import LookBack
 from tracejit.compiler.gpu.team import share
 from tracejit.compiler.gpu.tiling import OrderedTiling
@@ -16,6 +17,7 @@ from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic
 from tracejit.compiler.values import Place
+from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, UINT32
 from tracejit.ir.kernel import VARYING, Operand, Value
@@ -151,34 +153,35 @@ class Compress(Sink[OrderedTiling]):
 
     def before(self) -> None:
         self._look_back = LookBack(self.b, self.tiling, Arithmetic(ops.ADD, INT64))
+        self._mask, self._value = self.term.operands
 
     def start_span(self, span: Span) -> None:
         b, slots = self.b, range(self.tiling.unrolling.copies)
-        self._ballots = [b.variable("chosen", b.constant(0, UINT32)) for _ in slots]
-        self._values = [
-            b.variable("value", b.constant(0, self.output.dtype, VARYING)) for _ in slots
-        ]
+        self._chosen = b.variable("chosen", b.constant(0, UINT32, VARYING))  # A bit for each slot.
+        zero = b.constant(0, self.output.dtype, VARYING)
+        is_free = self.values.terms[self._value].op is g.IOTA  # So it needs no register meanwhile.
+        self._kept = [] if is_free else [b.variable("value", zero) for _ in slots]
 
     def packet(self, place: Place) -> None:
-        mask, value = (self.values.at(operand, place) for operand in self.term.operands)
-        self._ballots[place.slot].set(self.b.ballot(mask & place.mask))
-        self._values[place.slot].set(value.cast(self.output.dtype))
+        chosen = self.values.at(self._mask, place) & place.mask
+        self._chosen.set(self._chosen.get() | chosen.cast(UINT32) << place.slot)
+        if self._kept:
+            self._kept[place.slot].set(self.values.at(self._value, place).cast(self.output.dtype))
 
     def finish_span(self, span: Span) -> None:
         b, lanes, count = self.b, self.b.lane_numbers(), self.b.target.warps
-        ballots, starts = [variable.get() for variable in self._ballots], [b.constant(0, UINT32)]
-        for bits in ballots:
-            starts.append(starts[-1] + count_bits(bits))
-        counts = share(starts[-1], lanes & (count - 1))
-        own, in_task = (
+        chosen = self._chosen.get()
+        counts = share(reduce_lanes(ops.ADD, count_bits(chosen)), lanes & (count - 1))
+        own, filled = (
             reduce_lanes(ops.ADD, masked(ops.ADD, lanes < limit, counts), count)
             for limit in (count, b.warp)
         )
-        first = self._look_back.exchange(own) + in_task.cast(INT64)
-        destination, bit = (
-            b.offset(self.output, first).named("destination"),
-            1 << lanes.cast(UINT32),
-        )
-        for bits, start, value in zip(ballots, starts, self._values, strict=False):
-            index = (start + count_bits(bits & (bit - 1))).bitcast(INT32)
-            b.scatter(destination, index, value.get(), (bits & bit).ne(0))
+        destination = b.offset(self.output, self._look_back.exchange(own)).named("destination")
+        for place in self.tiling.places(span.start):
+            value = (
+                self._kept[place.slot].get() if self._kept else self.values.at(self._value, place)
+            )
+            mask = (chosen & 1 << place.slot).ne(0)
+            index = filled + count_bits(b.ballot(mask) & earlier_lanes(b))
+            b.scatter(destination, index.bitcast(INT32), value.cast(self.output.dtype), mask)
+            filled = filled + count_bits(b.ballot(mask))

@@ -48,7 +48,7 @@ class Fetch(Effect[WarpTiling]):
     def _increment(self, index: Value, mask: Value, *_: Value) -> Value:
         """Lanes often share one counter, so each group takes its slots in one step."""
         b, dtype, group = self.b, self.output.dtype, peers(index, mask)
-        rank, count = count_bits(group & earlier_lanes(group)), count_bits(group).cast(dtype)
+        rank, count = count_bits(group & earlier_lanes(b)), count_bits(group).cast(dtype)
         leads = (mask & rank.eq(0)).named("leads")
         if self._is_narrow:
             first = swap_loop(self.output, index, leads, lambda old: old + count)

@@ -49,22 +49,19 @@ class WarpTiling(Tiling):
 
     def places(self, start: Value, stop: Value | None = None) -> list[Place]:
         """Those of the step at `start`. With a `stop`, the step may be partial."""
-        b, (width, depth, _) = start.builder, self.unrolling
-        places = []
+        b, width = start.builder, self.unrolling.width
+        places: list[Place] = []
+        own = b.lane_numbers() * width
+        index = (start + own.cast(INT64)).named("index")
+        room = None if stop is None else ((stop - start).cast(INT32) - own).named("room")
         for first in range(0, self.step, width * b.lanes):
-            offsets = b.lane_numbers() * width + first
-            row = Row((start + offsets.cast(INT64)).named("index"), width)
+            row = Row(index + first, width)
             for column in range(width):
-                mask = b.constant(True, BOOL)
-                if stop is not None:
-                    mask = (offsets + column < (stop - start).cast(INT32)).named("active")
-                if width == 1:
-                    places.append(Place.packet(start + first, mask))
-                else:
-                    places.append(Place(row.index + column, mask))
-                    places[-1].row = (row, column) if stop is None else None
-                places[-1].slot = len(places) - 1
-        assert len(places) == width * depth
+                mask = b.constant(True, BOOL) if room is None else room > first + column
+                place = Place(index + (first + column), mask, start + first if width == 1 else None)
+                place.row = (row, column) if width > 1 and stop is None else None
+                place.slot = len(places)
+                places.append(place)
         return places
 
     def visit(self, places: list[Place], body: Body) -> None:

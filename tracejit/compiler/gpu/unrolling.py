@@ -16,11 +16,11 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import ROW_BYTES
 
 _MOST_COPIES = 16
-_MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
+MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
 _MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
 _MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
 _SINK_COSTS = {
-    Output.SHORT_REDUCE: _MOST_COST,
+    Output.SHORT_REDUCE: MOST_COST,
     Output.PLAIN_SCATTER: 20,
     Output.ATOMIC_SCATTER: 120,
     Output.EXPANDED_SCATTER: 60,
@@ -68,10 +68,11 @@ def choose_unrolling(values: Values) -> Unrolling:
     cost = fusion.cost + sum(
         _SINK_COSTS.get(terms[p].output, 0) * len(fusion.chain(p)) for p in fusion.outputs
     )
-    most_cost = _MOST_COST_IN_ORDER if ordered else _MOST_COST
-    while copies > 1 and (
-        copies * cost > most_cost or copies * sum(map(_words, moved)) > _MOST_WORDS
-    ):
+    most_cost = _MOST_COST_IN_ORDER if ordered else MOST_COST
+    # A scan of blocks also keeps each element's place in its block.
+    blocked = sum(terms[p].attribute.blocked for p in fusion.outputs_of(Output.SCAN))
+    words = sum(map(_words, moved)) + 2 * blocked
+    while copies > 1 and (copies * cost > most_cost or copies * words > _MOST_WORDS):
         copies //= 2
     is_indexed = any(term.op in (g.GATHER, g.VIEW) and not term.single for term in terms)
     if is_indexed or len(fusion.outputs_of(*_TAKE_ROWS)) < len(fusion.outputs):

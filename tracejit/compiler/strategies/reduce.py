@@ -40,16 +40,21 @@ class ShortReduce(Sink[Tiling]):
     """Blocks too short to fill packets: each lane folds one of its own."""
 
     def packet(self, place: Place) -> None:
-        b, source = self.b, self.term.operands[0]
-        arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
-        block = b.size("block", size_of(self.position, 1))
-        counter = self.term.attribute.counter
-        size = self.values.size(source).cast(counter)
-        first = (place.index_as(counter) * block.cast(counter)).named("first")
-        result = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
-        with b.range("element", 0, block) as step:
-            index = first + step.cast(counter)
-            inside = Place(index, (index < size) & place.mask)
-            x = self.values.at(source, inside).cast(arithmetic.narrow)
-            result.set(b.apply(arithmetic.op, result.get(), masked(arithmetic.op, inside.mask, x)))
-        self.values.store(self.output, place, result.get().cast(self.term.dtype))
+        b, counter = self.b, self.term.attribute.counter
+        self._arithmetic = arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
+        self.block = b.size("block", size_of(self.position, 1))
+        self.size = self.values.size(self.term.operands[0])
+        first = (place.index_as(counter) * self.block.cast(counter)).named("first")
+        self._total = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
+        self.fold(first, place.mask)
+        self.values.store(self.output, place, self._total.get().cast(self.term.dtype))
+
+    def fold(self, first: Value, mask: Value) -> None:
+        with self.b.range("element", 0, self.block) as step:
+            index = first + step.cast(first.dtype)
+            self.add(Place(index, (index < self.size.cast(first.dtype)) & mask))
+
+    def add(self, place: Place) -> None:
+        op = self._arithmetic.op
+        x = self.values.at(self.term.operands[0], place).cast(self._arithmetic.narrow)
+        self._total.set(self.b.apply(op, self._total.get(), masked(op, place.mask, x)))

@@ -1,0 +1,92 @@
+"""What the real assembler makes of our PTX. Nothing here runs a kernel."""
+
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+import tracejit as tj
+from tests.support.devices import ARCHITECTURES
+from tests.support.processes import ROOT
+from tests.support.samples import array, array_type, everything
+from tracejit.codegen_ptx.machines import TARGETS, capability_of
+from tracejit.cuda import Float, UInt32
+from tracejit.runtime.cuda.assembler import AssemblerError, UnknownArchitectureError, assemble
+
+WORKLOADS = runpy.run_path(ROOT / "benchmarks/workloads.py")["WORKLOADS"]
+
+
+def modules(source):
+    return re.split(r"(?m)^(?=// tracejit kernel)", source)[1:]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_architecture_assembles(name):
+    for source in modules(tj.kernel_source(everything("float32"), target=name)):
+        assert source.isascii() and f".target {name}\n" in source
+        assert assemble(source, capability_of(TARGETS[name])).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", ARCHITECTURES)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_no_benchmark_kernel_spills(name, capability, gpu_level, launches):
+    gpu_level(f"sm_{capability}")
+    workload = WORKLOADS[name](2**18)
+    tj.eval(workload.lanes(tj, *map(array, workload.inputs)))
+    sources = [entry["ir"].getvalue() for entry in launches()]
+    reports = "".join(assemble(source, capability).report for source in sources)
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", reports)) == {"0"}
+    assert max(map(int, re.findall(r"Used (\d+) registers", reports))) <= 128  # Two blocks fit.
+
+
+@pytest.mark.parametrize(
+    "dtype, row",
+    [("uint8", "v4.b32"), ("float16", "v4.b32"), ("int32", "v4.s32"), ("float64", "v2.f64")],
+)
+def test_streams_move_sixteen_bytes_at_once(dtype, row):
+    x = array_type(dtype)(np.ones(9, dtype))
+    for result in (x + x, tj.cumsum(x)):
+        source = tj.kernel_source(result, target="sm_75")
+        assert f"ld.global.nc.{row}" in source and f"st.global.{row}" in source
+    assert f"ld.global.nc.{row}" in tj.kernel_source(tj.sum(x), target="sm_75")
+
+
+@pytest.mark.parametrize(
+    "cls, mode, instruction, first",
+    [(UInt32, "Local", "redux.sync.add", 80), (Float, "Expand", "global.add.v4.f32", 90)],
+)
+def test_new_instructions_are_used_where_they_exist(cls, mode, instruction, first):
+    target = tj.zeros(cls, 64)
+    tj.scatter_add(target, 1, UInt32(1, 2, 3), mode=tj.ReduceMode[mode])
+    for name, machine in TARGETS.items():
+        used = instruction in tj.kernel_source(target, target=name)
+        assert used == (capability_of(machine) >= first)
+
+
+@pytest.mark.parametrize(
+    "mode, bins, lanes, present, absent",
+    [
+        ("Auto", 256, 10**6, ".shared", "match.any"),
+        ("Auto", 256, 1000, "match.any", ".shared"),
+        ("Auto", 10**5, 10**8, "match.any", ".shared"),
+        ("Expand", 8192, 9, ".shared", "match.any"),
+        ("Expand", 8193, 9, "match.any", ".shared"),
+        ("Direct", 9, 10**6, "red.", "match.any"),
+        ("NoConflicts", 9, 9, "st.global", "red."),
+    ],
+)
+def test_strategy(mode, bins, lanes, present, absent):
+    target = tj.zeros(Float, bins)
+    tj.scatter_add(target, 1, tj.arange(UInt32, lanes) % bins, mode=tj.ReduceMode[mode])
+    source = tj.kernel_source(target, target="sm_90")
+    assert present in source and absent not in source
+
+
+def test_a_refusal_comes_with_the_log():
+    source = tj.kernel_source(Float(1, 2) + 1, target="sm_90")
+    with pytest.raises(AssemblerError, match=r"(?s)sm_90.*line \d+.*subtract"):
+        assemble(source.replace("add.rn", "subtract.rn"), 90)
+    with pytest.raises(UnknownArchitectureError, match="sm_999"):
+        assemble(source, 999)
+    assert assemble(source, 90).cubin

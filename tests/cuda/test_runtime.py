@@ -1,0 +1,177 @@
+"""Launches, memory, and moving between devices."""
+
+import copy
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import tracejit as tj
+from tests.support import devices
+from tests.support.samples import assert_same
+from tracejit import cuda, llvm
+from tracejit.cuda import Float, UInt32
+from tracejit.runtime.cuda import CUDA
+
+stand_in = pytest.mark.only("simulator")
+
+
+@stand_in
+def test_nothing_waits_until_python_needs_a_value(launches):
+    driver, x = devices.stand_in(), Float(np.arange(5000))
+    waits, film = driver.waits, tj.zeros(Float, 8)
+    for _ in range(3):
+        x = tj.cumsum(x / tj.sum(x))
+        tj.scatter_add(film, tj.gather(Float, x, UInt32(4999, 4999)), UInt32(1, 1))
+        tj.eval(x)
+    assert driver.waits == waits
+    assert film[1] == pytest.approx(6) and driver.waits > waits
+
+
+def test_forbidding_synchronisation():
+    x = Float(1, 2)
+    with tj.scoped_set_flag(tj.JitFlag.ForbidSynchronization):
+        total = tj.sum(x * 2)
+        tj.eval(total)
+        for wait in (total.item, tj.sync_thread):
+            with pytest.raises(RuntimeError, match="ForbidSynchronization"):
+                wait()
+    assert total.item() == 6
+
+
+def test_an_upload_has_finished_with_its_source():
+    for size in (10, 2**19):
+        source = np.ones(size, np.float32)
+        x = Float(source)
+        source[:] = 2
+        assert tj.sum(x)[0] == size
+    assert_same(Float(np.arange(9.0)[::-2]), np.float32([8, 6, 4, 2, 0]))
+
+
+@stand_in
+def test_one_element_is_read_without_the_rest(monkeypatch):
+    x, counts, download = tj.arange(Float, 5000), [], CUDA.memory.download
+    monkeypatch.setattr(CUDA.memory, "download", lambda *a: counts.append(a[-1]) or download(*a))
+    assert x[-2] == 4998 and repr(x).endswith("4997, 4998, 4999]") and counts == [1, 3, 3]
+
+
+def test_numpy_gets_a_copy_and_updates_stay_in_place():
+    x = Float(1, 2)
+    seen, address = np.asarray(x), x._node.data.address
+    x[0] = 5
+    assert (list(x), seen.tolist(), x._node.data.address) == ([5, 2], [1, 2], address)
+    with pytest.raises(ValueError, match="without a copy"):
+        x.__array__(copy=False)
+
+
+def test_constructors_copy_between_devices():
+    on_gpu = cuda.ad.Float64(llvm.Int(1, 2) + 1)
+    assert list(llvm.Float(on_gpu * 2)) == [4, 6]
+    assert Float(tj.ones(llvm.Float, 2**40)).state == tj.VarState.Literal
+    for twin in (pickle.loads(pickle.dumps(on_gpu)), copy.deepcopy(on_gpu)):
+        assert type(twin) is cuda.ad.Float64 and list(twin) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda gpu, cpu: gpu + cpu,
+        lambda gpu, cpu: cpu * gpu,
+        lambda gpu, cpu: gpu & (cpu > 0),
+        lambda gpu, cpu: tj.select(cpu > 0, gpu, gpu),
+        lambda gpu, cpu: tj.fma(gpu, gpu, cpu),
+        lambda gpu, cpu: tj.dot(gpu, cpu),
+        lambda gpu, cpu: tj.gather(UInt32, gpu, cpu),
+        lambda gpu, cpu: tj.gather(UInt32, cpu, gpu),
+        lambda gpu, cpu: tj.scatter(gpu, cpu, gpu),
+        lambda gpu, cpu: tj.scatter_inc(gpu, gpu, cpu > 0),
+        lambda gpu, cpu: tj.reinterpret_array(Float, cpu),
+        lambda gpu, cpu: tj.meshgrid(gpu, cpu),
+        lambda gpu, cpu: gpu[cpu],
+        lambda gpu, cpu: gpu.__setitem__(slice(None), cpu),
+    ],
+)
+def test_operations_refuse_to_mix_devices(mix):
+    gpu = UInt32(0, 1)
+    with pytest.raises(TypeError, match=r"cannot be mixed.*Copy it over"):
+        mix(gpu, llvm.UInt32(1, 0))
+    assert list(gpu) == [0, 1]
+
+
+def test_one_evaluation_serves_both_devices():
+    results = Float(1, 2) + 1, llvm.Float(1, 2) + 2
+    assert tj.eval(results) and {x.state for x in results} == {tj.VarState.Evaluated}
+    assert [list(x) for x in results] == [[2, 3], [3, 4]]
+
+
+def test_more_parameters_than_a_launch_can_carry():
+    parts = [Float(number, 1) for number in range(600)]
+    for scale in (2, 3):
+        assert list(sum(parts) * scale) == [599 * 300 * scale, 600 * scale]
+
+
+@stand_in
+@pytest.mark.parametrize("has_pools", [True, False])
+def test_memory_is_reused_given_back_and_run_out_of(monkeypatch, has_pools):
+    driver = devices.stand_in()
+    tj.flush_malloc_cache()
+    monkeypatch.setattr(CUDA.card, "has_pools", has_pools)
+    before = driver.allocated
+    monkeypatch.setattr(driver, "capacity", before + 3 * 2**16)
+    for size in [2**14] * 9 + [
+        2**15,
+        2**15 + 2**13,
+    ]:  # The last needs the cache emptied.
+        assert (tj.arange(Float, size) + 1)[-1] == size
+    pending = tj.arange(Float, 2**16) + 1
+    with pytest.raises(MemoryError, match="on a GPU"):
+        tj.eval(pending)
+    assert tj.sum(pending)[0] == 2**15 * (2**16 + 1)
+    tj.flush_malloc_cache()
+    assert driver.allocated == before
+
+
+@stand_in
+def test_the_driver_gets_ptx_if_it_refuses_machine_code(monkeypatch, launches):
+    monkeypatch.setattr(devices.stand_in(), "accepts_cubins", False)
+    assert list(Float(1, 2) * 3) == [3, 6]
+    devices.stand_in().errors.clear()
+
+
+def test_the_driver_gets_ptx_if_the_card_is_newer_than_the_assembler(monkeypatch, launches):
+    monkeypatch.setattr(CUDA.card, "capability", 990)
+    assert list(Float(1, 2) * 3) == [3, 6]
+
+
+@stand_in
+def test_a_driver_error_is_an_exception_and_the_next_call_works():
+    y = Float(1, 2) + 1
+    devices.stand_in().fail_next("cuLaunchKernel", 701)
+    with pytest.raises(RuntimeError, match=r"LAUNCH_OUT_OF_RESOURCES while launching"):
+        tj.eval(y)
+    assert list(y) == [2, 3]
+
+
+@stand_in
+def test_a_dropped_kernel_is_unloaded_after_it_has_run():
+    y, calls = Float(1, 2) * 7, devices.stand_in().calls
+    tj.sync_thread()
+    tj.eval(y)
+    unloaded = calls["cuModuleUnload"]
+    tj.flush_kernel_cache()
+    assert calls["cuModuleUnload"] == unloaded
+    assert list(y) == [7, 14] and calls["cuModuleUnload"] > unloaded
+
+
+def test_any_thread_can_launch_and_none_is_left_with_a_context():
+    found = []
+
+    def work():
+        found.append(list(Float(1, 2) + 1))
+        found.append(int(CUDA.card.cuda.cuCtxGetCurrent()[1]))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert found == [[2, 3], 0]

@@ -79,7 +79,7 @@ def verified_and_isolated(request, monkeypatch):
     def checked(fusion, constants, target):
         kernel = lower(fusion, constants, target)
         verify(kernel)
-        for capability in devices.ARCHITECTURES if everywhere and target.gpu else ():
+        for capability in devices.ARCHITECTURES if everywhere and target is CUDA.target() else ():
             if (other := TARGETS[f"sm_{capability}"]).name != target.name:
                 assembler.assemble(programs.source_of(lower(fusion, constants, other)), capability)
         return kernel

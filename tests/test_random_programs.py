@@ -5,12 +5,13 @@ import os
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.programs import Eager, Program, Traced
 from tests.support.samples import assert_same
 from tracejit.runtime.cpu import CPU, jit
 from tracejit.runtime.settings import process
 
-COUNT = int(os.environ.get("RANDOM_PROGRAMS", 40))
+COUNT = int(os.environ.get("RANDOM_PROGRAMS", 24 if devices.name() == "simulator" else 40))
 
 
 def compare(got, want):

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+from importlib.metadata import files
 
 import numpy as np
 import pytest
@@ -9,9 +11,9 @@ import pytest
 import tracejit as tj
 from tests.support.devices import ARCHITECTURES
 from tests.support.processes import ROOT
-from tests.support.samples import array, array_type, everything
+from tests.support.samples import array, array_type, everything, negated_extremes
 from tracejit.codegen_ptx.machines import TARGETS, capability_of
-from tracejit.cuda import Float, UInt32
+from tracejit.cuda import Float, Int32, UInt32
 from tracejit.runtime.cuda.assembler import AssemblerError, UnknownArchitectureError, assemble
 
 WORKLOADS = runpy.run_path(ROOT / "benchmarks/workloads.py")["WORKLOADS"]
@@ -38,6 +40,14 @@ def test_no_benchmark_kernel_spills(name, capability, gpu_level, launches):
     reports = "".join(assemble(source, capability).report for source in sources)
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", reports)) == {"0"}
     assert max(map(int, re.findall(r"Used (\d+) registers", reports))) <= 128  # Two blocks fit.
+
+
+def test_long_kernels_keep_few_registers():
+    x, index = Float(1, 2, 3), UInt32(0, 1, 2)
+    gathers = sum(tj.gather(Float, x, index + offset) for offset in range(100))
+    for results in (gathers, [x * factor for factor in range(100)]):
+        report = assemble(tj.kernel_source(results, target="sm_90"), 90).report
+        assert int(re.search(r"Used (\d+) registers", report)[1]) <= 80
 
 
 @pytest.mark.parametrize(
@@ -81,6 +91,16 @@ def test_strategy(mode, bins, lanes, present, absent):
     tj.scatter_add(target, 1, tj.arange(UInt32, lanes) % bins, mode=tj.ReduceMode[mode])
     source = tj.kernel_source(target, target="sm_90")
     assert present in source and absent not in source
+
+
+@pytest.mark.parametrize("capability", [90, 100, 103])
+def test_no_signed_three_way_extreme_is_assembled(capability, tmp_path):
+    (disassembler,) = (f for f in files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm")
+    for result in negated_extremes(tj, Int32(1, 2), Int32(3, 4)):
+        source = tj.kernel_source(result, target=f"sm_{capability}")
+        (tmp_path / "cubin").write_bytes(assemble(source, capability).cubin)
+        code = subprocess.check_output([disassembler.locate(), "-c", tmp_path / "cubin"], text=True)
+        assert "LDG" in code and "VIMNMX3 " not in code
 
 
 def test_a_refusal_comes_with_the_log():

@@ -93,8 +93,10 @@ def test_sums_of_special_values():
 @pytest.mark.only("cpu", "gpu")
 def test_a_sum_of_more_elements_than_fit_in_memory():
     run_python("""
+        assert tj.sum(tj.arange(UInt64, 3))[0] == 3
+        before = peak_megabytes()
         assert tj.sum(tj.arange(UInt64, 2**33))[0] == 2**32 * (2**33 - 1) % 2**64
-        assert peak_megabytes() < 300
+        assert peak_megabytes() < before + 100
     """)
 
 

@@ -27,6 +27,14 @@ def test_the_next_wait_raises_once():
         bad.numpy()
 
 
+def test_an_unchecked_read_does_not_swallow_the_error():
+    bad = bad_gather()
+    with tj.scoped_set_flag(tj.JitFlag.BoundsCheck, False):
+        assert list(bad) == [1, 0]
+    with pytest.raises(IndexError):
+        tj.sync_thread()
+
+
 def test_the_fault_follows_its_values_through_later_launches():
     x, film, counter = bad_gather(), Float(0, 0), UInt32(0, 0)
     for _ in range(3):  # The arrays in between are gone, and their memory is reused.

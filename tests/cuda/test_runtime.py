@@ -146,11 +146,22 @@ def test_the_driver_gets_ptx_if_the_card_is_newer_than_the_assembler(monkeypatch
 
 @stand_in
 def test_a_driver_error_is_an_exception_and_the_next_call_works():
-    y = Float(1, 2) + 1
+    target = Float(1, 2)
+    tj.scatter_add(target, 1, UInt32(0, 1))
     devices.stand_in().fail_next("cuLaunchKernel", 701)
     with pytest.raises(RuntimeError, match=r"LAUNCH_OUT_OF_RESOURCES while launching"):
-        tj.eval(y)
-    assert list(y) == [2, 3]
+        tj.eval()
+    assert list(target) == [2, 3]
+
+
+@stand_in
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuLaunchKernel"])
+def test_idle_memory_goes_to_a_driver_that_needs_it(call, launches):
+    driver, x = devices.stand_in(), Float(1, 2)
+    tj.eval(tj.arange(Float, 50_000) + 1)
+    before = driver.allocated
+    driver.fail_next(call, 2)
+    assert list(x * x) == [1, 4] and driver.allocated < before - 150_000
 
 
 @stand_in

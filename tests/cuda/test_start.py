@@ -72,11 +72,14 @@ print(tj.cuda.Float(1, 2) + 1)
 
 def test_a_forked_child_is_told_to_spawn():
     output = run_python("""
-        x = Float(1, 2)
+        x = tj.gather(Float, Float(1, 2), UInt32(0, 1))
+        tj.eval(x)
         if os.fork() == 0:
             try:
                 tj.eval(x + 1)
             except RuntimeError as error:
+                tj.sync_thread()
+                tj.flush_malloc_cache()
                 print(error, tj.llvm.Float(1, 2) + 1, flush=True)
             os._exit(0)
         os.wait()

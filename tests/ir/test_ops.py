@@ -8,7 +8,15 @@ import pytest
 
 import tracejit as tj
 from tests.support.programs import Eager
-from tests.support.samples import EVERY, INTEGERS, array, array_type, assert_same, edge_values
+from tests.support.samples import (
+    EVERY,
+    INTEGERS,
+    array,
+    array_type,
+    assert_same,
+    edge_values,
+    negated_extremes,
+)
 from tracejit.arrays.elementwise import apply
 from tracejit.codegen_llvm.spelling import RULES
 from tracejit.codegen_ptx.module import RULES as PTX_RULES
@@ -52,6 +60,21 @@ def test_every_cast(machine, dtype):
             want = Eager().cast(values, name)
         assert_same(result, want, name)
         assert_same(array_type(name)(values), want, f"{name} from NumPy")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_negation_and_magnitude_set_the_sign_of_a_nan(machine, dtype):
+    x = array(np.array([np.nan, -np.nan], dtype))
+    assert [list(tj.copysign(1, y)) for y in (-x, abs(x), -abs(x))] == [[-1, 1], [1, 1], [-1, -1]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32"])
+def test_extremes_of_negated_integers(dtype):
+    a, b = np.random.default_rng(3).integers(-99, 99, (2, 5000)).astype(dtype)
+    for got, want in zip(
+        negated_extremes(tj, array(a), array(b)), negated_extremes(np, a, b), strict=True
+    ):
+        assert_same(got, np.atleast_1d(want))
 
 
 def test_half_conversions_round_once(machine):

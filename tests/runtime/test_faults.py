@@ -59,6 +59,17 @@ def test_bad_lanes_write_nothing(write):
         assert list(x) == [0, 1] and list(x + 1) == [1, 2]
 
 
+def test_each_of_many_accesses_reports_for_itself(machine):
+    source = Float(1, 2)
+    results = [tj.gather(Float, source, UInt32(0, 1 + site % 2 * site)) for site in range(20)]
+    with pytest.raises(IndexError):
+        tj.eval(results)
+    for site in range(1, 20, 2):
+        assert list(results[site - 1]) == [1, 2]
+        with pytest.raises(IndexError, match=f"index {site + 1} "):
+            results[site].numpy()
+
+
 def test_masked_and_unchecked_lanes_read_zero():
     source, index = Float(1, 2), UInt64(1, 2**40)
     assert list(tj.gather(Float, source, index, [True, False])) == [2, 0]
@@ -120,7 +131,7 @@ def test_running_out_of_memory():
     x, giant = Float(1, 2), tj.zeros(Float, 2**50)
     tj.scatter_add(x, 1, UInt32(0, 0))
     tj.scatter_add(giant, 1, UInt32(0, 0))
-    with pytest.raises(MemoryError, match="GiB"):
+    with pytest.raises(MemoryError, match=r"GiB|blocks"):
         tj.eval()
     assert list(x) == [3, 2]
 

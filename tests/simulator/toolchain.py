@@ -19,10 +19,10 @@ def compile_cuda(source):
     try:
         options = [b"-arch=compute_90", b"-fmad=false"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-        ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
         nvrtc.nvrtcGetPTX(program, ptx)
         return ptx.rstrip(b"\0").decode()
     finally:

@@ -84,3 +84,16 @@ def everything(dtype):
     elif dtype != "bool":
         results += [x // x, x % 7, tj.mul_hi(x, x), tj.lzcnt(x), tj.brev(x), x >> x]
     return results
+
+
+def negated_extremes(m, a, b):
+    """Expressions that some versions of NVIDIA's assembler get wrong. `m` is tracejit or NumPy."""
+    select = np.where if m is np else tj.select
+    larger = select(-a > b, -a, b)
+    return [
+        m.max(-a),
+        m.min(0 - a),
+        m.maximum(m.maximum(a, -a), b),
+        m.minimum(m.minimum(-a, -b), a),
+        select(~(larger < -b), larger, -b),
+    ]

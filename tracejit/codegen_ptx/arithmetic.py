@@ -25,6 +25,9 @@ _INSTRUCTIONS = {
     ops.SQRT: ("sqrt.rn", ""),
 }
 _ROUNDINGS = {ops.FLOOR: "rmi", ops.CEIL: "rpi", ops.TRUNC: "rzi", ops.ROUND: "rni"}
+_COMPARISONS = (ops.EQ, ops.NE, ops.LT, ops.LE, ops.GT, ops.GE)
+_BLIND_TO_NAN_SIGNS = frozenset({*_INSTRUCTIONS, *_ROUNDINGS, *_COMPARISONS})
+_TOP_BIT = "0x80000000"
 
 
 def _wrap(e: Entry, out: str, dtype: DType) -> None:
@@ -46,13 +49,37 @@ def _instruction(e: Entry, value: Value, out: str, *operands: str) -> None:
 
 @rule(ops.NEG, ops.ABS)
 def _sign(e: Entry, value: Value, out: str, x: str) -> None:
-    e.emit(f"{value.op}.{_signed(value.dtype)}", out, x)
-    _wrap(e, out, value.dtype)
+    dtype = value.dtype
+    if dtype.is_float and any(user.op not in _BLIND_TO_NAN_SIGNS for user in e.users[value]):
+        # The float instructions are free as part of another, but leave a NaN's sign unspecified.
+        top = 1 << dtype.bits - 1
+        name, mask = ("xor", top) if value.op is ops.NEG else ("and", top - 1)
+        return e.emit(f"{name}.{bits(dtype)}", out, x, hex(mask))
+    e.emit(f"{value.op}.{_signed(dtype)}", out, x)
+    return _wrap(e, out, dtype)
+
+
+def _misorders(e: Entry, dtype: DType) -> bool:
+    """Whether minima and maxima of this type must be kept from the assembler.
+
+    For sm_90 to sm_103, ptxas 13.0 merges two signed ones into a three-way instruction, and loses
+    the negation of an operand. It also makes them out of comparisons and selections.
+    """
+    return 90 <= e.capability < 110 and dtype.is_integer and dtype.is_signed and dtype.bits <= 32
+
+
+def _biased(e: Entry, *operands: str) -> list[str]:
+    """Unsigned integers that are in the same order as the signed ones."""
+    return [e.step("biased", "b32", "xor.b32", x, _TOP_BIT) for x in operands]
 
 
 @rule(ops.MIN, ops.MAX)
 def _extreme(e: Entry, value: Value, out: str, x: str, y: str) -> None:
     dtype, kind = value.dtype, extended(value.dtype)
+    if _misorders(e, dtype):
+        e.emit(f"{value.op}.u32", out, *_biased(e, x, y))
+        e.emit("xor.b32", out, out, _TOP_BIT)
+        return
     keeps_nan = dtype is FLOAT32 and e.capability >= 80
     e.emit(f"{value.op}{'.NaN' * keeps_nan}.{kind}", out, x, y)
     if dtype.is_float and not keeps_nan:
@@ -131,9 +158,13 @@ def _count(e: Entry, value: Value, out: str, x: str) -> None:
     return e.emit("min.u32", out, out, str(dtype.bits)) if spare else None
 
 
-@rule(ops.EQ, ops.NE, ops.LT, ops.LE, ops.GT, ops.GE)
+@rule(*_COMPARISONS)
 def _compare(e: Entry, value: Value, out: str, x: str, y: str) -> None:
     dtype = value.operands[0].dtype
+    if _misorders(e, dtype) and value.op not in (ops.EQ, ops.NE):
+        compared = (operand for operand in value.operands if operand.number is None)
+        if any(user.op is ops.SELECT for operand in compared for user in e.users[operand]):
+            return e.emit(f"setp.{value.op}.u32", out, *_biased(e, x, y))
     if dtype is not BOOL:
         name = "neu" if value.op is ops.NE and dtype.is_float else value.op.name
         return e.emit(f"setp.{name}.{extended(dtype)}", out, x, y)

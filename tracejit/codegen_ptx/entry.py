@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable
 
 from tracejit.codegen_ptx import syntax
@@ -59,7 +59,10 @@ class Entry:
         self._shared: list[str] = []
         self._once: dict[str, str] = {}
         instructions = list(k.instructions(body))
-        self.used = {operand for value in instructions for operand in value.operands}
+        self.users: defaultdict[Value, list[Value]] = defaultdict(list)
+        for value in instructions:
+            for operand in value.operands:
+                self.users[operand].append(value)
         writes = (value for value in instructions if value.op in k.EFFECTS and value.operands)
         self.written = {base_of(value.operands[0]) for value in writes}
         for name in _RESERVED:

@@ -117,7 +117,7 @@ def _atomic(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
     else:
         name = f"{op or 'exch'}.{exact(dtype) if op in (ops.MIN, ops.MAX) else bits(dtype)}"
     name, guard = f"{_space(value, True)}.{name}", _guard(value, mask)
-    if op is not None and value not in e.used:
+    if op is not None and not e.users[value]:
         return e.emit(f"red.{name}", f"[{address}]", x, guard=guard)
     assert dtype is not FLOAT16
     out = e.texts[value] = e.register_for(value)

@@ -18,6 +18,10 @@ from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
 from tracejit.ir.kernel import UNIFORM, Role, Value
 from tracejit.ir.sizes import size_of
 
+# On a GPU, a branch keeps the loads after it from starting early. With no branch at all, the
+# assembler would start so many that it ran out of registers.
+_REPORTS_PER_BRANCH = 9
+
 
 class Row:
     """A few places at which each lane has consecutive indices, and so needs only one access."""
@@ -67,6 +71,7 @@ class Values:
         self.fusion = fusion
         self.terms = terms = fusion.terms
         self._constants = constants
+        self._reports = 0
         self._uniform: dict[int, Value] = {}
         inputs = [p for p, term in enumerate(terms) if term.op is g.BUFFER]
         self._names = {p: f"in{n}" for n, p in enumerate(inputs)}
@@ -206,7 +211,8 @@ class Values:
         b = self.b
         faults = b.parameter("faults", INT64, Role.FAULTS, self._checked)
         slot = 1 + 2 * self._checked.index(position)
-        if b.target.gpu:  # A branch would keep the loads that follow from starting early.
+        self._reports += 1
+        if b.target.gpu and self._reports % _REPORTS_PER_BRANCH:
             one = b.constant(1, INT64)
             for place, value in ((0, one), (slot, one), (slot + 1, index.cast(INT64))):
                 b.scatter(faults, b.constant(place, INT64), value, bad)

@@ -32,6 +32,10 @@ class Buffer:
     failure: Failure | None
 
 
+class NotStartedError(Exception):
+    """From a runner: its cause kept the kernel from changing any array."""
+
+
 # Runs a kernel, given its pointer parameters and the bytes of its scalar ones.
 Runner = Callable[[list[Buffer], Sequence[bytes]], None]
 
@@ -57,9 +61,9 @@ class Moment(ABC):
 
 class Device(ABC):
     backend: JitBackend
-    gpu: bool  # It has memory of its own, and a launch returns before its kernel has run.
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: bool = False) -> None:
+        self.gpu = gpu  # It has memory of its own, and a launch returns before its kernel has run.
         self.cache: Any = None  # A `plans.Cache`, once something has been compiled.
         self.journal: Journal | None = None  # Likewise, but it is never dropped.
 

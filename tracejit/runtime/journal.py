@@ -35,7 +35,7 @@ class Record:
 
 class _Unreported(threading.local):
     def __init__(self) -> None:
-        self.failures: list[Failure] = []  # For the next wait of the thread that launched them.
+        self.failures: list[Failure] = []  # At most one, for the next wait of this thread.
 
 
 class _Entry(NamedTuple):
@@ -63,9 +63,6 @@ class Journal:
     def take_record(self, sites: int) -> Record:
         spare = self._spare[sites]
         return spare.pop() if spare else Record(self._device, sites)
-
-    def give_back(self, record: Record) -> None:
-        self._spare[record.sites].append(record)
 
     def add(
         self,
@@ -109,7 +106,7 @@ class Journal:
             if entry.record is not None:
                 if entry.has_fault:
                     entry.record.words[:] = 0
-                self.give_back(entry.record)
+                self._spare[entry.record.sites].append(entry.record)
 
     def settle(self) -> None:
         """Marks every spoiled buffer. Every launch with a record must have finished."""
@@ -127,11 +124,9 @@ class Journal:
 
     def raise_unreported(self) -> None:
         failures = self._unreported.failures
-        if failures:
-            first = failures[0]
-            failures.clear()
-            if flag(JitFlag.BoundsCheck):
-                raise first.kind(first.message)
+        if failures and flag(JitFlag.BoundsCheck):
+            first = failures.pop()
+            raise first.kind(first.message)
 
 
 def _replay(entry: _Entry, spoiled: dict[int, Failure]) -> None:

@@ -19,7 +19,7 @@ from tracejit.ir.graph import BUFFER, Node
 from tracejit.ir.kernel import Role
 from tracejit.ir.target import Target
 from tracejit.runtime import faults, history
-from tracejit.runtime.device import Buffer, Device
+from tracejit.runtime.device import Buffer, Device, NotStartedError
 from tracejit.runtime.journal import Journal, Record
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.programs import Family, source_of
@@ -56,6 +56,7 @@ class Launch:
         self.device, self.family, self.members = device, family, step.members
         self.domain, self._allocate = step.domain, device.allocate
         self._journal = device.journal = device.journal or Journal(device)
+        self._on_gpu = device.gpu
         terms = step.fusion.terms
         self.outputs = [step.members[term] for term in step.fusion.outputs]
         self.inputs = [p for p, term in zip(step.members, terms, strict=True) if term.op is BUFFER]
@@ -86,6 +87,7 @@ class Launch:
             for term, derive in (p.source for p in program.parameters[Role.SCALAR])
         ]
         self._checked = [term for p in program.parameters[Role.FAULTS] for term in p.source]
+        self._record: Record | None = None  # One that is known to be clear.
         self.stale = True
         self._pick_baked = _picker([self._scalar_slots[term] for term in program.constants])
         self._baked = self._pick_baked(walk.scalars)
@@ -132,41 +134,44 @@ class Launch:
             buffers += map(self._allocate, self._scratch)
         record = None
         if self._checked:
-            record = self._journal.take_record(len(self._checked))
+            record = self._record or self._journal.take_record(len(self._checked))
+            self._record = None
             buffers.append(record.buffer)
         arguments = self._argument_bytes(walk.scalars) if self._arguments else ()
-        if self._donors:  # Nothing can fail from here on, except by an interruption.
+        if self._donors:  # If the kernel is interrupted, their old contents are gone.
             for position, donor in self._donors.items():
                 results[position], nodes[donor].data = nodes[donor].data, faults.LOST
-        if thread.flags & _REPORTING or process.log_level >= _LOGGING:
-            with history.reporting(self, walk.sizes[self.domain]):
+        try:
+            if thread.flags & _REPORTING or process.log_level >= _LOGGING:
+                with history.reporting(self, walk.sizes[self.domain]):
+                    self._runner(buffers, arguments)
+            else:
                 self._runner(buffers, arguments)
-        else:
-            self._runner(buffers, arguments)
+        except NotStartedError as error:
+            for position, donor in self._donors.items():
+                nodes[donor].data = results[position]
+            raise error.__cause__ or error from None
         self.program.times = None
-        noted = (record or self._journal.entries) and self._note(walk, buffers, record)
+        is_doubtful = self._on_gpu or (record is not None and record.words[0])
+        if is_doubtful:
+            self._note(walk, buffers, record)
+        else:
+            self._record = record
         try:
             _commit(nodes, results)
         except BaseException:  # Ctrl-C. An effect and what it fetched must not be parted.
             _commit(nodes, results)
             raise
-        if self.device.gpu:
-            if thread.flags & _BLOCKING:
-                self.device.wait()
-                self._journal.settle()
-                self._journal.raise_unreported()
-        elif noted:
+        if is_doubtful and (not self._on_gpu or thread.flags & _BLOCKING):
+            self.device.wait()
+            self._journal.settle()
             self._journal.raise_unreported()
 
-    def _note(self, walk: Walk, buffers: list[Buffer], record: Record | None) -> bool:
-        """Enters the launch in the journal, unless it is known to have gone well."""
-        if record is not None and not self.device.gpu and not record.words[0]:
-            self._journal.give_back(record)
-            return False
-        sites = {term: walk.sites[self.members[term]] for term in self._checked}
-        by_term = dict(zip(self._buffer_terms, buffers, strict=False))
-        self._journal.add(self.family.fusion, by_term, record, sites)
-        return True
+    def _note(self, walk: Walk, buffers: list[Buffer], record: Record | None) -> None:
+        if record is not None or self._journal.entries:
+            sites = {term: walk.sites[self.members[term]] for term in self._checked}
+            by_term = dict(zip(self._buffer_terms, buffers, strict=False))
+            self._journal.add(self.family.fusion, by_term, record, sites)
 
     def _argument_bytes(self, scalars: list[bytes]) -> list[bytes]:
         return [

@@ -52,7 +52,6 @@ class Walk:
         self.sizes = [1]
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
         self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
-        self.sites: dict[int, Site] = {}  # The gathers and effects.
         self.again: list[int] = []
         self.accesses = self.fetched = self.named = _NOTHING
         self.failed = self.needs_names = False
@@ -123,6 +122,8 @@ class Walk:
         op, data = node.op, node.data
         attribute: Any
         further: tuple[int, ...] = ()
+        if not self.attributes:
+            self.sites: dict[int, Site] = {}  # The gathers and effects. Most walks have none.
         if op is g.VIEW:
             attribute, further = choice.viewing(node), (len(self.sizes), len(self.sizes) + 1)
             self.sizes += (data.offset, *data.strides)

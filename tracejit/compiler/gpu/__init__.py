@@ -8,7 +8,7 @@ from tracejit.compiler.gpu.bins import BinnedScatter
 from tracejit.compiler.gpu.reduce import Reduce, RowReduce, ShortRowReduce
 from tracejit.compiler.gpu.scan import Compress, Scan
 from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
-from tracejit.compiler.gpu.tiling import MOST_TASKS, OrderedTiling, RowTiling, WarpTiling
+from tracejit.compiler.gpu.tiling import OrderedTiling, RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import choose_unrolling
 from tracejit.compiler.strategies.effect import PlainScatter
 from tracejit.compiler.strategies.sink import Sink, Store
@@ -40,5 +40,5 @@ def choose_tiling(values: Values) -> WarpTiling:
     # Where each task has work to do at its end, there are only enough of them to fill the card.
     if fusion.outputs_of(Output.EXPANDED_SCATTER):
         return WarpTiling(target, DOMAIN, unrolling, THREADS)
-    most_tasks = target.most_partials if fusion.outputs_of(Output.REDUCE) else MOST_TASKS
+    most_tasks = target.most_partials if fusion.outputs_of(Output.REDUCE) else None
     return WarpTiling(target, DOMAIN, unrolling, most_tasks)

@@ -47,7 +47,7 @@ def update(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> N
         b.lane_atomic(op, pointer, index, mask & is_safe_addend(value), value)
         mask = (mask & ~is_safe_addend(value)).named("tiny")
         with b.when(b.any(mask), "tiny", rare=True):
-            swap_loop(pointer, index, mask, lambda old: old + value)
+            _add_tiny(pointer, index, mask, value)
     elif way is Method.NATIVE:
         b.lane_atomic(op, pointer, index, mask, value)
     elif way is Method.AS_INTEGERS:
@@ -58,6 +58,15 @@ def update(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> N
         b.lane_atomic(op, field.words, field.index, mask, field.replaced(others, value))
     else:
         swap_loop(pointer, index, mask, lambda old: b.apply(op, old, value))
+
+
+def _add_tiny(pointer: Value, index: Value, mask: Value, value: Value) -> None:
+    """Zero is a common addend. It changes nothing but -0, which takes no loop and no wait."""
+    b = pointer.builder
+    zero, negative_zero = (b.constant(x, FLOAT32).bitcast(UINT32) for x in (0.0, -0.0))
+    is_zero = mask & value.bitcast(UINT32).eq(zero)
+    b.lane_swap(b.retype(pointer, UINT32), index, is_zero, negative_zero, zero)
+    swap_loop(pointer, index, mask & value.ne(0), lambda old: old + value)
 
 
 def _extreme_as_integers(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> None:

@@ -24,12 +24,12 @@ _ROW = k.ROW_BYTES // FLOAT32.size
 
 
 class BinnedScatter(AtomicScatter):
-    """If the kernel's other targets have left no room, this is an `AtomicScatter`."""
+    """Just an `AtomicScatter` if other targets have left no room, or a scan keeps tasks short."""
 
     def before(self) -> None:
         super().before()
         b, dtype, room = self.b, self.output.dtype, self.term.attribute.bin_bytes
-        self._fits = b.shared_bytes + room <= _MOST_BYTES
+        self._fits = self.tiling.has_runs and b.shared_bytes + room <= _MOST_BYTES
         if not self._fits:
             return
         narrow = FLOAT32 if dtype is FLOAT16 else INT32 if dtype.is_signed else UINT32

@@ -21,31 +21,42 @@ from tracejit.ir.kernel import ROW_BYTES, Value
 from tracejit.ir.sizes import Size
 from tracejit.ir.target import Target
 
-MOST_TASKS = 2**31 - 1
-_STEPS_PER_PIECE = 8  # A row is only split among warps if each gets this many steps.
+_STEPS_PER_PIECE = 16  # A row is only split among warps if each gets this many steps.
 
 
 class WarpTiling(Tiling):
-    """Spans start at multiples of a step, and are as short as `most_tasks` allows."""
+    """Spans start at multiples of a step. They are one step long, unless `most_tasks` forbids it.
+
+    Then the body is in no loop. The assembler would move all it could out of one, and so keep
+    every pointer and constant of a large kernel in a register.
+    """
 
     def __init__(
-        self, target: Target, size: Size, unrolling: Unrolling, most_tasks: Size | int = MOST_TASKS
+        self, target: Target, size: Size, unrolling: Unrolling, most_tasks: Size | int | None = None
     ) -> None:
         self.size, self.unrolling = size, unrolling
         self.step = target.lanes * unrolling.copies
-        self.chunk = size.ceil_div(most_tasks * target.warps * self.step).at_least(1) * self.step
+        self.chunk: Size | int = self.step
+        self.has_runs = most_tasks is not None
+        if most_tasks is not None:
+            steps = size.ceil_div(most_tasks * target.warps * self.step)
+            self.chunk = steps.at_least(1) * self.step
         self.tasks = size.ceil_div(self.chunk * target.warps)
 
     @staticmethod
     def span_number(b: Builder, task: Value) -> Value:
         return (task * b.target.warps + b.warp.cast(INT64)).named("span")
 
-    @contextmanager
-    def each_span(self, b: Builder) -> Iterator[Span]:
-        number, chunk = self.span_number(b, b.task), b.size("chunk", self.chunk)
+    def span(self, number: Value) -> Span:
+        b = number.builder
+        chunk = self.chunk if isinstance(self.chunk, int) else b.size("chunk", self.chunk)
         start = (number * chunk).named("start")
         stop = b.maximum(b.minimum(start + chunk, b.size("size", self.size)), start)
-        yield Span(number, start, stop.named("stop"))
+        return Span(number, start, stop.named("stop"))
+
+    @contextmanager
+    def each_span(self, b: Builder) -> Iterator[Span]:
+        yield self.span(self.span_number(b, b.task))
 
     def places(self, start: Value, stop: Value | None = None) -> list[Place]:
         """Those of the step at `start`. With a `stop`, the step may be partial."""
@@ -71,13 +82,27 @@ class WarpTiling(Tiling):
             body(place)
 
     def each_packet(self, start: Value, stop: Value, body: Body) -> None:
-        b, tail = start.builder, start
-        if self.unrolling.copies > 1:
+        b, is_unrolled = start.builder, self.unrolling.copies > 1
+
+        def packets(first: Value) -> None:
+            with b.range("packet", first, stop, b.lanes) as packet:
+                body(partial_packet(packet, stop))
+
+        if self.has_runs and is_unrolled:
             tail = (stop - ((stop - start) & (self.step - 1))).named("tail.start")
             with b.range("step", start, tail, self.step) as first:
                 self.visit(self.places(first), body)
-        with b.range("packet", tail, stop, b.lanes) as first:
-            body(partial_packet(first, stop))
+            packets(tail)
+        elif self.has_runs:
+            packets(start)
+        elif is_unrolled:
+            whole = (stop - start).eq(self.step).named("whole")
+            b.branch(
+                whole, "whole", lambda: self.visit(self.places(start), body), lambda: packets(start)
+            )
+        else:
+            with b.when(start < stop, "used"):
+                body(partial_packet(start, stop))
 
     def sweep(self, b: Builder, name: str, size: Size, dtype: DType, body: Body) -> None:
         tiling = WarpTiling(b.target, size, Unrolling(min(ROW_BYTES // dtype.size, 8), 1))
@@ -91,14 +116,14 @@ class RowTiling(WarpTiling):
     def __init__(self, target: Target, size: Size, unrolling: Unrolling, row: Size) -> None:
         super().__init__(target, size, unrolling, target.most_partials)
         self._row = row
-        self.chunk = self.chunk.at_least(_STEPS_PER_PIECE * self.step)
-        self.spans_per_row = row.ceil_div(self.chunk)
+        self._piece = Size("max", (self.chunk, _STEPS_PER_PIECE * self.step))
+        self.spans_per_row = row.ceil_div(self._piece)
         self.spans = size.ceil_div(row) * self.spans_per_row
         self.tasks = self.spans.ceil_div(target.warps)
 
     @contextmanager
     def each_span(self, b: Builder) -> Iterator[Span]:
-        number, chunk = self.span_number(b, b.task), b.size("chunk", self.chunk)
+        number, chunk = self.span_number(b, b.task), b.size("chunk", self._piece)
         per_row, length = b.size("spans_per_row", self.spans_per_row), b.size("block", self._row)
         with b.when(number < b.size("spans", self.spans), "used"):
             row = b.variable("row", number)
@@ -109,6 +134,11 @@ class RowTiling(WarpTiling):
             start = b.minimum(row_start + (number - row.get() * per_row) * chunk, row_stop)
             yield Span(number, start.named("start"), b.minimum(start + chunk, row_stop))
 
+    def each_packet(self, start: Value, stop: Value, body: Body) -> None:
+        """Many rows are shorter than a step, so the last step starts its loads together too."""
+        with start.builder.range("step", start, stop, self.step) as first:
+            self.visit(self.places(first, stop), body)
+
 
 class OrderedTiling(WarpTiling):
     """A span is one step, and a task takes its `turn` from a counter.
@@ -117,7 +147,6 @@ class OrderedTiling(WarpTiling):
     always started, so the wait ends.
     """
 
-    has_runs = False
     progress: Value  # The counter, and then what `reserve` hands out. It starts as zeros.
     turn: Value
     tile_start: Value  # The first element of the task.
@@ -149,10 +178,7 @@ class OrderedTiling(WarpTiling):
         self.turn = share(b.extract(drawn, 0), 0).bitcast(INT64).named("turn")
         tile = b.size("tasks", self.tasks) - 1 - self.turn if self._backwards else self.turn
         self.tile_start = (tile * self.tile).named("tile.start")
-        number = self.span_number(b, tile)
-        start = (number * self.step).named("start")
-        stop = b.maximum(b.minimum(start + self.step, b.size("size", self.size)), start)
-        yield Span(number, start, stop.named("stop"))
+        yield self.span(self.span_number(b, tile))
 
     def each_packet(self, start: Value, stop: Value, body: Body) -> None:
         self._either_way(start, stop, lambda places: self.visit(places, body))

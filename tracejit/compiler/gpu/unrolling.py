@@ -16,6 +16,7 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import ROW_BYTES
 
 _MOST_COPIES = 16
+_COPIES_IN_ROWS = 8
 MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
 _MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
 _MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
@@ -63,8 +64,10 @@ def choose_unrolling(values: Values) -> Unrolling:
     ordered = fusion.outputs_of(Output.SCAN, Output.COMPRESS)
     moved = [terms[p].dtype for p in inputs + fusion.outputs_of(Output.STORE) + ordered]
     width = ROW_BYTES // max([dtype.size for dtype in moved], default=4)
-    folds = ordered or fusion.outputs_of(Output.REDUCE, Output.ROW_REDUCE)
+    folds = ordered or fusion.outputs_of(Output.REDUCE)
     copies = min(width * (4 if folds else 2), _MOST_COPIES)
+    if fusion.outputs_of(Output.ROW_REDUCE):
+        copies = _COPIES_IN_ROWS
     cost = fusion.cost + sum(
         _SINK_COSTS.get(terms[p].output, 0) * len(fusion.chain(p)) for p in fusion.outputs
     )

@@ -35,7 +35,6 @@ class CpuDevice(Device):
     """Methods import the code generator and LLVM as they need them, to keep start-up quick."""
 
     backend = JitBackend.LLVM
-    gpu = False
     level: Level | None = None  # Chosen at the first compilation.
 
     allocate = staticmethod(_memory.allocate)

@@ -6,6 +6,7 @@ launches it. None of them is imported until a GPU is asked for.
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -25,11 +26,16 @@ _BLOCKS_PER_MULTIPROCESSOR = 4
 
 class CudaDevice(Device):
     backend = JitBackend.CUDA
-    gpu = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(gpu=True)
         self.index = 0
+        self._close()
+        os.register_at_fork(after_in_child=self._close)
+
+    def _close(self) -> None:
+        """A forked child has none of the card's state, not even its pinned memory."""
+        self.cache = self.journal = None
         self._memory: CardMemory | None = None
         self._opening = threading.Lock()
 

@@ -6,6 +6,7 @@ context is current only inside `with card:`, so their choice of GPU is never dis
 
 from __future__ import annotations
 
+import contextlib
 import os
 from importlib import import_module
 from typing import Any
@@ -15,7 +16,7 @@ from tracejit.runtime.device import Moment
 
 _INSTALL = "Install it with: pip install 'tracejit[cuda]'"
 _ON_THE_CPU = "To run on the CPU, use tracejit.llvm; tracejit.auto picks whichever works."
-_NO_DEVICE, _OUT_OF_MEMORY, _NOT_READY = 100, 2, 600
+_NO_DEVICE, OUT_OF_MEMORY, _NOT_READY = 100, 2, 600
 _started_in: int | None = None  # The process that first used the driver.
 
 
@@ -45,7 +46,7 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     status = result[0]
     if not status:
         return result[-1]
-    if status == _OUT_OF_MEMORY:
+    if status == OUT_OF_MEMORY:
         raise MemoryError(f"The GPU ran out of memory while {doing}. Free some, and try again.")
     raise DriverError(
         f"The CUDA driver reported {_name_of(status)} while {doing}. The cause may be an earlier "
@@ -53,18 +54,14 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     )
 
 
-def _refuse_fork() -> None:
+def card_count() -> int:
+    global _started_in
+    cuda = bindings("driver")
     if _started_in not in (None, os.getpid()):
         raise UnavailableError(
             "CUDA cannot be used in a process forked from one that has used it. Start workers "
             "with multiprocessing's 'spawn' method."
         )
-
-
-def card_count() -> int:
-    global _started_in
-    cuda = bindings("driver")
-    _refuse_fork()
     try:
         (status,) = cuda.cuInit(0)
     except RuntimeError:
@@ -135,7 +132,6 @@ class Card:
             self.stream = check(cuda.cuStreamCreate(flags), "opening the GPU")
 
     def __enter__(self) -> Any:
-        _refuse_fork()
         check(self.cuda.cuCtxPushCurrent(self._context), "selecting the GPU")
         return self.cuda
 
@@ -143,7 +139,10 @@ class Card:
         self.cuda.cuCtxPopCurrent()
 
     def wait(self) -> None:
-        dead = [self.dead_modules.pop() for _ in range(len(self.dead_modules))]
+        dead = []
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self.dead_modules:
+                dead.append(self.dead_modules.pop())
         with self as cuda:
             check(cuda.cuStreamSynchronize(self.stream), "waiting for kernels")
             for module in dead:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from tracejit.ir.dtypes import INT64, DType, HostArray
 from tracejit.runtime.allocator import Allocator, Block
 from tracejit.runtime.cpu.memory import Window
-from tracejit.runtime.cuda.driver import Card, check
+from tracejit.runtime.cuda.driver import OUT_OF_MEMORY, Card, check
 from tracejit.runtime.device import Buffer
 
 _PAGE_WORDS = 8192  # Pinning memory is slow, so it is done this much at a time.
@@ -40,6 +43,15 @@ class CardMemory(Allocator):
                     check(cuda.cuMemFreeAsync(address, card.stream), "freeing memory")
                 else:
                     check(cuda.cuMemFree(address), "freeing memory")
+
+    def with_room(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        """Calls the driver. If that needs memory and finds none, it gets our idle blocks."""
+        result = function(*arguments)
+        if result[0] == OUT_OF_MEMORY:
+            self.release()
+            self.card.wait()
+            result = function(*arguments)
+        return result
 
     def allocate_visible(self, count: int) -> tuple[Buffer, HostArray]:
         if count > len(self._page):

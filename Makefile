@@ -2,14 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto
+HAS_GPU := import tracejit as tj; raise SystemExit(not tj.has_backend(tj.JitBackend.CUDA))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-report
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/splat.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto
+	$(PYTEST) --device cpu
+	if [ "$$(uname)" = Linux ]; then $(PYTEST) --device simulator; fi
+	if $(BIN)/python -c '$(HAS_GPU)'; then $(PYTEST) --device gpu --maxprocesses 8; fi
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -20,11 +24,14 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compare.py
 
+gpu-report: $(VENV)/.test $(VENV)/.bench-cuda
+	$(BIN)/python tools/gpu_report.py
+
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.bench-cuda: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@

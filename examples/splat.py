@@ -5,6 +5,7 @@ finish before its target is read.
 """
 
 import argparse
+import re
 import struct
 import time
 import zlib
@@ -12,7 +13,7 @@ import zlib
 import numpy as np
 
 import tracejit as tj
-from tracejit.llvm import Float, UInt8, UInt32
+from tracejit.auto import Float, UInt8, UInt32
 
 DEPTH_BAND = 0.04  # Points this close behind the nearest one still count.
 BACKGROUND = (0.012, 0.014, 0.025)
@@ -87,21 +88,23 @@ def main():
     parser.add_argument("--points", type=int, default=6_000_000)
     parser.add_argument("--side", type=int, default=640, help="of the image, in pixels")
     parser.add_argument("--output", default="splat.png")
-    parser.add_argument("--ir", action="store_true", help="print each kernel's whole LLVM IR")
+    parser.add_argument("--ir", action="store_true", help="print each kernel's whole text")
     options = parser.parse_args()
 
     tj.set_flag(tj.JitFlag.KernelHistory, True)
-    print(f"{options.points:,} points on {tj.thread_count()} threads")
+    place = "the GPU" if Float is tj.cuda.Float else f"{tj.thread_count()} threads"
+    print(f"{options.points:,} points on {place}")
     for frame in ("First", "Second"):
         started = time.perf_counter()
         image = render(options.points, options.side)
         tj.eval(image)
+        tj.sync_thread()
         print(f"\n{frame} frame: {1e3 * (time.perf_counter() - started):.1f} ms")
         print("  kernel        lanes  operations  compile ms   run ms  stages")
         kernels = tj.kernel_history()
         for kernel in kernels:
             text = kernel["ir"].getvalue()
-            stages = [part.split("(")[0].split("_")[1] for part in text.split("@stage")[1:]]
+            stages = re.findall(r"stage\d+_(\w+)\(", text)
             print(
                 f"  {kernel['hash'][:8]} {kernel['size']:10,} {kernel['operation_count']:11} "
                 f"{kernel['codegen_time'] + kernel['backend_time']:11.1f} "

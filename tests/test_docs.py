@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+from tests.support import devices
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,11 +39,12 @@ def test_the_guide_names_everything_public():
     assert not set(tj.__all__) - constants - words
 
 
-@pytest.mark.only("cpu")
 def test_the_demo_draws_the_knot(tmp_path):
     path = tmp_path / "knot.png"
     options = ["--points", "200000", "--side", "64", "--output", path]
-    output = subprocess.check_output([sys.executable, ROOT / "examples/splat.py", *options])
+    stand_in = ["-m", "tests.simulator.driver"] if devices.name() == "simulator" else []
+    command = [sys.executable, *stand_in, ROOT / "examples/splat.py", *options]
+    output = subprocess.check_output(command, cwd=ROOT)
     assert b"Second frame" in output
     rows = zlib.decompress(path.read_bytes().split(b"IDAT")[1][:-16])
     pixels = np.frombuffer(rows, np.uint8).reshape(64, -1)[:, 1:].reshape(64, 64, 3)

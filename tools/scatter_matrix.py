@@ -1,25 +1,34 @@
-"""Prints the table of atomics in docs/scatter-reduce.md, from the tables that the compiler uses."""
+"""Prints the tables of atomics in docs/scatter-reduce.md, from those that the compiler uses."""
 
 from itertools import groupby
 
 from tracejit.codegen_llvm.machines import LEVELS
+from tracejit.codegen_ptx.machines import TARGETS
+from tracejit.compiler.gpu.atomics import method
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.reductions import COMBINE
 
 
-def cells(dtype):
-    native = LEVELS["sse2"].target.atomics
-    return [
-        "" if dtype not in op.accepts else "atomic" if (op, dtype.stored) in native else "loop"
-        for op in COMBINE.values()
-    ]
+def on_cpu(op, dtype):
+    return "atomic" if (op, dtype) in LEVELS["sse2"].target.atomics else "loop"
 
 
-def matrix():
-    rows = [["Type", *(op.name for op in COMBINE)], ["---"] * (len(COMBINE) + 1)]
+def on_gpu(op, dtype):
+    return method(TARGETS["sm_75"], op, dtype).value
+
+
+def table(title, way):
+    def cells(dtype):
+        return [way(op, dtype.stored) if dtype in op.accepts else "" for op in COMBINE.values()]
+
+    rows = [[title, *(op.name for op in COMBINE)], ["---"] * (len(COMBINE) + 1)]
     for shared, dtypes in groupby(DTYPES, key=cells):
         rows.append([", ".join(dtype.name for dtype in dtypes), *shared])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def matrix():
+    return f"{table('On the CPU', on_cpu)}\n\n{table('On the GPU', on_gpu)}"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,71 @@
+"""Complex inverse trigonometric and hyperbolic functions.
+
+Each works in the first quadrant and then restores the signs, so the sign of a zero picks the side
+of a branch cut. The sine and cosine follow Kahan's "Branch Cuts for Complex Elementary Functions".
+"""
+
+from __future__ import annotations
+
+import math
+
+from tracejit.arrays import arithmetic, transcendental
+from tracejit.arrays.arithmetic import copysign, hypot
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.transcendental import atan2
+from tracejit.numpy.formulas.complex_arithmetic import Complex, isinf, sqrt
+from tracejit.numpy.formulas.floats import LN2, PRECISION, Flat
+from tracejit.numpy.formulas.real import log1p
+
+
+def _is_far(x: Flat, y: Flat) -> Flat:
+    """Where 1 is lost beside `x + iy`."""
+    bound = 4 * 2.0 ** PRECISION[x._dtype]
+    return (x > bound) | (y > bound)
+
+
+def _arc(z: Complex) -> tuple[Flat, Flat]:
+    """Where `asin(z)` is `u + iv`, these are `z.real / tan(u)` and `abs(v)`."""
+    x, y = abs(z.real), abs(z.imag)
+    p, q = sqrt(Complex(1 + x, y)), sqrt(Complex(1 - x, y))
+    far = _is_far(x, y)
+    adjacent = select(far, y, p.real * q.real + p.imag * q.imag)
+    # Far out the size is halved, as it could overflow.
+    height = transcendental.asinh(
+        select(far, hypot(x * 0.5, y * 0.5), p.real * q.imag + p.imag * q.real)
+    )
+    # On the imaginary axis the angle is known, even if `y` is NaN.
+    return select(x == 0, 1, adjacent), select(far, height + LN2, height)
+
+
+def asin(z: Complex) -> Complex:
+    adjacent, height = _arc(z)
+    return Complex(atan2(z.real, adjacent), copysign(height, z.imag))
+
+
+def acos(z: Complex) -> Complex:
+    adjacent, height = _arc(z)
+    return Complex(atan2(adjacent, z.real), copysign(height, -z.imag))
+
+
+def acosh(z: Complex) -> Complex:
+    adjacent, height = _arc(z)
+    return Complex(height, copysign(atan2(adjacent, z.real), z.imag))
+
+
+def atanh(z: Complex) -> Complex:
+    x, y = abs(z.real), abs(z.imag)
+    gap = 1 - x
+    # Beside the pole `y * y` underflows, so the ratio's fourth root is taken first.
+    at_pole = (gap == 0) & (y < 4.0 ** -PRECISION[x._dtype])
+    ratio = select(at_pole, math.sqrt(2) / arithmetic.sqrt(y), 4 * x / (gap * gap + y * y))
+    logarithm = log1p(ratio)
+    half_size = hypot(x * 0.5, y * 0.5)
+    real = select(
+        _is_far(x, y),
+        x * 0.25 / half_size / half_size,
+        select(at_pole, logarithm, logarithm * 0.25),
+    )
+    real = select(isinf(z) | (x == 0), 0, real)
+    cosine = gap * (1 + x) - y * y
+    imag = select(y == math.inf, math.pi / 2, atan2(y, cosine * 0.5) * 0.5)
+    return Complex(copysign(real, z.real), copysign(imag, z.imag))

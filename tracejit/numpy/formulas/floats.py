@@ -1,0 +1,76 @@
+"""What the formulas need to know about floats: their limits, their bits, and exact products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tracejit.arrays.bits import reinterpret_array
+from tracejit.arrays.convert import cast
+from tracejit.arrays.elementwise import apply, select
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
+
+Flat = Any  # A typed flat array. Its class is only known when tracing.
+Formula = Callable[..., Flat]
+
+LN2 = math.log(2)
+
+PRECISION = {FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}  # The bits of a significand.
+MAX_EXPONENT = {FLOAT16: 15, FLOAT32: 127, FLOAT64: 1023}
+
+
+def widened(formula: Formula) -> Formula:
+    """Runs a formula of several steps in float32 when given float16, so that it rounds once."""
+
+    @functools.wraps(formula)
+    def wrapper(x: Flat, *others: Flat) -> Flat:
+        if x._dtype is not FLOAT16:
+            return formula(x, *others)
+        wide = x._family[FLOAT32]
+        return cast(type(x), formula(*[cast(wide, operand) for operand in (x, *others)]))
+
+    return wrapper
+
+
+def exact_fma(a: Flat, b: Flat, c: Flat) -> Flat:
+    """`a * b + c`, rounded once on every machine and under any flags."""
+    return apply("fma", ops.FMA, a, b, c)
+
+
+def exact_product(a: Flat, b: Flat) -> tuple[Flat, Flat]:
+    """The rounded product, and what the rounding dropped."""
+    product = a * b
+    return product, exact_fma(a, b, -product)
+
+
+def either(condition: Flat, like: Flat, a: float, b: Flat) -> Flat:
+    """`select` with the type of `like`, which two Python numbers would not give it."""
+    return select(condition, type(like)(a), b)
+
+
+def unless_nan(x: Flat, substitute: float) -> Flat:
+    return select(x == x, x, substitute)
+
+
+def to_bits(x: Flat) -> Flat:
+    return reinterpret_array(x._family[x._dtype.signed], x)
+
+
+def decompose(x: Flat, least: float) -> tuple[Flat, Flat]:
+    """A positive finite `x` as `fraction * 2**exponent`, with `least <= fraction < 2 * least`."""
+    dtype = x._dtype
+    precision = PRECISION[dtype]
+    subnormal = x < 2.0 ** (1 - MAX_EXPONENT[dtype])
+    bits = to_bits(select(subnormal, x * 2.0**precision, x))
+    exponent = (bits - dtype.signed.decode(dtype.encode(least))) >> (precision - 1)
+    fraction = reinterpret_array(type(x), bits - (exponent << (precision - 1)))
+    return fraction, select(subnormal, exponent - precision, exponent)
+
+
+def power_of_two(cls: type[Flat], exponent: Flat) -> Flat:
+    """`2**exponent`, which must be normal, for integers as wide as `cls`."""
+    dtype = cls._dtype
+    return reinterpret_array(cls, (exponent + MAX_EXPONENT[dtype]) << (PRECISION[dtype] - 1))

@@ -1,0 +1,128 @@
+"""Real functions that take several operations. Division with a remainder is in `division`."""
+
+from __future__ import annotations
+
+import math
+
+from tracejit.arrays.arithmetic import copysign, fma, maximum, round
+from tracejit.arrays.bits import reinterpret_array
+from tracejit.arrays.convert import cast
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.transcendental import exp, exp2, log, sin
+from tracejit.ir.dtypes import FLOAT32, FLOAT64
+from tracejit.numpy.formulas.floats import (
+    LN2,
+    Flat,
+    decompose,
+    either,
+    to_bits,
+    unless_nan,
+    widened,
+)
+
+# Beyond this, `exp(x) - 1` cancels at most one bit.
+EXPM1_SERIES_LIMIT = 0.7
+_EXPM1_DEGREE = {FLOAT32: 9, FLOAT64: 16}
+
+# log10(2) in two parts. The first is so short that its product with an exponent is exact.
+_LOG10_2_HIGH, _LOG10_2_LOW = 1233 / 4096, 4.605038981195214e-06
+
+
+def sign(x: Flat) -> Flat:
+    """As in NumPy, either zero gives +0."""
+    if x._dtype.is_float:
+        return select(abs(x) > 0, copysign(1, x), abs(x))
+    positive = cast(type(x), x > 0)
+    return select(x < 0, -1, positive) if x._dtype.is_signed else positive
+
+
+def signbit(x: Flat) -> Flat:
+    return to_bits(x) < 0
+
+
+def heaviside(x: Flat, at_zero: Flat) -> Flat:
+    return select(x == 0, at_zero, select(x > 0, 1, select(x < 0, 0, x)))
+
+
+def nextafter(x: Flat, target: Flat) -> Flat:
+    bits = to_bits(x)
+    neighbour = select((x < target) == (x > 0), bits + 1, bits - 1)
+    least = (to_bits(target) & bits._dtype.lowest) | 1
+    moved = reinterpret_array(type(x), select(x == 0, least, neighbour))
+    return select((x < target) | (x > target), moved, select(x == x, target, x))
+
+
+def integer_power(base: Flat, exponent: Flat) -> Flat:
+    """Wraps. Only the exponent's low third needs squaring and multiplying.
+
+    After `k` squarings an odd base is `1 + t`, where `2**(k + 2)` divides `t`. Once `t**3` wraps
+    to zero, the binomial series for the rest of the exponent has three terms. An even base has
+    itself wrapped to zero by then.
+    """
+    dtype = base._dtype
+    squarings = max(math.ceil(dtype.bits / 3) - 2, 3)
+    result, factor = type(base)(1), base
+    for bit in range(squarings):
+        result = select((exponent & (1 << bit)) != 0, result * factor, result)
+        factor = factor * factor
+    rest, t = exponent >> squarings, factor - 1
+    pairs = (rest >> 1) * ((rest - 1) | 1)
+    result = result * ((pairs * t + rest) * t + 1)
+    vanishes = (factor == 0) & (rest != 0)
+    if dtype.is_signed:
+        vanishes = vanishes | ((exponent < 0) & (abs(base) != 1))
+    return select(vanishes, 0, result)
+
+
+def expm1_series(x: Flat) -> Flat:
+    """Taylor's series, for `abs(x) < EXPM1_SERIES_LIMIT`. Either zero gives +0."""
+    degree = _EXPM1_DEGREE[x._dtype]
+    total: Flat = 1 / math.factorial(degree)
+    for power in range(degree - 1, 1, -1):
+        total = x * total + 1 / math.factorial(power)
+    return x * x * total + x
+
+
+@widened
+def expm1(x: Flat) -> Flat:
+    return select(abs(x) < EXPM1_SERIES_LIMIT, copysign(expm1_series(x), x), exp(x) - 1)
+
+
+@widened
+def log1p(x: Flat) -> Flat:
+    rounded = 1 + x
+    dropped = x - (rounded - 1)
+    return copysign(log(rounded) + unless_nan(dropped / rounded, 0), x)
+
+
+@widened
+def log10(x: Flat) -> Flat:
+    """Taking out the exponent first is what makes powers of ten give whole numbers."""
+    fraction, exponent = decompose(x, math.sqrt(0.5))
+    twos = cast(type(x), cast(x._family[FLOAT32.signed], exponent))
+    rest = log(select((x > 0) & (x < math.inf), fraction, x))
+    return fma(twos, _LOG10_2_HIGH, fma(rest, math.log10(math.e), twos * _LOG10_2_LOW))
+
+
+def _gap(x: Flat, y: Flat) -> Flat:
+    """`-abs(x - y)`, but zero for equal infinities."""
+    return select(x == y, 0, -abs(x - y))
+
+
+@widened
+def logaddexp(x: Flat, y: Flat) -> Flat:
+    return maximum(x, y) + log1p(exp(_gap(x, y)))
+
+
+@widened
+def logaddexp2(x: Flat, y: Flat) -> Flat:
+    return maximum(x, y) + log1p(exp2(_gap(x, y))) / LN2
+
+
+@widened
+def sinc(x: Flat) -> Flat:
+    """Whole turns are removed before the product with pi, so integers give exactly zero."""
+    whole = round(x)
+    half = whole * 0.5
+    sine = sin((x - whole) * math.pi) * either(round(half) == half, x, 1, -1)
+    return select(x == 0, 1, sine / (x * math.pi) + 0.0)

@@ -83,7 +83,7 @@ def divide(z: Complex | Flat, w: Complex | Flat) -> Complex:
         (a, b), z_scale = _rescaled(z)
         a, b = choose(turned, Complex(b, -a), Complex(a, b))
         a_ratio, b_ratio = a * ratio, b * ratio
-        numerator = choose(by_zero, Complex(a, b), Complex(a + b_ratio, b - a_ratio))
+        numerator = choose(by_zero, z, Complex(a + b_ratio, b - a_ratio))
     else:
         z_scale = _safe_scale(abs(z))
         a = z * z_scale
@@ -112,6 +112,7 @@ def sqrt(z: Complex) -> Complex:
     (a, b), scale = _rescaled(z)
     larger = arithmetic.sqrt((abs(a) + hypot(a, b)) * 0.5) / arithmetic.sqrt(scale)
     height = abs(z.imag)
+    larger = select(height == math.inf, height, larger)
     smaller = select((larger == 0) | (height == math.inf), height, height / (larger + larger))
     real, imag = choose(a < 0, Complex(smaller, larger), Complex(larger, smaller))
     return Complex(real, copysign(imag, b))

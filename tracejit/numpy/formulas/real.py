@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tracejit.arrays.arithmetic import copysign, fma, maximum, round
+from tracejit.arrays.arithmetic import copysign, fma, maximum, minimum, round
 from tracejit.arrays.bits import reinterpret_array
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
@@ -13,6 +13,7 @@ from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.numpy.formulas.floats import (
     LN2,
     Flat,
+    Formula,
     decompose,
     either,
     to_bits,
@@ -104,19 +105,23 @@ def log10(x: Flat) -> Flat:
     return fma(twos, _LOG10_2_HIGH, fma(rest, math.log10(math.e), twos * _LOG10_2_LOW))
 
 
-def _gap(x: Flat, y: Flat) -> Flat:
-    """`-abs(x - y)`, but zero for equal infinities."""
-    return select(x == y, 0, -abs(x - y))
+def _log_of_sum(x: Flat, y: Flat, exponential: Formula, log_of_base: float) -> Flat:
+    larger, smaller = maximum(x, y), minimum(x, y)
+    gap = select(x == y, 0, smaller - larger)  # Equal infinities have no difference.
+    # The exponential magnifies the gap's rounding, which shows when `larger` is near zero.
+    dropped = smaller - gap - larger
+    ratio = exponential(gap) * (1 + select(abs(dropped) < 1, dropped, 0) * log_of_base)
+    return larger + log1p(ratio) / log_of_base
 
 
 @widened
 def logaddexp(x: Flat, y: Flat) -> Flat:
-    return maximum(x, y) + log1p(exp(_gap(x, y)))
+    return _log_of_sum(x, y, exp, 1)
 
 
 @widened
 def logaddexp2(x: Flat, y: Flat) -> Flat:
-    return maximum(x, y) + log1p(exp2(_gap(x, y))) / LN2
+    return _log_of_sum(x, y, exp2, LN2)
 
 
 @widened

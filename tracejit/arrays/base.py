@@ -36,6 +36,20 @@ class ArrayBase:
         return self._node.shape[0]
 
 
+class Shaped:
+    """The base class of arrays of any rank. Each reads its elements from a flat array."""
+
+    __slots__ = ()
+
+    def _stored(self) -> ArrayBase:
+        """That flat array."""
+        raise NotImplementedError
+
+    def _as_flat(self, operation: str) -> ArrayBase:
+        """The elements, for an operation that takes one dimension."""
+        raise NotImplementedError
+
+
 A = TypeVar("A", bound=ArrayBase)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import A, ArrayBase, describe, record, require_device, wrap
+from tracejit.arrays.base import A, ArrayBase, Shaped, describe, record, require_device, wrap
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -61,6 +61,8 @@ def convert(operation: str, cls: type[A], value: Any) -> A:
         return cast(cls, value)
     if isinstance(value, NUMBERS):
         return wrap(cls, literal(operation, cls._dtype, value))
+    if isinstance(value, Shaped):
+        return convert(operation, cls, value._as_flat(operation))
     if hasattr(value, "__array__") or isinstance(value, memoryview):
         return _from_numpy(operation, cls, np.asarray(value))
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):

@@ -120,13 +120,19 @@ def gather(
 
 
 def _effect(
-    operation: str, op: ops.Op, target: Any, index: Any, active: Any, *values: Any
+    operation: str,
+    op: ops.Op,
+    target: Any,
+    index: Any,
+    active: Any,
+    *values: Any,
+    checked: bool = True,
 ) -> g.Node:
     cls = type(require_array(operation, "the target", target))
     lanes = _lanes(operation, cls._family, index, active)
     lanes += [convert(operation, cls, value)._node for value in values]
     old = target._node
-    return make_node(op, old.dtype, old.shape, (old, *lanes), _access(operation, lanes))
+    return make_node(op, old.dtype, old.shape, (old, *lanes), _access(operation, lanes, checked))
 
 
 def _commit(target: ArrayBase, node: Node) -> None:
@@ -144,13 +150,27 @@ def write(
     active: Any,
     mode: ReduceMode,
 ) -> None:
-    node = _effect(operation, g.SCATTER, target, index, active, value)
+    _commit(target, updated(operation, combine, target, value, index, active, mode))
+
+
+def updated(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    value: Any,
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+    checked: bool = True,
+) -> Node:
+    """The target after a scatter. It is not computed until something needs it."""
+    node = _effect(operation, g.SCATTER, target, index, active, value, checked=checked)
     if combine is not None:
         check_accepts(operation, combine, type(target))
     node.data.combine = combine
     node.data.mode = require_member(operation, ReduceMode, mode)
     node.data.aggregate = bool(thread.flags & _REDUCE_LOCAL)
-    _commit(target, node)
+    return node
 
 
 def scatter(

@@ -22,6 +22,7 @@ from tracejit.ir import ops
 from tracejit.ir.reductions import ReduceOp
 
 _MOST_SPARE = 2**28
+_MOST_WASTE = 3  # A result may sit in a buffer this many times its size.
 
 
 def _scan(operation: str, value: Any, fold: g.Fold, axis: Axis = 0) -> Any:
@@ -82,16 +83,22 @@ def block_prefix_sum(
 def compress(mask: Any, /) -> Any:
     """The indices at which `mask` is true, in order. It evaluates at once, to count them."""
     require_mask("compress", require_array("compress", "the mask", mask))
-    counter = counter_type(mask)
-    operands = (mask._node, arange(counter, len(mask))._node)
+    (indices,) = extract(mask, arange(counter_type(mask), len(mask)))
+    return indices
+
+
+def extract(mask: Any, *columns: Any) -> list[Any]:
+    """Each column's elements where `mask` is true. All have its size, and are read in one pass."""
     total = count(mask)
-    # Room for every index saves a second pass over the mask, until that room becomes a burden.
+    # Room for every element saves a second pass over the mask, until that room becomes a burden.
     room = len(mask) if len(mask) <= _MOST_SPARE else total.item()
-    padded = record(counter, g.COMPRESS, (room,), operands, counter._dtype)
+    padded = [
+        record(type(x), g.COMPRESS, (room,), (mask._node, x._node), x._dtype) for x in columns
+    ]
     evaluation.eval(padded, total)
     size = total.item()
-    if 2 * size >= room:
-        return record(counter, g.BUFFER, (size,), (), padded._node.data)
-    chosen = view(padded, 0, 1, size)  # A copy, so as not to hold on to the unused memory.
+    if size * _MOST_WASTE >= room:
+        return [record(type(x), g.BUFFER, (size,), (), x._node.data) for x in padded]
+    chosen = [view(x, 0, 1, size) for x in padded]  # Copies, so as to free the unused memory.
     evaluation.eval(chosen)
     return chosen

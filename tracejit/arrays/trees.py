@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase
+from tracejit.arrays.base import ArrayBase, Shaped
 
 
 def _fields(value: Any) -> list[str]:
@@ -22,6 +22,8 @@ def leaves(tree: Any) -> list[Any]:
         value = stack.pop()
         if isinstance(value, ArrayBase):
             found.append(value)
+        elif isinstance(value, Shaped):
+            found.append(value._stored())
         elif id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, tuple | list):

@@ -16,6 +16,8 @@ from tracejit.ir.reductions import ReduceMode
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
 _SHORT_BLOCK = {False: 12, True: 33}  # On a CPU, and on a GPU.
+_FAR_STRIDE = 16  # Elements. Each lane then has a cache line of its own.
+_WORTH_TILES = 2**15
 _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _FREE_COPIES = 4096  # So few copied elements cost less than a launch.
@@ -29,7 +31,13 @@ def _is_sparse(node: g.Node) -> bool:
 
 
 def viewing(node: g.Node) -> Viewing:
-    return Viewing(node.data.strides == (1,), _is_sparse(node))
+    strides = node.data.strides
+    step = strides[-1] if -1 <= strides[-1] <= 2 else None
+    huge = max(node.shape[0], node.operands[0].shape[0]) >= HUGE
+    crosses = None
+    if abs(strides[-1]) >= _FAR_STRIDE and node.shape[0] >= _WORTH_TILES:
+        crosses = next((axis for axis, stride in enumerate(strides) if 0 < abs(stride) <= 2), None)
+    return Viewing(len(strides), step, huge, _is_sparse(node), 0 in strides, crosses)
 
 
 def reading(node: g.Node) -> Reading:
@@ -38,10 +46,11 @@ def reading(node: g.Node) -> Reading:
 
 
 def folding(node: g.Node, gpu: bool) -> Folding:
-    op, block, exclusive, reverse = node.data
-    short = node.op is g.REDUCE and block is not None and block < _SHORT_BLOCK[gpu]
+    op, block, exclusive, reverse, width = node.data
+    blocked = block is not None and width is None
+    short = node.op is g.REDUCE and blocked and block < _SHORT_BLOCK[gpu]
     huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
-    return Folding(op, INT64 if huge else INT32, block is not None, short, exclusive, reverse)
+    return Folding(op, INT64 if huge else INT32, blocked, short, exclusive, reverse, bool(width))
 
 
 def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Writing:
@@ -67,7 +76,14 @@ def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Wri
     far = size * node.dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
     prefetches = far and mode is ReduceMode.Expand
     checked = access.location is not None
-    return Writing(checked, size >= HUGE, access.combine, mode, prefetches, bin_bytes)
+    index = node.operands[1]
+    source = index.operands[0] if index.op is g.VIEW else index
+    affine = source.op is g.IOTA and source.shape == node.shape and source.dtype is INT64
+    affine = affine and index.shape == access.lanes
+    huge = size >= HUGE
+    return Writing(
+        checked, huge, access.combine, mode, prefetches, bin_bytes, access.ordered, affine
+    )
 
 
 def _on_gpu(

@@ -7,10 +7,11 @@ from typing import Any
 
 from tracejit.compiler import cpu, gpu
 from tracejit.compiler.expand import ExpandingBuilder
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span, Tiling
-from tracejit.compiler.terms import Fusion
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.terms import Fusion, Output
+from tracejit.compiler.values import Values
 from tracejit.ir.kernel import Kernel, Value
 from tracejit.ir.target import Target
 
@@ -21,7 +22,12 @@ def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Ker
     b = ExpandingBuilder(target)
     values = Values(b, fusion, constants)
     tiling: Tiling = strategies.choose_tiling(values)
-    sinks = [strategies.SINKS[fusion.terms[p].output](values, tiling, p) for p in fusion.outputs]
+    sinks = []
+    for position in fusion.outputs:
+        term = fusion.terms[position]
+        for part in range(len(term.operands) if term.output is Output.REDUCE else 1):
+            sinks.append(strategies.SINKS[term.output](values, tiling, position))
+            sinks[-1].part = part
     for sink in sinks:
         sink.before()
     tiling.before(b)

@@ -87,9 +87,11 @@ class _Scheduler:
         term, sizes = self.terms[position], self.graph.sizes
         if term.op in g.EFFECTS:
             return (sizes[position][1],)
+        if term.op in (g.REDUCE, g.SCAN) and term.attribute.columns:
+            return (sizes[position][3],)
         if term.op is g.REDUCE and not term.attribute.short:
             return (sizes[term.operands[0]][0], *sizes[position][1:])
-        if term.op is g.COMPRESS:
+        if term.op in (g.COMPRESS, g.INTERLEAVE):
             return (sizes[term.operands[0]][0],)
         if term.op is g.SCAN and term.attribute.reverse:
             return (sizes[position][0], _BACKWARDS)
@@ -123,7 +125,7 @@ class _Scheduler:
             previous = term.operands[0]
             if (
                 self.terms[previous].op is g.SCATTER
-                and self.terms[previous].attribute[2:] == term.attribute[2:]
+                and self.terms[previous].attribute[2:6] == term.attribute[2:6]
                 and term.attribute.mode is not ReduceMode.NoConflicts
                 and self.domain(previous) == self.domain(position)
                 and len(self.users[previous]) == 1
@@ -164,14 +166,20 @@ class _Scheduler:
         costs = [0] * len(self.terms)
         for position in self.order:
             term = self.terms[position]
-            # A reduction reads each element once, so it repeats no work.
-            if term.is_indexed and term.op is not g.REDUCE:
+            if term.is_indexed and not self._reads_once(position):
                 source = term.operands[0]
                 costly = costs[source] > self._worth(source, _WORTH_STORING)
                 if self.terms[source].operands and (costly or term.op in g.EFFECTS):
                     self.stored.add(source)
                     costs[source] = _LOAD
             costs[position] = self._cost(position, costs, _LOAD)
+
+    def _reads_once(self, position: int) -> bool:
+        """Whether a term that reads through indices repeats none of its source's work."""
+        term = self.terms[position]
+        if term.op is g.VIEW:
+            return not term.attribute.repeats and len(self.users[term.operands[0]]) == 1
+        return term.op in (g.REDUCE, g.SCAN)
 
     def update_in_place(self) -> None:
         """Gives an effect its target's buffer, if the target's other readers can finish first."""
@@ -277,10 +285,14 @@ class _Scheduler:
         members = sorted(needed, key=rank.__getitem__)
         local = {position: place for place, position in enumerate(members)}
         terms = []
+        views: dict[tuple[int, ...], int] = {}  # By their extents.
         for position in members:
             op, dtype, operands, single, attribute = self.terms[position]
             if position in inputs:
                 op, operands, attribute = g.BUFFER, (), None
+            elif op is g.VIEW:
+                extents = self.graph.sizes[position][2 + attribute.rank :]
+                attribute = attribute._replace(like=views.setdefault(extents, local[position]))
             terms.append(Term(op, dtype, tuple([local[p] for p in operands]), single, attribute))
         outputs = tuple(local[position] for position in stored if position not in self.follows)
         return Step(Fusion(tuple(terms), outputs, single=domain == 0), tuple(members), domain)

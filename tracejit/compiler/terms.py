@@ -27,7 +27,10 @@ class Output(Enum):
     REDUCE = auto()
     ROW_REDUCE = auto()
     SHORT_REDUCE = auto()
+    COLUMN_REDUCE = auto()
     SCAN = auto()
+    COLUMN_SCAN = auto()
+    INTERLEAVE = auto()
     COMPRESS = auto()
     PLAIN_SCATTER = auto()
     ATOMIC_SCATTER = auto()
@@ -35,6 +38,12 @@ class Output(Enum):
     FETCH = auto()
 
 
+_OUTPUTS = {
+    g.REDUCE: Output.REDUCE,
+    g.SCAN: Output.SCAN,
+    g.COMPRESS: Output.COMPRESS,
+    g.INTERLEAVE: Output.INTERLEAVE,
+}
 _SCATTERS = {
     ReduceMode.NoConflicts: Output.PLAIN_SCATTER,
     ReduceMode.Direct: Output.ATOMIC_SCATTER,
@@ -53,25 +62,31 @@ class Term(NamedTuple):
     @property
     def is_indexed(self) -> bool:
         """Whether the term reaches its first operand anywhere, and not lane by lane."""
-        if self.op is g.REDUCE:
-            return bool(self.attribute.short)
+        if self.op in (g.REDUCE, g.SCAN):
+            return bool(self.attribute.short or self.attribute.columns)
         return self.op in (g.GATHER, g.VIEW) or self.op in g.EFFECTS
 
     @property
     def output(self) -> Output:
         if self.op in g.EFFECTS:
             return _SCATTERS[self.attribute.mode] if self.op is g.SCATTER else Output.FETCH
+        if self.op in (g.REDUCE, g.SCAN) and self.attribute.columns:
+            return Output.COLUMN_REDUCE if self.op is g.REDUCE else Output.COLUMN_SCAN
         if self.op is g.REDUCE and self.attribute.blocked:
             return Output.SHORT_REDUCE if self.attribute.short else Output.ROW_REDUCE
-        kinds = {g.REDUCE: Output.REDUCE, g.SCAN: Output.SCAN, g.COMPRESS: Output.COMPRESS}
-        return kinds.get(self.op, Output.STORE)
+        return _OUTPUTS.get(self.op, Output.STORE)
 
 
 class Viewing(NamedTuple):
     """The attribute of a view."""
 
-    contiguous: bool
+    rank: int
+    step: int | None  # The last stride, if it is one that loads can make use of.
+    huge: bool
     sparse: bool  # It has far fewer elements than its source.
+    repeats: bool  # It has some element of its source several times.
+    crosses: int | None  # If it steps over memory, an outer axis along which it does not.
+    like: int | None = None  # Set by the scheduler: the fusion's first view of the same extents.
 
 
 class Reading(NamedTuple):
@@ -91,6 +106,8 @@ class Writing(NamedTuple):
     mode: ReduceMode  # Never `Auto`.
     prefetches: bool
     bin_bytes: int = 0  # The shared memory that `Expand` takes on a GPU.
+    ordered: bool = False
+    affine: bool = False  # Its index is a view of the target's own indices, so none is bad.
     in_place: bool = False  # Set by the scheduler: the target's buffer becomes the result's.
 
 
@@ -103,6 +120,7 @@ class Folding(NamedTuple):
     short: bool  # A reduction whose blocks are too short to fill packets.
     exclusive: bool
     reverse: bool
+    columns: bool  # It runs down the columns of its blocks.
 
 
 class Graph(NamedTuple):
@@ -110,7 +128,8 @@ class Graph(NamedTuple):
 
     terms: list[Term]
     # For each term, where the launch's list of sizes has its element count, and then the lane
-    # count of an effect, the block size of a fold, or the offset and stride of a view.
+    # count of an effect, the block size of a fold (with the width and the lane count, if it has
+    # columns), or the offset, strides and extents of a view.
     sizes: list[tuple[int, ...]]
     roots: list[int]
     accesses: tuple[int, ...]  # Gathers and effects in program order, where that matters.

@@ -10,59 +10,19 @@ from collections.abc import Callable, Mapping
 
 from tracejit.compiler import division
 from tracejit.compiler.expand import remainder
+from tracejit.compiler.maps import Map, through
+from tracejit.compiler.places import Place
 from tracejit.compiler.terms import Fusion, Reading, Writing
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
 from tracejit.ir.kernel import UNIFORM, Role, Value
-from tracejit.ir.sizes import size_of
+from tracejit.ir.sizes import Size, size_of
 
 # On a GPU, a branch keeps the loads after it from starting early. With no branch at all, the
 # assembler would start so many that it ran out of registers.
 _REPORTS_PER_BRANCH = 9
-
-
-class Row:
-    """A few places at which each lane has consecutive indices, and so needs only one access."""
-
-    def __init__(self, index: Value, length: int) -> None:
-        self.index, self._length = index, length
-        self._unstored: dict[Value, dict[int, Value]] = {}
-
-    def load(self, pointer: Value, column: int) -> Value:
-        b = pointer.builder
-        columns = b.once((self, pointer), lambda: b.load_rows(pointer, self.index, self._length))
-        return columns[column]
-
-    def store(self, pointer: Value, column: int, value: Value) -> None:
-        """Takes effect with the last of the columns."""
-        columns = self._unstored.setdefault(pointer, {})
-        columns[column] = value
-        if len(columns) == self._length:
-            pointer.builder.store_rows(pointer, self.index, [columns[n] for n in sorted(columns)])
-
-
-class Place:
-    """The index that each lane is at, and the terms that have been computed there."""
-
-    def __init__(self, index: Value, mask: Value, start: Value | None = None) -> None:
-        self.index = index
-        self.mask = mask  # The index of any other lane may be out of range.
-        self.start = start  # Set if the lanes are at consecutive indices from here.
-        self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
-        self.slot = 0  # Which copy of an unrolled body this is.
-        self.row: tuple[Row, int] | None = None  # With the column.
-        self.known: dict[int, Value] = {}
-
-    def index_as(self, dtype: DType) -> Value:
-        if self.start is None:
-            return self.index.cast(dtype)
-        return self.start.cast(dtype) + self.start.builder.lane_numbers(dtype)
-
-    @staticmethod
-    def packet(start: Value, mask: Value) -> Place:
-        return Place(start + start.builder.lane_numbers(INT64), mask, start)
 
 
 class Values:
@@ -144,9 +104,10 @@ class Values:
         if term.op is g.IOTA:
             return place.index_as(term.dtype).named("index")
         if term.op is g.BUFFER:
-            return self.load(self.pointer(position), place).cast(term.dtype)
+            pointer = self.pointer(position)
+            return place.load(pointer).named(f"{pointer.name}.value").cast(term.dtype)
         if term.op is g.VIEW:
-            return self.at(term.operands[0], self._through_view(position, place))
+            return self.at(term.operands[0], self.through_view(position, place))
         assert term.op is g.GATHER
         source = self.checked_place(position, place)
         value = self.at(term.operands[0], source)
@@ -165,33 +126,21 @@ class Values:
         source = (position, derive)
         return self.b.parameter(name, result.stored, Role.SCALAR, source).cast(result)
 
-    def _through_view(self, position: int, place: Place) -> Place:
-        offset = self.b.size("offset", size_of(position, 1))
-        index = place.index.cast(INT64)
-        if not self.terms[position].attribute.contiguous:
-            stride = self.b.size("stride", size_of(position, 2))
-            return Place(index * stride + offset, place.mask)
-        if place.start is None:
-            return Place(index + offset, place.mask)
-        return Place.packet(place.start + offset, place.mask)
+    def extents(self, position: int) -> list[Size]:
+        """Of a view's axes but the first. Views of one shape share them, and split indices once."""
+        view = self.terms[position].attribute
+        return [size_of(view.like, 1 + view.rank + axis) for axis in range(1, view.rank)]
 
-    def load(self, pointer: Value, place: Place) -> Value:
-        if place.row is not None:
-            value = place.row[0].load(pointer, place.row[1])
-        elif place.start is None:
-            value = self.b.load(pointer, place.index, place.mask)
-        else:
-            value = self.b.load_packet(pointer, place.start, place.mask)
-        return value.named(f"{pointer.name}.value")
-
-    def store(self, pointer: Value, place: Place, value: Value) -> None:
-        value = value.cast(pointer.dtype)
-        if place.row is not None:
-            place.row[0].store(pointer, place.row[1], value)
-        elif place.start is None:
-            self.b.scatter(pointer, place.index, value, place.mask)
-        else:
-            self.b.store_packet(pointer, place.start, value, place.mask)
+    def through_view(self, position: int, place: Place) -> Place:
+        b, view = self.b, self.terms[position].attribute
+        strides = [
+            b.constant(view.step, INT64)
+            if axis == view.rank - 1 and view.step is not None
+            else b.size("stride", size_of(position, 2 + axis))
+            for axis in range(view.rank)
+        ]
+        offset, counter = b.size("offset", size_of(position, 1)), INT64 if view.huge else INT32
+        return through(b, place, Map(offset, strides, self.extents(position), view.step, counter))
 
     def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
         """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""

@@ -4,6 +4,7 @@ Invariants:
 
 - A node's value never changes. Evaluating it only swaps its operands for its buffer.
 - Nodes have no finalisers and form no cycles, so a graph dies with its last handle.
+- A node is flat. An array of higher rank is a handle that knows how to read one.
 - The operands of an elementwise node have its shape or a single element, and so have the lane
   operands (all but the first) of a gather or an effect. Other broadcasts are `VIEW`s.
 - `data` is None exactly when the operation and operands say everything about a node.
@@ -39,15 +40,17 @@ EXCHANGE = Op("exchange", 4)  # target, index, mask, value
 COMPARE_SWAP = Op("compare_swap", 5)  # target, index, mask, value, expected
 FETCHED = Op("fetched", 1)  # one of the last three: what each of its lanes found in the target
 
-REDUCE = Op("reduce", 1)  # value; a `Fold`
+# value; a `Fold`. With no blocks it may take several values, and has an element for each.
+REDUCE = Op("reduce", -1)
 SCAN = Op("scan", 1)  # value; a `Fold`
 # The values that a mask chooses, in order, and then undefined ones.
 COMPRESS = Op("compress", 2)  # mask, value; the dtype
+INTERLEAVE = Op("interleave", 2)  # two values of one size, whose elements take turns; the dtype
 
 SCALARS = frozenset({LITERAL, ARGUMENT, UNDEFINED})
 EFFECTS = frozenset({SCATTER, INCREMENT, EXCHANGE, COMPARE_SWAP})
 # No element of these is known until their whole kernel has run.
-BARRIERS = EFFECTS | {REDUCE, SCAN, COMPRESS}
+BARRIERS = EFFECTS | {REDUCE, SCAN, COMPRESS, INTERLEAVE}
 
 
 class Node:
@@ -83,10 +86,14 @@ def make_node(
 
 
 class AffineMap(NamedTuple):
-    """The element at `index` is the source's flat element `offset + dot(index, strides)`."""
+    """The element at `point` is the source's element `offset + dot(point, strides)`.
+
+    Points are in row-major order. The first axis is as long as the view's size makes it.
+    """
 
     offset: int
     strides: tuple[int, ...]
+    extents: tuple[int, ...] = ()  # Of the other axes.
 
 
 class Fold(NamedTuple):
@@ -94,6 +101,9 @@ class Fold(NamedTuple):
     block: int | None = None  # Start afresh after this many elements.
     exclusive: bool = False
     reverse: bool = False
+    # If set, a block is read as rows of this width, and each of its columns is folded apart.
+    # A scan's blocks are whole rows, and the input is whole blocks.
+    width: int | None = None
 
 
 @dataclass(slots=True)
@@ -107,4 +117,5 @@ class Access:
     combine: Op | None = None
     mode: ReduceMode = ReduceMode.Auto
     aggregate: bool = True  # Whether `Auto` may combine the lanes of a packet.
+    ordered: bool = False  # Of a plain scatter's lanes with one index, the last wins. CPU only.
     fetched: Callable[[], Node | None] | None = None  # A weak reference.

@@ -9,6 +9,17 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+
+def _width(divisor: int, _: int = 0) -> int:
+    return (divisor - 1).bit_length()
+
+
+def _reciprocal(divisor: int, bits: int) -> int:
+    """As an int64, an m for which `n * m >> bits + width` is `n // divisor` if n < 2**bits."""
+    multiplier = 2 ** (bits + _width(divisor)) // divisor + 1
+    return multiplier - (multiplier >> 63 << 64)
+
+
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -16,6 +27,8 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "div": operator.floordiv,
     "min": min,
     "max": max,
+    "width": _width,
+    "reciprocal": _reciprocal,
 }
 
 

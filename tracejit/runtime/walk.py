@@ -125,8 +125,9 @@ class Walk:
         if not self.attributes:
             self.sites: dict[int, Site] = {}  # The gathers and effects. Most walks have none.
         if op is g.VIEW:
-            attribute, further = choice.viewing(node), (len(self.sizes), len(self.sizes) + 1)
+            attribute, first = choice.viewing(node), len(self.sizes)
             self.sizes += (data.offset, *data.strides)
+            further = (*range(first, len(self.sizes)), *[self._size((n,)) for n in data.extents])
         elif op is g.GATHER:
             attribute = choice.reading(node)
             self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
@@ -138,6 +139,9 @@ class Walk:
         else:
             attribute = choice.folding(node, self.gpu)
             further = () if data.block is None else (self._size((data.block,)),)
+            if data.width:
+                lanes = node.operands[0].shape[0] // data.block * data.width
+                further += (self._size((data.width,)), self._size((lanes,)))
         described = self.attributes[node.stamp - self.base] = (attribute, further)
         details.append(described)
 

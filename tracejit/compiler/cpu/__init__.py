@@ -12,7 +12,9 @@ from tracejit.compiler.cpu.reduce import Reduce
 from tracejit.compiler.cpu.scan import Compress, Scan
 from tracejit.compiler.cpu.scatter import AtomicScatter
 from tracejit.compiler.cpu.tiling import ChunkTiling, RowTiling
+from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan
 from tracejit.compiler.strategies.effect import PlainScatter
+from tracejit.compiler.strategies.pairs import Interleave
 from tracejit.compiler.strategies.reduce import ShortReduce
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.terms import Fusion, Output
@@ -23,13 +25,17 @@ from tracejit.ir.sizes import DOMAIN, THREADS, Size, size_of
 _WORTH_TWO_COPIES = 150
 # The cost of a task that is long enough to be worth handing to another thread.
 _TASK_COST = 2**17
+_ROWS = {Output.COLUMN_REDUCE: 8, Output.COLUMN_SCAN: 512}  # Typical, for each lane.
 
 SINKS: dict[Output, type[Sink[Any]]] = {
     Output.STORE: StreamingStore,
     Output.REDUCE: Reduce,
     Output.ROW_REDUCE: Reduce,
     Output.SHORT_REDUCE: ShortReduce,
+    Output.COLUMN_REDUCE: ColumnReduce,
     Output.SCAN: Scan,
+    Output.COLUMN_SCAN: ColumnScan,
+    Output.INTERLEAVE: Interleave,
     Output.COMPRESS: Compress,
     Output.PLAIN_SCATTER: PlainScatter,
     Output.ATOMIC_SCATTER: AtomicScatter,
@@ -45,17 +51,20 @@ def choose_tiling(values: Values) -> ChunkTiling:
     else:
         folds = fusion.outputs_of(Output.REDUCE, Output.SHORT_REDUCE, Output.SCAN)
         chunk = target.task_size
+        cost *= max([_ROWS.get(fusion.terms[position].output, 1) for position in fusion.outputs])
         # The chunk decides how a sum rounds, so it must not depend on what else is in the kernel.
         while not folds and chunk * cost > _TASK_COST and chunk > 16 * target.lanes:
             chunk //= 2
         tiling = ChunkTiling(DOMAIN, chunk, fusion.runs_backwards)
-    tiling.twice = cost <= _WORTH_TWO_COPIES and not fusion.single
+    tiling.twice = fusion.cost <= _WORTH_TWO_COPIES and not fusion.single
     tiling.workers = _worker_limit(fusion)
     return tiling
 
 
 def _worker_limit(fusion: Fusion) -> Size:
-    """Every thread, unless their private copies would take too much memory."""
+    """Every thread, unless order matters, or private copies would take too much memory."""
+    if any(fusion.terms[p].attribute.ordered for p in fusion.outputs_of(Output.PLAIN_SCATTER)):
+        return THREADS.at_most(1)
     copied = [
         size_of(position) * fusion.terms[position].dtype.size
         for position in fusion.outputs_of(Output.EXPANDED_SCATTER)

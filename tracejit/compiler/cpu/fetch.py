@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.lanes import count_bits
 from tracejit.compiler.strategies.tiling import Tiling
-from tracejit.compiler.values import Place
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import UINT32

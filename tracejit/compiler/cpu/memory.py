@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tracejit.compiler.cpu.tiling import ChunkTiling
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink
-from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import Value
@@ -27,13 +27,13 @@ class CpuSink(Sink[ChunkTiling]):
         if place.mask.number:
             self._write_whole(place, value)
         elif place.whole is None:
-            self.values.store(self.output, place, value)
+            place.store(self.output, value)
         else:  # Masked stores are slow on some CPUs, and cannot stream.
             self.b.branch(
                 place.whole,
                 "whole",
                 lambda: self._write_whole(place, value),
-                lambda: self.values.store(self.output, place, value),
+                lambda: place.store(self.output, value),
             )
 
     def _write_whole(self, place: Place, value: Value) -> None:

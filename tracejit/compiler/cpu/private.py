@@ -10,11 +10,12 @@ from __future__ import annotations
 from tracejit.compiler.cpu.lanes import append
 from tracejit.compiler.cpu.memory import PADDING, CpuSink
 from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.sink import LONGEST_RUN
 from tracejit.compiler.strategies.tiling import Span
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64
@@ -46,7 +47,7 @@ class PrivateScatter(Effect[ChunkTiling], CpuSink):
         neutral = self.b.constant(identity(self.combine, self.term.dtype), self.term.dtype)
 
         def clear(place: Place) -> None:
-            self.values.store(self._copies, place, neutral)
+            place.store(self._copies, neutral)
 
         sweep(self.b, "clear", self._stride * self._count, clear)
 
@@ -122,13 +123,13 @@ class PrivateScatter(Effect[ChunkTiling], CpuSink):
         b.store(self._own, index, b.apply(self.combine, b.load(self._own, index), value))
 
     def after(self) -> None:
-        b, values = self.b, self.values
+        b = self.b
 
         def merge(place: Place) -> None:
-            total = b.variable("total", values.load(self.output, place))
+            total = b.variable("total", place.load(self.output))
             with b.range("copy", 0, b.size("copies.count", self._count)) as number:
-                part = values.load(self._copy(number).named("copy"), place)
+                part = place.load(self._copy(number).named("copy"))
                 total.set(b.apply(self.combine, total.get(), part))
-            values.store(self.output, place, total.get())
+            place.store(self.output, total.get())
 
         sweep(b, "merge", size_of(self.position), merge, times=self._count.at_most(1))

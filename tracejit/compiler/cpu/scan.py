@@ -10,11 +10,12 @@ from __future__ import annotations
 from tracejit.compiler.cpu.lanes import append, reverse_lanes, shift_lanes
 from tracejit.compiler.cpu.memory import CpuSink
 from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import LONGEST_RUN
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
@@ -155,11 +156,11 @@ class Compress(CpuSink):
         self._count.set(append(self._count.get(), mask & place.mask, columns))
 
     def finish_span(self, span: Span) -> None:
-        b, count, values = self.b, self._count.get(), self.values
+        b, count = self.b, self._count.get()
         (offset,) = self._relay.exchange(count, b.constant(True, BOOL))
         destination = b.offset(self.output, offset).named("destination")
 
         def copy(place: Place) -> None:
-            values.store(destination, place, values.load(self._chosen, place))
+            place.store(destination, place.load(self._chosen))
 
         each_packet(b.constant(0, INT64), count, copy)

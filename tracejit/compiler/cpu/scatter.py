@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.tiling import Tiling
-from tracejit.compiler.values import Place
 from tracejit.ir.kernel import Value
 from tracejit.ir.reductions import ReduceMode
 

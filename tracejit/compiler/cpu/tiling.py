@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Body, Span, Tiling, partial_packet
-from tracejit.compiler.values import Place
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.kernel import Value

@@ -10,7 +10,9 @@ from tracejit.compiler.gpu.scan import Compress, Scan
 from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
 from tracejit.compiler.gpu.tiling import OrderedTiling, RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import choose_unrolling
+from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan
 from tracejit.compiler.strategies.effect import PlainScatter
+from tracejit.compiler.strategies.pairs import Interleave
 from tracejit.compiler.strategies.sink import Sink, Store
 from tracejit.compiler.terms import Output
 from tracejit.compiler.values import Values
@@ -21,7 +23,10 @@ SINKS: dict[Output, type[Sink[Any]]] = {
     Output.REDUCE: Reduce,
     Output.ROW_REDUCE: RowReduce,
     Output.SHORT_REDUCE: ShortRowReduce,
+    Output.COLUMN_REDUCE: ColumnReduce,
     Output.SCAN: Scan,
+    Output.COLUMN_SCAN: ColumnScan,
+    Output.INTERLEAVE: Interleave,
     Output.COMPRESS: Compress,
     Output.PLAIN_SCATTER: PlainScatter,
     Output.ATOMIC_SCATTER: AtomicScatter,

@@ -10,8 +10,8 @@ from tracejit.compiler.gpu.atomics import is_safe_addend, update
 from tracejit.compiler.gpu.groups import combine_lanes
 from tracejit.compiler.gpu.scatter import AtomicScatter
 from tracejit.compiler.gpu.team import thread_numbers
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Span
-from tracejit.compiler.values import Place
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32

@@ -11,11 +11,11 @@ from typing import TypeVar
 from tracejit.compiler.gpu.team import reduce_warps, thread_numbers
 from tracejit.compiler.gpu.tiling import RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import MOST_COST
+from tracejit.compiler.places import Place, Row
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.reduce import ShortReduce, SpanReduce
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Total
-from tracejit.compiler.values import Place, Row
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import INT64
 from tracejit.ir.kernel import ROW_BYTES, VARYING, Value
@@ -35,7 +35,8 @@ class _InTwoStages(SpanReduce[W]):
         self._count = self.b.size("partials_per_row", self.per_row())
         # Zero if there is one partial result for each row. None at all is for the second stage too.
         self._unfinished = ((self.per_row() - 1) * (self.per_row() - 1)).at_most(1)
-        count = size_of(self.position) * self.per_row() * self._unfinished
+        self._rows = size_of(self.position) // len(self.term.operands)
+        count = self._rows * self.per_row() * self._unfinished
         self._partials = self.b.scratch("partials", self.arithmetic.wide, count)
 
     def leave(self, number: Value, total: Value) -> None:
@@ -50,7 +51,7 @@ class _InTwoStages(SpanReduce[W]):
     def after(self) -> None:
         b, arithmetic, op = self.b, self.arithmetic, self.arithmetic.op
         threads = b.target.warps * b.lanes
-        with b.stage("finish", size_of(self.position) * self._unfinished):
+        with b.stage("finish", self._rows * self._unfinished):
             row = b.offset(self._partials, b.task * self._count).named("row")
             total = Total(b, arithmetic, arithmetic.initial(arithmetic.empty), VARYING)
             with b.range("partial", 0, self._count, threads * _LOADS_AT_ONCE) as first:

@@ -12,11 +12,11 @@ from tracejit.compiler.gpu.groups import earlier_lanes
 from tracejit.compiler.gpu.lookback import LookBack
 from tracejit.compiler.gpu.team import share
 from tracejit.compiler.gpu.tiling import OrderedTiling
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.lanes import count_bits, masked, reduce_lanes
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic
-from tracejit.compiler.values import Place
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, UINT32
@@ -102,7 +102,7 @@ class Scan(Sink[OrderedTiling]):
         if self._fold.exclusive:
             results = [b.apply(self._fold.op, x, self._arithmetic.empty) for x in results]
         results = self._in_order([x.cast(self.term.dtype).named("prefix") for x in results])
-        tiling.revisit(span, lambda at: self.values.store(self.output, at, results[at.slot]))
+        tiling.revisit(span, lambda at: at.store(self.output, results[at.slot]))
 
     def _rows(
         self, columns: list[Value], origin: Value, start: int, total: Value

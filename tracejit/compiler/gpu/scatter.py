@@ -5,9 +5,9 @@ from __future__ import annotations
 from tracejit.compiler.gpu.atomics import swap_loop, update
 from tracejit.compiler.gpu.groups import combine_lanes, earlier_lanes, peers
 from tracejit.compiler.gpu.tiling import WarpTiling
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.lanes import count_bits
-from tracejit.compiler.values import Place
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, UINT32

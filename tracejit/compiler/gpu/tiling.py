@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from tracejit.compiler.gpu.team import share, thread_numbers
 from tracejit.compiler.gpu.unrolling import Unrolling
+from tracejit.compiler.places import Place, Row
 from tracejit.compiler.strategies.tiling import Body, Span, Tiling, partial_packet
-from tracejit.compiler.values import Place, Row
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
@@ -69,7 +69,8 @@ class WarpTiling(Tiling):
             row = Row(index + first, width)
             for column in range(width):
                 mask = b.constant(True, BOOL) if room is None else room > first + column
-                place = Place(index + (first + column), mask, start + first if width == 1 else None)
+                place = Place(index + (first + column), mask)
+                place.run = Place.packet(start + first, mask).run if width == 1 else None
                 place.row = (row, column) if width > 1 and stop is None else None
                 place.slot = len(places)
                 places.append(place)

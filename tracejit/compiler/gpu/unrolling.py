@@ -9,19 +9,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tracejit.compiler.places import Place
 from tracejit.compiler.terms import Fusion, Output
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import ROW_BYTES
 
 _MOST_COPIES = 16
-_COPIES_IN_ROWS = 8
+_COPIES_OF_ONE = 8
 MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
 _MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
 _MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
 _SINK_COSTS = {
     Output.SHORT_REDUCE: MOST_COST,
+    Output.COLUMN_REDUCE: MOST_COST,
+    Output.COLUMN_SCAN: MOST_COST,
     Output.PLAIN_SCATTER: 20,
     Output.ATOMIC_SCATTER: 120,
     Output.EXPANDED_SCATTER: 60,
@@ -63,11 +66,14 @@ def choose_unrolling(values: Values) -> Unrolling:
     inputs = _streamed_inputs(fusion)
     ordered = fusion.outputs_of(Output.SCAN, Output.COMPRESS)
     moved = [terms[p].dtype for p in inputs + fusion.outputs_of(Output.STORE) + ordered]
+    moved += [terms[p].dtype for p in fusion.outputs_of(Output.INTERLEAVE)] * 2
     width = ROW_BYTES // max([dtype.size for dtype in moved], default=4)
     folds = ordered or fusion.outputs_of(Output.REDUCE)
     copies = min(width * (4 if folds else 2), _MOST_COPIES)
+    if any(term.op is g.VIEW for term in terms):  # Those move one element at a time.
+        copies = max(copies, _COPIES_OF_ONE)
     if fusion.outputs_of(Output.ROW_REDUCE):
-        copies = _COPIES_IN_ROWS
+        copies = _COPIES_OF_ONE
     cost = fusion.cost + sum(
         _SINK_COSTS.get(terms[p].output, 0) * len(fusion.chain(p)) for p in fusion.outputs
     )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink, T
 from tracejit.compiler.strategies.tiling import Tiling
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -30,7 +31,7 @@ class Effect(Sink[T]):
         if not first.attribute.in_place and not undefined:
 
             def copy(place: Place) -> None:
-                values.store(self.output, place, values.at(old, place))
+                place.store(self.output, values.at(old, place))
 
             self.tiling.sweep(self.b, "initialise", size_of(self.position), first.dtype, copy)
 
@@ -64,8 +65,22 @@ class PlainScatter(Effect[Tiling]):
     """No atomics: either any one value may win, or the caller promised distinct indices."""
 
     def packet(self, place: Place) -> None:
-        b = self.b
-        for index, mask, value in self.updates(place):
-            if self.combine is not None:
-                value = b.apply(self.combine, b.load(self.output, index, mask), value)
-            b.scatter(self.output, index, value, mask)
+        if self.term.attribute.ordered and self.b.target.gpu:
+            raise ValueError(
+                "kernel_source(): an assignment to repeated indices is traced differently for a "
+                "GPU. Make the arrays with device='cuda', or pass unique_indices=True."
+            )
+        target = self._destination(place)
+        value = self.values.at(self.term.operands[3], place).cast(self.output.dtype)
+        if self.combine is not None:
+            value = self.b.apply(self.combine, target.load(self.output), value)
+        target.store(self.output, value)
+
+    def _destination(self, place: Place) -> Place:
+        values, (_, index, active, _) = self.values, self.term.operands
+        kind = values.terms[index].op
+        if not self.term.attribute.affine or kind is g.BUFFER:
+            return values.checked_place(self.position, place, self.position)
+        target = values.through_view(index, place) if kind is g.VIEW else place
+        mask = values.at(active, place)
+        return target if mask.number else Place(target.index, target.mask & mask)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import LONGEST_RUN, Sink, T
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of
 
@@ -27,13 +28,14 @@ class SpanReduce(Sink[T]):
         self.total.start_run()
 
     def packet(self, place: Place) -> None:
-        self.total.add(self.values.at(self.term.operands[0], place), place.mask)
+        self.total.add(self.values.at(self.term.operands[self.part], place), place.mask)
 
     def finish_run(self) -> None:
         self.total.finish_run()
 
     def store_result(self, row: Value, total: Value) -> None:
-        self.b.store(self.output, row, total.cast(self.term.dtype).cast(self.output.dtype))
+        index = row * len(self.term.operands) + self.part
+        self.b.store(self.output, index, total.cast(self.term.dtype).cast(self.output.dtype))
 
 
 class ShortReduce(Sink[Tiling]):
@@ -47,7 +49,7 @@ class ShortReduce(Sink[Tiling]):
         first = (place.index_as(counter) * self.block.cast(counter)).named("first")
         self._total = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
         self.fold(first, place.mask)
-        self.values.store(self.output, place, self._total.get().cast(self.term.dtype))
+        place.store(self.output, self._total.get().cast(self.term.dtype))
 
     def fold(self, first: Value, mask: Value) -> None:
         with self.b.range("element", 0, self.block) as step:

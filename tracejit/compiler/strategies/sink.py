@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Generic, TypeVar
 
+from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Span, Tiling
-from tracejit.compiler.values import Place, Values
+from tracejit.compiler.values import Values
 
 LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
 
@@ -21,6 +22,7 @@ class Sink(Generic[T]):
     """
 
     packets_per_run = 0  # The kernel uses the most that any sink asks for.
+    part = 0  # A reduction of several values has a sink for each.
 
     def __init__(self, values: Values, tiling: T, position: int) -> None:
         self.b, self.values, self.tiling = values.b, values, tiling
@@ -52,4 +54,4 @@ class Sink(Generic[T]):
 
 class Store(Sink[Tiling]):
     def packet(self, place: Place) -> None:
-        self.values.store(self.output, place, self.values.at(self.position, place))
+        place.store(self.output, self.values.at(self.position, place))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from tracejit.compiler.values import Place
+from tracejit.compiler.places import Place
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import INT32, DType
 from tracejit.ir.kernel import Value

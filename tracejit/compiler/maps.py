@@ -1,0 +1,72 @@
+"""Takes a place through an affine map of any rank, with no division.
+
+A flat index is split into coordinates by multiplying with reciprocals, which the host works out.
+A CPU does that once for the packet, and lane by lane only if the packet crosses a row's end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracejit.compiler.places import STEPS, Place, Run
+from tracejit.ir import ops
+from tracejit.ir.builder import Builder
+from tracejit.ir.dtypes import INT64, DType
+from tracejit.ir.kernel import Value
+from tracejit.ir.sizes import Size
+
+
+class Map(NamedTuple):
+    offset: Value
+    strides: Sequence[Value]
+    extents: Sequence[Size]  # Of every axis but the first.
+    step: int | None  # The last stride, if it is one of `STEPS`.
+    counter: DType  # Wide enough for an index on either side.
+
+
+def _quotient(x: Value, divisor: Size) -> Value:
+    """For an `x` that is not negative."""
+    b, bits = x.builder, x.dtype.unsigned
+    multiplier = b.size("multiplier", Size("reciprocal", (divisor, bits.bits - 1))).cast(bits)
+    shift = b.size("shift", Size("width", (divisor, 0))).cast(bits)
+    return (b.apply(ops.MUL_HI, x.bitcast(bits) << 1, multiplier) >> shift).bitcast(x.dtype)
+
+
+def coordinates(index: Value, extents: Sequence[Size]) -> list[Value]:
+    found = []
+    for extent in reversed(extents):
+        outer = _quotient(index, extent).named("outer")
+        found.append(index - outer * index.builder.size("extent", extent).cast(index.dtype))
+        index = outer
+    return [index, *reversed(found)]
+
+
+def _position(m: Map, point: Sequence[Value]) -> Value:
+    dtype = point[0].dtype
+    position = m.offset.cast(dtype)
+    for coordinate, stride in zip(point, m.strides, strict=True):
+        position = coordinate * stride.cast(dtype) + position
+    return position
+
+
+def through(b: Builder, place: Place, m: Map) -> Place:
+    def index() -> Value:
+        return _position(m, coordinates(place.index_as(m.counter), m.extents))
+
+    result = Place(index, place.mask, _run_through(b, place.run, m))
+    result.whole = place.whole
+    return result
+
+
+def _run_through(b: Builder, run: Run | None, m: Map) -> Run | None:
+    if run is None or (m.step is None and run.step != 0):
+        return None
+    step, holds, point = run.step * (m.step or 0), run.holds, [run.start]
+    if step not in STEPS or (b.target.gpu and (m.extents or step != 1)):
+        return None
+    if m.extents:
+        point = [x.cast(INT64) for x in coordinates(run.start.cast(m.counter), m.extents)]
+        last = point[-1] + run.step * (b.lanes - 1)
+        holds = holds & (last >= 0 if run.step < 0 else last < b.size("extent", m.extents[-1]))
+    return Run(_position(m, point).named("start"), step, holds)

@@ -1,0 +1,133 @@
+"""The indices that a packet's lanes are at, and the loads and stores that reach them.
+
+The more that is known about the indices, the wider an access can be: a `Run` gives a CPU a packet
+in place of a gather, and a `Row` gives each lane of a GPU several elements at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tracejit.ir.dtypes import BOOL, INT64, DType
+from tracejit.ir.kernel import VARYING, Value
+
+STEPS = (-1, 0, 1, 2)  # Reversed, broadcast, contiguous, and one part of complex numbers.
+
+
+class Run(NamedTuple):
+    """If `holds`, lane n is at `start + n * step`."""
+
+    start: Value
+    step: int  # One of `STEPS`.
+    holds: Value
+
+
+class Row:
+    """A few places at which each lane has consecutive indices, and so needs only one access."""
+
+    def __init__(self, index: Value, length: int) -> None:
+        self.index, self._length = index, length
+        self._unstored: dict[Value, dict[int, Value]] = {}
+
+    def load(self, pointer: Value, column: int) -> Value:
+        b = pointer.builder
+        columns = b.once((self, pointer), lambda: b.load_rows(pointer, self.index, self._length))
+        return columns[column]
+
+    def store(self, pointer: Value, column: int, value: Value) -> None:
+        """Takes effect with the last of the columns."""
+        columns = self._unstored.setdefault(pointer, {})
+        columns[column] = value
+        if len(columns) == self._length:
+            pointer.builder.store_rows(pointer, self.index, [columns[n] for n in sorted(columns)])
+
+
+class Place:
+    """The index that each lane is at, and the terms that have been computed there."""
+
+    def __init__(
+        self, index: Value | Callable[[], Value], mask: Value, run: Run | None = None
+    ) -> None:
+        self._index = index  # A function is only called on the paths that need every lane's index.
+        self.mask = mask  # The index of any other lane may be out of range.
+        self.run = run
+        self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
+        self.slot = 0  # Which copy of an unrolled body this is.
+        self.row: tuple[Row, int] | None = None  # With the column.
+        self.known: dict[int, Value] = {}
+
+    @staticmethod
+    def packet(start: Value, mask: Value) -> Place:
+        b = start.builder
+        run = Run(start, 1, b.constant(True, BOOL))
+        return Place(lambda: start + b.lane_numbers(INT64), mask, run)
+
+    @property
+    def index(self) -> Value:
+        return self._index if isinstance(self._index, Value) else self._index()
+
+    @property
+    def start(self) -> Value | None:
+        """The first index, if the lanes are known to be at consecutive ones."""
+        run = self.run
+        return run.start if run is not None and run.step == 1 and run.holds.number else None
+
+    def index_as(self, dtype: DType) -> Value:
+        if self.start is None:
+            return self.index.cast(dtype)
+        return self.start.cast(dtype) + self.start.builder.lane_numbers(dtype)
+
+    def restricted(self, mask: Value) -> Place:
+        """The same indices, for those lanes that are also in `mask`."""
+        return self if mask.number else Place(self._index, self.mask & mask, self.run)
+
+    def load(self, pointer: Value) -> Value:
+        b, run = pointer.builder, self._readable_run()
+        if self.row is not None:
+            return self.row[0].load(pointer, self.row[1])
+        if run is None:
+            return b.load(pointer, self.index, self.mask)
+        if run.holds.number:
+            return self._load_run(pointer, run)
+        value = b.variable("value", b.constant(0, pointer.dtype, VARYING))
+        b.branch(
+            run.holds,
+            "in_row",
+            lambda: value.set(self._load_run(pointer, run)),
+            lambda: value.set(b.load(pointer, self.index, self.mask)),
+        )
+        return value.get()
+
+    def _readable_run(self) -> Run | None:
+        run = self.run
+        if run is None or run.step in (0, 1) or self.mask.number:
+            return run
+        return None if self.whole is None else run._replace(holds=run.holds & self.whole)
+
+    def _load_run(self, pointer: Value, run: Run) -> Value:
+        b, lanes = pointer.builder, range(pointer.builder.lanes)
+        if run.step == 1:
+            return b.load_packet(pointer, run.start, self.mask)
+        if run.step == 0:  # The lanes of a run are only ever turned off from the last one down.
+            return b.splat(b.load(pointer, run.start, b.extract(self.mask, 0)))
+        if run.step == -1:
+            packet = b.load_packet(pointer, run.start - lanes[-1])
+            return b.shuffle(packet, packet, lanes[::-1])
+        # The two overlap by one element, so as not to read past the last one that is wanted.
+        low, high = (b.load_packet(pointer, run.start + skip) for skip in (0, lanes[-1]))
+        return b.shuffle(low, high, [2 * lane + (2 * lane >= len(lanes)) for lane in lanes])
+
+    def store(self, pointer: Value, value: Value) -> None:
+        b, run, value = pointer.builder, self.run, value.cast(pointer.dtype)
+        if self.row is not None:
+            self.row[0].store(pointer, self.row[1], value)
+        elif run is None or run.step != 1:
+            b.scatter(pointer, self.index, value, self.mask)
+        else:
+            b.branch(
+                run.holds,
+                "in_row",
+                lambda: b.store_packet(pointer, run.start, value, self.mask),
+                lambda: b.scatter(pointer, self.index, value, self.mask),
+            )

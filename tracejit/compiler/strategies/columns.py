@@ -1,0 +1,74 @@
+"""Reductions and scans down the columns of matrices. Each lane has a column of its own.
+
+The input is *groups* of elements, each read as rows of one *width*. A reduction's last row may be
+short, so a long axis can be folded a few rows at a time, with contiguous loads for any shape.
+"""
+
+from __future__ import annotations
+
+from tracejit.compiler.maps import Map, coordinates, through
+from tracejit.compiler.places import Place
+from tracejit.compiler.strategies.lanes import masked
+from tracejit.compiler.strategies.sink import Sink
+from tracejit.compiler.strategies.tiling import Tiling
+from tracejit.compiler.strategies.totals import Arithmetic, Total
+from tracejit.ir.dtypes import INT64
+from tracejit.ir.kernel import VARYING, Value
+from tracejit.ir.sizes import size_of
+
+_ROWS_AT_ONCE = 4  # On a GPU, which must be told to start several loads.
+_MOST_COST = 100
+
+
+class _Columns(Sink[Tiling]):
+    def before(self) -> None:
+        self.fold = self.term.attribute
+        self.arithmetic = Arithmetic(self.fold.op, self.term.dtype)
+        self.group, self.width = size_of(self.position, 1), size_of(self.position, 2)
+        self.rows = self.b.size("rows", self.group // self.width)
+
+    def in_row(self, place: Place, row: Value) -> Place:
+        b = self.b
+        strides = b.size("group", self.group), b.constant(1, INT64)
+        offset = row * b.size("width", self.width)
+        return through(b, place, Map(offset, strides, [self.width], 1, self.fold.counter))
+
+    def element(self, place: Place) -> Value:
+        return self.values.at(self.term.operands[0], place).cast(self.arithmetic.narrow)
+
+
+class ColumnReduce(_Columns):
+    def packet(self, place: Place) -> None:
+        b, op, narrow = self.b, self.fold.op, self.arithmetic.narrow
+        total = b.variable("total", b.constant(self.arithmetic.empty, narrow, VARYING))
+
+        def add(*elements: Value) -> None:
+            for x in elements:
+                total.set(b.apply(op, total.get(), x))
+
+        done = b.constant(0, INT64)
+        if b.target.gpu and self.values.fusion.cost <= _MOST_COST:
+            done = self.rows & -_ROWS_AT_ONCE
+            with b.range("rows", 0, done, _ROWS_AT_ONCE) as row:
+                add(*[self.element(self.in_row(place, row + n)) for n in range(_ROWS_AT_ONCE)])
+        with b.range("row", done, self.rows) as row:
+            add(self.element(self.in_row(place, row)))
+        rest = b.size("rest", self.group - self.group // self.width * self.width)
+        with b.when(rest.ne(0), "short_row"):
+            _, column = coordinates(place.index_as(self.fold.counter), [self.width])
+            last = self.in_row(place, self.rows).restricted(column < rest.cast(column.dtype))
+            add(masked(op, last.mask, self.element(last)))
+        place.store(self.output, total.get().cast(self.term.dtype))
+
+
+class ColumnScan(_Columns):
+    def packet(self, place: Place) -> None:
+        b, arithmetic = self.b, self.arithmetic
+        start = arithmetic.empty if self.fold.exclusive else None
+        total = Total(b, arithmetic, arithmetic.initial(start), VARYING)
+        with b.range("row", 0, self.rows) as step:
+            here = self.in_row(place, self.rows - 1 - step if self.fold.reverse else step)
+            before = total.value()
+            total.add(self.element(here))
+            prefix = before if self.fold.exclusive else total.value()
+            here.store(self.output, prefix.cast(self.term.dtype))

@@ -1,0 +1,85 @@
+"""Reductions and scans along axes. Lanes always run along the axis that is contiguous."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import groupby
+from math import prod
+from typing import Any
+
+from tracejit.arrays.base import record, wrap
+from tracejit.arrays.convert import cast, literal
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, FLOAT32
+from tracejit.ir.reductions import identity
+from tracejit.nd.strided import Strided, inverse
+
+# Rows that a lane folds in one pass. With more, their lines would compete for one cache set.
+_ROWS_PER_PASS = 8
+_ROWS_IN_LAST_PASS = 16
+_LEAST_COLUMNS = {False: 32, True: 2**13}  # To keep a CPU busy with a scan, and a GPU.
+
+
+def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
+    """Folds those axes away."""
+    cls, order = type(x.base), x.memory_order()
+    kept = [axis for axis in order if axis not in axes]
+    shape = tuple([x.shape[axis] for axis in kept])
+    if not x.size:
+        empty = 0 if op is ops.ADD else identity(op, cls._dtype)
+        flat = wrap(cls, literal("reduce", cls._dtype, empty, (prod(shape),)))
+    else:
+        flat = x.permute(order).flat()
+        flat = cast(cls._family[FLOAT32], flat) if cls._dtype is FLOAT16 else flat
+        long = (axis for axis in order if x.shape[axis] > 1)
+        runs = [
+            (folded, prod([x.shape[axis] for axis in run]))
+            for folded, run in groupby(long, axes.__contains__)
+        ]
+        inner = 1
+        for folded, extent in reversed(runs):
+            flat = reduce_axis(flat, op, extent, inner) if folded else flat
+            inner *= 1 if folded else extent
+    result = Strided(cast(cls, flat), shape)
+    return result if kept == sorted(kept) else result.permute(inverse(kept))
+
+
+def reduce_axis(flat: Any, op: ops.Op, length: int, inner: int, one_pass: bool = False) -> Any:
+    """Folds the middle axis of a flat array that has the shape (outer, length, inner).
+
+    Columns are folded a few rows at a time, which is as accurate as a pairwise sum and gives every
+    lane work. `one_pass` saves the memory for the results in between.
+    """
+    cls, outer = type(flat), len(flat) // (length * inner)
+    if inner == 1:
+        return record(
+            cls, g.REDUCE, (outer,), (flat._node,), g.Fold(op, length if outer > 1 else None)
+        )
+    while length > 1:
+        left = 1 if one_pass or length <= _ROWS_IN_LAST_PASS else -(-length // _ROWS_PER_PASS)
+        fold = g.Fold(op, length * inner, width=left * inner)
+        flat, length = record(cls, g.REDUCE, (outer * left * inner,), (flat._node,), fold), left
+    return flat
+
+
+def sum_together(*values: Any) -> Any:
+    """The sums of flat arrays of one size and type, as the elements of one array."""
+    nodes = tuple([value._node for value in values])
+    return record(type(values[0]), g.REDUCE, (len(nodes),), nodes, g.Fold(ops.ADD))
+
+
+def scan(
+    x: Strided, op: ops.Op, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Strided:
+    if not x.size:
+        return x.copy()
+    order, length, cls = x.memory_order(), x.shape[axis], type(x.base)
+    inner = prod([x.shape[other] for other in order[order.index(axis) + 1 :]])
+    if inner > 1 and x.size // length < _LEAST_COLUMNS[cls._family.device.gpu]:
+        order, inner = [*(other for other in order if other != axis), axis], 1
+    x = x.permute(order)
+    block = length * inner if x.size > length else None
+    fold = g.Fold(op, block, exclusive, reverse, inner if inner > 1 else None)
+    flat = record(cls, g.SCAN, (x.size,), (x.flat()._node,), fold)
+    return Strided(flat, x.shape).permute(inverse(order))

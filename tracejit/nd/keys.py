@@ -1,0 +1,182 @@
+"""What `x[key]` selects, by NumPy's rules.
+
+A key is a list of integers, slices, None, `...`, and `Strided` arrays of integers or booleans.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tracejit.arrays import memory
+from tracejit.arrays.base import record
+from tracejit.arrays.convert import argument, cast
+from tracejit.arrays.create import arange
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.scan import extract
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64
+from tracejit.nd.strided import Strided, broadcast_shapes
+
+
+class Selection(NamedTuple):
+    """Elements of a base, in the row-major order of `shape`."""
+
+    shape: g.Shape
+    index: Any
+    active: Any  # False where an index was bad.
+    is_checked: bool  # If not, the access itself must check `index`.
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Strided) and item.base._dtype is BOOL
+
+
+def _axes_taken(item: Any) -> int:
+    return len(item.shape) if is_mask(item) else int(item is not None and item is not ...)
+
+
+def expanded(operation: str, shape: g.Shape, key: Sequence[Any]) -> list[Any]:
+    """The key with an item for every axis. A `...` that stands for none is kept: it separates."""
+    dots = [place for place, item in enumerate(key) if item is ...]
+    spare = len(shape) - sum(map(_axes_taken, key))
+    if spare < 0 or len(dots) > 1:
+        problem = "more than one ..." if spare >= 0 else f"{len(shape) - spare} indices"
+        raise IndexError(f"{operation}(): got {problem} for an array of shape {shape}.")
+    place = dots[0] if dots else len(key)
+    return [*key[:place], *[slice(None)] * spare, *key[place + bool(dots and spare) :]]
+
+
+def axis_of(operation: str, shape: g.Shape, key: Sequence[Any], item: Strided) -> int:
+    """The axis that one of a key's arrays indexes."""
+    items = expanded(operation, shape, key)
+    place = next(place for place, other in enumerate(items) if other is item)
+    return sum(map(_axes_taken, items[:place]))
+
+
+def out_of_range(operation: str, index: int, axis: int, extent: int) -> IndexError:
+    return IndexError(
+        f"{operation}(): index {index} is out of range for axis {axis}, whose extent is {extent}."
+    )
+
+
+def nonzero(mask: Strided) -> list[Any]:
+    """For each axis, the coordinates of the true elements, as flat int64 arrays."""
+    family = mask.base._family
+    counter = family[INT32 if mask.size <= INT32.highest else INT64]
+    (index,) = extract(mask.flat(), arange(counter, mask.size))
+    found = []
+    for extent in reversed(mask.shape[1:]):
+        outer = index // max(extent, 1)
+        found.append(index - outer * extent)
+        index = outer
+    return [cast(family[INT64], axis) for axis in (index, *reversed(found))]
+
+
+class Key:
+    """A key, applied as far as strides can. That gives `view`, and `arrays` do the rest."""
+
+    def __init__(self, operation: str, x: Strided, key: Sequence[Any]) -> None:
+        self._operation = operation
+        self.arrays: list[tuple[Strided, int, int, bool]] = []  # index, extent, stride, is valid
+        self._place: int | None = None  # Where the arrays' axes go among the view's.
+        shape: list[int] = []
+        strides: list[int] = []
+        offset, axis, is_parted, was_index = x.offset, 0, False, False
+        for item in expanded(operation, x.shape, key):
+            is_index = isinstance(item, int | Strided)
+            if is_index and not was_index:
+                is_parted, self._place = self._place is not None, len(shape)
+            was_index = is_index
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+            elif isinstance(item, slice):
+                chosen = range(x.shape[axis])[item]
+                shape.append(len(chosen))
+                strides.append(x.strides[axis] * (chosen.step if len(chosen) > 1 else 1))
+                offset += x.strides[axis] * chosen.start if chosen else 0
+            elif isinstance(item, int):
+                if not -x.shape[axis] <= item < x.shape[axis]:
+                    raise out_of_range(operation, item, axis, x.shape[axis])
+                offset += x.strides[axis] * (item % x.shape[axis])
+            elif is_mask(item):
+                self._add_mask(item, x, axis)
+            elif item is not ...:
+                self.arrays.append((item, x.shape[axis], x.strides[axis], False))
+            axis += _axes_taken(item)
+        self._place = 0 if is_parted else self._place
+        self.view = Strided(x.base, tuple(shape), tuple(strides), offset)
+
+    def _add_mask(self, mask: Strided, x: Strided, axis: int) -> None:
+        axes = slice(axis, axis + len(mask.shape))
+        require_mask_shape(self._operation, mask, x.shape[axes])
+        steps = list(zip(x.shape[axes], x.strides[axes], strict=True)) or [(1, 0)]
+        for found, (extent, stride) in zip(nonzero(mask), steps, strict=True):
+            self.arrays.append((Strided(found, (len(found),)), extent, stride, True))
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether no element can be selected twice."""
+        return all(is_valid or index.size == 1 for index, _, _, is_valid in self.arrays)
+
+    def selection(self) -> Selection:
+        view, place, family = self.view, self._place or 0, self.view.base._family
+        try:
+            inner = broadcast_shapes(self._operation, *[index.shape for index, *_ in self.arrays])
+        except ValueError as error:
+            raise IndexError(str(error)) from None
+        shape = view.shape[:place] + inner + view.shape[place:]
+        (index, extent, stride, is_valid), *others = self.arrays
+        if (
+            not others
+            and view.size == 1
+            and (view.offset, stride, extent) == (0, 1, len(view.base))
+        ):
+            return Selection(
+                shape, index.flat() if is_valid else _wrapped(index, extent), True, is_valid
+            )
+        counter = family[INT32 if len(view.base) <= INT32.highest else INT64]
+        total, active = None, None
+        for index, extent, stride, is_valid in self.arrays:
+            checked, inside = (index.flat(), None) if is_valid else self._checked(index, extent)
+            step = Strided(cast(counter, checked) * argument(counter, stride), index.shape)
+            total = step.operand(inner) if total is None else total + step.operand(inner)
+            if inside is not None:
+                inside = Strided(inside, index.shape).operand(inner)
+                active = inside if active is None else active & inside
+        padded = inner + (1,) * (len(view.shape) - place)
+        strides = view.strides[:place] + (0,) * len(inner) + view.strides[place:]
+        rest = Strided(view.base, shape, strides, view.offset).positions().flat()
+        total = _spread(total, padded, shape) + cast(counter, rest)
+        return Selection(
+            shape, total, True if active is None else _spread(active, padded, shape), True
+        )
+
+    def _checked(self, index: Strided, extent: int) -> tuple[Any, Any]:
+        """A gather from a range is free, and reports a bad index with its own axis's extent."""
+        family, wrapped = index.base._family, _wrapped(index, extent)
+        indices = record(family[INT64], g.IOTA, (extent,), (), INT64)
+        inside = cast(family[UINT64], wrapped) < argument(family[UINT64], extent)
+        return memory.read(self._operation, family[INT64], indices, wrapped), inside
+
+
+def _spread(flat: Any, own: g.Shape, shape: g.Shape) -> Any:
+    return flat if len(flat) == 1 else Strided(flat, own).operand(shape)
+
+
+def _wrapped(index: Strided, extent: int) -> Any:
+    """Counts negative indices from the end. One that is too negative stays, for the message."""
+    flat = index.flat()
+    if not flat._dtype.is_signed:
+        return flat
+    flat = cast(flat._family[INT64], flat) if extent > flat._dtype.highest else flat
+    shifted = flat + argument(type(flat), extent)
+    return select((flat < 0) & (shifted >= 0), shifted, flat)
+
+
+def require_mask_shape(operation: str, mask: Strided, shape: g.Shape) -> None:
+    if mask.shape != shape and any(a not in (b, 0) for a, b in zip(mask.shape, shape, strict=True)):
+        raise IndexError(
+            f"{operation}(): a mask of shape {mask.shape} cannot index axes of shape {shape}."
+        )

@@ -1,0 +1,246 @@
+"""The array class: operators, methods, and the protocols that NumPy and Python know it by."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.ir.dtypes import HostArray
+from tracejit.numpy import elementwise, indexing, interop
+from tracejit.numpy.core import Array, asarray, copied, make, moved, to_numpy
+from tracejit.numpy.dtypes import family_on
+from tracejit.numpy.elementwise import FUNCTIONS, store
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_OPERANDS = (Shaped, ArrayBase, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+Method = Callable[..., Any]
+
+
+def _namespace() -> Any:
+    return import_module("tracejit.numpy")
+
+
+def _method(name: str) -> Method:
+    """The function of that name, which may live in a module that needs this one."""
+
+    def method(*arguments: Any, **options: Any) -> Any:
+        return getattr(sys.modules["tracejit.numpy"], name)(*arguments, **options)
+
+    method.__name__, method.__doc__ = name, f"See `tracejit.numpy.{name}`."
+    return method
+
+
+def _operator(name: str) -> tuple[Method, Method, Method]:
+    """The plain, reflected and in-place forms."""
+    function = FUNCTIONS.get(name) or _method(name)
+
+    def plain(self: Any, other: Any) -> Any:
+        return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def reflected(self: Any, other: Any) -> Any:
+        return function(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+
+    return plain, reflected, lambda self, other: store(name, self, function(self, other))
+
+
+def _spread(arguments: tuple[Any, ...]) -> Any:
+    """For methods that take `f(2, 3)` as well as `f((2, 3))`."""
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+class ndarray(Array):
+    """A lazy array of any rank. Make one with `asarray`, `zeros` and the like."""
+
+    __slots__ = ()
+    __module__ = "tracejit.numpy"
+    __hash__ = None  # type: ignore[assignment]
+
+    def __new__(cls, *arguments: Any, **options: Any) -> ndarray:
+        raise TypeError("ndarray(): make an array with asarray(), zeros() or the like.")
+
+    __add__, __radd__, __iadd__ = _operator("add")
+    __sub__, __rsub__, __isub__ = _operator("subtract")
+    __mul__, __rmul__, __imul__ = _operator("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__, __imod__ = _operator("remainder")
+    __pow__, __rpow__, __ipow__ = _operator("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul")
+    __and__, __rand__, __iand__ = _operator("bitwise_and")
+    __or__, __ror__, __ior__ = _operator("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
+    __eq__, __ne__ = _operator("equal")[0], _operator("not_equal")[0]
+    __lt__, __le__ = _operator("less")[0], _operator("less_equal")[0]
+    __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
+    __neg__, __pos__ = FUNCTIONS["negative"], FUNCTIONS["positive"]
+    __abs__, __invert__ = FUNCTIONS["abs"], FUNCTIONS["bitwise_invert"]
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+    __array_ufunc__, __array_function__ = interop.array_ufunc, interop.array_function
+
+    all, any, sum, prod, min, max = map(_method, ("all", "any", "sum", "prod", "min", "max"))
+    mean, var, std, argmin, argmax = map(_method, ("mean", "var", "std", "argmin", "argmax"))
+    cumsum, cumprod, clip, round, dot = map(_method, ("cumsum", "cumprod", "clip", "round", "dot"))
+    astype, ravel, squeeze, swapaxes = map(_method, ("astype", "ravel", "squeeze", "swapaxes"))
+    nonzero, take, repeat, argsort = map(_method, ("nonzero", "take", "repeat", "argsort"))
+    diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))
+    conj = conjugate = elementwise.conj
+    copy = __copy__ = copied
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def reshape(self, *shape: Any, copy: bool | None = None) -> Any:
+        return _namespace().reshape(self, _spread(shape), copy=copy)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _namespace().transpose(self, _spread(axes) if axes else None)
+
+    def flatten(self) -> Any:
+        return copied(self).reshape(-1)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1) -> None:
+        self[...] = _namespace().sort(self, axis=axis)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        """The same values on 'cpu' or 'cuda'."""
+        if stream is not None:
+            raise ValueError("to_device(): tracejit has one stream of its own. Leave stream= out.")
+        return moved(self, family_on("to_device", device))
+
+    @property
+    def at(self) -> indexing.At:
+        return indexing.At(self)
+
+    @property
+    def T(self) -> Any:
+        return make(self._view.permute(range(self.ndim)[::-1]), self.dtype)
+
+    @property
+    def mT(self) -> Any:
+        if self.ndim < 2:
+            raise ValueError(f"mT: the shape is {self.shape}, which is not that of any matrix.")
+        return make(self._view.move_axis(self.ndim - 1, self.ndim - 2), self.dtype)
+
+    @property
+    def real(self) -> Any:
+        return elementwise.real(self)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        return elementwise.imag(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"imag: an array of {self.dtype} has none to set. Use astype() first.")
+        self.imag[...] = value
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len(): this array has no dimensions. Use size.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def item(self, *position: Any) -> Any:
+        """The only element, or the one at a position, as a Python number."""
+        if not position and self.size != 1:
+            raise ValueError(
+                f"This array has {self.size} elements, so it is not one number or truth value. "
+                "Pick one, or reduce it with all() or any()."
+            )
+        source = self.reshape(-1) if len(position) == 1 else self
+        return to_numpy(source[position] if position else self).item()
+
+    def tolist(self) -> Any:
+        return to_numpy(self).tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.ndim:
+            raise TypeError(f"An array of {self.dtype} and shape {self.shape} is not one integer.")
+        return self.item()
+
+    def __repr__(self) -> str:
+        text = repr(to_numpy(self))
+        return text if self.device == "cpu" else f"{text[:-1]}, device='cuda')"
+
+    def __str__(self) -> str:
+        return str(to_numpy(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(to_numpy(self), specification)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return copied(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace().from_pickle, (1, np.array(to_numpy(self)), self.device)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        converts = dtype is not None and np.dtype(dtype) != self.dtype
+        if copy is False and (converts or self.device != "cpu"):
+            raise ValueError(
+                "asarray(): another type or device needs a copy. Leave copy=False out."
+            )
+        return np.array(to_numpy(self), dtype) if copy or converts else to_numpy(self, lasting=True)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return interop.to_dlpack(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interop.dlpack_device(self)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(
+                f"There is no version {api_version!r} here. Use one of {API_VERSIONS}."
+            )
+        return _namespace()
+
+
+def from_pickle(version: int, values: HostArray, device: str) -> Any:
+    """Stored arrays name this function. One from a GPU opens on the CPU where there is none."""
+    if version != 1:
+        raise ValueError(f"This array was stored in format {version}. Upgrade tracejit to open it.")
+    return asarray(values, device="cpu" if family_on("load", device).device.obstacle() else device)
+
+
+Array.public = ndarray

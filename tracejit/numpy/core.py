@@ -1,0 +1,273 @@
+"""What an array is, and how anything becomes one. `ndarray` adds the methods.
+
+A complex array's base holds real numbers in NumPy's layout, and its view is of the real parts.
+Until it is evaluated, its parts are computed apart and never interleaved.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tracejit.arrays.base import MAX_SIZE, ArrayBase, Family, Shaped, describe, wrap
+from tracejit.arrays.convert import cast, literal, move
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray
+from tracejit.ir.graph import Shape
+from tracejit.nd import host
+from tracejit.nd.strided import Strided, interleave, row_major
+from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
+
+
+class AxisError(np.exceptions.AxisError):
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+class Array(Shaped):
+    __slots__ = ("_view", "dtype")
+
+    public: ClassVar[type[Array]]  # `ndarray`, which is defined after the functions that it calls.
+    _view: Strided
+    dtype: Dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self._view.shape)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self._view.base._family is FAMILIES["cuda"] else "cpu"
+
+    @property
+    def _family(self) -> Family:
+        return self._view.base._family
+
+    def _stored(self) -> ArrayBase:
+        return self._view.base
+
+    def _as_flat(self, operation: str) -> ArrayBase:
+        if self.ndim > 1 or self.dtype.kind == "c":
+            raise OperandError(
+                f"{operation}(): a typed array is flat and real, and this one is {self.dtype} of "
+                f"shape {self.shape}. Use ravel(), real or imag first."
+            )
+        return self._view.flat()
+
+
+def make(view: Strided, dtype: Dtype | None = None) -> Any:
+    """The array of a view. For a complex `dtype`, it is the view of the real parts."""
+    array = object.__new__(Array.public)
+    array._view = view
+    array.dtype = view.base._dtype.numpy if dtype is None else dtype
+    return array
+
+
+def parts(x: Array) -> list[Strided]:
+    """Views of the real part, and of the imaginary one if there is any."""
+    view = x._view
+    if x.dtype.kind != "c":
+        return [view]
+    return [view, Strided(view.base, view.shape, view.strides, view.offset + 1)]
+
+
+def from_pairs(flat: Any, shape: Shape) -> Any:
+    """The complex array whose parts take turns in a flat one."""
+    return make(Strided(flat, shape, row_major(shape, 2)), complex_type(flat))
+
+
+def complex_type(part: Any) -> Dtype:
+    return np.dtype("complex64" if part._dtype is FLOAT32 else "complex128")
+
+
+def from_parts(found: Sequence[Strided]) -> Any:
+    """A real array from one part, or a complex one from two of the same shape."""
+    if len(found) == 1:
+        return make(found[0])
+    real, imag = found
+    return from_pairs(interleave(real.flat(), imag.flat(), real.size), real.shape)
+
+
+def each_part(function: Callable[[Strided], Strided], x: Array) -> Any:
+    return from_parts([function(part) for part in parts(x)])
+
+
+def as_reals(x: Array) -> Strided:
+    """A view of every real number in the array. Complex ones make a last axis of extent 2."""
+    view = x._view
+    if x.dtype.kind != "c":
+        return view
+    return Strided(view.base, (*view.shape, 2), (*view.strides, 1), view.offset)
+
+
+def copied(x: Array) -> Any:
+    """An independent, contiguous array. It costs nothing until one of the two is changed."""
+    if x.dtype.kind == "c" and as_reals(x).is_whole:
+        return from_pairs(as_reals(x).flat(), x.shape)
+    return each_part(Strided.copy, x)
+
+
+def filled(operation: str, value: Any, shape: Shape, dtype: Dtype, family: Family) -> Any:
+    """An array with one Python number everywhere. It takes no memory."""
+    part, size = PARTS[dtype], require_shape(operation, shape)
+    if isinstance(value, complex) and dtype.kind not in "cb":
+        raise OperandError(
+            f"{operation}(): {value} is not real. Use a complex type, or its real part."
+        )
+    numbers = (
+        [value.real, value.imag] if dtype.kind == "c" else [bool(value) if part is BOOL else value]
+    )
+    flats = [wrap(family[part], literal(operation, part, x, (size,))) for x in numbers]
+    return from_parts([Strided(flat, shape) for flat in flats])
+
+
+def require_shape(operation: str, shape: Shape) -> int:
+    size = prod(shape)
+    if size > MAX_SIZE or (shape and min(shape) < 0):
+        raise SizeError(
+            f"{operation}(): the shape is {shape}. No extent may be negative, nor their product "
+            "above 2**56."
+        )
+    return size
+
+
+def converted(x: Array, dtype: Dtype) -> Any:
+    """`x` itself if it has that type. As in NumPy, a real type drops the imaginary part."""
+    if x.dtype == dtype:
+        return x
+    cls, order = x._family[PARTS[dtype]], x._view.memory_order()
+    flats = [cast(cls, part.permute(order).flat()) for part in parts(x)]
+    if dtype.kind == "c" and len(flats) == 1:
+        flats.append(wrap(cls, literal("astype", cls._dtype, 0, (x.size,))))
+    elif dtype.kind != "c" and len(flats) == 2:
+        flats = [flats[0] | flats[1] if dtype.kind == "b" else flats[0]]
+    result = from_parts([Strided(flat, x._view.permute(order).shape) for flat in flats])
+    return make(result._view.permute(np.argsort(order).tolist()), dtype) if x.ndim > 1 else result
+
+
+def to_numpy(x: Array, lasting: bool = False) -> HostArray:
+    """The values, read-only. See `nd.host.to_host`."""
+    values = host.to_host(as_reals(x), lasting)
+    if x.dtype.kind != "c":
+        return values
+    values = values if values.strides[-1] == values.itemsize else np.array(values, order="C")
+    return values.view(x.dtype)[..., 0]
+
+
+def from_numpy(values: HostArray, family: Family) -> Any:
+    """A copy of an array of a supported type."""
+    dtype = as_dtype("asarray", values.dtype)
+    cls = family[PARTS[dtype]]
+    if dtype.kind != "c":
+        return make(host.from_host(cls, values))
+    pairs = np.ascontiguousarray(values, dtype).reshape(-1).view(cls._dtype.numpy)
+    return from_pairs(host.from_host(cls, pairs).base, values.shape)
+
+
+def moved(x: Array, family: Family) -> Any:
+    if x._family is family:
+        return x
+    flat = move(family[BOOL], as_reals(x).flat())
+    return from_pairs(flat, x.shape) if x.dtype.kind == "c" else make(Strided(flat, x.shape))
+
+
+def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Any:
+    """An array with the values of `obj`. Host data is copied; tracejit's own arrays never are."""
+    wanted = None if dtype is None else as_dtype("asarray", dtype)
+    if isinstance(obj, ArrayBase | Shaped):
+        x = obj if isinstance(obj, Array) else _from_typed(obj)
+        result = x if device is None else moved(x, family_on("asarray", device))
+        result = result if wanted is None else converted(result, wanted)
+        if copy is False and result is not x:
+            raise ValueError(
+                "asarray(): another type or device needs a copy. Leave copy=False out."
+            )
+        return copied(x) if copy and result is x else result
+    if copy is False:
+        raise ValueError(f"asarray(): a {describe(obj)} must be copied. Leave copy=False out.")
+    family = family_on("asarray", device)
+    if type(obj) in DEFAULTS:
+        found = wanted or (np.asarray(obj).dtype if type(obj) is int else DEFAULTS[type(obj)])
+        return filled("asarray", obj, (), as_dtype("asarray", found), family)
+    is_host_array = isinstance(obj, np.ndarray | np.generic)
+    values = np.asarray(obj, None if is_host_array else wanted)
+    if wanted is not None and values.dtype.kind == "f" and wanted.kind in "iu":
+        values = ops.CAST.evaluate([values.reshape(-1)], PARTS[wanted]).reshape(values.shape)
+    return from_numpy(values if wanted is None else values.astype(wanted, copy=False), family)
+
+
+def _from_typed(obj: Any) -> Any:
+    stored = obj._stored() if isinstance(obj, Shaped) else obj
+    family = next(f for f in FAMILIES.values() if f.device is stored._family.device)
+    return make(Strided(wrap(family[stored._dtype], stored._node), tuple(obj.shape)))
+
+
+def gathered(operation: str, values: Iterable[Any]) -> tuple[list[Any], Family]:
+    """Operands as arrays on one device, except that Python's numbers stay as they are."""
+    items = [
+        asarray(x) if isinstance(x, ArrayBase | Shaped) and not isinstance(x, Array) else x
+        for x in values
+    ]
+    devices = {x.device for x in items if isinstance(x, Array)}
+    if len(devices) > 1:
+        raise OperandError(
+            f"{operation}(): arrays on 'cpu' and on 'cuda' cannot be mixed. Move one with "
+            "to_device()."
+        )
+    device = devices.pop() if devices else None
+    items = [
+        x if isinstance(x, Array) or type(x) in DEFAULTS else asarray(x, device=device)
+        for x in items
+    ]
+    return items, family_on(operation, device)
+
+
+def common_type(items: Iterable[Any]) -> Dtype:
+    """Of what `gathered` gives."""
+    kinds: list[Any] = [x.dtype if isinstance(x, Array) else type(x) for x in items]
+    return promote(*kinds)
+
+
+def as_type(operation: str, item: Any, dtype: Dtype, family: Family) -> Any:
+    """One of the items that `gathered` gives, as an array."""
+    if isinstance(item, Array):
+        return converted(item, dtype)
+    return filled(operation, item, (), dtype, family)
+
+
+def promoted(operation: str, *values: Any) -> list[Any]:
+    """Anything, as arrays of one type on one device."""
+    items, family = gathered(operation, values)
+    dtype = common_type(items)
+    return [as_type(operation, item, dtype, family) for item in items]
+
+
+def axis_of(operation: str, axis: Any, ndim: int) -> int:
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise AxisError(f"{operation}(): axis is {axis}, and the array has {ndim} dimensions.")
+    return axis % ndim
+
+
+def axes_of(operation: str, axis: Any, ndim: int) -> tuple[int, ...]:
+    """From None for all of them, an integer, or a sequence."""
+    if axis is None:
+        return tuple(range(ndim))
+    given = axis if isinstance(axis, tuple | list) else (axis,)
+    axes = tuple([axis_of(operation, one, ndim) for one in given])
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{operation}(): axis is {axis}, which names an axis twice.")
+    return axes

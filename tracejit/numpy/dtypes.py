@@ -1,0 +1,63 @@
+"""Element types, promotion and devices. The types are NumPy's own."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tracejit import auto, cuda, llvm
+from tracejit.arrays.base import Family
+from tracejit.arrays.errors import OperandError
+from tracejit.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
+
+Dtype = np.dtype[Any]
+
+# For each type, that of its real parts.
+PARTS: dict[Dtype, DType] = {np.dtype(name): dtype for name, dtype in BY_NAME.items()}
+PARTS |= {np.dtype("complex64"): FLOAT32, np.dtype("complex128"): FLOAT64}
+FAMILIES: dict[str, Family] = {"cpu": llvm.ad.Float._family, "cuda": cuda.ad.Float._family}
+# Python's numbers, from the lowest kind to the highest, and the type that each has by itself.
+DEFAULTS: dict[type, Dtype] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+DEFAULTS[int] = np.dtype("int64")
+_LEVELS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+def as_dtype(operation: str, dtype: Any) -> Dtype:
+    try:
+        found = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        found = None
+    if found is None or found not in PARTS:
+        raise OperandError(
+            f"{operation}(): {dtype!r} is not a supported type. Use bool, an integer type of 8 to "
+            "64 bits, a float type of 16 to 64, complex64 or complex128."
+        )
+    return np.dtype(found.name)
+
+
+def family_on(operation: str, device: Any) -> Family:
+    """The typed classes of a device. The default is that of `tracejit.auto`."""
+    if device is None:
+        return auto.ad.Float._family
+    if not isinstance(device, str) or device not in FAMILIES:
+        raise ValueError(f"{operation}(): there is no device {device!r}. Use 'cpu' or 'cuda'.")
+    return FAMILIES[device]
+
+
+@functools.cache
+def promote(*kinds: Dtype | type) -> Dtype:
+    """NumPy 2's rule. A Python number, given as its class, adapts to arrays of its own kind."""
+    strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    weak = [DEFAULTS[kind] for kind in kinds if isinstance(kind, type)]
+    dtype = np.result_type(*(strong or weak))
+    highest = max(weak, key=lambda found: _LEVELS[found.kind], default=dtype)
+    if _LEVELS[highest.kind] <= _LEVELS[dtype.kind]:
+        return dtype
+    return np.promote_types(dtype, np.complex64) if dtype.kind == "f" else highest
+
+
+def floating(dtype: Dtype) -> Dtype:
+    """The type in which NumPy takes a sine of this one."""
+    return np.promote_types(dtype, np.float16)

@@ -1,0 +1,232 @@
+"""Elementwise functions: promotion and broadcasting around the `formulas`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.convert import cast
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.errors import OperandError
+from tracejit.ir.dtypes import UINT64
+from tracejit.nd.elementwise import Frame
+from tracejit.nd.strided import Strided, interleave, row_major
+from tracejit.numpy import indexing
+from tracejit.numpy.core import (
+    Array,
+    as_type,
+    asarray,
+    common_type,
+    complex_type,
+    converted,
+    copied,
+    filled,
+    gathered,
+    make,
+    parts,
+    promoted,
+    require_shape,
+)
+from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, floating, promote
+from tracejit.numpy.formulas import COMPLEX, REAL, Complex
+
+_IN_FLOATS = """
+    acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh deg2rad divide exp exp2 expm1
+    heaviside hypot log log10 log1p log2 logaddexp logaddexp2 nextafter rad2deg rint signbit sin
+    sinc sinh sqrt tan tanh
+""".split()  # noqa: SIM905
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_TAKE_REALS_AS_THEY_ARE = ("add", "subtract", "multiply", "divide")
+_COUNT_BOOLEANS = {"floor_divide", "remainder", "fmod", "pow", "square", "reciprocal"}
+_COUNT_BOOLEANS |= {"bitwise_left_shift", "bitwise_right_shift"}
+_BINARY = {*_COMPARISONS, *_TAKE_REALS_AS_THEY_ARE, *_COUNT_BOOLEANS} - {"square", "reciprocal"}
+_BINARY |= {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor")}
+_BINARY |= {"atan2", "copysign", "heaviside", "hypot", "logaddexp", "logaddexp2", "nextafter"}
+_BINARY |= {"maximum", "minimum", "fmax", "fmin"}
+
+
+def _working_type(name: str, dtype: Dtype) -> Dtype:
+    if name.startswith("logical"):
+        return DEFAULTS[bool]
+    if name in _IN_FLOATS and dtype.kind in "biu":
+        return DEFAULTS[float] if name in ("divide", "sinc") else floating(dtype)
+    return np.dtype("int8") if dtype.kind == "b" and name in _COUNT_BOOLEANS else dtype
+
+
+def lifted(operation: str, formula: Callable[..., Any], arrays: Sequence[Array]) -> Any:
+    """Applies a function of flat arrays, or of `Complex` pairs of them, to arrays of any shape."""
+    frame = Frame(operation, [x._view for x in arrays])
+    size = require_shape(operation, frame.shape)
+    flats = [[frame.flat(part) for part in parts(x)] for x in arrays]
+    result = formula(*[Complex(*flat) if len(flat) == 2 else flat[0] for flat in flats])
+    if isinstance(result, Complex):
+        return make(frame.result(interleave(*result, size), 2), complex_type(result.real))
+    return make(frame.result(result))
+
+
+def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Any:
+    items, family = gathered(name, operands)
+    if name in _COMPARISONS and (exact := _compare_integers(name, items)) is not None:
+        return exact
+    if name == "pow" and type(items[1]) in (int, float) and items[1] == 2:
+        square = as_type(name, items[0], _working_type(name, common_type(items)), family)
+        return _compute("square", [square], dtype)
+    dtype = _working_type(name, common_type(items) if dtype is None else as_dtype(name, dtype))
+    formula = (COMPLEX if dtype.kind == "c" else REAL).get(name)
+    if formula is None:
+        raise OperandError(f"{name}(): this has no meaning for {dtype}. Use real or imag first.")
+    types = [dtype] * len(items)
+    if dtype.kind == "c" and name in _TAKE_REALS_AS_THEY_ARE and common_type(items).kind == "c":
+        types = [dtype if common_type([x]).kind == "c" else PARTS[dtype].numpy for x in items]
+    arrays = [as_type(name, x, wanted, family) for x, wanted in zip(items, types, strict=True)]
+    return lifted(name, formula, arrays)
+
+
+def _compare_integers(name: str, items: list[Any]) -> Any:
+    """The comparisons of integers for which no one type holds both sides, or else None."""
+    reference, kinds = getattr(np, name), [common_type([x]).kind for x in items]
+    if not set(kinds) <= set("iu"):
+        return None
+    for side, (x, other) in enumerate((items, items[::-1])):
+        if type(x) is int and isinstance(other, Array):
+            part = PARTS[other.dtype]
+            if not part.lowest <= x <= part.highest:
+                signs = (1 if x > 0 else -1, 0)[:: -1 if side else 1]
+                return filled(
+                    name, bool(reference(*signs)), other.shape, DEFAULTS[bool], other._family
+                )
+    if common_type(items).kind != "f":
+        return None
+    signed = kinds.index("i")
+    if_negative = bool(reference(*(-1, 0)[:: -1 if signed else 1]))
+
+    def compare(*flats: Any) -> Any:
+        unsigned = [cast(flat._family[UINT64], flat) for flat in flats]
+        return select(flats[signed] < 0, if_negative, REAL[name](*unsigned))
+
+    return lifted(name, compare, items)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    formula, arity = REAL[name], 1 + (name in _BINARY)
+    plain = {dtype for dtype in PARTS if dtype.kind != "c" and _working_type(name, dtype) == dtype}
+
+    def function(*operands: Any, out: Any = None, dtype: Any = None) -> Any:
+        if len(operands) != arity:
+            raise TypeError(f"{name}(): got {len(operands)} operands. Pass {arity}.")
+        first, last = operands[0], operands[-1]
+        if isinstance(first, Array) and out is None and dtype is None and first.dtype in plain:
+            view = first._view  # The usual cases, quickly: contiguous, and alike or with a number.
+            if view.strides is row_major(view.shape):
+                if isinstance(last, Array):
+                    other = last._view
+                    if (
+                        other.strides is view.strides
+                        and other.shape == view.shape
+                        and last.dtype == first.dtype
+                        and other.base._family is view.base._family
+                    ):
+                        flats = [view.flat()] if arity == 1 else [view.flat(), other.flat()]
+                        return make(Strided(formula(*flats), view.shape))
+                elif type(last) in (int, float) and first.dtype.kind == "f" and name != "pow":
+                    flat = view.flat()
+                    return make(Strided(formula(flat, type(flat)(last)), view.shape))
+        result = _compute(name, operands, dtype)
+        return result if out is None else store(name, out, result)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The elementwise `{name}`, with NumPy's promotion and broadcasting."
+    return function
+
+
+def store(operation: str, out: Any, result: Any) -> Any:
+    """For `out=` and the in-place operators."""
+    if not isinstance(out, Array):
+        raise OperandError(
+            f"{operation}(): out must be a tracejit array. Convert it with asarray()."
+        )
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise OperandError(
+            f"{operation}(): the result is {result.dtype}, which an array of {out.dtype} cannot "
+            "hold. Make a new array, as in x = x + y."
+        )
+    indexing.set_item(out, ..., result, operation)
+    return out
+
+
+FUNCTIONS = {name: _function(name) for name in REAL}
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Any:
+    """`x1` where the condition holds, and `x2` elsewhere."""
+    (mask, *choices), family = gathered("where", (condition, x1, x2))
+    arrays = [as_type("where", mask, DEFAULTS[bool], family)]
+    arrays += [as_type("where", x, common_type(choices), family) for x in choices]
+
+    def choose(mask: Any, a: Any, b: Any) -> Any:
+        if isinstance(a, Complex):
+            return Complex(select(mask, a.real, b.real), select(mask, a.imag, b.imag))
+        return select(mask, a, b)
+
+    return lifted("where", choose, arrays)
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+    """`x`, limited to a range. An end that is None sets no limit."""
+    x = copied(asarray(x))
+    for name, end in (("maximum", min), ("minimum", max)):
+        if type(end) is int and x.dtype.kind in "iu":
+            end = sorted([PARTS[x.dtype].lowest, end, PARTS[x.dtype].highest])[1]
+        x = x if end is None else FUNCTIONS[name](x, end)
+    return x
+
+
+def real(x: Any, /) -> Any:
+    """A view of the real parts."""
+    return make(parts(asarray(x))[0])
+
+
+def imag(x: Any, /) -> Any:
+    """A view of the imaginary parts, or zeros."""
+    x = asarray(x)
+    return (
+        make(parts(x)[1]) if x.dtype.kind == "c" else filled("imag", 0, x.shape, x.dtype, x._family)
+    )
+
+
+def conj(x: Any, /) -> Any:
+    """The complex conjugate."""
+    x = asarray(x)
+    return (
+        lifted("conj", lambda z: Complex(z.real, -z.imag), [x])
+        if x.dtype.kind == "c"
+        else copied(x)
+    )
+
+
+def angle(x: Any, /) -> Any:
+    """The argument of a complex number, in radians."""
+    x = asarray(x)
+    return FUNCTIONS["atan2"](imag(x), real(x))
+
+
+def round(x: Any, /, decimals: int = 0) -> Any:
+    """The nearest multiple of `10**-decimals`. Ties go to the even one."""
+    x = asarray(x)
+    if decimals == 0 or (decimals > 0 and x.dtype.kind in "biu"):
+        return FUNCTIONS["round"](x)
+    scale, undo = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    factor = 10.0 ** abs(decimals)
+    return converted(
+        FUNCTIONS[undo](FUNCTIONS["round"](FUNCTIONS[scale](x, factor)), factor), x.dtype
+    )
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+    """Where `abs(a - b) <= atol + rtol * abs(b)`, or the two are the same infinity."""
+    a, b = promoted("isclose", a, b)
+    a, b = (converted(x, promote(a.dtype, float)) for x in (a, b))
+    close = (abs(a - b) <= atol + rtol * abs(b)) & FUNCTIONS["isfinite"](b) | (a == b)
+    return close | (a != a) & (b != b) if equal_nan else close

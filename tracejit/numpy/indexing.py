@@ -1,0 +1,174 @@
+"""`x[key]`, `x[key] = value` and `x.at[key]`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import ArrayBase, Shaped, describe
+from tracejit.ir import ops
+from tracejit.nd import indexing as nd
+from tracejit.nd import keys
+from tracejit.nd.strided import Strided
+from tracejit.numpy.core import (
+    Array,
+    as_reals,
+    as_type,
+    asarray,
+    converted,
+    copied,
+    from_parts,
+    gathered,
+    make,
+    parts,
+)
+
+_ARRAYS = (Shaped, ArrayBase, np.ndarray, list, tuple, range, bool, np.bool_)
+# For booleans, and for other types.
+_COMBINE = {
+    "add": (ops.OR, ops.ADD),
+    "multiply": (ops.AND, ops.MUL),
+    "min": (ops.AND, ops.MIN),
+    "max": (ops.OR, ops.MAX),
+}
+
+
+def _item(operation: str, x: Array, item: Any) -> Any:
+    if item is None or item is ... or type(item) in (int, slice):
+        return item
+    if not isinstance(item, _ARRAYS) and hasattr(item, "__index__"):
+        return operator.index(item)
+    if isinstance(item, list | tuple | range) and not len(item):
+        item = np.zeros(0, np.int64)
+    index = gathered(operation, [x, item])[0][1] if isinstance(item, _ARRAYS) else None
+    index = asarray(index, device=x.device) if isinstance(index, bool) else index
+    if index is None or index.dtype.kind not in "biu":
+        kind = describe(item) if index is None else f"array of {index.dtype}"
+        raise IndexError(
+            f"{operation}(): cannot index with a {kind}. Use integers, slices, ..., None, or "
+            "arrays of integers or booleans."
+        )
+    return index._view
+
+
+def _key(operation: str, x: Array, key: Any) -> list[Any]:
+    """Indices that are on the host are checked at once, so that a bad one spoils nothing."""
+    given = key if isinstance(key, tuple) else (key,)
+    items = [_item(operation, x, item) for item in given]
+    for own, item in zip(given, items, strict=True):
+        if (
+            isinstance(own, np.ndarray | list | tuple | range)
+            and item.size
+            and not keys.is_mask(item)
+        ):
+            axis = keys.axis_of(operation, x.shape, items, item)
+            for index in (int(np.min(own)), int(np.max(own))):
+                if not -x.shape[axis] <= index < x.shape[axis]:
+                    raise keys.out_of_range(operation, index, axis, x.shape[axis])
+    return items
+
+
+def get_item(x: Array, key: Any, operation: str = "getitem") -> Any:
+    items = _key(operation, x, key)
+    found = nd.read(operation, parts(x), items)
+    if found[0].base is not x._view.base:
+        return from_parts(found)
+    result = make(found[0], x.dtype)
+    # As in NumPy, a single element is a value and not a view, so `x[i], x[j] = x[j], x[i]` works.
+    return copied(result) if not result.ndim and all(item is not ... for item in items) else result
+
+
+def _value(operation: str, x: Array, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        value = asarray(value, x.dtype, device=x.device)
+    (_, value), family = gathered(operation, [x, value])
+    if isinstance(value, Array) and value.dtype.kind == "c" and x.dtype.kind not in "cb":
+        raise TypeError(
+            f"{operation}(): an array of {x.dtype} cannot hold complex values. Use real."
+        )
+    return as_type(operation, value, x.dtype, family)
+
+
+def _write(
+    operation: str, x: Array, items: list[Any], value: Array, combine: ops.Op | None, distinct: bool
+) -> None:
+    if x.dtype.kind == "c":  # Both parts go in one pass, so one value wins whole.
+        items = [*keys.expanded(operation, x.shape, items), slice(None)]
+    nd.write(operation, as_reals(x), items, as_reals(value), combine, distinct)
+
+
+def set_item(x: Array, key: Any, value: Any, operation: str = "setitem") -> None:
+    _write(operation, x, _key(operation, x, key), _value(operation, x, value), None, False)
+
+
+class At:
+    """`x.at[key]`: updates that give a new array, and leave `x` as it is.
+
+    The update is made in place if nothing else needs the old values, as in `x = x.at[i].add(1)`.
+    Repeated indices all count, and in `set` the last one wins. `unique_indices=True` promises that
+    there are none, which makes the update faster.
+    """
+
+    def __init__(self, x: Array, key: Any = ...) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: Any) -> At:
+        return At(self._x, key)
+
+    def get(self, *, unique_indices: bool = False, indices_are_sorted: bool = False) -> Any:
+        return copied(get_item(self._x, self._key, "at.get"))
+
+    def _update(self, name: str, value: Any, distinct: bool, negates: bool = False) -> Any:
+        operation, x = f"at.{'subtract' if negates else name}", copied(self._x)
+        value = _value(operation, x, value)
+        value = -value if negates else value
+        if x.dtype.kind == "c" and name in ("min", "max"):
+            raise TypeError(f"{operation}(): complex numbers have no order. Use real or abs().")
+        if x.dtype.kind == "c" and name == "multiply":
+            from tracejit.numpy.grouping import multiply_at  # It needs sorting, which needs this.
+
+            return multiply_at(x, self._key, value, distinct)
+        combine = _COMBINE[name][x.dtype.kind != "b"] if name in _COMBINE else None
+        _write(operation, x, _key(operation, x, self._key), value, combine, distinct)
+        return x
+
+    def set(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("set", value, unique_indices)
+
+    def add(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("add", value, unique_indices)
+
+    def subtract(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("add", value, unique_indices, negates=True)
+
+    def multiply(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("multiply", value, unique_indices)
+
+    def min(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("min", value, unique_indices)
+
+    def max(
+        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Any:
+        return self._update("max", value, unique_indices)
+
+
+def nonzero(x: Any, /) -> tuple[Any, ...]:
+    """For each axis, the coordinates of the elements that are not zero. It evaluates at once."""
+    x = asarray(x)
+    if not x.ndim:
+        raise ValueError("nonzero(): the array has no dimensions. Use reshape(x, (1,)) first.")
+    found = keys.nonzero(converted(x, np.dtype(bool))._view)
+    return tuple([make(Strided(flat, (len(flat),))) for flat in found])

@@ -1,0 +1,40 @@
+"""Functions that only change how an array's elements are addressed. They give views."""
+
+from __future__ import annotations
+
+import operator
+from math import prod
+from typing import Any
+
+from tracejit.arrays.errors import SizeError
+from tracejit.ir.graph import Shape
+from tracejit.numpy.core import asarray, axes_of, copied, make
+
+
+def as_shape(shape: Any) -> Shape:
+    """From an integer or a sequence of them."""
+    if isinstance(shape, tuple | list):
+        return tuple([operator.index(extent) for extent in shape])
+    return (operator.index(shape),)
+
+
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
+    """The same elements in row-major order. One extent may be -1, for whatever is left."""
+    x, given = asarray(x), as_shape(shape)
+    known = prod([extent for extent in given if extent != -1])
+    shape = tuple([x.size // known if extent == -1 and known else extent for extent in given])
+    if prod(shape) != x.size or given.count(-1) > 1 or min(shape, default=0) < 0:
+        raise SizeError(f"reshape(): the shape {x.shape} cannot become {given}. Keep the size.")
+    view = None if copy else x._view.reshape(shape)
+    if view is None and copy is False:
+        raise ValueError(f"reshape(): this view needs a copy to become {given}. Allow one.")
+    return make(view or copied(x)._view.reshaped(shape), x.dtype)
+
+
+def transpose(x: Any, /, axes: Any = None) -> Any:
+    """The axes in the given order, or reversed."""
+    x = asarray(x)
+    order = axes_of("transpose", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"transpose(): axes is {axes}. It must name all {x.ndim} axes.")
+    return make(x._view.permute(order[::-1] if axes is None else order), x.dtype)

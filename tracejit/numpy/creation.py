@@ -1,0 +1,396 @@
+"""Making arrays. Only `array` takes memory: the others are formulas of the coordinates.
+
+Numbers that may come from sizes are launch arguments, so a new size compiles nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays import create
+from tracejit.arrays.base import ArrayBase, Family, Shaped
+from tracejit.arrays.convert import argument, encode
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import INT32, INT64
+from tracejit.ir.graph import Shape
+from tracejit.nd.strided import Strided, broadcast_value, coordinate
+from tracejit.numpy.core import (
+    Array,
+    as_type,
+    asarray,
+    axis_of,
+    common_type,
+    converted,
+    copied,
+    each_part,
+    filled,
+    from_pairs,
+    from_parts,
+    gathered,
+    make,
+    moved,
+    require_shape,
+)
+from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
+from tracejit.numpy.elementwise import FUNCTIONS, where
+
+__all__ = [
+    "arange", "array", "diag", "empty", "empty_like", "eye", "full", "full_like", "identity",
+    "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like", "tril", "triu", "zeros",
+    "zeros_like",
+]  # fmt: skip
+
+
+def integer(operation: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise OperandError(f"{operation}(): {name} has {value!r}. Use integers.") from None
+
+
+def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
+    """From one, or from a sequence or an array of them."""
+    value = value.tolist() if isinstance(value, Array | np.ndarray) else value
+    given = value if isinstance(value, tuple | list | range) else (value,)
+    return tuple([integer(operation, name, one) for one in given])
+
+
+def variable(value: Any, dtype: Dtype, family: Family) -> Any:
+    """A number that is never compiled in, as an array with no dimensions."""
+    numbers = [value.real, value.imag] if dtype.kind == "c" else [value]
+    return from_parts([Strided(argument(family[PARTS[dtype]], x), ()) for x in numbers])
+
+
+def counter(size: int, family: Family) -> Any:
+    """0, 1, 2 and so on, in a type that also holds twice the size."""
+    return make(coordinate(family[INT32 if 2 * size <= INT32.highest else INT64], (size,), 0))
+
+
+def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Any:
+    """An array to assign to. Nothing clears it first."""
+    cls, size = family[PARTS[dtype]], require_shape(operation, shape)
+    if dtype.kind == "c":
+        return from_pairs(create.empty(cls, 2 * size), shape)
+    return make(Strided(create.empty(cls, size), shape))
+
+
+def _type(operation: str, dtype: Any, default: Dtype = DEFAULTS[float]) -> Dtype:
+    return default if dtype is None else as_dtype(operation, dtype)
+
+
+def array(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = True, ndmin: int = 0
+) -> Any:
+    """As `asarray`, except that the result is independent of `obj` by default."""
+    x = asarray(obj, dtype, device=device, copy=copy)
+    return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
+
+
+def _new(operation: str, shape: Any, value: Any, dtype: Any, device: Any) -> Any:
+    """A `value` of None leaves the elements undefined."""
+    shape, dtype = integers(operation, "the shape", shape), _type(operation, dtype)
+    if value is None:
+        return undefined(operation, shape, dtype, family_on(operation, device))
+    return filled(operation, value, shape, dtype, family_on(operation, device))
+
+
+def _like(x: Any, dtype: Any, device: Any, shape: Any) -> tuple[Any, Any, Any]:
+    """The shape, type and device of `x`, for those that are None."""
+    if isinstance(x, ArrayBase | Shaped):
+        x = asarray(x)
+        device = x.device if device is None else device
+    else:
+        x = np.asarray(x)
+    return x.shape if shape is None else shape, x.dtype if dtype is None else dtype, device
+
+
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    """An array with undefined values. Assigning to it skips the clearing that `zeros` needs."""
+    return _new("empty", shape, None, dtype, device)
+
+
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    """An array of zeros."""
+    return _new("zeros", shape, 0, dtype, device)
+
+
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    """An array of ones."""
+    return _new("ones", shape, 1, dtype, device)
+
+
+def _full(operation: str, shape: Any, value: Any, dtype: Any, device: Any) -> Any:
+    value = value[()] if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.generic) or type(value) in DEFAULTS:
+        number = value.item() if isinstance(value, np.generic) else value
+        if dtype is None:
+            dtype = np.asarray(value).dtype if value.__class__ is not int else _integer_type(value)
+        return _new(operation, shape, number, dtype, device)
+    x, shape = asarray(value, dtype, device=device), integers(operation, "the shape", shape)
+    size = require_shape(operation, shape)
+
+    def spread(part: Strided) -> Strided:
+        flat = broadcast_value(operation, part, shape)
+        return Strided(flat if len(flat) == size else Strided(flat, (size,), (0,)).flat(), shape)
+
+    return each_part(spread, x)
+
+
+def _integer_type(value: int) -> Dtype:
+    return np.dtype("uint64") if value > INT64.highest else DEFAULTS[int]
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    """An array of one number, or of an array that broadcasts to the shape."""
+    return _full("full", shape, fill_value, dtype, device)
+
+
+def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None, shape: Any = None) -> Any:
+    """`empty`, with the shape, type and device of `x`."""
+    shape, dtype, device = _like(x, dtype, device, shape)
+    return _new("empty_like", shape, None, dtype, device)
+
+
+def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None, shape: Any = None) -> Any:
+    """`zeros`, with the shape, type and device of `x`."""
+    shape, dtype, device = _like(x, dtype, device, shape)
+    return _new("zeros_like", shape, 0, dtype, device)
+
+
+def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None, shape: Any = None) -> Any:
+    """`ones`, with the shape, type and device of `x`."""
+    shape, dtype, device = _like(x, dtype, device, shape)
+    return _new("ones_like", shape, 1, dtype, device)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None, shape: Any = None
+) -> Any:
+    """`full`, with the shape, type and device of `x`."""
+    shape, dtype, device = _like(x, dtype, device, shape)
+    return _full("full_like", shape, fill_value, dtype, device)
+
+
+def _real_number(name: str, value: Any) -> int | float:
+    is_array = isinstance(value, Array | np.ndarray | np.generic) and not value.ndim
+    number = value.item() if is_array else value
+    if not isinstance(number, int | float):
+        raise OperandError(f"arange(): {name} is {value!r}. Pass a real number.")
+    return number
+
+
+def _count(start: float, stop: float, step: float) -> int:
+    if not step:
+        raise ZeroDivisionError("arange(): the step is 0. Pass a positive or negative one.")
+    if all(isinstance(x, int) for x in (start, stop, step)):
+        return max(-int((start - stop) // step), 0)
+    steps = (stop - start) / step
+    if not math.isfinite(steps):
+        raise SizeError(f"arange(): steps of {step} from {start} to {stop} cannot be counted.")
+    # The quotient can underflow to 0, and `start` is in the range even then.
+    return max(math.ceil(steps), int(start < stop if step > 0 else start > stop))
+
+
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Any:
+    """Values `step` apart, from `start` to just before `stop`. One number alone is the `stop`."""
+    device = device or next((x.device for x in (start, stop, step) if isinstance(x, Array)), None)
+    start, stop = (0, start) if stop is None else (start, stop)
+    given = {"start": start, "stop": stop, "step": 1 if step is None else step}
+    start, stop, step = numbers = [_real_number(*item) for item in given.items()]
+    is_whole = all(isinstance(x, int) for x in numbers)
+    dtype, family = (
+        _type("arange", dtype, DEFAULTS[int if is_whole else float]),
+        family_on("arange", device),
+    )
+    count = require_shape("arange", (_count(start, stop, step),))
+    if dtype.kind == "b" and count > 2:
+        raise OperandError(f"arange(): booleans cannot count {count} values. Use an integer type.")
+    first, second = start if count else 0, start + step if count > 1 else None
+    if dtype.kind in "iu":
+        part, first = PARTS[dtype], int(first)
+        step = 1 if second is None else int(second) - first
+        encode("arange", part, first)
+        working = dtype if dtype.itemsize >= 4 else np.dtype("int32")
+        lowest, modulus = int(PARTS[working].lowest), 2 ** PARTS[working].bits
+        step = (step - lowest) % modulus + lowest  # The arithmetic wraps, as NumPy's does.
+    else:
+        working, step = DEFAULTS[float], 1 if second is None else second - first
+    is_direct = working.kind in "iu" and count <= PARTS[working].highest
+    x = (
+        make(coordinate(family[PARTS[working]], (count,), 0))
+        if is_direct
+        else counter(count, family)
+    )
+    x = x if step == 1 else converted(x, working) * variable(step, working, family)
+    x = x if first == 0 else converted(x, working) + variable(first, working, family)
+    return converted(x, dtype)
+
+
+def _spaced(
+    operation: str, start: Any, stop: Any, num: int, endpoint: bool, axis: int, device: Any
+) -> tuple[Any, Any, Dtype]:
+    """The values and the step in double precision, and the type that they have by default."""
+    num = integer(operation, "num", num)
+    if num < 0:
+        raise SizeError(f"{operation}(): num is {num}. Ask for 0 values or more.")
+    ends, family = gathered(operation, (start, stop))
+    family = family if device is None else family_on(operation, device)
+    natural = promote(common_type(ends), float)
+    wide = promote(natural, DEFAULTS[float])
+    start, stop = (
+        moved(converted(x, wide), family) if isinstance(x, Array) else variable(x, wide, family)
+        for x in ends
+    )
+    steps = max(num - bool(endpoint), 1)
+    if any(isinstance(x, Array) for x in ends):
+        step = (stop - start) / variable(steps, DEFAULTS[float], family)
+    else:
+        step = variable((ends[1] - ends[0]) / steps, wide, family)
+    index = counter(require_shape(operation, (num,)), family)[(..., *[None] * step.ndim)]
+    x = where(index == variable(steps, index.dtype, family), stop, index * step + start)
+    x = make(x._view.move_axis(0, axis_of(operation, axis, x.ndim)), wide)
+    return x, step if num > bool(endpoint) else step * math.nan, natural
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    """`num` evenly spaced values, worked out in double precision. The ends may be arrays."""
+    x, step, natural = _spaced("linspace", start, stop, num, endpoint, axis, device)
+    dtype = _type("linspace", dtype, natural)
+    x = converted(FUNCTIONS["floor"](x) if dtype.kind in "iu" else x, dtype)
+    return (x, converted(step, natural)) if retstep else x
+
+
+def logspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    base: float = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    """The number `base`, to the powers that `linspace` gives."""
+    if np.ndim(base):
+        raise OperandError("logspace(): base must be one number. Use base ** linspace(...).")
+    x, _, natural = _spaced("logspace", start, stop, num, endpoint, axis, device)
+    return converted(FUNCTIONS["pow"](base, x), _type("logspace", dtype, natural))
+
+
+def _from_diagonal(operation: str, shape: Shape, k: int, family: Family) -> Any:
+    """For each element of a matrix, how far above diagonal `k` it is, if only in sign."""
+    require_shape(operation, shape)
+    rows, columns = shape
+    index = counter(max(shape), family)
+    k = variable(max(-rows, min(integer(operation, "k", k), columns)), index.dtype, family)
+    return index[:columns] - (index[:rows, None] + k)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
+) -> Any:
+    """Ones on diagonal `k`, and zeros elsewhere. A positive `k` is above the main diagonal."""
+    shape = integers("eye", "the shape", (n_rows, n_rows if n_cols is None else n_cols))
+    distance = _from_diagonal("eye", shape, k, family_on("eye", device))
+    return converted(distance == 0, _type("eye", dtype))
+
+
+def identity(n: int, dtype: Any = None, *, device: Any = None) -> Any:
+    """The identity matrix."""
+    return eye(n, dtype=dtype, device=device)
+
+
+def _triangle(operation: str, keeps: str, x: Any, k: int) -> Any:
+    x = asarray(x)
+    if not x.ndim:
+        raise OperandError(f"{operation}(): the array has no dimensions. Pass a matrix.")
+    distance = _from_diagonal(operation, (x.shape * 2)[-2:], k, x._family)
+    return where(FUNCTIONS[keeps](distance, 0), x, False)
+
+
+def tril(x: Any, /, k: int = 0) -> Any:
+    """Each matrix with zeros above diagonal `k`."""
+    return _triangle("tril", "less_equal", x, k)
+
+
+def triu(x: Any, /, k: int = 0) -> Any:
+    """Each matrix with zeros below diagonal `k`."""
+    return _triangle("triu", "greater_equal", x, k)
+
+
+def diag(v: Any, /, k: int = 0) -> Any:
+    """A view of a matrix's diagonal `k`, or the matrix that has a vector there."""
+    x, k = asarray(v), integer("diag", "k", k)
+    row, column = max(-k, 0), max(k, 0)
+    if x.ndim == 2:
+        corner = x[row:, column:]._view
+        view = Strided(corner.base, (min(corner.shape),), (sum(corner.strides),), corner.offset)
+        return make(view, x.dtype)
+    if x.ndim != 1:
+        raise ValueError(f"diag(): the shape is {x.shape}. Pass a vector or a matrix.")
+    size = len(x) + abs(k)
+    if k:
+        x, given = filled("diag", 0, (size,), x.dtype, x._family), x
+        x[column : column + len(given)] = given
+    zero = as_type("diag", 0, x.dtype, x._family)
+    return where(_from_diagonal("diag", (size, size), k, x._family) == 0, x, zero)
+
+
+def _along(x: Any, axis: int, shape: Shape, sparse: bool) -> Any:
+    """A view of a vector that lies along one axis of a grid."""
+    x = x[tuple([slice(None) if other == axis else None for other in range(len(shape))])]
+    return x if sparse else make(x._view.broadcast_to(shape), x.dtype)
+
+
+def meshgrid(
+    *arrays: Any, indexing: str = "xy", sparse: bool = False, copy: bool = True
+) -> list[Any]:
+    """The coordinates of the grid that some vectors span. 'xy' swaps its first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid(): indexing is {indexing!r}. It must be 'xy' or 'ij'.")
+    items, family = gathered("meshgrid", arrays)
+    vectors = [as_type("meshgrid", x, common_type([x]), family).reshape(-1) for x in items]
+    axes = list(range(len(vectors)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    shape = tuple([len(vectors[axis]) for axis in axes])
+    require_shape("meshgrid", () if sparse else shape)
+    grids = [_along(x, axis, shape, sparse) for x, axis in zip(vectors, axes, strict=True)]
+    return [copied(x) for x in grids] if copy else grids
+
+
+def indices(dimensions: Any, dtype: Any = None, sparse: bool = False, *, device: Any = None) -> Any:
+    """For each axis of a grid, every element's index along it. `sparse` gives a tuple of them."""
+    shape, dtype = (
+        integers("indices", "the shape", dimensions),
+        _type("indices", dtype, DEFAULTS[int]),
+    )
+    require_shape("indices", shape)
+    grids = meshgrid(
+        *[arange(n, dtype=dtype, device=device) for n in shape], indexing="ij", sparse=True
+    )
+    if sparse:
+        return tuple(grids)
+    result = zeros((len(shape), *shape), dtype, device=device)
+    which = arange(len(shape), device=device)[(..., *[None] * len(shape))]
+    for axis, grid in enumerate(grids):
+        result = where(which == axis, grid, result)
+    return result

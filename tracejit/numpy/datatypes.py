@@ -1,0 +1,180 @@
+"""The names of the types, the constants, and questions about types and devices."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass
+from math import e, inf, nan, pi
+from typing import Any
+
+import numpy as np
+from numpy import (
+    bool_,
+    complex64,
+    complex128,
+    dtype,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    intp,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.numpy.core import asarray, converted, copied, moved
+from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
+
+__all__ = [
+    "bool", "bool_", "int8", "int16", "int32", "int64", "intp", "uint8", "uint16", "uint32",
+    "uint64", "float16", "float32", "float64", "complex64", "complex128", "dtype",
+    "e", "inf", "nan", "pi", "newaxis",
+    "astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type", "__array_namespace_info__",
+]  # fmt: skip
+
+bool = bool_
+newaxis = None
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+def _type_of(operation: str, given: Any) -> Dtype:
+    """Of an array, or the type itself."""
+    if isinstance(given, ArrayBase | Shaped):
+        return asarray(given).dtype
+    return as_dtype(operation, given.dtype if isinstance(given, np.ndarray | np.generic) else given)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: builtins.bool = True, device: Any = None) -> Any:
+    """The values in another type. With `copy=False`, it is `x` itself if nothing changes."""
+    x = asarray(x)
+    result = converted(x, as_dtype("astype", dtype))
+    result = result if device is None else moved(result, family_on("astype", device))
+    return copied(x) if copy and result is x else result
+
+
+def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> builtins.bool:
+    """Whether NumPy's rule of that name allows the conversion."""
+    return np.can_cast(_type_of("can_cast", from_), as_dtype("can_cast", to), casting)
+
+
+def result_type(*arrays_and_dtypes: Any) -> Dtype:
+    """The type that these arrays, types and Python numbers promote to."""
+    if not arrays_and_dtypes:
+        raise ValueError("result_type(): got nothing. Pass at least one array or type.")
+    kinds: list[Any] = [
+        type(x) if type(x) in DEFAULTS else _type_of("result_type", x) for x in arrays_and_dtypes
+    ]
+    return promote(*kinds)
+
+
+def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+    """Whether a type is of a kind: a type, a name such as 'integral', or any in a tuple of them."""
+    found = as_dtype("isdtype", dtype)
+    if isinstance(kind, tuple):
+        return any([isdtype(found, one) for one in kind])
+    if not isinstance(kind, str):
+        return found == as_dtype("isdtype", kind)
+    if kind not in _KINDS:
+        raise ValueError(f"isdtype(): there is no kind {kind!r}. Use one of {tuple(_KINDS)}.")
+    return found.kind in _KINDS[kind]
+
+
+@dataclass(frozen=True)
+class FloatLimits:
+    bits: int
+    eps: float
+    epsneg: float
+    max: float
+    min: float
+    smallest_normal: float
+    smallest_subnormal: float
+    tiny: float
+    resolution: float
+    precision: int
+    nmant: int
+    minexp: int
+    maxexp: int
+    dtype: Dtype
+
+
+@dataclass(frozen=True)
+class IntegerLimits:
+    bits: int
+    max: int
+    min: int
+    dtype: Dtype
+
+
+def finfo(type: Any, /) -> FloatLimits:
+    """The limits of a float type, or of a complex one's parts, as Python numbers."""
+    found = _type_of("finfo", type)
+    if found.kind not in "fc":
+        raise ValueError(f"finfo(): {found} is not a float type. For integers, use iinfo().")
+    limits = np.finfo(found)
+    values: dict[str, Any] = {
+        name: np.asarray(getattr(limits, name)).item()
+        for name in FloatLimits.__dataclass_fields__
+        if name != "dtype"
+    }
+    return FloatLimits(**values, dtype=limits.dtype)
+
+
+def iinfo(type: Any, /) -> IntegerLimits:
+    """The limits of an integer type."""
+    found = _type_of("iinfo", type)
+    if found.kind not in "iu":
+        raise ValueError(f"iinfo(): {found} is not an integer type. For floats, use finfo().")
+    limits = np.iinfo(found)
+    return IntegerLimits(limits.bits, limits.max, limits.min, found)
+
+
+class NamespaceInfo:
+    """What the namespace can do. Every device has the same types."""
+
+    def capabilities(self) -> dict[str, Any]:
+        # Only NumPy limits the rank, when it is handed the values.
+        rank = 32 if np.lib.NumpyVersion(np.__version__).major < 2 else 64
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": rank}
+
+    def default_device(self) -> str:
+        default = family_on("default_device", None)
+        return next(name for name, family in FAMILIES.items() if family is default)
+
+    def devices(self) -> list[str]:
+        """Those that this machine can use."""
+        return [name for name, family in FAMILIES.items() if not family.device.obstacle()]
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, Dtype]:
+        family_on("default_dtypes", device)
+        return {
+            "real floating": DEFAULTS[float],
+            "complex floating": DEFAULTS[complex],
+            "integral": DEFAULTS[int],
+            "indexing": DEFAULTS[int],
+        }
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Dtype]:
+        """The standard's types, by name. It does not have float16."""
+        family_on("dtypes", device)
+        standard = [found for found in PARTS if found != float16]
+        return {found.name: found for found in standard if kind is None or isdtype(found, kind)}
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """The standard's way to ask about devices, types and capabilities."""
+    return NamespaceInfo()

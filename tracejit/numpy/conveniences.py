@@ -1,0 +1,172 @@
+"""NumPy's names for the standard's functions, and its everyday combinations of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.numpy import elementwise, reductions
+from tracejit.numpy.core import asarray, axes_of, common_type, converted, make, parts
+from tracejit.numpy.datatypes import finfo
+from tracejit.numpy.dtypes import DEFAULTS, as_dtype, floating, promote
+from tracejit.numpy.elementwise import FUNCTIONS, isclose, where
+from tracejit.numpy.indexing import nonzero
+from tracejit.numpy.joining import stack
+from tracejit.numpy.views import arrays_of, broadcast_to, expand_dims
+from tracejit.numpy.views import copy as copy_of
+
+__all__ = [
+    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "power", "mod",
+    "absolute", "fabs", "true_divide", "invert", "bitwise_not", "left_shift", "right_shift",
+    "conjugate", "amax", "amin", "around", "degrees", "radians",
+    "allclose", "argwhere", "array_equal", "average", "flatnonzero", "nan_to_num", "nanmax",
+    "nanmean", "nanmin", "nansum", "ptp",
+]  # fmt: skip
+
+arccos, arcsin, arctan = FUNCTIONS["acos"], FUNCTIONS["asin"], FUNCTIONS["atan"]
+arccosh, arcsinh, arctanh = FUNCTIONS["acosh"], FUNCTIONS["asinh"], FUNCTIONS["atanh"]
+arctan2, power, mod = FUNCTIONS["atan2"], FUNCTIONS["pow"], FUNCTIONS["remainder"]
+absolute, true_divide = FUNCTIONS["abs"], FUNCTIONS["divide"]
+invert = bitwise_not = FUNCTIONS["bitwise_invert"]
+left_shift, right_shift = FUNCTIONS["bitwise_left_shift"], FUNCTIONS["bitwise_right_shift"]
+degrees, radians = FUNCTIONS["rad2deg"], FUNCTIONS["deg2rad"]
+conjugate, around = elementwise.conj, elementwise.round
+amax, amin = reductions.max, reductions.min
+
+_isnan = FUNCTIONS["isnan"]
+
+
+def fabs(x: Any, /, *, out: Any = None) -> Any:
+    """The absolute value of a real number, as a float."""
+    x = asarray(x)
+    if x.dtype.kind == "c":
+        raise OperandError(f"fabs(): this has no meaning for {x.dtype}. Use abs().")
+    return absolute(converted(x, floating(x.dtype)), out=out)
+
+
+def allclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether `isclose` holds everywhere. It evaluates at once."""
+    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+
+
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    """Whether the shapes and all the elements are equal. It evaluates at once."""
+    a, b = arrays_of("array_equal", (a1, a2))
+    if a.shape != b.shape:
+        return False
+    return bool(((a == b) | _isnan(a) & _isnan(b) if equal_nan else a == b).all())
+
+
+def nan_to_num(
+    x: Any, /, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    """Replaces NaN with 0 and infinities with the extreme floats, or with the given numbers."""
+    x = asarray(x, copy=copy or (None if copy is None else False))
+    if x.dtype.kind not in "fc":
+        return x
+    limits = finfo(x)
+    for part in map(make, parts(x)):
+        finite = where(part == np.inf, limits.max if posinf is None else posinf, part)
+        finite = where(part == -np.inf, limits.min if neginf is None else neginf, finite)
+        part[...] = where(_isnan(part), nan, finite)
+    return x
+
+
+def flatnonzero(x: Any, /) -> Any:
+    """The indices of the elements that are not zero, in the flattened array."""
+    return nonzero(asarray(x).reshape(-1))[0]
+
+
+def argwhere(x: Any, /) -> Any:
+    """A row of coordinates for each element that is not zero."""
+    x = asarray(x)
+    return stack(nonzero(x), 1) if x.ndim else argwhere(x[None])[:, :0]
+
+
+def ptp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The largest element less the smallest."""
+    x = asarray(x)
+    return amax(x, axis, keepdims=keepdims) - amin(x, axis, keepdims=keepdims)
+
+
+def _aligned(weights: Any, x: Any, axis: Any) -> Any:
+    """Weights for some axes alone, with the others added."""
+    if axis is None:
+        raise TypeError(
+            f"average(): the shapes {x.shape} and {weights.shape} differ. Say which axes the "
+            "weights are for, with axis=."
+        )
+    axes = axes_of("average", axis, x.ndim)
+    if weights.shape != (wanted := tuple([x.shape[one] for one in axes])):
+        raise SizeError(
+            f"average(): the weights have the shape {weights.shape}. Give {wanted} or {x.shape}."
+        )
+    others = [one for one in range(x.ndim) if one not in axes]
+    return expand_dims(weights.transpose(np.argsort(axes).tolist()), others)
+
+
+def average(
+    x: Any,
+    /,
+    axis: Any = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean, and with `returned` the sum of the weights, which is checked at once."""
+    if weights is None:
+        x = asarray(x)
+        result = reductions.mean(x, axis, keepdims=keepdims)
+        total = asarray(x.size / max(result.size, 1), result.dtype, device=x.device)
+    else:
+        x, weights = arrays_of("average", (x, weights))
+        weights = weights if weights.shape == x.shape else _aligned(weights, x, axis)
+        dtype = common_type([x, weights])
+        dtype = promote(dtype, DEFAULTS[float]) if x.dtype.kind in "biu" else dtype
+        total = reductions.sum(weights, axis, dtype, keepdims=keepdims)
+        if (total == 0).any():
+            raise ZeroDivisionError("average(): the weights add up to 0. Give some that do not.")
+        result = reductions.sum(converted(x, dtype) * weights, axis, keepdims=keepdims) / total
+    return (result, copy_of(broadcast_to(total, result.shape))) if returned else result
+
+
+def nansum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The sum of the elements that are not NaN."""
+    x = asarray(x)
+    return reductions.sum(where(_isnan(x), False, x), axis, dtype, keepdims=keepdims)
+
+
+def nanmean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The average of the elements that are not NaN, or NaN if there are none."""
+    x = asarray(x)
+    if x.dtype.kind not in "fc":
+        return reductions.mean(x, axis, dtype, keepdims=keepdims)
+    dtype = x.dtype if dtype is None else as_dtype("nanmean", dtype)
+    if dtype.kind not in "fc":
+        raise OperandError(f"nanmean(): {dtype} cannot hold NaN. Use a float or complex type.")
+    total = nansum(x, axis, np.promote_types(dtype, np.float32), keepdims=keepdims)
+    count = reductions.count_nonzero(~_isnan(x), axis, keepdims=keepdims)
+    return converted(total / converted(count, total.real.dtype), dtype)
+
+
+def _extreme(reduce: Any, neutral: float, x: Any, axis: Any, keepdims: bool) -> Any:
+    x = asarray(x)
+    if x.dtype.kind != "f":
+        return reduce(x, axis, keepdims=keepdims)
+    found = reduce(where(_isnan(x), neutral, x), axis, keepdims=keepdims)
+    return where(reductions.all(_isnan(x), axis, keepdims=keepdims), np.nan, found)
+
+
+def nanmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The smallest element that is not NaN, or NaN if there is none."""
+    return _extreme(amin, np.inf, x, axis, keepdims)
+
+
+def nanmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The largest element that is not NaN, or NaN if there is none."""
+    return _extreme(amax, -np.inf, x, axis, keepdims)

@@ -1,0 +1,125 @@
+"""Joining arrays. Each piece is computed straight into its place in the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import describe
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.numpy.core import asarray, axis_of, common_type, converted, copied
+from tracejit.numpy.creation import integer, undefined
+from tracejit.numpy.dtypes import as_dtype
+from tracejit.numpy.views import (
+    along,
+    arrays_of,
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    broadcast_to,
+    expand_dims,
+)
+
+
+def _pieces(operation: str, arrays: Any) -> list[Any]:
+    if not isinstance(arrays, Iterable):
+        raise OperandError(f"{operation}(): got a {describe(arrays)}. Pass a sequence of arrays.")
+    pieces = arrays_of(operation, arrays)
+    if not pieces:
+        raise ValueError(f"{operation}(): the sequence is empty. Pass at least one array.")
+    return pieces
+
+
+def _join(operation: str, pieces: list[Any], axis: Any, dtype: Any = None) -> Any:
+    if axis is None:
+        pieces, axis = [x.reshape(-1) for x in pieces], 0
+    first = pieces[0]
+    axis = axis_of(operation, axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    dtype = common_type({x.dtype: x for x in pieces}.values()) if dtype is None else dtype
+    dtype = as_dtype(operation, dtype)
+    for x in pieces:
+        if (x.ndim, x.shape[:axis], x.shape[axis + 1 :]) != (first.ndim, before, after):
+            raise SizeError(
+                f"{operation}(): the shapes {first.shape} and {x.shape} do not fit. They may "
+                f"differ only along axis {axis}."
+            )
+        if not np.can_cast(x.dtype, dtype, "same_kind"):
+            raise OperandError(f"{operation}(): {dtype} cannot hold {x.dtype}. Use astype() first.")
+    pieces = [x for x in pieces if x.shape[axis]] or [first]
+    if len(pieces) == 1:
+        return copied(converted(pieces[0], dtype))
+    shape, start = (*before, sum([x.shape[axis] for x in pieces]), *after), 0
+    result = undefined(operation, shape, dtype, first._family)
+    for x in pieces:
+        result[along(axis, slice(start, start + x.shape[axis]))] = x
+        start += x.shape[axis]
+    return result
+
+
+def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Any:
+    """The arrays one after another along an axis. If that is None, they are flattened."""
+    return _join("concat", _pieces("concat", arrays), axis, dtype)
+
+
+concatenate = concat
+
+
+def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Any:
+    """Arrays of one shape, side by side along a new axis."""
+    pieces = _pieces("stack", arrays)
+    for x in pieces:
+        if x.shape != pieces[0].shape:
+            raise SizeError(
+                f"stack(): the shapes {pieces[0].shape} and {x.shape} differ. Make them the same, "
+                "or use concat()."
+            )
+    axis = axis_of("stack", axis, pieces[0].ndim + 1)
+    return _join("stack", [expand_dims(x, axis) for x in pieces], axis, dtype)
+
+
+def vstack(arrays: Any, /, *, dtype: Any = None) -> Any:
+    """Joins along the first axis. A vector is a row."""
+    return _join("vstack", [atleast_2d(x) for x in _pieces("vstack", arrays)], 0, dtype)
+
+
+def hstack(arrays: Any, /, *, dtype: Any = None) -> Any:
+    """Joins along the second axis, or vectors end to end."""
+    pieces = [atleast_1d(x) for x in _pieces("hstack", arrays)]
+    return _join("hstack", pieces, int(pieces[0].ndim > 1), dtype)
+
+
+def dstack(arrays: Any, /) -> Any:
+    """Joins along the third axis, after `atleast_3d`."""
+    return _join("dstack", [atleast_3d(x) for x in _pieces("dstack", arrays)], 2)
+
+
+def column_stack(arrays: Any, /) -> Any:
+    """Joins along the second axis. A vector is a column."""
+    pieces = [x if x.ndim > 1 else atleast_2d(x).T for x in _pieces("column_stack", arrays)]
+    return _join("column_stack", pieces, 1)
+
+
+def append(x: Any, /, values: Any, axis: int | None = None) -> Any:
+    """A new array with `values` after `x`. Without an axis, both are flattened."""
+    return _join("append", _pieces("append", (x, values)), axis)
+
+
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    """The differences of neighbours, `n` times over. For booleans, whether they differ."""
+    x, n = asarray(x), integer("diff", "n", n)
+    if n < 0:
+        raise ValueError(f"diff(): n is {n}. Ask for 0 differences or more.")
+    if not n:
+        return x
+    axis = axis_of("diff", axis, x.ndim)
+    if prepend is not None or append is not None:
+        edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        pieces = arrays_of("diff", [one for one in (prepend, x, append) if one is not None])
+        x = _join("diff", [one if one.ndim else broadcast_to(one, edge) for one in pieces], axis)
+    for _ in range(min(n, x.shape[axis])):
+        later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
+        x = later != earlier if x.dtype.kind == "b" else later - earlier
+    return x

@@ -1,0 +1,227 @@
+"""Functions in which each element of the result is read from a place that a formula gives.
+
+They are gathers or broadcasts, so they fuse with whatever reads them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays import memory
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import INT32
+from tracejit.nd.strided import Strided
+from tracejit.numpy.core import (
+    Array,
+    asarray,
+    axis_of,
+    converted,
+    copied,
+    filled,
+    from_parts,
+    make,
+    parts,
+    require_shape,
+)
+from tracejit.numpy.creation import counter, integers, variable
+from tracejit.numpy.dtypes import DEFAULTS
+from tracejit.numpy.elementwise import FUNCTIONS, where
+from tracejit.numpy.indexing import get_item
+from tracejit.numpy.reductions import cumsum
+from tracejit.numpy.views import arrays_of, broadcast_to
+
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty")
+_PAD_MODES_OF_NUMPY = ("linear_ramp", "maximum", "mean", "median", "minimum")
+
+
+def _number(value: int, like: Array) -> Any:
+    return variable(value, like.dtype, like._family)
+
+
+def _lying_along(vector: Any, axis: int, ndim: int) -> Any:
+    return vector[(..., *[None] * (ndim - axis - 1))]
+
+
+def _remapped(operation: str, x: Any, sources: dict[int, Any]) -> Any:
+    """Along each of some axes, the elements at a vector of indices, which must be in range."""
+    view = x._view
+    shape = tuple([len(sources[i]) if i in sources else n for i, n in enumerate(x.shape)])
+    if not require_shape(operation, shape):
+        return filled(operation, 0, shape, x.dtype, x._family)
+    dtype = np.dtype("int32" if len(view.base) <= INT32.highest else "int64")
+    strides = tuple([0 if i in sources else stride for i, stride in enumerate(view.strides)])
+    index = converted(make(Strided(view.base, shape, strides, view.offset).positions()), dtype)
+    for axis, source in sources.items():
+        steps = converted(source, dtype) * _number(view.strides[axis], index)
+        index = index + _lying_along(steps, axis, x.ndim)
+    flat, cls = index._view.flat(), type(view.base)
+    flats = [
+        memory.read(operation, cls, view.base, flat + part if part else flat, checked=False)
+        for part in range(len(parts(x)))
+    ]
+    return from_parts([Strided(flat, shape) for flat in flats])
+
+
+def _as_indices(operation: str, x: Array, indices: Any) -> Any:
+    """Those on the host stay there, where a bad one is reported at once."""
+    if isinstance(indices, int | list | tuple | range | np.ndarray | np.generic):
+        found = np.asarray(indices)
+        found = found if found.size else found.astype(np.int64)
+    else:
+        found = arrays_of(operation, (x, indices))[1]
+    if found.dtype.kind not in "biu":
+        raise OperandError(f"{operation}(): got an array of {found.dtype}. Use integers.")
+    return found.astype(np.int64) if found.dtype.kind == "b" else found
+
+
+def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
+    """The elements at some indices along an axis, or in the flattened array."""
+    x = asarray(x)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("take", axis, x.ndim))
+    return get_item(x, (*[slice(None)] * axis, _as_indices("take", x, indices)), "take")
+
+
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
+    """From each line along an axis, the elements that the same line of `indices` names."""
+    x = asarray(x)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("take_along_axis", axis, x.ndim))
+    indices = indices if isinstance(indices, Array) else np.asarray(indices)
+    if indices.dtype.kind not in "iu":
+        raise IndexError(f"take_along_axis(): the indices are {indices.dtype}. Use integers.")
+    if indices.ndim != x.ndim:
+        raise SizeError(
+            f"take_along_axis(): the shapes are {x.shape} and {indices.shape}. Give the indices "
+            "as many dimensions as the array."
+        )
+    key = [
+        indices if one == axis else _lying_along(counter(extent, x._family), one, x.ndim)
+        for one, extent in enumerate(x.shape)
+    ]
+    return get_item(x, tuple(key), "take_along_axis")
+
+
+def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
+    """Moves elements towards the end of some axes, or of the flattened array, and around."""
+    x = asarray(x)
+    if axis is None:
+        return roll(x.reshape(-1), shift, 0).reshape(x.shape)
+    shifts, axes = integers("roll", "shift", shift), integers("roll", "axis", axis)
+    shifts = shifts * len(axes) if len(shifts) == 1 else shifts
+    axes = axes * len(shifts) if len(axes) == 1 else axes
+    if len(shifts) != len(axes):
+        raise ValueError(f"roll(): shift is {shift} and axis {axis}. Give one shift for each axis.")
+    totals = [0] * x.ndim
+    for one, amount in zip(axes, shifts, strict=True):
+        totals[axis_of("roll", one, x.ndim)] += amount
+    sources = {}
+    for one, (extent, total) in enumerate(zip(x.shape, totals, strict=True)):
+        if extent and total % extent:
+            index = counter(extent, x._family)
+            index = index - _number(total % extent, index)
+            sources[one] = where(index < 0, index + _number(extent, index), index)
+    return _remapped("roll", x, sources) if sources else copied(x)
+
+
+def _repeated(operation: str, x: Any, counts: tuple[int, ...], each: bool) -> Any:
+    """Repeats along every axis: each element in turn, or else the whole axis."""
+    if min(counts, default=0) < 0:
+        raise SizeError(f"{operation}(): cannot repeat {min(counts)} times. Use 0 or more.")
+    shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
+    require_shape(operation, shape)
+    extents: list[int] = []
+    strides: list[int] = []
+    for extent, stride, count in zip(x.shape, x._view.strides, counts, strict=True):
+        extents += (extent, count) if each else (count, extent)
+        strides += (stride, 0) if each else (0, stride)
+    spread = Strided(x._view.base, tuple(extents), tuple(strides), x._view.offset)
+    return copied(make(spread, x.dtype)).reshape(shape)
+
+
+def tile(x: Any, repetitions: Any, /) -> Any:
+    """Copies of the array side by side, so many along each of the last axes."""
+    x, counts = asarray(x), integers("tile", "repetitions", repetitions)
+    x = x[(*[None] * (len(counts) - x.ndim), ...)]
+    return _repeated("tile", x, (1,) * (x.ndim - len(counts)) + counts, each=False)
+
+
+def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Any:
+    """Each element so many times in a row. An array of counts is evaluated at once."""
+    x = asarray(x)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("repeat", axis, x.ndim))
+    repeats = _as_indices("repeat", x, repeats)
+    if repeats.shape in ((), (1,)):
+        counts = tuple([repeats.item() if one == axis else 1 for one in range(x.ndim)])
+        return _repeated("repeat", x, counts, each=True)
+    if repeats.shape != (x.shape[axis],):
+        raise SizeError(
+            f"repeat(): repeats has the shape {repeats.shape}. Give one count, or one for each of "
+            f"the {x.shape[axis]} elements."
+        )
+    repeats = asarray(repeats, DEFAULTS[int], device=x.device)
+    if repeats.size and (least := int(repeats.min())) < 0:
+        raise SizeError(f"repeat(): cannot repeat {least} times. Use 0 or more.")
+    # The source of an element is the number of runs that have ended before it.
+    ends = cumsum(repeats)
+    total = int(ends[-1]) if ends.size else 0
+    ended = filled("repeat", 0, (total + 1,), DEFAULTS[int], x._family).at[ends].add(1)
+    return _remapped("repeat", x, {axis: cumsum(ended)[:total]})
+
+
+def _pairs(name: str, given: Any, ndim: int) -> Any:
+    """For each axis, what goes before it and after. `given` is an array, ours or NumPy's."""
+    try:
+        return (broadcast_to if isinstance(given, Array) else np.broadcast_to)(given, (ndim, 2))
+    except ValueError:
+        raise SizeError(
+            f"pad(): {name} has the shape {given.shape}. Give one number, one pair, or a pair for "
+            f"each of the {ndim} axes."
+        ) from None
+
+
+def _folded(index: Any, extent: int, mode: str) -> Any:
+    """Indices on either side of an axis, brought into it."""
+    if mode in ("constant", "empty", "edge") or extent == 1:
+        return FUNCTIONS["minimum"](FUNCTIONS["maximum"](index, 0), _number(extent - 1, index))
+    if mode == "wrap":
+        return index % extent
+    period = 2 * extent - 2 * (mode == "reflect")
+    index = index % period
+    return FUNCTIONS["minimum"](index, _number(period - (mode == "symmetric"), index) - index)
+
+
+def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Any:
+    """The array with a border: 'constant', 'edge', 'reflect', 'symmetric', 'wrap' or 'empty'."""
+    x, given = asarray(x), np.asarray(pad_width)
+    if mode not in _PAD_MODES:
+        error = NotImplementedError if mode in _PAD_MODES_OF_NUMPY or callable(mode) else ValueError
+        raise error(f"pad(): there is no mode {mode!r} here. Use one of {_PAD_MODES}.")
+    if constant_values is not None and mode != "constant":
+        raise ValueError(f"pad(): the mode {mode!r} has no constant_values. Leave them out.")
+    if given.dtype.kind not in "iu":
+        raise OperandError(f"pad(): pad_width is {pad_width!r}. Use integers.")
+    if (given < 0).any():
+        raise SizeError(f"pad(): pad_width is {pad_width!r}. Use widths of 0 or more.")
+    places, sources = {}, {}
+    for axis, (before, after) in enumerate(_pairs("pad_width", given, x.ndim).tolist()):
+        if before or after:
+            if not x.shape[axis] and mode not in ("constant", "empty"):
+                raise SizeError(f"pad(): axis {axis} is empty. Only 'constant' can extend it.")
+            index = counter(before + x.shape[axis] + after, x._family)
+            places[axis] = index - _number(before, index)
+            sources[axis] = _folded(places[axis], x.shape[axis], mode)
+    if x.size:
+        result = _remapped("pad", x, sources) if sources else copied(x)
+    else:
+        shape = tuple([len(places[i]) if i in places else n for i, n in enumerate(x.shape)])
+        result = filled("pad", 0, shape, x.dtype, x._family)
+    if mode != "constant":
+        return result
+    values = asarray(0 if constant_values is None else constant_values, x.dtype, device=x.device)
+    ends = _pairs("constant_values", values, x.ndim)
+    for axis, place in places.items():  # In a corner, the last axis has its way.
+        place = _lying_along(place, axis, x.ndim)
+        border = where(place < 0, ends[axis, 0], ends[axis, 1]) if values.ndim else values
+        result = where((place < 0) | (place >= _number(x.shape[axis], place)), border, result)
+    return result

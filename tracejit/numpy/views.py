@@ -1,0 +1,231 @@
+"""Adding, dropping, moving and cutting axes. Wherever NumPy gives a view, so do these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.arrays.errors import SizeError
+from tracejit.ir.graph import Shape
+from tracejit.nd import strided
+from tracejit.numpy.core import (
+    as_type,
+    asarray,
+    axes_of,
+    axis_of,
+    common_type,
+    copied,
+    gathered,
+    make,
+    require_shape,
+)
+from tracejit.numpy.creation import integer, integers
+from tracejit.numpy.shapes import transpose
+
+permute_dims = transpose
+
+
+def arrays_of(operation: str, values: Iterable[Any]) -> list[Any]:
+    """Anything, as arrays on one device. Each keeps its own type."""
+    items, family = gathered(operation, values)
+    return [as_type(operation, x, common_type([x]), family) for x in items]
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The key that applies an item to one axis. With an integer, too, it gives a view."""
+    return (*[slice(None)] * axis, item, ...)
+
+
+def shape(x: Any, /) -> Shape:
+    """The extent of each axis."""
+    return asarray(x).shape if isinstance(x, ArrayBase | Shaped) else np.shape(x)
+
+
+def ndim(x: Any, /) -> int:
+    """The number of axes."""
+    return len(shape(x))
+
+
+def size(x: Any, /, axis: Any = None) -> int:
+    """The number of elements, in all or along some axes."""
+    extents = shape(x)
+    return require_shape("size", tuple([extents[i] for i in axes_of("size", axis, len(extents))]))
+
+
+def copy(x: Any, /) -> Any:
+    """An independent array. It costs nothing until one of the two is changed."""
+    return asarray(x, copy=True)
+
+
+def ascontiguousarray(x: Any, /, dtype: Any = None) -> Any:
+    """`x` if its elements are adjacent and in row-major order, and otherwise a copy."""
+    x = atleast_1d(asarray(x, dtype))
+    step = 2 if x.dtype.kind == "c" else 1
+    return (
+        x if strided.merged_axes(x.shape, x._view.strides) in ([], [(x.size, step)]) else copied(x)
+    )
+
+
+def ravel(x: Any, /) -> Any:
+    """The elements along one axis: a view if they are contiguous, and otherwise a copy."""
+    return ascontiguousarray(x).reshape(-1)
+
+
+def broadcast_shapes(*shapes: Any) -> Shape:
+    """The shape that arrays of these shapes broadcast to."""
+    given = [integers("broadcast_shapes", "a shape", one) for one in shapes]
+    for one in given:
+        require_shape("broadcast_shapes", one)
+    return strided.broadcast_shapes("broadcast_shapes", *given)
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Any:
+    """A view that repeats `x` along new axes, and along those of extent 1."""
+    x, shape = asarray(x), integers("broadcast_to", "the shape", shape)
+    require_shape("broadcast_to", shape)
+    if strided.broadcast_shapes("broadcast_to", x.shape, shape) != shape:
+        raise SizeError(
+            f"broadcast_to(): the shape {x.shape} cannot become {shape}. Only extents of 1 can "
+            "change, and no axis can go."
+        )
+    return make(x._view.broadcast_to(shape), x.dtype)
+
+
+def broadcast_arrays(*arrays: Any) -> list[Any]:
+    """Views of the arrays, all of one shape."""
+    found = arrays_of("broadcast_arrays", arrays)
+    common = strided.broadcast_shapes("broadcast_arrays", *[x.shape for x in found])
+    return [broadcast_to(x, common) for x in found]
+
+
+def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+    """A view with an axis of extent 1 at each of those places in the result."""
+    x, given = asarray(x), integers("expand_dims", "axis", axis)
+    added = axes_of("expand_dims", given, x.ndim + len(given))
+    return x[(*[None if one in added else slice(None) for one in range(x.ndim + len(added))], ...)]
+
+
+def squeeze(x: Any, /, axis: Any = None) -> Any:
+    """A view without those axes of extent 1, or without any."""
+    x = asarray(x)
+    dropped = [
+        one for one in axes_of("squeeze", axis, x.ndim) if axis is not None or x.shape[one] == 1
+    ]
+    if any(x.shape[one] != 1 for one in dropped):
+        raise SizeError(
+            f"squeeze(): axis is {axis} and the shape {x.shape}. Name only axes of extent 1."
+        )
+    return make(x._view.permute([one for one in range(x.ndim) if one not in dropped]), x.dtype)
+
+
+def _at_least(arrays: Iterable[Any], added: list[tuple[int, ...]]) -> Any:
+    """`added` has the new axes for each rank that is too low."""
+    found = [asarray(x) for x in arrays]
+    found = [expand_dims(x, added[x.ndim]) if x.ndim < len(added) else x for x in found]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def atleast_1d(*arrays: Any) -> Any:
+    """Each array, with a number as a vector."""
+    return _at_least(arrays, [(0,)])
+
+
+def atleast_2d(*arrays: Any) -> Any:
+    """Each array, with a number or a vector as a row."""
+    return _at_least(arrays, [(0, 1), (0,)])
+
+
+def atleast_3d(*arrays: Any) -> Any:
+    """Each array as `atleast_2d` gives it, and a matrix with a last axis of extent 1."""
+    return _at_least(arrays, [(0, 1, 2), (0, 2), (2,)])
+
+
+def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
+    """A view with some axes in new places. The others keep their order."""
+    x = asarray(x)
+    moving = axes_of("moveaxis", integers("moveaxis", "source", source), x.ndim)
+    places = axes_of("moveaxis", integers("moveaxis", "destination", destination), x.ndim)
+    if len(moving) != len(places):
+        raise ValueError(
+            f"moveaxis(): source is {source} and destination {destination}. Give each axis a place."
+        )
+    order = [axis for axis in range(x.ndim) if axis not in moving]
+    for place, axis in sorted(zip(places, moving, strict=True)):
+        order.insert(place, axis)
+    return make(x._view.permute(order), x.dtype)
+
+
+def swapaxes(x: Any, /, axis1: int, axis2: int) -> Any:
+    """A view in which two axes have changed places."""
+    x = asarray(x)
+    order = list(range(x.ndim))
+    first, second = (axis_of("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    order[first], order[second] = second, first
+    return make(x._view.permute(order), x.dtype)
+
+
+def matrix_transpose(x: Any, /) -> Any:
+    """A view with the last two axes swapped."""
+    return asarray(x).mT
+
+
+def _flip(operation: str, x: Any, axis: Any) -> Any:
+    x = asarray(x)
+    axes = axes_of(operation, axis, x.ndim)
+    return x[(*[slice(None, None, -1 if one in axes else 1) for one in range(x.ndim)], ...)]
+
+
+def flip(x: Any, /, axis: Any = None) -> Any:
+    """A view that runs backwards along those axes, or along all."""
+    return _flip("flip", x, axis)
+
+
+def flipud(x: Any, /) -> Any:
+    """A view with the rows in reverse order."""
+    return _flip("flipud", x, 0)
+
+
+def fliplr(x: Any, /) -> Any:
+    """A view with the columns in reverse order."""
+    return _flip("fliplr", x, 1)
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    """A view for each index along an axis."""
+    x = asarray(x)
+    axis = axis_of("unstack", axis, x.ndim)
+    return tuple([x[along(axis, index)] for index in range(x.shape[axis])])
+
+
+def _split(operation: str, x: Any, cuts: Any, axis: int) -> list[Any]:
+    x = asarray(x)
+    axis = axis_of(operation, axis, x.ndim)
+    if ndim(cuts):
+        ends = [0, *integers(operation, "indices_or_sections", cuts), x.shape[axis]]
+    else:
+        is_whole = isinstance(cuts, float) and cuts.is_integer()
+        count = int(cuts) if is_whole else integer(operation, "indices_or_sections", cuts)
+        if count < 1:
+            raise SizeError(f"{operation}(): cannot make {count} sections. Ask for 1 or more.")
+        each, spare = divmod(x.shape[axis], count)
+        if spare and operation == "split":
+            raise SizeError(
+                f"split(): an extent of {x.shape[axis]} has no {count} equal sections. Use "
+                "array_split()."
+            )
+        ends = [0, *accumulate([each + (section < spare) for section in range(count)])]
+    return [x[along(axis, slice(start, stop))] for start, stop in pairwise(ends)]
+
+
+def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """Views of so many equal sections, or of those between some indices."""
+    return _split("split", x, indices_or_sections, axis)
+
+
+def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """As `split`, except that the first sections may be longer by one."""
+    return _split("array_split", x, indices_or_sections, axis)

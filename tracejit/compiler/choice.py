@@ -15,8 +15,10 @@ from tracejit.ir.reductions import ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
-_SHORT_BLOCK = {False: 12, True: 33}  # On a CPU, and on a GPU.
-_FAR_STRIDE = 16  # Elements. Each lane then has a cache line of its own.
+_SHORT_BLOCK = {False: 129, True: 33}  # On a CPU, and on a GPU.
+_TINY_BLOCK = 9
+_NARROW_EXTENTS = {(1, 0): 256, (0, 1): 8}  # The most, by strides.
+_LONG_ROW = 32  # A transposed operand with shorter rows is gathered from a few streams.
 _WORTH_TILES = 2**15
 _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
@@ -35,9 +37,14 @@ def viewing(node: g.Node) -> Viewing:
     step = strides[-1] if -1 <= strides[-1] <= 2 else None
     huge = max(node.shape[0], node.operands[0].shape[0]) >= HUGE
     crosses = None
-    if abs(strides[-1]) >= _FAR_STRIDE and node.shape[0] >= _WORTH_TILES:
+    if step is None and node.data.extents[-1:] >= (_LONG_ROW,) and node.shape[0] >= _WORTH_TILES:
         crosses = next((axis for axis, stride in enumerate(strides) if 0 < abs(stride) <= 2), None)
-    return Viewing(len(strides), step, huge, _is_sparse(node), 0 in strides, crosses)
+    narrow = len(strides) == 2 and node.data.extents[0] <= _NARROW_EXTENTS.get(strides, 0)
+    is_transpose = crosses == 0 and strides[:-1] == (1,)
+    repeats = 0 in strides
+    return Viewing(
+        len(strides), step, huge, _is_sparse(node), repeats, crosses, is_transpose, narrow
+    )
 
 
 def reading(node: g.Node) -> Reading:
@@ -50,7 +57,9 @@ def folding(node: g.Node, gpu: bool) -> Folding:
     blocked = block is not None and width is None
     short = node.op is g.REDUCE and blocked and block < _SHORT_BLOCK[gpu]
     huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
-    return Folding(op, INT64 if huge else INT32, blocked, short, exclusive, reverse, bool(width))
+    length = block if short and block < _TINY_BLOCK and not gpu else None
+    counter = INT64 if huge else INT32
+    return Folding(op, counter, blocked, short, exclusive, reverse, length, bool(width))
 
 
 def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Writing:

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracejit.compiler.places import STEPS, Place, Run
+from tracejit.compiler.places import STEPS, Place, Run, Window
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import INT64, DType
+from tracejit.ir.dtypes import INT32, INT64, DType
 from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import Size
+
+_FRACTION_BITS = 20
 
 
 class Map(NamedTuple):
@@ -70,3 +72,18 @@ def _run_through(b: Builder, run: Run | None, m: Map) -> Run | None:
         last = point[-1] + run.step * (b.lanes - 1)
         holds = holds & (last >= 0 if run.step < 0 else last < b.size("extent", m.extents[-1]))
     return Run(_position(m, point).named("start"), step, holds)
+
+
+def window(start: Value, m: Map, size: Value) -> Window:
+    """For the packet at `start`, and a source of that size under a `Viewing.narrow` map."""
+    b, (extent,) = start.builder, m.extents
+    row, column = coordinates(start.cast(m.counter), m.extents)
+    columns = column.cast(INT32) + b.lane_numbers()
+    # These are so small that a reciprocal needs no high product.
+    factor = b.size("factor", Size("div", (2**_FRACTION_BITS, extent)) + 1).cast(INT32)
+    rows = (columns * factor >> _FRACTION_BITS).named("rows")
+    if m.step == 0:
+        first = m.offset + row.cast(INT64)
+        return Window(first, size - first, rows)
+    length = b.size("extent", extent)
+    return Window(m.offset, length, columns - rows * length.cast(INT32))

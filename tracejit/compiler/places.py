@@ -1,7 +1,7 @@
 """The indices that a packet's lanes are at, and the loads and stores that reach them.
 
-The more that is known about the indices, the wider an access can be: a `Run` gives a CPU a packet
-in place of a gather, and a `Row` gives each lane of a GPU several elements at once.
+The more that is known about the indices, the wider an access can be: a `Run` or a `Window` gives a
+CPU a packet in place of a gather, and a `Row` gives a GPU's lane several elements at once.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tracejit.ir.dtypes import BOOL, INT64, DType
+from tracejit.ir.dtypes import BOOL, INT32, INT64, DType
 from tracejit.ir.kernel import VARYING, Value
 
 STEPS = (-1, 0, 1, 2)  # Reversed, broadcast, contiguous, and one part of complex numbers.
@@ -21,6 +21,14 @@ class Run(NamedTuple):
     start: Value
     step: int  # One of `STEPS`.
     holds: Value
+
+
+class Window(NamedTuple):
+    """Lane n is at `start + offsets[n]`. Those are within one packet, and `size` elements."""
+
+    start: Value
+    size: Value
+    offsets: Value
 
 
 class Row:
@@ -53,6 +61,7 @@ class Place:
         self.mask = mask  # The index of any other lane may be out of range.
         self.run = run
         self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
+        self.window: Window | None = None
         self.slot = 0  # Which copy of an unrolled body this is.
         self.row: tuple[Row, int] | None = None  # With the column.
         self.known: dict[int, Value] = {}
@@ -86,6 +95,10 @@ class Place:
         b, run = pointer.builder, self._readable_run()
         if self.row is not None:
             return self.row[0].load(pointer, self.row[1])
+        if self.window is not None and pointer.dtype.size == INT32.size:
+            start, size, offsets = self.window
+            inside = b.lane_numbers() < b.minimum(size, b.lanes).cast(INT32)
+            return b.permute(b.load_packet(pointer, start, inside), offsets)
         if run is None:
             return b.load(pointer, self.index, self.mask)
         if run.holds.number:

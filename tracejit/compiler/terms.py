@@ -86,6 +86,8 @@ class Viewing(NamedTuple):
     sparse: bool  # It has far fewer elements than its source.
     repeats: bool  # It has some element of its source several times.
     crosses: int | None  # If it steps over memory, an outer axis along which it does not.
+    is_transpose: bool  # Of a matrix with contiguous rows.
+    narrow: bool  # It repeats elements or a row so that a packet's are all in one packet.
     like: int | None = None  # Set by the scheduler: the fusion's first view of the same extents.
 
 
@@ -117,9 +119,10 @@ class Folding(NamedTuple):
     op: Op
     counter: DType  # Wide enough for an index into the input.
     blocked: bool
-    short: bool  # A reduction whose blocks are too short to fill packets.
+    short: bool  # A reduction whose blocks are so short that each lane takes one.
     exclusive: bool
     reverse: bool
+    length: int | None  # That of a short block, if it is compiled in.
     columns: bool  # It runs down the columns of its blocks.
 
 
@@ -156,6 +159,15 @@ class Fusion(NamedTuple):
 
     def outputs_of(self, *kinds: Output) -> list[int]:
         return [position for position in self.outputs if self.terms[position].output in kinds]
+
+    def lanewise(self) -> list[int]:
+        """The terms of full size that each lane needs at its own index."""
+        wanted = set(self.outputs)
+        for position in reversed(range(len(self.terms))):
+            term = self.terms[position]
+            if position in wanted or term.op is g.SCATTER:
+                wanted.update(term.operands[term.is_indexed :])
+        return [position for position in sorted(wanted) if not self.terms[position].single]
 
     def chain(self, position: int) -> list[int]:
         """The scatters to one target that end at a term, first to last, or just that term."""

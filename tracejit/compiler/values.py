@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from tracejit.compiler import division
 from tracejit.compiler.expand import remainder
-from tracejit.compiler.maps import Map, through
+from tracejit.compiler.maps import Map, through, window
 from tracejit.compiler.places import Place
 from tracejit.compiler.terms import Fusion, Reading, Writing
 from tracejit.ir import graph as g
@@ -140,7 +140,11 @@ class Values:
             for axis in range(view.rank)
         ]
         offset, counter = b.size("offset", size_of(position, 1)), INT64 if view.huge else INT32
-        return through(b, place, Map(offset, strides, self.extents(position), view.step, counter))
+        m = Map(offset, strides, self.extents(position), view.step, counter)
+        result = through(b, place, m)
+        if view.narrow and place.start is not None and b.target.permute and b.lanes == 8:
+            result.window = window(place.start, m, self.size(self.terms[position].operands[0]))
+        return result
 
     def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
         """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""

@@ -11,11 +11,12 @@ from tracejit.compiler.cpu.private import PrivateScatter
 from tracejit.compiler.cpu.reduce import Reduce
 from tracejit.compiler.cpu.scan import Compress, Scan
 from tracejit.compiler.cpu.scatter import AtomicScatter
+from tracejit.compiler.cpu.short import PacketReduce
+from tracejit.compiler.cpu.squares import SquareTiling, crossing_views
 from tracejit.compiler.cpu.tiling import ChunkTiling, RowTiling
 from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan
 from tracejit.compiler.strategies.effect import PlainScatter
 from tracejit.compiler.strategies.pairs import Interleave
-from tracejit.compiler.strategies.reduce import ShortReduce
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.terms import Fusion, Output
 from tracejit.compiler.values import Values
@@ -25,13 +26,13 @@ from tracejit.ir.sizes import DOMAIN, THREADS, Size, size_of
 _WORTH_TWO_COPIES = 150
 # The cost of a task that is long enough to be worth handing to another thread.
 _TASK_COST = 2**17
-_ROWS = {Output.COLUMN_REDUCE: 8, Output.COLUMN_SCAN: 512}  # Typical, for each lane.
+_ROWS = {Output.SHORT_REDUCE: 16, Output.COLUMN_REDUCE: 8, Output.COLUMN_SCAN: 512}  # Typical.
 
 SINKS: dict[Output, type[Sink[Any]]] = {
     Output.STORE: StreamingStore,
     Output.REDUCE: Reduce,
     Output.ROW_REDUCE: Reduce,
-    Output.SHORT_REDUCE: ShortReduce,
+    Output.SHORT_REDUCE: PacketReduce,
     Output.COLUMN_REDUCE: ColumnReduce,
     Output.SCAN: Scan,
     Output.COLUMN_SCAN: ColumnScan,
@@ -48,8 +49,10 @@ def choose_tiling(values: Values) -> ChunkTiling:
     fusion, target, cost = values.fusion, values.b.target, values.fusion.cost
     if rows := fusion.outputs_of(Output.ROW_REDUCE):
         tiling: ChunkTiling = RowTiling(DOMAIN, target.task_size, size_of(rows[0], 1))
+    elif views := crossing_views(values):
+        tiling = SquareTiling(values, views)
     else:
-        folds = fusion.outputs_of(Output.REDUCE, Output.SHORT_REDUCE, Output.SCAN)
+        folds = fusion.outputs_of(Output.REDUCE, Output.SCAN)
         chunk = target.task_size
         cost *= max([_ROWS.get(fusion.terms[position].output, 1) for position in fusion.outputs])
         # The chunk decides how a sum rounds, so it must not depend on what else is in the kernel.

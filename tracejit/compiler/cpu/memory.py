@@ -6,6 +6,7 @@ from tracejit.compiler.cpu.tiling import ChunkTiling
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.ir import kernel as k
+from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import size_of
@@ -16,11 +17,15 @@ PADDING = 128
 _STREAMED_BYTES = 2**24
 
 
+def workspace(b: Builder, tiling: ChunkTiling, name: str, dtype: DType, count: int) -> Value:
+    """Room for `count` elements and some slack, for this worker alone."""
+    everyone = b.scratch(f"{name}.all", dtype, tiling.busy * (count + PADDING))
+    return b.offset(everyone, b.worker * (count + PADDING)).named(name)
+
+
 class CpuSink(Sink[ChunkTiling]):
     def workspace(self, name: str, dtype: DType, count: int) -> Value:
-        """Room for `count` elements and some slack, for this worker alone."""
-        everyone = self.b.scratch(f"{name}.all", dtype, self.tiling.busy * (count + PADDING))
-        return self.b.offset(everyone, self.b.worker * (count + PADDING)).named(name)
+        return workspace(self.b, self.tiling, name, dtype, count)
 
     def write(self, place: Place, value: Value) -> None:
         """Stores a packet of the output at its own indices."""
@@ -40,7 +45,7 @@ class CpuSink(Sink[ChunkTiling]):
         b, output, start = self.b, self.output, place.start
         assert start is not None
         packet = b.splat(value.cast(output.dtype))
-        if output.dtype.size * b.lanes < 16:
+        if output.dtype.size * b.lanes < 16 or not self.tiling.is_aligned:
             return b.store_packet(output, start, packet)
         big = size_of(self.position) // (_STREAMED_BYTES // output.dtype.size)
         return b.branch(

@@ -21,6 +21,7 @@ class ChunkTiling(Tiling):
     """One span for each task. Spans start at multiples of the chunk."""
 
     twice = True  # See `each_packet`.
+    is_aligned = True  # Whole packets start at multiples of their length.
 
     def __init__(self, size: Size, chunk: int, backwards: bool = False) -> None:
         self.size = size

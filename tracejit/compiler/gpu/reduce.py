@@ -85,22 +85,23 @@ class RowReduce(_InTwoStages[RowTiling]):
 class ShortRowReduce(ShortReduce):
     """Neighbouring lanes read far apart, so each takes a whole row at once if the sizes allow."""
 
-    def fold(self, first: Value, mask: Value) -> None:
+    def fold(self, place: Place) -> None:
         b, terms, by_element = self.b, self.values.terms, super().fold
         widest = max([term.dtype.size for term in terms if term.op is g.BUFFER], default=ROW_BYTES)
         length = min(ROW_BYTES // widest, _LONGEST_ROW)
         if length == 1 or self.values.fusion.cost * length > MOST_COST:
-            return by_element(first, mask)
+            return by_element(place)
 
         def by_row() -> None:
+            first = self.first_indices(place)
             with b.range("row", 0, self.block, length) as step:
                 index = first + step.cast(first.dtype)
-                inside = (index < self.size.cast(first.dtype)) & mask
+                inside = (index < self.size.cast(first.dtype)) & place.mask
                 row = Row(b.select(inside, index, 0), length)  # Rows have no mask.
                 for column in range(length):
-                    place = Place(row.index + column, inside)
-                    place.row = (row, column)
-                    self.add(place)
+                    here = Place(row.index + column, inside)
+                    here.row = (row, column)
+                    self.add(masked(self.arithmetic.op, inside, self.element(here)))
 
         aligned = ((self.block | self.size) & length - 1).eq(0).named("aligned")
-        return b.branch(aligned, "rows", by_row, lambda: by_element(first, mask))
+        return b.branch(aligned, "rows", by_row, lambda: by_element(place))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracejit.compiler.places import Place
-from tracejit.compiler.terms import Fusion, Output
+from tracejit.compiler.terms import Output
 from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
@@ -44,17 +44,6 @@ class Unrolling(NamedTuple):
         return self.width * self.depth
 
 
-def _streamed_inputs(fusion: Fusion) -> list[int]:
-    """The inputs that are read at each lane's own index."""
-    wanted = set(fusion.outputs)
-    for position in reversed(range(len(fusion.terms))):
-        term = fusion.terms[position]
-        if position in wanted or term.op is g.SCATTER:
-            wanted.update(term.operands[term.is_indexed :])
-    terms = fusion.terms
-    return [p for p in sorted(wanted) if terms[p].op is g.BUFFER and not terms[p].single]
-
-
 def _words(dtype: DType) -> int:
     return max(dtype.size // 4, 1)
 
@@ -63,7 +52,7 @@ def choose_unrolling(values: Values) -> Unrolling:
     fusion, terms = values.fusion, values.terms
     if fusion.single:
         return Unrolling(1, 1)
-    inputs = _streamed_inputs(fusion)
+    inputs = [position for position in fusion.lanewise() if terms[position].op is g.BUFFER]
     ordered = fusion.outputs_of(Output.SCAN, Output.COMPRESS)
     moved = [terms[p].dtype for p in inputs + fusion.outputs_of(Output.STORE) + ordered]
     moved += [terms[p].dtype for p in fusion.outputs_of(Output.INTERLEAVE)] * 2

@@ -39,24 +39,30 @@ class SpanReduce(Sink[T]):
 
 
 class ShortReduce(Sink[Tiling]):
-    """Blocks too short to fill packets: each lane folds one of its own."""
+    """Short blocks: each lane folds one of its own."""
 
     def packet(self, place: Place) -> None:
-        b, counter = self.b, self.term.attribute.counter
-        self._arithmetic = arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
+        b = self.b
+        self.arithmetic = arithmetic = Arithmetic(self.term.attribute.op, self.term.dtype)
         self.block = b.size("block", size_of(self.position, 1))
         self.size = self.values.size(self.term.operands[0])
-        first = (place.index_as(counter) * self.block.cast(counter)).named("first")
         self._total = b.variable("total", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
-        self.fold(first, place.mask)
+        self.fold(place)
         place.store(self.output, self._total.get().cast(self.term.dtype))
 
-    def fold(self, first: Value, mask: Value) -> None:
+    def first_indices(self, place: Place) -> Value:
+        counter = self.term.attribute.counter
+        return (place.index_as(counter) * self.block.cast(counter)).named("first")
+
+    def fold(self, place: Place) -> None:
+        first = self.first_indices(place)
         with self.b.range("element", 0, self.block) as step:
             index = first + step.cast(first.dtype)
-            self.add(Place(index, (index < self.size.cast(first.dtype)) & mask))
+            inside = Place(index, (index < self.size.cast(first.dtype)) & place.mask)
+            self.add(masked(self.arithmetic.op, inside.mask, self.element(inside)))
 
-    def add(self, place: Place) -> None:
-        op = self._arithmetic.op
-        x = self.values.at(self.term.operands[0], place).cast(self._arithmetic.narrow)
-        self._total.set(self.b.apply(op, self._total.get(), masked(op, place.mask, x)))
+    def element(self, place: Place) -> Value:
+        return self.values.at(self.term.operands[0], place).cast(self.arithmetic.narrow)
+
+    def add(self, x: Value) -> None:
+        self._total.set(self.b.apply(self.arithmetic.op, self._total.get(), x))

@@ -24,6 +24,7 @@ from tracejit.numpy.core import (
     make,
     parts,
 )
+from tracejit.numpy.grouping import multiply_at
 
 _ARRAYS = (Shaped, ArrayBase, np.ndarray, list, tuple, range, bool, np.bool_)
 # For booleans, and for other types.
@@ -127,9 +128,7 @@ class At:
         if x.dtype.kind == "c" and name in ("min", "max"):
             raise TypeError(f"{operation}(): complex numbers have no order. Use real or abs().")
         if x.dtype.kind == "c" and name == "multiply":
-            from tracejit.numpy.grouping import multiply_at  # It needs sorting, which needs this.
-
-            return multiply_at(x, self._key, value, distinct)
+            return multiply_at(x, _key(operation, x, self._key), value, distinct)
         combine = _COMBINE[name][x.dtype.kind != "b"] if name in _COMBINE else None
         _write(operation, x, _key(operation, x, self._key), value, combine, distinct)
         return x

@@ -40,9 +40,9 @@ def matmul(x1: Any, x2: Any, /) -> Any:
             "must be the second's last but one."
         )
     if b.ndim == 1:
-        return _sum_of_products(a, b, -1, dtype)
+        return sum_of_products(a, b, -1, dtype)
     if a.ndim == 1:
-        return _sum_of_products(a[:, None], b, -2, dtype)
+        return sum_of_products(a[:, None], b, -2, dtype)
     shape = (*broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     length = a.shape[-1]
     is_dense = prod(shape[-2:]) * length >= _LEAST_DENSE and min(shape[-2:]) > 1
@@ -50,7 +50,7 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         return _by_numpy(converted(a, dtype), converted(b, dtype), shape)
     rows, columns = a[..., None], b[..., None, :, :]
     if shape[-1] == 1 or not prod(shape) * length:
-        return _sum_of_products(rows, columns, -2, dtype)
+        return sum_of_products(rows, columns, -2, dtype)
     op = ops.OR if dtype.kind == "b" else ops.ADD
 
     def fold(part: Strided) -> Strided:
@@ -63,7 +63,7 @@ def _products(a: Any, b: Any, dtype: Dtype) -> Any:
     return FUNCTIONS["multiply"](a, b, dtype=np.float32 if dtype == np.float16 else None)
 
 
-def _sum_of_products(a: Any, b: Any, axis: int, dtype: Dtype) -> Any:
+def sum_of_products(a: Any, b: Any, axis: Any, dtype: Dtype) -> Any:
     products = _products(a, b, dtype)
     return converted(sum(products, axis, products.dtype), dtype)
 

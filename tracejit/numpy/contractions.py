@@ -1,0 +1,355 @@
+"""Products and sums over named axes.
+
+A contraction that leaves axes of both operands is a `matmul`. Any other is a sum of elementwise
+products, which fuses with what computes them. Start at `_contract`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from itertools import combinations
+from math import prod
+from string import ascii_letters
+from typing import Any, NamedTuple
+
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import INT32
+from tracejit.nd.strided import Strided, broadcast_shapes, coordinate
+from tracejit.numpy.core import Array, asarray, axes_of, axis_of, common_type, converted, make
+from tracejit.numpy.dtypes import PARTS, as_dtype
+from tracejit.numpy.elementwise import conj, where
+from tracejit.numpy.products import matmul, sum_of_products
+from tracejit.numpy.reductions import sum
+from tracejit.numpy.views import arrays_of
+
+__all__ = [
+    "cross",
+    "diagonal",
+    "dot",
+    "einsum",
+    "inner",
+    "kron",
+    "outer",
+    "tensordot",
+    "trace",
+    "vdot",
+    "vecdot",
+]
+
+
+class _Term(NamedTuple):
+    """An array with a distinct label for each axis."""
+
+    array: Any
+    labels: list[Any]
+
+    @property
+    def extents(self) -> dict[Any, int]:
+        return dict(zip(self.labels, self.array.shape, strict=True))
+
+    def arranged(self, labels: Sequence[Any]) -> Any:
+        """A view with those axes. Ones that the term lacks have extent 1."""
+        view, extents = self.array._view, self.extents
+        strides = dict(zip(self.labels, view.strides, strict=True))
+        if list(labels) != self.labels:
+            shape = tuple([extents.get(label, 1) for label in labels])
+            steps = tuple([strides.get(label, 0) for label in labels])
+            view = Strided(view.base, shape, steps, view.offset)
+        return make(view, self.array.dtype)
+
+    def summed(self, kept: Collection[Any]) -> _Term:
+        axes = tuple([axis for axis, label in enumerate(self.labels) if label not in kept])
+        if not axes:
+            return self
+        return _Term(sum(self.array, axes, self.array.dtype), [x for x in self.labels if x in kept])
+
+
+def _contract(a: _Term, b: _Term, kept: Collection[Any]) -> _Term:
+    a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
+    batch = [label for label in a.labels if label in b.labels and label in kept]
+    inner = [label for label in a.labels if label not in kept]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    labels, extents = batch + rows + columns, a.extents | b.extents
+    if not inner:
+        return _Term(a.arranged(labels) * b.arranged(labels), labels)
+    if not rows or not columns:
+        every = a.labels if rows else b.labels
+        axes = tuple([every.index(label) for label in inner])
+        total = sum_of_products(
+            a.arranged(every), b.arranged(every), axes, common_type([a.array, b.array])
+        )
+        return _Term(total, [label for label in every if label in kept])
+
+    def matrices(term: _Term, first: list[Any], second: list[Any]) -> Any:
+        shape = [prod([extents[label] for label in group]) for group in (batch, first, second)]
+        return term.arranged(batch + first + second).reshape(shape)
+
+    product = matmul(matrices(a, rows, inner), matrices(b, inner, columns))
+    return _Term(product.reshape([extents[label] for label in labels]), labels)
+
+
+def _over_axes(operation: str, a: Any, b: Any, own: Any, other: Any) -> Any:
+    own, other = axes_of(operation, own, a.ndim), axes_of(operation, other, b.ndim)
+    if [a.shape[axis] for axis in own] != [b.shape[axis] for axis in other]:
+        raise SizeError(
+            f"{operation}(): axes {own} of the shape {a.shape} do not match axes {other} of the "
+            f"shape {b.shape}. Those that are summed over must have equal extents."
+        )
+    first = list(range(a.ndim))
+    second = [own[other.index(axis)] if axis in other else a.ndim + axis for axis in range(b.ndim)]
+    kept = [label for label in first + second if label not in own]
+    return _contract(_Term(a, first), _Term(b, second), kept).arranged(kept)
+
+
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:
+    """Sums products over two sequences of axes, or the last `axes` of one and the other's first."""
+    a, b = arrays_of("tensordot", (x1, x2))
+    if not isinstance(axes, tuple | list):
+        count = operator.index(axes)
+        if not 0 <= count <= min(a.ndim, b.ndim):
+            raise ValueError(
+                f"tensordot(): axes is {count}, and the shapes are {a.shape} and {b.shape}. Use a "
+                f"count from 0 to {min(a.ndim, b.ndim)}."
+            )
+        axes = (range(-count, 0), range(count))
+    if len(axes) != 2:
+        raise ValueError(f"tensordot(): axes is {axes}. Give the axes of each of the two arrays.")
+    own, other = (tuple(x) if isinstance(x, range) else x for x in axes)
+    return _over_axes("tensordot", a, b, own, other)
+
+
+def dot(a: Any, b: Any, /) -> Any:
+    """Sums products over the last axis of `a` and the last but one of `b`, or its only one."""
+    a, b = arrays_of("dot", (a, b))
+    return _over_axes("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
+
+
+def inner(a: Any, b: Any, /) -> Any:
+    """Sums products over the last axis of each. Neither is conjugated."""
+    a, b = arrays_of("inner", (a, b))
+    return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
+
+
+def vdot(a: Any, b: Any, /) -> Any:
+    """The dot product of the flattened arrays, with the first conjugated."""
+    a, b = arrays_of("vdot", (a, b))
+    return _over_axes("vdot", conj(a).reshape(-1), b.reshape(-1), 0, 0)
+
+
+def _last(operation: str, x: Array, axis: int) -> Any:
+    return make(x._view.move_axis(axis_of(operation, axis, x.ndim), x.ndim - 1), x.dtype)
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    """Dot products along an axis, with the first array conjugated. The other axes broadcast."""
+    a, b = (_last("vecdot", x, axis) for x in arrays_of("vecdot", (x1, x2)))
+    if a.shape[-1] != b.shape[-1]:
+        raise SizeError(
+            f"vecdot(): the vectors have {a.shape[-1]} and {b.shape[-1]} elements. Choose an axis "
+            "along which they have as many."
+        )
+    broadcast_shapes("vecdot", a.shape, b.shape)
+    return sum_of_products(conj(a) if a.dtype.kind == "c" else a, b, -1, common_type([a, b]))
+
+
+def outer(a: Any, b: Any, /) -> Any:
+    """The matrix of every product of an element of each."""
+    a, b = arrays_of("outer", (a, b))
+    return a.reshape(-1)[:, None] * b.reshape(-1)
+
+
+def kron(a: Any, b: Any, /) -> Any:
+    """The Kronecker product: a block for each element of `a`, which is `b` times that element."""
+    a, b = arrays_of("kron", (a, b))
+    ndim = max(a.ndim, b.ndim)
+    a, b = (x[(None,) * (ndim - x.ndim) + (...,)] for x in (a, b))
+    products = a[(slice(None), None) * ndim] * b[(None, slice(None)) * ndim]
+    return products.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
+
+
+def cross(
+    a: Any, b: Any, /, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    """Cross products of vectors of 3 elements. `axis` sets their axis in all three arrays."""
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis, axis, axis)
+    a, b = arrays_of("cross", (a, b))
+    a, b = _last("cross", a, axisa), _last("cross", b, axisb)
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        raise SizeError(
+            f"cross(): the vectors have {a.shape[-1]} and {b.shape[-1]} elements. Both need 3, so "
+            "pad them or choose another axis."
+        )
+    ndim = len(broadcast_shapes("cross", a.shape, b.shape))
+    x, y, z = (
+        a[..., i, None] * b[..., j, None] - a[..., j, None] * b[..., i, None]
+        for i, j in ((1, 2), (2, 0), (0, 1))
+    )
+    place = make(coordinate(a._family[INT32], (3,), 0))
+    result = where(place == 0, x, where(place == 1, y, z))
+    return make(result._view.move_axis(ndim - 1, axis_of("cross", axisc, ndim)), result.dtype)
+
+
+def _diagonal(operation: str, x: Array, offset: int, axis1: int, axis2: int) -> Any:
+    if x.ndim < 2:
+        raise SizeError(
+            f"{operation}(): the shape is {x.shape}. Pass a matrix, or a stack of them."
+        )
+    (row, column), view = axes_of(operation, (axis1, axis2), x.ndim), x._view
+    down, right = max(-operator.index(offset), 0), max(operator.index(offset), 0)
+    length = max(min(x.shape[row] - down, x.shape[column] - right), 0)
+    start = down * view.strides[row] + right * view.strides[column] if length else 0
+    rest = view.permute([axis for axis in range(x.ndim) if axis not in (row, column)])
+    strides = (*rest.strides, view.strides[row] + view.strides[column])
+    return make(Strided(view.base, (*rest.shape, length), strides, view.offset + start), x.dtype)
+
+
+def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    """A view of a diagonal, as the last axis. A positive offset is above the main one."""
+    return _diagonal("diagonal", asarray(x), offset, axis1, axis2)
+
+
+def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    """The sum of a `diagonal`."""
+    return sum(_diagonal("trace", asarray(x), offset, axis1, axis2), -1, dtype)
+
+
+def _letters(subscripts: str) -> list[Any]:
+    labels = [... if letter == "\0" else letter for letter in subscripts.replace("...", "\0")]
+    for label in labels:
+        if isinstance(label, str) and label not in ascii_letters:
+            raise ValueError(
+                f"einsum(): {subscripts!r} has a {label!r}. Use letters and ..., with commas "
+                "between operands and one -> before the output."
+            )
+    return labels
+
+
+def _numbers(subscripts: Any) -> list[Any]:
+    """As strings, like letters, padded so that they sort as numbers."""
+    try:
+        return [
+            label if label is ... else str(operator.index(label)).rjust(20) for label in subscripts
+        ]
+    except TypeError:
+        raise OperandError(
+            f"einsum(): the subscripts are {subscripts!r}. Start with a string, or follow each "
+            "operand with a list of integers."
+        ) from None
+
+
+def _parsed(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]], list[Any] | None]:
+    """The operands, their labels, and those of the output if it has any."""
+    if arguments and isinstance(arguments[0], str):
+        inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
+        given = [_letters(subscripts) for subscripts in inputs.split(",")]
+        if len(given) != len(arguments) - 1:
+            raise ValueError(
+                f"einsum(): {arguments[0]!r} is for {len(given)} operands, and there are "
+                f"{len(arguments) - 1}. Give subscripts for each."
+            )
+        return arguments[1:], given, _letters(output) if arrow else None
+    if len(arguments) < 2:
+        raise ValueError("einsum(): there is nothing to contract. Pass subscripts and operands.")
+    given = [_numbers(subscripts) for subscripts in arguments[1::2]]
+    return arguments[:-1:2], given, _numbers(arguments[-1]) if len(arguments) % 2 else None
+
+
+def _spelled(labels: list[Any], ndim: int, what: str) -> list[Any]:
+    """With a negative integer for each axis that `...` stands for, so that they broadcast."""
+    dots = labels.count(...)
+    spare = ndim - len(labels) + dots
+    if dots > 1 or spare < 0 or (spare and not dots):
+        raise ValueError(
+            f"einsum(): {what} has {ndim} dimensions, but {len(labels) - dots} subscripts and "
+            f"{dots} ellipses. Label every axis, or let one ... stand for the rest."
+        )
+    place = labels.index(...) if dots else 0
+    return [*labels[:place], *range(-spare, 0), *labels[place + dots :]]
+
+
+def _extents(arrays: Sequence[Array], inputs: Sequence[list[Any]]) -> dict[Any, int]:
+    extents: dict[Any, int] = {}
+    for x, labels in zip(arrays, inputs, strict=True):
+        own: dict[Any, int] = {}
+        for label, extent in zip(labels, x.shape, strict=True):
+            known = own.get(label, extents.get(label, 1))
+            if known != extent and (label in own or 1 not in (known, extent)):
+                name = label.strip() if isinstance(label, str) else "..."
+                raise SizeError(
+                    f"einsum(): the subscript {name} has the extents {known} and {extent}. They "
+                    "must be equal, or 1 in another operand."
+                )
+            own[label] = extent
+        extents |= {label: n for label, n in own.items() if n != 1 or label not in extents}
+    return extents
+
+
+def _output(given: list[Any] | None, inputs: Sequence[list[Any]]) -> list[Any]:
+    uses = Counter([label for labels in inputs for label in labels])
+    letters = [label for label in uses if isinstance(label, str)]
+    if given is None:
+        given = [..., *sorted([label for label in letters if uses[label] == 1])]
+    named = [label for label in given if label is not ...]
+    for label in named:
+        if label not in uses or named.count(label) > 1:
+            raise ValueError(
+                f"einsum(): the output has the subscript {label.strip()}. It must be there once, "
+                "and in some operand."
+            )
+    return _spelled(given, len(named) + len(uses) - len(letters), "the output")
+
+
+def _as_term(x: Array, labels: list[Any]) -> _Term:
+    """A repeated label takes a diagonal. Axes of extent 1 go, which is how they broadcast."""
+    view = x._view
+    axes: dict[Hashable, tuple[int, int]] = {}
+    for label, extent, stride in zip(labels, view.shape, view.strides, strict=True):
+        if extent != 1:
+            axes[label] = (extent, axes.get(label, (0, 0))[1] + stride)
+    if len(axes) < x.ndim:
+        shape, strides = (tuple([axis[field] for axis in axes.values()]) for field in (0, 1))
+        view = Strided(view.base, shape, strides, view.offset)
+    return _Term(make(view, x.dtype), list(axes))
+
+
+def _cheapest_pair(
+    terms: Sequence[_Term], output: list[Any], extents: dict[Any, int]
+) -> tuple[int, int, set[Any]]:
+    """The two whose contraction takes the fewest products, and the labels that it must keep."""
+    uses = Counter([*output, *[label for term in terms for label in term.labels]])
+    choices = []
+    for (i, a), (j, b) in combinations(enumerate(terms), 2):
+        own = Counter(a.labels + b.labels)
+        kept = {label for label in own if uses[label] > own[label]}
+        cost = [prod([extents[label] for label in labels]) for labels in (own, kept)]
+        choices.append((set(a.labels).isdisjoint(b.labels), cost, i, j, kept))
+    return min(choices)[2:]
+
+
+def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
+    """Sums products over the subscripts that the output lacks, as in `einsum("ij,jk->ik", a, b)`.
+
+    With no `->`, the output has those that occur once, in alphabetical order. Operands are
+    contracted two at a time, the cheapest first, whatever `optimize` says.
+    """
+    values, given, wanted = _parsed(operands)
+    arrays = arrays_of("einsum", values)
+    inputs = [
+        _spelled(labels, x.ndim, f"operand {place}")
+        for place, (x, labels) in enumerate(zip(arrays, given, strict=True))
+    ]
+    extents, output = _extents(arrays, inputs), _output(wanted, inputs)
+    dtype = common_type(arrays) if dtype is None else as_dtype("einsum", dtype)
+    if dtype.kind != "c" and common_type(arrays).kind == "c":
+        raise OperandError(f"einsum(): dtype is {dtype}, and an operand is complex. Use its real.")
+    terms = [
+        _as_term(converted(x, dtype if x.dtype.kind == "c" else PARTS[dtype].numpy), labels)
+        for x, labels in zip(arrays, inputs, strict=True)
+    ]
+    while len(terms) > 1:
+        i, j, kept = _cheapest_pair(terms, output, extents)
+        terms[i] = _contract(terms[i], terms.pop(j), kept)
+    return converted(terms[0].summed(output).arranged(output), dtype)

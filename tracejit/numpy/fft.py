@@ -1,0 +1,212 @@
+"""The Array API standard's Fourier transform extension, and `fft2` and `ifft2`.
+
+A transform evaluates at once and is done by NumPy, through the host for a GPU array. Frequencies
+and shifts stay lazy and on the device. Single precision stays single, and integers become double.
+
+`n`, or `s` for several axes, is the length of the signal; the input is cut or padded to fit. `norm`
+says which direction is divided by that length: 'backward', 'forward', or 'ortho' for its root both
+ways.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.arrays.convert import argument, cast
+from tracejit.arrays.create import arange
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import FLOAT64, INT64, HostArray
+from tracejit.nd.strided import Strided
+from tracejit.numpy.core import asarray, axis_of, converted, copied, make, require_shape, to_numpy
+from tracejit.numpy.dtypes import DEFAULTS, PARTS, as_dtype, family_on, promote
+from tracejit.numpy.hosted import written
+from tracejit.numpy.rearranging import roll
+
+__all__ = [
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift",
+    "ihfft", "irfft", "irfftn", "rfft", "rfftfreq", "rfftn",
+]  # fmt: skip
+
+_TAKES_OUT = int(np.__version__.split(".")[0]) >= 2
+_FROM_REALS, _TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
+_NORMS = ("backward", "ortho", "forward", None)
+Norm = str | None
+Integers = Sequence[int] | None
+
+
+class _Pass(NamedTuple):
+    """One of NumPy's transforms along one axis."""
+
+    name: str
+    length: int | None
+    axis: int
+
+
+def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> Any:
+    x = asarray(x)
+    if norm not in _NORMS:
+        raise ValueError(f"{operation}(): norm is {norm!r}. Use 'backward', 'ortho' or 'forward'.")
+    if passes and passes[0].name in _FROM_REALS and x.dtype.kind == "c":
+        raise OperandError(f"{operation}(): the input is {x.dtype}. Use its real part, or fft().")
+    dtype = promote(x.dtype, np.dtype("complex64")) if x.dtype.kind in "fc" else DEFAULTS[complex]
+    if not passes:
+        return copied(converted(x, dtype))
+    shape, calls = list(x.shape), []
+    for name, length, axis in passes:
+        axis = axis_of(operation, axis, x.ndim)
+        whole = 2 * (shape[axis] - 1) if name in _TO_REALS else shape[axis]
+        length = whole if length is None else operator.index(length)
+        if length < 1:
+            raise SizeError(
+                f"{operation}(): the signal would have {length} points along axis {axis} of the "
+                f"shape {x.shape}. Ask for at least 1."
+            )
+        shape[axis] = length // 2 + 1 if name in _FROM_REALS else length
+        calls.append((getattr(np.fft, name), (length, axis, norm)))
+    require_shape(operation, tuple(shape))
+    source = to_numpy(x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy))
+
+    def fill(out: HostArray) -> None:
+        values, (last, last_arguments) = source, calls[-1]
+        for function, arguments in calls[:-1]:
+            values = function(values, *arguments)
+        values = last(values, *last_arguments, **({"out": out} if _TAKES_OUT else {}))
+        if values is not out:
+            out[...] = values
+
+    dtype = PARTS[dtype].numpy if passes[-1].name in _TO_REALS else dtype
+    with np.errstate(all="ignore"):
+        return written(tuple(shape), dtype, x._family, fill)
+
+
+def _over_axes(operation: str, x: Any, s: Integers, axes: Integers, norm: Norm) -> Any:
+    x, name = asarray(x), operation[:-1]
+    if axes is None:
+        axes = range(x.ndim) if s is None else range(-len(s), 0)
+    if s is not None and len(s) != len(axes):
+        raise ValueError(f"{operation}(): s is {s}, and axes {axes}. Give a length for each axis.")
+    is_real = name in _FROM_REALS + _TO_REALS
+    if is_real and not len(axes):
+        raise ValueError(f"{operation}(): there is no axis to transform. Name at least one.")
+    passes = []
+    for place, axis in enumerate(axes):
+        length = None if s is None else s[place]
+        length = x.shape[axis_of(operation, axis, x.ndim)] if length == -1 else length
+        passes.append(
+            _Pass(name if place == len(axes) - 1 else name.replace("r", ""), length, axis)
+        )
+    return _transform(operation, x, passes if name in _TO_REALS else passes[::-1], norm)
+
+
+def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The discrete Fourier transform along an axis."""
+    return _transform("fft", x, [_Pass("fft", n, axis)], norm)
+
+
+def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The inverse of `fft`."""
+    return _transform("ifft", x, [_Pass("ifft", n, axis)], norm)
+
+
+def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The transform of a real signal, at the frequencies that are not negative."""
+    return _transform("rfft", x, [_Pass("rfft", n, axis)], norm)
+
+
+def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The inverse of `rfft`. A signal of odd length needs its `n`."""
+    return _transform("irfft", x, [_Pass("irfft", n, axis)], norm)
+
+
+def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The real transform of a Hermitian signal, given its first half."""
+    return _transform("hfft", x, [_Pass("hfft", n, axis)], norm)
+
+
+def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+    """The inverse of `hfft`."""
+    return _transform("ihfft", x, [_Pass("ihfft", n, axis)], norm)
+
+
+def fftn(x: Any, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward") -> Any:
+    """`fft` along several axes, or all."""
+    return _over_axes("fftn", x, s, axes, norm)
+
+
+def ifftn(x: Any, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward") -> Any:
+    """The inverse of `fftn`."""
+    return _over_axes("ifftn", x, s, axes, norm)
+
+
+def rfftn(x: Any, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward") -> Any:
+    """`rfft` along the last of the axes, and `fft` along the others."""
+    return _over_axes("rfftn", x, s, axes, norm)
+
+
+def irfftn(x: Any, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward") -> Any:
+    """The inverse of `rfftn`."""
+    return _over_axes("irfftn", x, s, axes, norm)
+
+
+def fft2(x: Any, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Any:
+    """`fftn` along the last two axes."""
+    return _over_axes("fft2", x, s, axes, norm)
+
+
+def ifft2(x: Any, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Any:
+    """The inverse of `fft2`."""
+    return _over_axes("ifft2", x, s, axes, norm)
+
+
+def _frequencies(operation: str, n: int, d: float, dtype: Any, device: Any) -> Any:
+    if not hasattr(n, "__index__") or operator.index(n) < 1:
+        raise SizeError(f"{operation}(): n is {n!r}. Use an integer of at least 1.")
+    n, dtype = operator.index(n), as_dtype(operation, float if dtype is None else dtype)
+    if dtype.kind != "f":
+        raise OperandError(f"{operation}(): dtype is {dtype}. Use a real floating-point type.")
+    if not d:
+        raise ZeroDivisionError(f"{operation}(): d is 0. Pass the distance between two samples.")
+    family = family_on(operation, device)
+    counter, real = family[INT64], family[FLOAT64]
+    cycles = arange(counter, n if operation == "fftfreq" else n // 2 + 1)
+    if operation == "fftfreq":
+        is_positive = cycles < argument(counter, (n + 1) // 2)
+        cycles = select(is_positive, cycles, cycles - argument(counter, n))
+    flat = cast(real, cycles) * argument(real, 1 / (n * float(d)))
+    return converted(make(Strided(flat, (len(flat),))), dtype)
+
+
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+    """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
+    return _frequencies("fftfreq", n, d, dtype, device)
+
+
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
+    """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
+    return _frequencies("rfftfreq", n, d, dtype, device)
+
+
+def _shifted(operation: str, x: Any, axes: Any, sign: int) -> Any:
+    x = asarray(x)
+    given = range(x.ndim) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    axes = tuple([axis_of(operation, axis, x.ndim) for axis in given])
+    return (
+        roll(x, tuple([sign * (x.shape[axis] // 2) for axis in axes]), axis=axes)
+        if axes
+        else copied(x)
+    )
+
+
+def fftshift(x: Any, /, axes: Any = None) -> Any:
+    """Moves the frequency 0 to the middle of some axes, or all."""
+    return _shifted("fftshift", x, axes, 1)
+
+
+def ifftshift(x: Any, /, axes: Any = None) -> Any:
+    """The inverse of `fftshift`."""
+    return _shifted("ifftshift", x, axes, -1)

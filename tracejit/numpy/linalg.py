@@ -1,0 +1,306 @@
+"""The Array API standard's linear algebra extension, and `norm`.
+
+Products, diagonals and norms stay lazy and on the device. Whatever needs a decomposition evaluates
+at once and is done by NumPy, through the host for a GPU array.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import INT64
+from tracejit.nd.strided import broadcast_shapes, coordinate
+from tracejit.numpy import contractions
+from tracejit.numpy.contractions import tensordot, vecdot
+from tracejit.numpy.core import (
+    asarray,
+    axes_of,
+    converted,
+    copied,
+    from_numpy,
+    make,
+    parts,
+    to_numpy,
+)
+from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, promote
+from tracejit.numpy.elementwise import FUNCTIONS
+from tracejit.numpy.hosted import on_behalf_of
+from tracejit.numpy.products import matmul
+from tracejit.numpy.views import arrays_of, matrix_transpose
+
+__all__ = [
+    "LinAlgError", "cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul",
+    "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr",
+    "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+]  # fmt: skip
+
+_IF_SINGULAR = "Use pinv() for a matrix that has no inverse."
+_IF_DIVERGENT = "Check that every element is finite."
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+class QRResult(NamedTuple):
+    Q: Any
+    R: Any
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
+
+
+class SVDResult(NamedTuple):
+    U: Any
+    S: Any
+    Vh: Any
+
+
+def _matrices(operation: str, x: Any, square: bool = False, error: Any = LinAlgError) -> Any:
+    x = asarray(x)
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        raise error(
+            f"{operation}(): the shape is {x.shape}. Pass a {'square ' * square}matrix, or a stack "
+            "of them."
+        )
+    return x
+
+
+def _inexact(dtype: Dtype) -> Dtype:
+    return dtype if dtype.kind in "fc" else DEFAULTS[float]
+
+
+def _by_numpy(
+    operation: str, function: Callable[..., Any], *arrays: Any, advice: str = _IF_DIVERGENT
+) -> Any:
+    """The function's result, or a list of its results, on the device of its operands."""
+    if any(x.dtype == np.float16 for x in arrays):
+        raise OperandError(f"{operation}(): float16 is too narrow. Convert it to float32 first.")
+    operands, family = [to_numpy(x) for x in arrays], arrays[0]._family
+    with on_behalf_of(operation, advice):
+        result = function(*operands)
+    if isinstance(result, tuple):
+        return [from_numpy(np.asarray(one), family) for one in result]
+    return from_numpy(np.asarray(result), family)
+
+
+def cholesky(x: Any, /, *, upper: bool = False) -> Any:
+    """The lower triangular `L` with `x = L @ conj(L).mT`, or with `upper`, that second factor."""
+    x, advice = _matrices("cholesky", x, square=True), "Every eigenvalue must be above zero."
+    factor = _by_numpy("cholesky", np.linalg.cholesky, x.mT if upper else x, advice=advice)
+    return factor.mT if upper else factor
+
+
+def det(x: Any, /) -> Any:
+    """The determinant."""
+    return _by_numpy("det", np.linalg.det, _matrices("det", x, square=True))
+
+
+def slogdet(x: Any, /) -> SlogdetResult:
+    """The sign of the determinant, and the logarithm of its magnitude."""
+    x = _matrices("slogdet", x, square=True)
+    return SlogdetResult(*_by_numpy("slogdet", np.linalg.slogdet, x))
+
+
+def _hermitian(operation: str, x: Any, triangle: Any) -> Any:
+    if triangle not in ("L", "U", "l", "u"):
+        raise ValueError(f"{operation}(): UPLO is {triangle!r}. Use 'L' or 'U'.")
+    x, function = _matrices(operation, x, square=True), getattr(np.linalg, operation)
+    return _by_numpy(operation, lambda a: function(a, triangle), x)
+
+
+def eigh(x: Any, /, UPLO: str = "L") -> EighResult:
+    """A Hermitian matrix's rising eigenvalues, and its eigenvectors as columns."""
+    return EighResult(*_hermitian("eigh", x, UPLO))
+
+
+def eigvalsh(x: Any, /, UPLO: str = "L") -> Any:
+    """A Hermitian matrix's rising eigenvalues. Only its lower or upper triangle is read."""
+    return _hermitian("eigvalsh", x, UPLO)
+
+
+def inv(x: Any, /) -> Any:
+    """The inverse."""
+    return _by_numpy("inv", np.linalg.inv, _matrices("inv", x, square=True), advice=_IF_SINGULAR)
+
+
+def solve(x1: Any, x2: Any, /) -> Any:
+    """The `y` with `x1 @ y == x2`. The second is one vector, or a stack of matrices."""
+    a, b = arrays_of("solve", (x1, x2))
+    a, columns = _matrices("solve", a, square=True), b[:, None] if b.ndim == 1 else b
+    if not b.ndim or columns.shape[-2] != a.shape[-1]:
+        raise SizeError(
+            f"solve(): the shapes {a.shape} and {b.shape} do not fit. The second needs "
+            f"{a.shape[-1]} rows."
+        )
+    broadcast_shapes("solve", a.shape[:-2], columns.shape[:-2])
+    columns = columns[(None,) * (a.ndim - columns.ndim)]  # Or NumPy 1 may take them for vectors.
+    result = _by_numpy("solve", np.linalg.solve, a, columns, advice=_IF_SINGULAR)
+    return result[..., 0] if b.ndim == 1 else result
+
+
+def qr(x: Any, /, mode: str = "reduced") -> Any:
+    """Orthonormal columns `Q` and an upper triangular `R`. The mode 'r' gives `R` alone."""
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr(): mode is {mode!r}. Use 'reduced', 'complete' or 'r'.")
+    factorize: Any = np.linalg.qr
+    result = _by_numpy("qr", lambda a: factorize(a, mode), _matrices("qr", x))
+    return result if mode == "r" else QRResult(*result)
+
+
+def _singular_values(operation: str, x: Any) -> Any:
+    x = _matrices(operation, x)
+    return _by_numpy(operation, lambda a: np.linalg.svd(a, compute_uv=False), x)
+
+
+def svd(x: Any, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """The singular value decomposition, or without `compute_uv`, the values alone."""
+    if not compute_uv:
+        return _singular_values("svd", x)
+    x = _matrices("svd", x)
+    return SVDResult(*_by_numpy("svd", lambda a: np.linalg.svd(a, full_matrices), x))
+
+
+def svdvals(x: Any, /) -> Any:
+    """The singular values, from the largest."""
+    return _singular_values("svdvals", x)
+
+
+def _tolerance(operation: str, x: Any, rtol: Any) -> Any:
+    if rtol is None:
+        rtol = max(x.shape[-2:]) * float(np.finfo(_inexact(x.dtype)).eps)
+    rtol = arrays_of(operation, (x, rtol))[1]
+    broadcast_shapes(operation, x.shape[:-2], rtol.shape)
+    return converted(rtol, PARTS[promote(_inexact(x.dtype), np.dtype("float32"))].numpy)
+
+
+def pinv(x: Any, /, *, rtol: Any = None) -> Any:
+    """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
+    x = _matrices("pinv", x)
+    x = converted(x, _inexact(x.dtype))
+    return _by_numpy("pinv", np.linalg.pinv, x, _tolerance("pinv", x, rtol))
+
+
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> Any:
+    """How many singular values are above `rtol` times the largest."""
+    x = asarray(x)
+    if x.ndim < 2:
+        return converted(x.any(), DEFAULTS[int])
+    values = _singular_values("matrix_rank", x)
+    return (values > values[..., :1] * _tolerance("matrix_rank", x, rtol)[..., None]).sum(-1)
+
+
+def matrix_power(x: Any, n: int, /) -> Any:
+    """The product of `n` copies of a matrix, or of `-n` copies of its inverse."""
+    x, n = _matrices("matrix_power", x, square=True), operator.index(n)
+    if n == 0:
+        row, column = (make(coordinate(x._family[INT64], x.shape, x.ndim - k)) for k in (2, 1))
+        return converted(row == column, x.dtype)
+    if n < 0:
+        x, n = _by_numpy("matrix_power", np.linalg.inv, x, advice=_IF_SINGULAR), -n
+    result = copied(x)
+    for bit in f"{n:b}"[1:]:
+        result = matmul(result, result)
+        result = matmul(result, x) if bit == "1" else result
+    return result
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Any:
+    """A view of a diagonal of the last two axes."""
+    return contractions.diagonal(x, offset, -2, -1)
+
+
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
+    """The sum of a diagonal of the last two axes."""
+    return contractions.trace(x, offset, -2, -1, dtype)
+
+
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    """Cross products of vectors of 3 elements."""
+    return contractions.cross(x1, x2, axis=axis)
+
+
+def outer(x1: Any, x2: Any, /) -> Any:
+    """The matrix of every product of an element of each of two vectors."""
+    a, b = arrays_of("outer", (x1, x2))
+    if (a.ndim, b.ndim) != (1, 1):
+        raise SizeError(f"outer(): the shapes are {a.shape} and {b.shape}. Pass two vectors.")
+    return contractions.outer(a, b)
+
+
+def _widened(x: Any) -> Any:
+    return converted(x, promote(_inexact(x.dtype), np.dtype("float32")))
+
+
+def _finished(result: Any, x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    result = converted(result, PARTS[_inexact(x.dtype)].numpy)
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    return result.reshape(shape) if keepdims else result
+
+
+def _vector_norm(operation: str, x: Any, axes: tuple[int, ...], order: Any) -> Any:
+    if isinstance(order, str) or order is None:
+        raise ValueError(f"{operation}(): ord is {order!r}. For vectors, use a number or inf.")
+    if order == 2:
+        real, *imag = (make(part) ** 2 for part in parts(x))
+        return FUNCTIONS["sqrt"](sum(imag, real).sum(axes))
+    if order == 0:
+        return (x != 0).sum(axes)
+    if order == 1 or (order == inf and not prod([x.shape[axis] for axis in axes])):
+        return abs(x).sum(axes)
+    if order in (inf, -inf):
+        return abs(x).max(axes) if order > 0 else abs(x).min(axes)
+    return (abs(x) ** float(order)).sum(axes) ** (1 / float(order))
+
+
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    """The `ord`-norm over some axes, or all. For 0, it counts the elements that are not zero."""
+    x = asarray(x)
+    axes = axes_of("vector_norm", axis, x.ndim)
+    return _finished(_vector_norm("vector_norm", _widened(x), axes, ord), x, axes, keepdims)
+
+
+def _matrix_norm(operation: str, x: Any, order: Any) -> Any:
+    if order in ("fro", "f", None):
+        return _vector_norm(operation, x, (-2, -1), 2)
+    if order in (2, -2, "nuc"):
+        values = _singular_values(operation, x)
+    elif order in (1, -1, inf, -inf):
+        values = abs(x).sum(-2 if abs(order) == 1 else -1)
+    else:
+        raise ValueError(
+            f"{operation}(): ord is {order!r}. For matrices, use 'fro', 'nuc', or 1, 2 or inf "
+            "with either sign."
+        )
+    return _vector_norm(operation, values, (-1,), 1 if order == "nuc" else order * inf)
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    """A norm over the last two axes. Those for 2, -2 and 'nuc' need the singular values."""
+    x = _matrices("matrix_norm", x, error=SizeError)
+    result = _matrix_norm("matrix_norm", _widened(x), ord)
+    return _finished(result, x, (x.ndim - 2, x.ndim - 1), keepdims)
+
+
+def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """`vector_norm` over one axis, or `matrix_norm` over two. By default, the 2-norm of all."""
+    x = asarray(x)
+    axes = axes_of("norm", axis, x.ndim)
+    if len(axes) == 1 or (ord is None and axis is None):
+        result = _vector_norm("norm", _widened(x), axes, 2 if ord is None else ord)
+    elif len(axes) == 2:
+        others = [one for one in range(x.ndim) if one not in axes]
+        result = _matrix_norm("norm", _widened(x).transpose([*others, *axes]), ord)
+    else:
+        raise ValueError(f"norm(): the axes are {axes}. Name one or two, or use vector_norm().")
+    return _finished(result, x, axes, keepdims)

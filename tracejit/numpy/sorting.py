@@ -1,0 +1,143 @@
+"""Sorting, searching and medians. Every sort is stable, and none waits for the GPU.
+
+NaN is the largest number. Complex numbers are ordered by their real parts and then their imaginary
+ones, except that those with a NaN go last, as in NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tracejit.arrays import memory
+from tracejit.arrays.convert import argument, cast
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.ir.dtypes import UINT8
+from tracejit.nd import sorting as nd
+from tracejit.nd.strided import Strided
+from tracejit.numpy.core import (
+    Array,
+    asarray,
+    axes_of,
+    axis_of,
+    each_part,
+    make,
+    parts,
+    promoted,
+)
+from tracejit.numpy.elementwise import where
+from tracejit.numpy.reductions import mean
+from tracejit.numpy.views import arrays_of
+
+__all__ = ["argsort", "median", "searchsorted", "sort"]
+
+_KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
+
+
+def sort_keys(x: Array) -> list[Strided]:
+    """Real arrays that decide the order, from the most significant."""
+    if x.dtype.kind != "c":
+        return [x._view]
+    real, imag = (part.flat() for part in parts(x))
+    byte = x._family[UINT8]
+    return [Strided(cast(byte, real != real) * 2 + cast(byte, imag != imag), x.shape), *parts(x)]
+
+
+def _reordered(x: Strided, order: Strided, axis: int) -> Strided:
+    strides = tuple([stride * (one != axis) for one, stride in enumerate(x.strides)])
+    starts = Strided(x.base, x.shape, strides, x.offset).positions().flat()
+    index = starts + order.flat() * argument(type(starts), x.strides[axis])
+    return Strided(memory.read("sort", type(x.base), x.base, index, checked=False), x.shape)
+
+
+def lexical_order(keys: Sequence[Strided], axis: int, descending: bool = False) -> Strided:
+    """The indices that sort by the first key, its ties by the second, and so on."""
+    order = nd.argsort(keys[-1], axis, descending)
+    for key in reversed(keys[:-1]):
+        order = _reordered(order, nd.argsort(_reordered(key, order, axis), axis, descending), axis)
+    return order
+
+
+def _along(operation: str, x: Any, axis: Any, kind: str | None) -> tuple[Any, int]:
+    if kind not in _KINDS:
+        raise ValueError(f"{operation}(): kind is {kind!r}. Use one of {_KINDS}; all are stable.")
+    x = asarray(x)
+    return (x.reshape(-1), 0) if axis is None else (x, axis_of(operation, axis, x.ndim))
+
+
+def sort(
+    x: Any,
+    /,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool | None = True,
+) -> Any:
+    """The elements in order along an axis, or all of them if it is None."""
+    x, one = _along("sort", x, axis, kind)
+    if x.dtype.kind != "c":
+        return make(nd.sort(x._view, one, descending))
+    order = lexical_order(sort_keys(x), one, descending)
+    return each_part(lambda part: _reordered(part, order, one), x)
+
+
+def argsort(
+    x: Any,
+    /,
+    axis: int | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool | None = True,
+) -> Any:
+    """The indices that would sort. Equal elements keep their order, also when `descending`."""
+    x = asarray(x)
+    x, one = _along("argsort", x if x.ndim else x[None], axis, kind)
+    return make(lexical_order(sort_keys(x), one, descending))
+
+
+def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Any:
+    """Where each of `x2` would go in `x1`, which is sorted, or would be by the indices `sorter`."""
+    if side not in ("left", "right"):
+        raise ValueError(f"searchsorted(): side is {side!r}. Use 'left' or 'right'.")
+    ordered, values = promoted("searchsorted", *arrays_of("searchsorted", (x1, x2)))
+    if ordered.ndim != 1:
+        raise SizeError(
+            f"searchsorted(): the sorted array has the shape {ordered.shape}. Pass a vector."
+        )
+    if sorter is not None:
+        _, order = arrays_of("searchsorted", (ordered, sorter))
+        if order.dtype.kind not in "iu" or order.shape != ordered.shape:
+            raise (SizeError if order.dtype.kind in "iu" else OperandError)(
+                f"searchsorted(): sorter is {order.dtype} of shape {order.shape}. Pass "
+                f"{ordered.size} integers, as argsort() gives."
+            )
+        ordered = ordered[order]
+    wanted = [key.flat() for key in sort_keys(values)]
+
+    def is_before(*found: Any) -> Any:
+        result = nd.precedes(found[-1], wanted[-1], side == "right")
+        for a, b in zip(found[-2::-1], wanted[-2::-1], strict=True):
+            result = select(result, nd.precedes(a, b, or_equals=True), nd.precedes(a, b))
+        return result
+
+    columns = [key.flat() for key in sort_keys(ordered)]
+    return make(Strided(nd.bisect(columns, values.size, is_before), values.shape))
+
+
+def median(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The middle element, or the mean of the middle two. It is NaN if any element is."""
+    x = asarray(x)
+    axes = axes_of("median", axis, x.ndim)
+    kept = [one for one in range(x.ndim) if one not in axes]
+    length = prod([x.shape[one] for one in axes])
+    rows = sort(x.transpose([*kept, *axes]).reshape([*[x.shape[one] for one in kept], length]))
+    result = mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1)
+    if length and x.dtype.kind in "fc":
+        last = rows[..., -1]
+        result = where(last != last, last, result)
+    shape = [1 if one in axes else extent for one, extent in enumerate(x.shape)]
+    return result.reshape(shape) if keepdims else result

@@ -37,11 +37,12 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.elementwise import FUNCTIONS, where
+from tracejit.numpy.interop import from_dlpack
 
 __all__ = [
-    "arange", "array", "diag", "empty", "empty_like", "eye", "full", "full_like", "identity",
-    "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like", "tril", "triu", "zeros",
-    "zeros_like",
+    "arange", "array", "diag", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like",
+    "identity", "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like", "tril", "triu",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -128,7 +129,7 @@ def _full(operation: str, shape: Any, value: Any, dtype: Any, device: Any) -> An
     if isinstance(value, np.generic) or type(value) in DEFAULTS:
         number = value.item() if isinstance(value, np.generic) else value
         if dtype is None:
-            dtype = np.asarray(value).dtype if value.__class__ is not int else _integer_type(value)
+            dtype = np.asarray(value).dtype if type(value) is not int else _integer_type(value)
         return _new(operation, shape, number, dtype, device)
     x, shape = asarray(value, dtype, device=device), integers(operation, "the shape", shape)
     size = require_shape(operation, shape)
@@ -204,10 +205,8 @@ def arange(
     given = {"start": start, "stop": stop, "step": 1 if step is None else step}
     start, stop, step = numbers = [_real_number(*item) for item in given.items()]
     is_whole = all(isinstance(x, int) for x in numbers)
-    dtype, family = (
-        _type("arange", dtype, DEFAULTS[int if is_whole else float]),
-        family_on("arange", device),
-    )
+    dtype = _type("arange", dtype, DEFAULTS[int if is_whole else float])
+    family = family_on("arange", device)
     count = require_shape("arange", (_count(start, stop, step),))
     if dtype.kind == "b" and count > 2:
         raise OperandError(f"arange(): booleans cannot count {count} values. Use an integer type.")

@@ -1,0 +1,106 @@
+"""Running one of NumPy's functions on host values, so that it seems to have taken our arrays.
+
+What it may write is given as a copy, and assigned back. All else is read-only, so a write that we
+did not expect raises. A result that is a view of an argument becomes a view of our array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tracejit.arrays.base import ArrayBase
+from tracejit.ir.dtypes import HostArray
+from tracejit.nd.strided import Strided
+from tracejit.numpy.core import Array, asarray, make, to_numpy
+from tracejit.numpy.dtypes import PARTS
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """What nested lists and tuples hold."""
+    for item in tree:
+        if isinstance(item, list | tuple):
+            yield from leaves(item)
+        else:
+            yield item
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) in (list, tuple):
+        return type(tree)([_mapped(function, item) for item in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make([_mapped(function, item) for item in tree])
+    return function(tree)
+
+
+def _laid_out_alike(x: Array) -> HostArray:
+    """The values, read-only and with the strides of `x`, so that addresses translate back."""
+    values, unit = to_numpy(x, lasting=True), PARTS[x.dtype].size
+    strides = [stride * unit for stride in x._view.strides]
+    axes = list(zip(x.shape, strides, values.strides, strict=True))
+    if not x.size or all(own == theirs for extent, own, theirs in axes if extent > 1):
+        return values
+    reaches = [(extent - 1) * stride for extent, stride, _ in axes]
+    memory = np.empty(sum(map(abs, reaches)) + values.itemsize, np.uint8)
+    start = -sum([reach for reach in reaches if reach < 0])
+    spread = as_strided(memory[start : start + values.itemsize].view(x.dtype), x.shape, strides)
+    distinct = (*[slice(None if stride else 1) for stride in strides], ...)
+    spread[distinct] = values[distinct]
+    spread.flags.writeable = False
+    return spread
+
+
+def _view_of(x: Array, values: HostArray, result: HostArray) -> Any:
+    """The view of `x` that `result` is of its values, or None."""
+    unit = PARTS[x.dtype].size
+    if result.dtype not in (x.dtype, PARTS[x.dtype].numpy) or not np.may_share_memory(
+        values, result
+    ):
+        return None
+    distances = [result.ctypes.data - values.ctypes.data, *result.strides]
+    if any(distance % unit for distance in distances):
+        return None
+    shift, *strides = [distance // unit for distance in distances]
+    view = Strided(x._view.base, result.shape, tuple(strides), x._view.offset + shift)
+    return make(view, result.dtype)
+
+
+def on_host(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    options: dict[str, Any],
+    written: Sequence[Any],
+    device: str,
+) -> Any:
+    """`written` has the arguments that the function may change, whether or not they are ours."""
+    given: dict[int, tuple[Array, HostArray]] = {}
+    targets = [x for x in written if isinstance(x, Array)]
+    for x in targets:
+        given[id(x)] = x, np.array(to_numpy(x))
+
+    def to_host(x: Any) -> Any:
+        if isinstance(x, ArrayBase):
+            return to_numpy(asarray(x), lasting=True)
+        if isinstance(x, Array) and id(x) not in given:
+            given[id(x)] = x, _laid_out_alike(x)
+        return given[id(x)][1] if isinstance(x, Array) else x
+
+    def from_host(result: Any) -> Any:
+        is_plain = type(result) is np.ndarray or isinstance(result, np.generic)
+        if not is_plain or result.dtype not in PARTS or any(result is x for x in written):
+            return result
+        for x, values in given.values() if isinstance(result, np.ndarray) else ():
+            if result is values:
+                return x
+            if not values.flags.writeable and (view := _view_of(x, values, result)) is not None:
+                return view
+        return asarray(result, device=device)
+
+    named = {name: _mapped(to_host, value) for name, value in options.items()}
+    results = function(*_mapped(to_host, tuple(arguments)), **named)
+    for x in targets:
+        x[...] = given[id(x)][1]  # type: ignore[index]
+    return _mapped(from_host, results)

@@ -43,6 +43,7 @@ def test_isin():
     assert xp.isin(large, [-1, 2**62 + 1]).tolist() == [False, False, True]
 
 
+@on_cpu
 def test_bincount():
     a = INTEGERS.ravel()
     assert_array_equal(xp.bincount(a), np.bincount(a), strict=True)

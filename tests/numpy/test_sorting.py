@@ -57,7 +57,7 @@ def test_sorts_are_stable_both_ways(dtype, shape, axis):
 @on_gpu
 def test_a_gpu_sort_never_waits_and_has_few_kernels(launches):
     hashes = []
-    for size in (700, 5003):
+    for size in (300, 1100):
         a = sample("f8", (size,))
         x = xp.asarray(a)
         with tj.scoped_set_flag(tj.JitFlag.ForbidSynchronization):

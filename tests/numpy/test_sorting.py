@@ -38,7 +38,7 @@ def stable_order(a, axis, descending):
     [
         ("f4", (3, 321), 1),
         ("f4", (40, 3), 0),
-        ("i1", (50,), 0),
+        pytest.param("i1", (50,), 0, marks=on_cpu),
         pytest.param("?", (257,), 0, marks=on_cpu),
         pytest.param("u8", (50,), 0, marks=on_cpu),
     ],

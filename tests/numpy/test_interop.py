@@ -103,8 +103,20 @@ def test_exported_memory_is_shared_and_never_written():
     assert min(np.from_dlpack(x[::-1]).strides) > 0
     x[0, 0] = 9
     assert (x[0, 0].item(), shared[0, 0]) == (9, 1)
-    with pytest.raises(BufferError, match="copy=False"):
-        x.__dlpack__(copy=False)
+    assert np.from_dlpack(xp.zeros(3)).strides == (8,)
+
+
+@pytest.mark.only("cpu")
+def test_a_consumer_of_the_first_dlpack_shares_too():
+    x = xp.asarray(VALUES * 1j)
+
+    class Producer:
+        def __dlpack__(self, **options):
+            return x.T.__dlpack__()
+
+    shared = np.from_dlpack(Producer())
+    assert np.shares_memory(shared, np.asarray(x))
+    np.testing.assert_array_equal(shared, VALUES.T * 1j)
 
 
 @needs_dlpack_1
@@ -115,6 +127,8 @@ def test_a_gpu_array_is_exported_only_to_the_cpu():
     np.testing.assert_array_equal(np.from_dlpack(x, device="cpu"), VALUES)
     with pytest.raises(BufferError, match="to_device"):
         x.__dlpack__()
+    with pytest.raises(BufferError, match="copy=False"):
+        np.from_dlpack(x, device="cpu", copy=False)
 
 
 def test_from_dlpack_copies():

@@ -55,8 +55,7 @@ ON_THE_CPU = {
     "broadcasts": lambda m, x: [*m.broadcast_arrays(x[0, :, :1], [1, 2]), m.broadcast_to(1, 2)],
     "positions": lambda m, x: [m.argwhere(x > 20), m.flatnonzero(x < 2), m.argwhere(x[1, 1, 1])],
     "averages": lambda m, x: [
-        *m.average(x, (2, 0), m.ones((4, 2)) + m.asarray([0, 2]), True), m.average(x, 1),
-        m.ptp(x, 0),
+        *m.average(x, 1, m.asarray([1, 0, 2]), True), m.average(x, 1), m.ptp(x, 0),
     ],
     "gaps": lambda m, x: [
         f(m.asarray(GAPS), 1) for f in (m.nansum, m.nanmean, m.nanmin, m.nanmax)

@@ -222,8 +222,7 @@ class ndarray(Array):
             )
         return np.array(to_numpy(self), dtype) if copy or converts else to_numpy(self, lasting=True)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return interop.to_dlpack(self, **options)
+    __dlpack__ = interop.to_dlpack
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.dlpack_device(self)

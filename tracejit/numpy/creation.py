@@ -55,7 +55,7 @@ def integer(operation: str, name: str, value: Any) -> int:
 
 def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
     """From one, or from a sequence or an array of them."""
-    value = value.tolist() if isinstance(value, Array | np.ndarray) else value
+    value = np.asarray(value).tolist() if isinstance(value, Array | np.ndarray) else value
     given = value if isinstance(value, tuple | list | range) else (value,)
     return tuple([integer(operation, name, one) for one in given])
 

@@ -11,16 +11,20 @@ import functools
 import inspect
 from collections.abc import Iterable
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tracejit.arrays.base import ArrayBase, Shaped, describe
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import HostArray
 from tracejit.numpy.core import Array, asarray, common_type, copied, gathered, to_numpy
 from tracejit.numpy.elementwise import store, where
 from tracejit.numpy.fallback import leaves, on_host
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_HAS_DLPACK_1 = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 _OURS = (Shaped, ArrayBase)
 _MODULES = ("numpy", "numpy.linalg", "numpy.fft")
 # These change their first argument, which has this name.
@@ -100,7 +104,7 @@ def array_ufunc(x: Any, ufunc: Any, method: str, *operands: Any, **options: Any)
         if hasattr(value, "__array_ufunc__") and not isinstance(value, (*_OURS, np.ndarray)):
             return NotImplemented
     device = _device(name, x, values)
-    if getattr(np, name, None) is ufunc and ufunc.nout == 1 and _are_plain(values):
+    if ufunc.nout == 1 and getattr(np, name, None) is ufunc and _are_plain(values):
         with contextlib.suppress(TypeError, NotImplementedError):
             return _lazily(name, method, operands, dict(options), device)
     written = operands[:1] if method == "at" else outputs
@@ -149,13 +153,14 @@ def dlpack_device(x: Any) -> tuple[int, int]:
 
 def to_dlpack(
     x: Any,
+    /,
     *,
     stream: Any = None,
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """Memory is shared only with a consumer that can be told that it is read-only."""
+    """On the CPU it shares memory, which neither we nor the consumer may then write."""
     if tuple(dl_device or dlpack_device(x)) != (_DLPACK_CPU, 0):
         raise BufferError(
             f"__dlpack__(): an array on {x.device!r} can be exported only to the CPU. Use "
@@ -163,20 +168,23 @@ def to_dlpack(
         )
     if stream is not None:
         raise ValueError(f"__dlpack__(): stream is {stream}, and the CPU has none. Pass None.")
-    is_versioned = (max_version or (0,))[0] >= 1 and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-    can_share = is_versioned and x.device == "cpu"
-    if copy is False and not can_share:
-        raise BufferError(
-            "__dlpack__(): sharing needs an array on 'cpu', NumPy 2.1, and a consumer of DLPack "
-            "1.0. Leave copy=False out."
-        )
-    if copy or not can_share:
-        values = np.array(to_numpy(x))
+    if copy is False and x.device != "cpu":
+        raise BufferError("__dlpack__(): moving to the CPU needs a copy. Leave copy=False out.")
+    if copy or x._view.base._node.op in g.SCALARS:  # A constant has no memory to share.
+        values = np.array(to_numpy(x), order="C")
     else:
         # PyTorch ends the process when it is given a negative stride.
         runs_backwards = copy is None and min(x._view.strides, default=0) < 0
         values = to_numpy(copied(x) if runs_backwards else x, lasting=True)
-    return values.__dlpack__(max_version=max_version) if is_versioned else values.__dlpack__()
+    if max_version and max_version[0] >= 1 and _HAS_DLPACK_1:
+        return values.__dlpack__(max_version=max_version)
+    return _unflagged(values).__dlpack__()
+
+
+def _unflagged(values: HostArray) -> HostArray:
+    """The same memory. Before 1.0, DLPack cannot say "read-only", and NumPy refuses what is."""
+    interface = {**values.__array_interface__, "data": (values.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=values))
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
@@ -188,7 +196,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     if copy is False:
         raise BufferError(f"from_dlpack(): a {describe(x)} must be copied. Leave copy=False out.")
     kind, _ = x.__dlpack_device__()
-    if kind != _DLPACK_CPU and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+    if kind != _DLPACK_CPU and not _HAS_DLPACK_1:
         raise BufferError("from_dlpack(): before NumPy 2.1, the array must be moved to the CPU.")
     values = np.from_dlpack(x) if kind == _DLPACK_CPU else np.from_dlpack(x, device="cpu")
     own = "cuda" if kind == _DLPACK_CUDA else "cpu"

@@ -72,6 +72,8 @@ def test_a_bad_index_names_its_own_axis():
     x = xp.asarray(np.zeros((4, 3)))
     with pytest.raises(IndexError, match=r"index 3 .* size 3, at .*test_array.py"):
         x[xp.asarray([0, 1]), xp.asarray([3, 0])].tolist()
+    with pytest.raises(IndexError, match=r"index 2 .* size 2,"):
+        xp.asarray([1j, 2j]).at[xp.asarray([0, 2])].set(xp.asarray([3j, 4j])).tolist()
     with pytest.raises(IndexError, match="index -4 is out of range for axis 1"):
         x[:, [0, -4]] = 1
     with tj.scoped_set_flag(tj.JitFlag.BoundsCheck, False):
@@ -99,6 +101,7 @@ def test_a_bad_index_names_its_own_axis():
         (lambda x: x.__setitem__(0, [1, 2]), ValueError, "do not broadcast"),
         (lambda x: x.__setitem__(0, xp.asarray(1j)), TypeError, "complex"),
         (lambda x: xp.broadcast_to(x, (2, 2, 3)).fill(0), ValueError, "broadcast"),
+        (lambda x: xp.broadcast_to(x, (2, 2, 3)).__setitem__([0], 0), ValueError, "broadcast"),
         (lambda x: x + 2**63, OverflowError, "does not fit"),
         (lambda x: bool(x), ValueError, "6 elements"),
         (lambda x: x.to_device("tpu"), ValueError, "'cpu' or 'cuda'"),

@@ -70,7 +70,7 @@ def test_a_unique_complex_set_touches_only_its_entries(launches):
     (launch,) = launches()
     source = launch["ir"].getvalue()
     assert not any(word in source for word in ("atom", "red.", "cmpxchg", "initialise"))
-    assert launch["size"] == 2 * 64 and x._stored()._node.data.address == address
+    assert launch["size"] == 64 and x._stored()._node.data.address == address
     want[index] = values
     assert_array_equal(np.asarray(x), want)
 
@@ -90,6 +90,7 @@ def test_large_transposed_operands(dtype):
         a, b = (whole_numbers(*s, dtype=dtype) for s in (shape, shape[::-1]))
         x, y = xp.asarray(a), xp.asarray(b)
         assert_array_equal(np.asarray(x + y.T), a + b.T)
+        assert_array_equal(np.asarray(x[..., ::-2].copy()), a[..., ::-2])
         assert_array_equal(np.asarray((x * x).T[1:] + y[:-1]), (a * a).T[1:] + b[:-1])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase
+from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.convert import host_view, upload
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.trees import leaves
@@ -33,6 +33,8 @@ def eval(*args: Any) -> bool:
         array = args[0]
         if isinstance(array, ArrayBase) and array._node.operands:
             return runtime.evaluate(array._family.device, [array._node])
+        if isinstance(array, Shaped):
+            return eval(array._stored())
     return any([runtime.evaluate(device, nodes) for device, nodes in _by_device(args).items()])
 
 

@@ -72,10 +72,17 @@ def _lanes(operation: str, family: Family, index: Any, active: Any) -> list[Node
 
 
 def read(
-    operation: str, cls: type[A], source: Any, index: Any, active: Any = True, checked: bool = True
+    operation: str,
+    cls: type[A],
+    source: Any,
+    index: Any,
+    active: Any = True,
+    checked: bool = True,
+    wraps: bool = False,
 ) -> A:
     lanes = _lanes(operation, cls._family, index, active)
     access = _access(operation, lanes, checked)
+    access.wraps = wraps
     return record(cls, g.GATHER, access.lanes, (source._node, *lanes), access)
 
 

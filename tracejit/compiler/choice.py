@@ -5,6 +5,7 @@ This module is on the hot path, and imports nothing of the compiler's bulk.
 
 from __future__ import annotations
 
+import functools
 from math import prod
 
 from tracejit.compiler.terms import HUGE, Folding, Reading, Viewing, Writing
@@ -28,37 +29,46 @@ _BIN_BYTES = (2**13, 2**15)
 _LANES_PER_BIN = 128  # With fewer, a block would put about one update in each bin.
 
 
-def _is_sparse(node: g.Node) -> bool:
-    return _SPARSE * prod(node.shape) <= prod(node.operands[0].shape)
-
-
 def viewing(node: g.Node) -> Viewing:
-    strides = node.data.strides
+    return _viewing(node.data.strides, node.data.extents, node.shape[0], node.operands[0].shape[0])
+
+
+@functools.lru_cache(1024)
+def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> Viewing:
     step = strides[-1] if -1 <= strides[-1] <= 2 else None
-    huge = max(node.shape[0], node.operands[0].shape[0]) >= HUGE
     crosses = None
-    if step is None and node.data.extents[-1:] >= (_LONG_ROW,) and node.shape[0] >= _WORTH_TILES:
-        crosses = next((axis for axis, stride in enumerate(strides) if 0 < abs(stride) <= 2), None)
-    narrow = len(strides) == 2 and node.data.extents[0] <= _NARROW_EXTENTS.get(strides, 0)
-    is_transpose = crosses == 0 and strides[:-1] == (1,)
-    repeats = 0 in strides
+    if step is None and extents[-1:] >= (_LONG_ROW,) and size >= _WORTH_TILES:
+        near = (axis for axis, stride in enumerate(strides[:-1]) if 0 < abs(stride) <= 2)
+        crosses = next(near, None)
     return Viewing(
-        len(strides), step, huge, _is_sparse(node), repeats, crosses, is_transpose, narrow
+        rank=len(strides),
+        step=step,
+        huge=max(size, source) >= HUGE,
+        sparse=_SPARSE * size <= source,
+        repeats=0 in strides,
+        crosses=crosses,
+        is_transpose=crosses == 0 and strides[:-1] == (1,),
+        narrow=len(strides) == 2 and extents[0] <= _NARROW_EXTENTS.get(strides, 0),
     )
 
 
 def reading(node: g.Node) -> Reading:
-    size = prod(node.operands[0].shape)
-    return Reading(node.data.location is not None, size >= HUGE, _is_sparse(node))
+    access, source = node.data, node.operands[0].shape[0]
+    sparse = _SPARSE * node.shape[0] <= source
+    return Reading(access.location is not None, source >= HUGE, access.wraps, sparse)
 
 
 def folding(node: g.Node, gpu: bool) -> Folding:
-    op, block, exclusive, reverse, width = node.data
+    return _folding(node.data, node.op is g.REDUCE, node.operands[0].shape[0], gpu)
+
+
+@functools.lru_cache(1024)
+def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> Folding:
+    op, block, exclusive, reverse, width = fold
     blocked = block is not None and width is None
-    short = node.op is g.REDUCE and blocked and block < _SHORT_BLOCK[gpu]
-    huge = 2 * max(prod(node.operands[0].shape), block or 0) >= HUGE  # With room to step past.
-    length = block if short and block < _TINY_BLOCK and not gpu else None
-    counter = INT64 if huge else INT32
+    short = reduces and blocked and (block or 0) < _SHORT_BLOCK[gpu]
+    length = block if short and (block or 0) < _TINY_BLOCK and not gpu else None
+    counter = INT64 if 2 * max(size, block or 0) >= HUGE else INT32  # With room to step past.
     return Folding(op, counter, blocked, short, exclusive, reverse, length, bool(width))
 
 
@@ -88,10 +98,18 @@ def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Wri
     index = node.operands[1]
     source = index.operands[0] if index.op is g.VIEW else index
     affine = source.op is g.IOTA and source.shape == node.shape and source.dtype is INT64
-    affine = affine and index.shape == access.lanes
+    affine = affine and index.shape == access.lanes and len(node.operands) == 4
     huge = size >= HUGE
     return Writing(
-        checked, huge, access.combine, mode, prefetches, bin_bytes, access.ordered, affine
+        checked,
+        huge,
+        access.wraps,
+        access.combine,
+        mode,
+        prefetches,
+        bin_bytes,
+        access.ordered,
+        affine,
     )
 
 

@@ -125,7 +125,7 @@ class _Scheduler:
             previous = term.operands[0]
             if (
                 self.terms[previous].op is g.SCATTER
-                and self.terms[previous].attribute[2:6] == term.attribute[2:6]
+                and self.terms[previous].attribute[3:7] == term.attribute[3:7]
                 and term.attribute.mode is not ReduceMode.NoConflicts
                 and self.domain(previous) == self.domain(position)
                 and len(self.users[previous]) == 1

@@ -67,6 +67,11 @@ class Term(NamedTuple):
         return self.op in (g.GATHER, g.VIEW) or self.op in g.EFFECTS
 
     @property
+    def row_length(self) -> int:
+        """How many elements each index of a gather or an effect stands for."""
+        return len(self.operands) - 3 if self.op is g.SCATTER else 1
+
+    @property
     def output(self) -> Output:
         if self.op in g.EFFECTS:
             return _SCATTERS[self.attribute.mode] if self.op is g.SCATTER else Output.FETCH
@@ -96,6 +101,7 @@ class Reading(NamedTuple):
 
     checked: bool
     huge: bool
+    wraps: bool
     sparse: bool
 
 
@@ -104,6 +110,7 @@ class Writing(NamedTuple):
 
     checked: bool
     huge: bool
+    wraps: bool
     combine: Op | None
     mode: ReduceMode  # Never `Auto`.
     prefetches: bool

@@ -155,6 +155,9 @@ class Values:
         bits = UINT64 if term.attribute.huge or index.dtype.bits == 64 else UINT32
         unsigned = index.cast(bits)
         size = self.size(term.operands[0] if array is None else array)
+        size = size if term.row_length == 1 else size // term.row_length
+        if term.attribute.wraps and index.dtype.is_signed:
+            unsigned = self.b.select(index < 0, unsigned + size.cast(bits), unsigned)
         inside = (unsigned < size.cast(bits)).named("in_range")
         if term.attribute.checked:
             self._report(position, index, (active & ~inside).named("bad"))

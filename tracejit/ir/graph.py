@@ -34,7 +34,9 @@ VIEW = Op("view", 1, cost=4)  # source; an `AffineMap`
 GATHER = Op("gather", 3, cost=4)  # source, index, mask; an `Access`
 
 # Effects: a new version of the first operand. `data` is an `Access`.
-SCATTER = Op("scatter", 4)  # target, index, mask, value
+# target, index, mask, value. One that combines nothing may take n values for each lane, and then
+# its index counts rows of n elements.
+SCATTER = Op("scatter", -1)
 INCREMENT = Op("increment", 3)  # target, index, mask
 EXCHANGE = Op("exchange", 4)  # target, index, mask, value
 COMPARE_SWAP = Op("compare_swap", 5)  # target, index, mask, value, expected
@@ -117,5 +119,6 @@ class Access:
     combine: Op | None = None
     mode: ReduceMode = ReduceMode.Auto
     aggregate: bool = True  # Whether `Auto` may combine the lanes of a packet.
+    wraps: bool = False  # Negative indices count from the end.
     ordered: bool = False  # Of a plain scatter's lanes with one index, the last wins. CPU only.
     fetched: Callable[[], Node | None] | None = None  # A weak reference.

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from tracejit.arrays import memory
-from tracejit.arrays.base import count_operation, wrap
+from tracejit.arrays.base import count_operation, record, wrap
 from tracejit.arrays.create import arange, empty
 from tracejit.arrays.elementwise import apply, select
 from tracejit.arrays.errors import SizeError
 from tracejit.arrays.scan import extract
+from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.reductions import ReduceMode
-from tracejit.nd.keys import Key, Selection, is_mask
+from tracejit.nd.keys import Key, Selection, is_mask, read_from_end
 from tracejit.nd.strided import Strided, broadcast_value
 
 
@@ -35,20 +35,24 @@ def read(operation: str, parts: Sequence[Strided], key: Sequence[Any]) -> list[S
         return [Strided(x.base, view.shape, view.strides, view.offset + shift) for shift in shifts]
     shape, index, active, is_checked = applied.selection()
     indices = [index + shift if shift else index for shift in shifts]
-    cls = type(x.base)
     return [
-        Strided(memory.read(operation, cls, x.base, i, active, not is_checked), shape)
-        for i in indices
+        Strided(read_from_end(operation, x.base, i, active, not is_checked), shape) for i in indices
     ]
 
 
-def assign(operation: str, x: Strided, value: Strided, combine: ops.Op | None = None) -> None:
-    """`x[...] = value`, or `x[...] = combine(x, value)`. The value has the type of `x`."""
-    if any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True)):
+def _require_writable(operation: str, x: Strided) -> None:
+    if 0 in x.strides and any(
+        n > 1 and not step for n, step in zip(x.shape, x.strides, strict=True)
+    ):
         raise SizeError(
             f"{operation}(): this array is broadcast, so its elements share memory and cannot be "
             "assigned. Make a copy() first."
         )
+
+
+def assign(operation: str, x: Strided, value: Strided, combine: ops.Op | None = None) -> None:
+    """`x[...] = value`, or `x[...] = combine(x, value)`. The value has the type of `x`."""
+    _require_writable(operation, x)
     layout = (x.shape, x.strides, x.offset)
     if (
         value.base is x.base
@@ -68,9 +72,8 @@ def assign(operation: str, x: Strided, value: Strided, combine: ops.Op | None = 
             flat if len(flat) == x.size else Strided(flat, (x.size,), (0,)).flat()
         )._node
     elif x.size:
-        _scatter(
-            operation, x.base, Selection(x.shape, x.positions().flat(), True, True), flat, combine
-        )
+        selection = Selection(x.shape, x.positions().flat(), True, True)
+        _scatter(operation, x.base, selection, [flat], combine)
 
 
 def write(
@@ -89,43 +92,64 @@ def write(
     applied = Key(operation, x, key)
     if not applied.arrays:
         return assign(operation, applied.view, value, combine)
-    selection = applied.selection()
-    flat = broadcast_value(operation, value, selection.shape)
-    is_harmless = distinct or applied.is_distinct or (combine is None and len(flat) == 1)
-    return _scatter(operation, x.base, selection, flat, combine, repeats=not is_harmless)
+    _require_writable(operation, x)
+    return _write_selected(operation, x.base, applied, [value], combine, distinct)
+
+
+def write_pairs(
+    operation: str, x: Strided, key: Sequence[Any], parts: Sequence[Strided], distinct: bool
+) -> None:
+    """`write` for a key with arrays, where `x` and the element after each take two `parts`."""
+    _require_writable(operation, x)
+    slots = record(x.base._family[INT64], g.IOTA, (len(x.base) // 2,), (), INT64)
+    pairs = Strided(slots, x.shape, tuple([stride // 2 for stride in x.strides]), x.offset // 2)
+    _write_selected(operation, x.base, Key(operation, pairs, key), parts, None, distinct)
+
+
+def _write_selected(
+    operation: str,
+    base: Any,
+    key: Key,
+    parts: Sequence[Strided],
+    combine: ops.Op | None,
+    distinct: bool,
+) -> None:
+    selection = key.selection()
+    values = [broadcast_value(operation, part, selection.shape) for part in parts]
+    is_harmless = distinct or key.is_distinct or (combine is None and len(values[0]) == 1)
+    _scatter(operation, base, selection, values, combine, repeats=not is_harmless)
 
 
 def _scatter(
     operation: str,
     base: Any,
     selection: Selection,
-    value: Any,
+    values: Sequence[Any],
     combine: ops.Op | None,
     repeats: bool = False,
 ) -> None:
-    _, index, active, is_checked = selection
-    if not prod(selection.shape):
+    shape, index, active, is_checked = selection
+    if 0 in shape:
         return
     ordered = repeats and combine is None
     if ordered and base._family.device.gpu:
-        active, ordered = _last_lanes(operation, base, index, active), False
+        active, ordered = _last_lanes(operation, len(base) // len(values), index, active), False
     mode = ReduceMode.Auto if repeats else ReduceMode.NoConflicts
-    base._node = memory.updated(
-        operation, combine, base, value, index, active, mode, not is_checked
-    )
-    base._node.data.ordered = ordered
+    node = memory.updated(operation, combine, base, values[0], index, active, mode, not is_checked)
+    node.operands += tuple([value._node for value in values[1:]])
+    node.data.ordered, node.data.wraps = ordered, not is_checked
+    base._node = node
     count_operation(base)
 
 
-def _last_lanes(operation: str, base: Any, index: Any, active: Any) -> Any:
+def _last_lanes(operation: str, size: int, index: Any, active: Any) -> Any:
     """Of the lanes with one index, the last. Only the entries that they name are touched.
 
     A lane with a bad index stays on, for the access itself to report.
     """
-    cls = base._family[INT32 if len(index) <= INT32.highest else INT64]
-    lanes, owners = arange(cls, len(index)), empty(cls, len(base))
+    cls = index._family[INT32 if len(index) <= INT32.highest else INT64]
+    lanes, owners = arange(cls, len(index)), empty(cls, size)
     for combine, mode in ((None, ReduceMode.NoConflicts), (ops.MAX, ReduceMode.Local)):
-        owners = wrap(
-            cls, memory.updated(operation, combine, owners, lanes, index, active, mode, False)
-        )
-    return (memory.read(operation, cls, owners, index, active, checked=False) <= lanes) & active
+        node = memory.updated(operation, combine, owners, lanes, index, active, mode, False)
+        node.data.wraps, owners = True, wrap(cls, node)
+    return (read_from_end(operation, owners, index, active, checked=False) <= lanes) & active

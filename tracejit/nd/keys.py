@@ -12,10 +12,9 @@ from tracejit.arrays import memory
 from tracejit.arrays.base import record
 from tracejit.arrays.convert import argument, cast
 from tracejit.arrays.create import arange
-from tracejit.arrays.elementwise import select
 from tracejit.arrays.scan import extract
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64
+from tracejit.ir.dtypes import BOOL, INT32, INT64
 from tracejit.nd.strided import Strided, broadcast_shapes
 
 
@@ -25,7 +24,7 @@ class Selection(NamedTuple):
     shape: g.Shape
     index: Any
     active: Any  # False where an index was bad.
-    is_checked: bool  # If not, the access itself must check `index`.
+    is_checked: bool  # If not, the access itself must check `index`, which may be negative.
 
 
 def is_mask(item: Any) -> bool:
@@ -84,7 +83,7 @@ class Key:
         strides: list[int] = []
         offset, axis, is_parted, was_index = x.offset, 0, False, False
         for item in expanded(operation, x.shape, key):
-            is_index = isinstance(item, int | Strided)
+            is_index = isinstance(item, (int, Strided))
             if is_index and not was_index:
                 is_parted, self._place = self._place is not None, len(shape)
             was_index = is_index
@@ -133,9 +132,7 @@ class Key:
             and view.size == 1
             and (view.offset, stride, extent) == (0, 1, len(view.base))
         ):
-            return Selection(
-                shape, index.flat() if is_valid else _wrapped(index, extent), True, is_valid
-            )
+            return Selection(shape, index.flat(), True, is_valid)
         counter = family[INT32 if len(view.base) <= INT32.highest else INT64]
         total, active = None, None
         for index, extent, stride, is_valid in self.arrays:
@@ -155,24 +152,22 @@ class Key:
 
     def _checked(self, index: Strided, extent: int) -> tuple[Any, Any]:
         """A gather from a range is free, and reports a bad index with its own axis's extent."""
-        family, wrapped = index.base._family, _wrapped(index, extent)
+        family, flat = index.base._family, index.flat()
         indices = record(family[INT64], g.IOTA, (extent,), (), INT64)
-        inside = cast(family[UINT64], wrapped) < argument(family[UINT64], extent)
-        return memory.read(self._operation, family[INT64], indices, wrapped), inside
+        everywhere = record(family[BOOL], g.LITERAL, (extent,), (), BOOL.encode(True))
+        inside = read_from_end(self._operation, everywhere, flat, checked=False)
+        return read_from_end(self._operation, indices, flat), inside
 
 
 def _spread(flat: Any, own: g.Shape, shape: g.Shape) -> Any:
     return flat if len(flat) == 1 else Strided(flat, own).operand(shape)
 
 
-def _wrapped(index: Strided, extent: int) -> Any:
-    """Counts negative indices from the end. One that is too negative stays, for the message."""
-    flat = index.flat()
-    if not flat._dtype.is_signed:
-        return flat
-    flat = cast(flat._family[INT64], flat) if extent > flat._dtype.highest else flat
-    shifted = flat + argument(type(flat), extent)
-    return select((flat < 0) & (shifted >= 0), shifted, flat)
+def read_from_end(
+    operation: str, source: Any, index: Any, active: Any = True, checked: bool = True
+) -> Any:
+    """A gather in which negative indices count from the end."""
+    return memory.read(operation, type(source), source, index, active, checked, wraps=True)
 
 
 def require_mask_shape(operation: str, mask: Strided, shape: g.Shape) -> None:

@@ -67,21 +67,23 @@ class Strided:
 
     def flat(self) -> Any:
         """The present values in row-major order, as a typed array of its own."""
-        cls, node = type(self.base), self.base._node
-        if self.is_whole:
+        cls, node, shape, strides = type(self.base), self.base._node, self.shape, self.strides
+        size = prod(shape)
+        if len(shape) != 1 or size == 1:
+            axes = [] if strides is row_major(shape) else merged_axes(shape, strides)
+            shape, strides = zip(*axes, strict=True) if axes else ((size,), (1,))
+        if size == node.shape[0] and strides == (1,):
             return wrap(cls, node)
-        size = self.size
         if node.op in g.SCALARS or not size:
             op, data = (node.op, node.data) if size else (g.LITERAL, bytes(node.dtype.size))
             return wrap(cls, make_node(op, node.dtype, (size,), (), data))
-        axes, parts = merged_axes(self.shape, self.strides) or [(1, 1)], node.operands
-        if node.op is g.INTERLEAVE and parts and (size == 1 or not any(s % 2 for _, s in axes)):
-            halved = tuple([stride // 2 for stride in self.strides])
+        parts = node.operands
+        if node.op is g.INTERLEAVE and parts and (size == 1 or not any(s % 2 for s in strides)):
+            halved = tuple([stride // 2 for stride in strides])
             return Strided(
-                wrap(cls, parts[self.offset % 2]), self.shape, halved, self.offset // 2
+                wrap(cls, parts[self.offset % 2]), shape, halved, self.offset // 2
             ).flat()
-        extents, strides = zip(*axes, strict=True)
-        return record(cls, g.VIEW, (size,), (node,), g.AffineMap(self.offset, strides, extents[1:]))
+        return record(cls, g.VIEW, (size,), (node,), g.AffineMap(self.offset, strides, shape[1:]))
 
     def copy(self) -> Strided:
         return Strided(self.flat(), self.shape)
@@ -150,7 +152,9 @@ def inverse(axes: Sequence[int]) -> list[int]:
 def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:
     result: Shape = ()
     for shape in shapes:
-        if shape != result:
+        if not result:
+            result = shape
+        elif shape != result:
             longer, shorter = (shape, result) if len(shape) > len(result) else (result, shape)
             pairs = list(zip(longer, (1,) * (len(longer) - len(shorter)) + shorter, strict=True))
             if any(a != b and a != 1 and b != 1 for a, b in pairs):
@@ -164,6 +168,8 @@ def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:
 
 def broadcast_value(operation: str, value: Strided, shape: Shape) -> Any:
     """The flat array to assign to that shape. It may have more leading axes, of extent 1."""
+    if value.shape == shape:
+        return value.flat()
     while len(value.shape) > len(shape) and value.shape[0] == 1:
         value = value.permute(range(1, len(value.shape)))
     if broadcast_shapes(operation, value.shape, shape) != shape:

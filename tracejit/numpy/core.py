@@ -23,6 +23,8 @@ from tracejit.nd import host
 from tracejit.nd.strided import Strided, interleave, row_major
 from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
 
+_COMPLEX64 = np.dtype("complex64")
+
 
 class AxisError(np.exceptions.AxisError):
     def __str__(self) -> str:
@@ -90,7 +92,7 @@ def from_pairs(flat: Any, shape: Shape) -> Any:
 
 
 def complex_type(part: Any) -> Dtype:
-    return np.dtype("complex64" if part._dtype is FLOAT32 else "complex128")
+    return _COMPLEX64 if part._dtype is FLOAT32 else DEFAULTS[complex]
 
 
 def from_parts(found: Sequence[Strided]) -> Any:

@@ -26,7 +26,8 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.grouping import multiply_at
 
-_ARRAYS = (Shaped, ArrayBase, np.ndarray, list, tuple, range, bool, np.bool_)
+_HOST_ARRAYS = (np.ndarray, list, tuple, range)
+_ARRAYS = (Shaped, ArrayBase, *_HOST_ARRAYS, bool, np.bool_)
 # For booleans, and for other types.
 _COMBINE = {
     "add": (ops.OR, ops.ADD),
@@ -39,6 +40,8 @@ _COMBINE = {
 def _item(operation: str, x: Array, item: Any) -> Any:
     if item is None or item is ... or type(item) in (int, slice):
         return item
+    if isinstance(item, Array) and item._family is x._family and item.dtype.kind in "biu":
+        return item._view
     if not isinstance(item, _ARRAYS) and hasattr(item, "__index__"):
         return operator.index(item)
     if isinstance(item, list | tuple | range) and not len(item):
@@ -59,11 +62,7 @@ def _key(operation: str, x: Array, key: Any) -> list[Any]:
     given = key if isinstance(key, tuple) else (key,)
     items = [_item(operation, x, item) for item in given]
     for own, item in zip(given, items, strict=True):
-        if (
-            isinstance(own, np.ndarray | list | tuple | range)
-            and item.size
-            and not keys.is_mask(item)
-        ):
+        if isinstance(own, _HOST_ARRAYS) and item.size and not keys.is_mask(item):
             axis = keys.axis_of(operation, x.shape, items, item)
             for index in (int(np.min(own)), int(np.max(own))):
                 if not -x.shape[axis] <= index < x.shape[axis]:
@@ -82,6 +81,8 @@ def get_item(x: Array, key: Any, operation: str = "getitem") -> Any:
 
 
 def _value(operation: str, x: Array, value: Any) -> Any:
+    if isinstance(value, Array) and value._family is x._family and value.dtype == x.dtype:
+        return value
     if isinstance(value, list | tuple):
         value = asarray(value, x.dtype, device=x.device)
     (_, value), family = gathered(operation, [x, value])
@@ -96,8 +97,10 @@ def _write(
     operation: str, x: Array, items: list[Any], value: Array, combine: ops.Op | None, distinct: bool
 ) -> None:
     if x.dtype.kind == "c":  # Both parts go in one pass, so one value wins whole.
+        if combine is None and Strided in map(type, items) and not any(map(keys.is_mask, items)):
+            return nd.write_pairs(operation, x._view, items, parts(value), distinct)
         items = [*keys.expanded(operation, x.shape, items), slice(None)]
-    nd.write(operation, as_reals(x), items, as_reals(value), combine, distinct)
+    return nd.write(operation, as_reals(x), items, as_reals(value), combine, distinct)
 
 
 def set_item(x: Array, key: Any, value: Any, operation: str = "setitem") -> None:

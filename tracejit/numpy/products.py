@@ -9,9 +9,11 @@ import numpy as np
 
 from tracejit.arrays.errors import SizeError
 from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.nd import folds, host
 from tracejit.nd.strided import Strided, broadcast_shapes
 from tracejit.numpy.core import (
+    Array,
     as_type,
     common_type,
     converted,
@@ -19,10 +21,12 @@ from tracejit.numpy.core import (
     from_pairs,
     gathered,
     make,
+    parts,
     to_numpy,
 )
 from tracejit.numpy.dtypes import PARTS, Dtype
 from tracejit.numpy.elementwise import FUNCTIONS
+from tracejit.numpy.formulas import COMPLEX, Complex
 from tracejit.numpy.reductions import sum
 
 # From this many multiplications in each product of two matrices, NumPy's BLAS is faster.
@@ -31,6 +35,8 @@ _LEAST_DENSE = 2**11
 
 def matmul(x1: Any, x2: Any, /) -> Any:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
+    if isinstance(x1, Array) and isinstance(x2, Array) and (found := _dot(x1, x2)) is not None:
+        return found
     items, family = gathered("matmul", (x1, x2))
     dtype = common_type(items)
     a, b = (as_type("matmul", x, common_type([x]), family) for x in items)
@@ -57,6 +63,22 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         return Strided(folds.reduce_axis(part.flat(), op, length, shape[-1], one_pass=True), shape)
 
     return converted(each_part(fold, _products(rows, columns, dtype)), dtype)
+
+
+def _dot(a: Array, b: Array) -> Any:
+    """The usual case, quickly: two vectors, whose parts have one type that sums can be made in."""
+    cls, shape = type(a._view.base), a._view.shape
+    if len(shape) != 1 or b._view.shape != shape or type(b._view.base) is not cls:
+        return None
+    if cls._dtype not in (FLOAT32, FLOAT64):
+        return None
+    x, y = ([part.flat() for part in parts(vector)] for vector in (a, b))
+    if len(x) == len(y) == 2:
+        terms = list(COMPLEX["multiply"](Complex(*x), Complex(*y)))
+    else:
+        terms = [left * right for left in x for right in y]
+    sums = folds.sum_together(*terms)
+    return from_pairs(sums, ()) if len(terms) == 2 else make(Strided(sums, ()))
 
 
 def _products(a: Any, b: Any, dtype: Dtype) -> Any:

@@ -137,7 +137,9 @@ def _replay(entry: _Entry, spoiled: dict[int, Failure]) -> None:
         reports = entry.record.words[1:].reshape(-1, 2).tolist()
         for (term, site), (failed, index) in zip(entry.sites.items(), reports, strict=False):
             if failed and not own.get(term):
-                own[term] = _bad_index(site, index, terms[terms[term].operands[1]].dtype)
+                own[term] = _bad_index(
+                    site, index, terms[terms[term].operands[1]].dtype, terms[term].row_length
+                )
     failures: list[Failure | None] = []
     for position in range(len(terms)):
         inherited = (failures[operand] for operand in terms[position].operands)
@@ -152,13 +154,13 @@ def _replay(entry: _Entry, spoiled: dict[int, Failure]) -> None:
                 buffer.failure = failure
 
 
-def _bad_index(site: Site, index: int, dtype: DType) -> Failure:
+def _bad_index(site: Site, index: int, dtype: DType, row_length: int) -> Failure:
     access, shape = site
     assert access.location is not None
     file, line = access.location
     return Failure(
         IndexError,
         f"{access.operation}(): index {index % 2**64 if dtype is UINT64 else index} is out of "
-        f"range for an array of size {prod(shape)}, at {file}:{line}. Correct the index, or turn "
-        "its lane off with active=.",
+        f"range for an array of size {prod(shape) // row_length}, at {file}:{line}. Correct the "
+        "index, or turn its lane off with active=.",
     )

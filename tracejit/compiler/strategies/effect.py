@@ -71,13 +71,26 @@ class PlainScatter(Effect[Tiling]):
                 "GPU. Make the arrays with device='cuda', or pass unique_indices=True."
             )
         target = self._destination(place)
-        value = self.values.at(self.term.operands[3], place).cast(self.output.dtype)
+        values = [self.values.at(x, place).cast(self.output.dtype) for x in self.term.operands[3:]]
         if self.combine is not None:
-            value = self.b.apply(self.combine, target.load(self.output), value)
-        target.store(self.output, value)
+            values = [self.b.apply(self.combine, target.load(self.output), *values)]
+        if target.run is not None:
+            return target.store(self.output, *values)
+
+        def scatter(mask: Value) -> None:
+            for column, value in enumerate(values):
+                self.b.scatter(self.output, target.index * len(values) + column, value, mask)
+
+        if self.b.target.gpu or not place.mask.number:
+            return scatter(target.mask)
+        # Most CPUs have no scatter, and would test the lanes one by one.
+        every = self.b.constant(True, BOOL)
+        return self.b.branch(
+            self.b.any(~target.mask), "some", lambda: scatter(target.mask), lambda: scatter(every)
+        )
 
     def _destination(self, place: Place) -> Place:
-        values, (_, index, active, _) = self.values, self.term.operands
+        values, (_, index, active, *_) = self.values, self.term.operands
         kind = values.terms[index].op
         if not self.term.attribute.affine or kind is g.BUFFER:
             return values.checked_place(self.position, place, self.position)

@@ -15,6 +15,7 @@ import time
 
 import gpu_compare
 import numpy as np
+from array_workloads import ARRAY_WORKLOADS
 from workloads import WORKLOADS, N
 
 LIBRARIES = {
@@ -22,8 +23,10 @@ LIBRARIES = {
     "drjit": "Dr.Jit",
     "jax": "JAX",
     "numba": "Numba",
+    "torch": "torch.compile",
     "numpy": "NumPy",
 }
+FOR_ARRAYS = ("tracejit", "jax", "torch", "numpy")
 
 
 def lanes_step(name, workload):
@@ -38,6 +41,27 @@ def lanes_step(name, workload):
         return result
 
     return step
+
+
+def arrays_step(name, workload):
+    import tracejit.numpy
+
+    arrays = [tracejit.numpy.asarray(x, device="cpu") for x in workload.inputs]
+
+    def step():
+        result = workload.arrays(tracejit.numpy, *arrays)
+        tracejit.eval(result)
+        return result
+
+    return step
+
+
+def torch_step(name, workload):
+    import torch
+
+    compiled = torch.compile(lambda *arrays: workload.torch(torch, *arrays))
+    arrays = [torch.from_numpy(x) for x in workload.inputs]
+    return lambda: compiled(*arrays)
 
 
 def jax_step(name, workload):
@@ -62,15 +86,25 @@ def numpy_step(name, workload):
     return lambda: workload.numpy(np, *workload.inputs)
 
 
+STEPS = {
+    "lanes": lanes_step,
+    "arrays": arrays_step,
+    "jax": jax_step,
+    "numba": numba_step,
+    "torch": torch_step,
+    "numpy": numpy_step,
+}
+
+
 def measure(name, library):
-    workload = WORKLOADS[name](N)
-    version = "lanes" if library in ("tracejit", "drjit") else library
+    workload = ARRAY_WORKLOADS[name]() if name in ARRAY_WORKLOADS else WORKLOADS[name](N)
+    ours = "arrays" if name in ARRAY_WORKLOADS else "lanes"
+    version = {"tracejit": ours, "drjit": "lanes"}.get(library, library)
     if not getattr(workload, version, None) or library in getattr(workload, "refused_by", ()):
         return None
-    makers = {"lanes": lanes_step, "jax": jax_step, "numba": numba_step, "numpy": numpy_step}
-    step = makers[version](library, workload)
-    got, want = np.ravel(step()), np.ravel(workload.want)
-    if want.dtype.kind == "f":
+    step = STEPS[version](library, workload)
+    got, want = np.ravel(np.asarray(step())), np.ravel(workload.want)
+    if want.dtype.kind in "fc":
         np.testing.assert_allclose(got, want, rtol=2e-4, atol=1e-6)
     else:
         np.testing.assert_array_equal(got, want)
@@ -84,6 +118,7 @@ def measure(name, library):
 
 def measure_apart(name, library):
     command = [sys.executable, __file__, "--only", library, name]
+    command += ["--arrays"] * (name in ARRAY_WORKLOADS)
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         reason = (done.stderr.strip().splitlines() or ["no message"])[-1]
@@ -108,12 +143,16 @@ def row(name, libraries, rounds):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--arrays", action="store_true", help="the workloads of tracejit.numpy")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=LIBRARIES, help="print just this library's times")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     gpu_defaults = gpu_compare.add_options(parser.add_argument_group("with --device cuda"))
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    options.known = ARRAY_WORKLOADS if options.arrays else WORKLOADS
+    if options.arrays and options.device == "cuda":
+        parser.error("--arrays is for the CPU")
+    if unknown := set(options.workloads) - set(options.known):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -127,13 +166,14 @@ def parse_options():
 
 def main():
     options = parse_options()
-    names = list(dict.fromkeys(options.workloads or WORKLOADS))
+    names = list(dict.fromkeys(options.workloads or options.known))
     if options.device == "cuda":
         sys.exit(gpu_compare.main(names, options))
     if options.only:
         print(*(measure(name, options.only) for name in names))
         return
-    libraries = [library for library in LIBRARIES if importlib.util.find_spec(library)]
+    wanted = FOR_ARRAYS if options.arrays else [name for name in LIBRARIES if name != "torch"]
+    libraries = [library for library in wanted if importlib.util.find_spec(library)]
     peers = " | ".join(f"vs {LIBRARIES[library]}" for library in libraries[1:])
     print(f"| Workload | tracejit, ms | {peers} |\n|---|{'--:|' * len(libraries)}")
     for name in names:

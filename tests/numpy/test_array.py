@@ -102,6 +102,7 @@ def test_a_bad_index_names_its_own_axis():
         (lambda x: x.__setitem__(0, xp.asarray(1j)), TypeError, "complex"),
         (lambda x: xp.broadcast_to(x, (2, 2, 3)).fill(0), ValueError, "broadcast"),
         (lambda x: xp.broadcast_to(x, (2, 2, 3)).__setitem__([0], 0), ValueError, "broadcast"),
+        (lambda x: x.__iadd__(x[None]), ValueError, "cannot go into"),
         (lambda x: x + 2**63, OverflowError, "does not fit"),
         (lambda x: bool(x), ValueError, "6 elements"),
         (lambda x: x.to_device("tpu"), ValueError, "'cpu' or 'cuda'"),
@@ -146,6 +147,7 @@ def test_printing_and_pickling():
     x = xp.asarray(np.float32([[1, 2.5]]))
     place = "" if devices.name() == "cpu" else ", device='cuda'"
     assert repr(x) == f"array([[1. , 2.5]], dtype=float32{place})" and f"{x.sum():.2f}" == "3.50"
+    assert b"tracejit.numpy\n_from_pickle\n" in pickle.dumps(x, 0)
     loaded = pickle.loads(pickle.dumps((x * 1j).T))
     assert (loaded.device, loaded.dtype, loaded.tolist()) == (
         x.device,

@@ -1,17 +1,89 @@
 """Lazy arrays of any rank, with NumPy's rules and the Array API standard's names."""
 
-from tracejit.numpy.array import from_pickle, ndarray
+# fmt: off
+# isort: off
+from tracejit.numpy.methods import from_pickle as _from_pickle  # noqa: F401
+from tracejit.numpy import fft, linalg
+from tracejit.numpy.contractions import (
+    cross, diagonal, dot, einsum, inner, kron, outer, tensordot, trace, vdot, vecdot,
+)
+from tracejit.numpy.conveniences import (
+    absolute, allclose, amax, amin, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh,
+    argwhere, around, array_equal, average, bitwise_not, conjugate, degrees, fabs, flatnonzero,
+    invert, left_shift, mod, nan_to_num, nanmax, nanmean, nanmin, nansum, power, ptp, radians,
+    right_shift, true_divide,
+)
 from tracejit.numpy.core import asarray
-from tracejit.numpy.elementwise import FUNCTIONS, angle, clip, conj, imag, isclose, real, where
-from tracejit.numpy.elementwise import round as _round
+from tracejit.numpy.creation import (
+    arange, array, diag, empty, empty_like, eye, from_dlpack, full, full_like, identity, indices,
+    linspace, logspace, meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
+)
+from tracejit.numpy.datatypes import (
+    __array_namespace_info__, astype, bool, bool_, can_cast, complex128, complex64, dtype, e, finfo,
+    float16, float32, float64, iinfo, inf, int16, int32, int64, int8, intp, isdtype, nan, newaxis,
+    pi, result_type, uint16, uint32, uint64, uint8,
+)
+from tracejit.numpy.elementwise import angle, clip, conj, imag, isclose, real, round, where
 from tracejit.numpy.indexing import nonzero
+from tracejit.numpy.manipulation import (
+    append, array_split, ascontiguousarray, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays,
+    broadcast_shapes, broadcast_to, column_stack, concat, concatenate, copy, diff, dstack,
+    expand_dims, flip, fliplr, flipud, hstack, matrix_transpose, moveaxis, ndim, pad, permute_dims,
+    ravel, repeat, roll, shape, size, split, squeeze, stack, swapaxes, take, take_along_axis, tile,
+    unstack, vstack,
+)
+from tracejit.numpy.methods import ndarray
 from tracejit.numpy.products import matmul
-from tracejit.numpy.shapes import reshape, transpose
 from tracejit.numpy.reductions import (
     all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, max,
     mean, min, prod, std, sum, var,
 )
+from tracejit.numpy.sets import (
+    bincount, histogram, isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
+)
+from tracejit.numpy.shapes import reshape, transpose
+from tracejit.numpy.sorting import argsort, median, searchsorted, sort
+from tracejit.numpy.ufuncs import (
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
+    bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, cbrt, ceil, copysign, cos,
+    cosh, deg2rad, divide, equal, exp, exp2, expm1, floor, floor_divide, fmax, fmin, fmod, greater,
+    greater_equal, heaviside, hypot, isfinite, isinf, isnan, less, less_equal, log, log10, log1p,
+    log2, logaddexp, logaddexp2, logical_and, logical_not, logical_or, logical_xor, maximum,
+    minimum, multiply, negative, nextafter, not_equal, positive, pow, rad2deg, reciprocal,
+    remainder, rint, sign, signbit, sin, sinc, sinh, sqrt, square, subtract, tan, tanh, trunc,
+)
 
-globals().update(FUNCTIONS)
-round = _round
 __array_api_version__ = "2024.12"
+
+__all__ = [
+    "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all", "allclose",
+    "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "around", "array",
+    "array_equal", "array_split", "asarray", "ascontiguousarray", "asin", "asinh", "astype", "atan",
+    "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "average", "bincount",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "bool", "bool_", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "can_cast", "cbrt", "ceil", "clip", "column_stack", "complex128", "complex64",
+    "concat", "concatenate", "conj", "conjugate", "copy", "copysign", "cos", "cosh",
+    "count_nonzero", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "deg2rad",
+    "degrees", "diag", "diagonal", "diff", "divide", "dot", "dstack", "dtype", "e", "einsum",
+    "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1", "eye", "fabs", "fft",
+    "finfo", "flatnonzero", "flip", "fliplr", "flipud", "float16", "float32", "float64", "floor",
+    "floor_divide", "fmax", "fmin", "fmod", "from_dlpack", "full", "full_like", "greater",
+    "greater_equal", "heaviside", "histogram", "hstack", "hypot", "identity", "iinfo", "imag",
+    "indices", "inf", "inner", "int16", "int32", "int64", "int8", "intp", "invert", "isclose",
+    "isdtype", "isfinite", "isin", "isinf", "isnan", "kron", "left_shift", "less", "less_equal",
+    "linalg", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logaddexp2", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logspace", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan",
+    "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum", "ndarray", "ndim", "negative", "newaxis",
+    "nextafter", "nonzero", "not_equal", "ones", "ones_like", "outer", "pad", "permute_dims", "pi",
+    "positive", "pow", "power", "prod", "ptp", "rad2deg", "radians", "ravel", "real", "reciprocal",
+    "remainder", "repeat", "reshape", "result_type", "right_shift", "rint", "roll", "round",
+    "searchsorted", "shape", "sign", "signbit", "sin", "sinc", "sinh", "size", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose", "tril", "triu",
+    "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vdot", "vecdot",
+    "vstack", "where", "zeros", "zeros_like",
+]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
-from tracejit.arrays.errors import OperandError
+from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir.dtypes import UINT64
 from tracejit.nd.elementwise import Frame
 from tracejit.nd.strided import Strided, interleave, row_major
@@ -151,6 +151,11 @@ def store(operation: str, out: Any, result: Any) -> Any:
         raise OperandError(
             f"{operation}(): the result is {result.dtype}, which an array of {out.dtype} cannot "
             "hold. Make a new array, as in x = x + y."
+        )
+    if result.ndim > out.ndim:
+        raise SizeError(
+            f"{operation}(): the result has the shape {result.shape}, and cannot go into an array "
+            f"of shape {out.shape}. Make a new array, as in x = x + y."
         )
     indexing.set_item(out, ..., result, operation)
     return out

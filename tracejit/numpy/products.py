@@ -10,7 +10,7 @@ import numpy as np
 from tracejit.arrays.errors import SizeError
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
-from tracejit.nd import folds, host
+from tracejit.nd import folds
 from tracejit.nd.strided import Strided, broadcast_shapes
 from tracejit.numpy.core import (
     Array,
@@ -24,9 +24,10 @@ from tracejit.numpy.core import (
     parts,
     to_numpy,
 )
-from tracejit.numpy.dtypes import PARTS, Dtype
+from tracejit.numpy.dtypes import Dtype
 from tracejit.numpy.elementwise import FUNCTIONS
 from tracejit.numpy.formulas import COMPLEX, Complex
+from tracejit.numpy.hosted import written
 from tracejit.numpy.reductions import sum
 
 # From this many multiplications in each product of two matrices, NumPy's BLAS is faster.
@@ -91,11 +92,6 @@ def sum_of_products(a: Any, b: Any, axis: Any, dtype: Dtype) -> Any:
 
 
 def _by_numpy(a: Any, b: Any, shape: tuple[int, ...]) -> Any:
-    operands, cls = (to_numpy(a), to_numpy(b)), a._family[PARTS[a.dtype]]
+    operands = to_numpy(a), to_numpy(b)
     with np.errstate(all="ignore"):
-        if a.dtype.kind != "c":
-            return make(host.filled_on_host(cls, shape, lambda out: np.matmul(*operands, out=out)))
-        pairs = host.filled_on_host(
-            cls, (*shape, 2), lambda out: np.matmul(*operands, out=out.view(a.dtype)[..., 0])
-        )
-    return from_pairs(pairs.base, shape)
+        return written(shape, a.dtype, a._family, lambda out: np.matmul(*operands, out=out))

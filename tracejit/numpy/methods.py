@@ -212,7 +212,7 @@ class ndarray(Array):
         return copied(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _namespace().from_pickle, (1, np.array(to_numpy(self)), self.device)
+        return from_pickle, (1, np.array(to_numpy(self)), self.device)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         converts = dtype is not None and np.dtype(dtype) != self.dtype
@@ -236,10 +236,11 @@ class ndarray(Array):
 
 
 def from_pickle(version: int, values: HostArray, device: str) -> Any:
-    """Stored arrays name this function. One from a GPU opens on the CPU where there is none."""
+    """Stored arrays name this, for ever. One from a GPU opens on the CPU where there is none."""
     if version != 1:
         raise ValueError(f"This array was stored in format {version}. Upgrade tracejit to open it.")
     return asarray(values, device="cpu" if family_on("load", device).device.obstacle() else device)
 
 
+from_pickle.__module__, from_pickle.__qualname__ = "tracejit.numpy", "_from_pickle"
 Array.public = ndarray

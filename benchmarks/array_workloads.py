@@ -1,0 +1,54 @@
+"""The workloads of `compare.py --arrays`: one function, which each library runs on its own arrays.
+
+It takes the library's namespace, then the arrays. JAX and PyTorch compile it.
+"""
+
+from types import SimpleNamespace as Workload
+
+import numpy as np
+from workloads import floats
+
+
+def shaped(function, *shapes, **others):
+    def make():
+        inputs = [floats(shape) for shape in shapes]
+        want = function(np, *(x.astype(np.float64) for x in inputs))
+        versions = dict.fromkeys(("arrays", "numpy", "jax", "torch"), function)
+        return Workload(inputs=inputs, want=want, **{**versions, **others})
+
+    return make
+
+
+def mixed_dot(size):
+    a, b = floats(size), (floats(size) + 1j * floats(size)).astype(np.complex64)
+    versions = dict.fromkeys(("arrays", "numpy", "jax"), lambda m, a, b: a @ b)
+    return Workload(inputs=(a, b), want=a.astype(np.float64) @ b, **versions)
+
+
+def softmax(m, x):
+    weights = m.exp(x - m.amax(x, axis=1, keepdims=True))
+    return weights / m.sum(weights, axis=1, keepdims=True)
+
+
+def stencil(m, u):
+    return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + 4 * u[1:-1, 1:-1]
+
+
+FIELD, IMAGE = (50, 5, 5, 2, 5400), (2048, 2048)
+ARRAY_WORKLOADS = {
+    "pointwise_5d": shaped(lambda m, x, y: x * y + x, FIELD, FIELD),
+    "broadcast_rgb": shaped(lambda m, x, w, c: x * w + c, (*IMAGE, 3), (*IMAGE, 1), 3),
+    "stencil": shaped(stencil, (4096, 4096)),
+    # A compiled function cannot have a result of unknown size.
+    "mask_extract": shaped(lambda m, x: x[x > 0.5], (4096, 4096), jax=None, torch=None),
+    "mixed_dot_1M": lambda: mixed_dot(10**6),
+    "mixed_dot_10k": lambda: mixed_dot(10**4),
+}
+for shape in [(4096, 4096), (100_003, 100), (250_001, 17), (4_000_003, 3), (3, 4_000_003)]:
+    name = "x".join(map(str, shape))
+    ARRAY_WORKLOADS |= {
+        f"row_sums_{name}": shaped(lambda m, x: m.sum(x, axis=1), shape),
+        f"column_sums_{name}": shaped(lambda m, x: m.sum(x, axis=0), shape),
+        f"softmax_{name}": shaped(softmax, shape),
+        f"transposed_{name}": shaped(lambda m, x, y: x.T + y, shape, shape[::-1]),
+    }

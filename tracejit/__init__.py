@@ -30,7 +30,7 @@ from tracejit.arrays.create import (
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.evaluation import (
     eval, flush_kernel_cache, flush_malloc_cache, flush_thread, has_backend, kernel_source,
-    make_opaque, schedule, shape, sync_thread, width,
+    make_opaque, opaque_width, schedule, shape, sync_thread, width,
 )
 from tracejit.arrays.flat import VarState
 from tracejit.arrays.memory import (
@@ -56,30 +56,44 @@ from tracejit.runtime.settings import (
     JitBackend, JitFlag, LogLevel, expand_threshold, flag, log_level, scoped_set_flag,
     set_expand_threshold, set_flag, set_log_level, set_thread_count, thread_count,
 )
+from tracejit.tensors.indexing import newaxis, slice_index, take, take_interp
+from tracejit.tensors.joining import (
+    column_stack, concat, dstack, hstack, repeat, row_stack, stack, tile, vstack,
+)
+from tracejit.tensors.products import matmul
+from tracejit.tensors.shapes import (
+    array_split, expand_dims, moveaxis, ravel, reshape, reverse, split, squeeze, swapaxes,
+    transpose, unravel,
+)
+from tracejit.tensors.sorting import argsort, median, sort
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArrayBase", "JitBackend", "JitFlag", "KernelRecordingMode", "KernelType", "LogLevel",
     "ReduceMode", "ReduceOp", "VarState", "abs", "abs_dot", "acos", "acosh", "all", "allclose",
-    "any", "arange", "argmax", "argmin", "asin", "asinh", "assert_allclose", "assert_equal",
-    "assert_false", "assert_true", "atan", "atan2", "atanh", "auto", "block_prefix_reduce",
-    "block_prefix_sum", "block_reduce", "block_sum", "brev", "cbrt", "ceil", "clip", "compress",
-    "copy", "copysign", "cos", "cosh", "count", "cuda", "cumsum", "deg2rad", "dot", "e", "empty",
-    "empty_like", "epsilon", "erf", "erfinv", "eval", "exp", "exp2", "expand_threshold", "flag",
-    "floor", "flush_kernel_cache", "flush_malloc_cache", "flush_thread", "fma", "fmax", "fmin",
-    "four_pi", "full", "gather", "has_backend", "hypot", "identity", "inf", "inv_four_pi",
+    "any", "arange", "argmax", "argmin", "argsort", "array_split", "asin", "asinh",
+    "assert_allclose", "assert_equal", "assert_false", "assert_true", "atan", "atan2", "atanh",
+    "auto", "block_prefix_reduce", "block_prefix_sum", "block_reduce", "block_sum", "brev", "cbrt",
+    "ceil", "clip", "column_stack", "compress", "concat", "copy", "copysign", "cos", "cosh",
+    "count", "cuda", "cumsum", "deg2rad", "dot", "dstack", "e", "empty", "empty_like", "epsilon",
+    "erf", "erfinv", "eval", "exp", "exp2", "expand_dims", "expand_threshold", "flag", "floor",
+    "flush_kernel_cache", "flush_malloc_cache", "flush_thread", "fma", "fmax", "fmin", "four_pi",
+    "full", "gather", "has_backend", "hstack", "hypot", "identity", "inf", "inv_four_pi",
     "inv_log_two", "inv_pi", "inv_sqrt_four_pi", "inv_sqrt_pi", "inv_sqrt_two", "inv_sqrt_two_pi",
     "inv_two_pi", "isfinite", "isinf", "isnan", "kernel_history", "kernel_history_clear",
     "kernel_source", "largest", "lerp", "lgamma", "linspace", "llvm", "log", "log2", "log2i",
-    "log_level", "log_two", "lzcnt", "make_opaque", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "mul_hi", "mul_wide", "mulsign", "nan", "none", "norm", "one_minus_epsilon", "ones",
-    "ones_like", "opaque", "pi", "popcnt", "power", "prefix_reduce", "prefix_sum", "prod",
-    "rad2deg", "rcp", "recip_overflow", "reduce", "reinterpret_array", "round", "rsqrt",
-    "safe_acos", "safe_asin", "safe_sqrt", "scatter", "scatter_add", "scatter_cas", "scatter_exch",
-    "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag", "select", "set_backend",
-    "set_expand_threshold", "set_flag", "set_log_level", "set_thread_count", "shape", "sign", "sin",
-    "sincos", "sincosh", "sinh", "smallest", "sqrt", "sqrt_four_pi", "sqrt_pi", "sqrt_two",
-    "sqrt_two_pi", "square", "squared_norm", "std", "step", "sum", "sync_thread", "tan", "tanh",
-    "thread_count", "trunc", "two_pi", "tzcnt", "var", "width", "zeros", "zeros_like",
+    "log_level", "log_two", "lzcnt", "make_opaque", "matmul", "max", "maximum", "mean", "median",
+    "meshgrid", "min", "minimum", "moveaxis", "mul_hi", "mul_wide", "mulsign", "nan", "newaxis",
+    "none", "norm", "one_minus_epsilon", "ones", "ones_like", "opaque", "opaque_width", "pi",
+    "popcnt", "power", "prefix_reduce", "prefix_sum", "prod", "rad2deg", "ravel", "rcp",
+    "recip_overflow", "reduce", "reinterpret_array", "repeat", "reshape", "reverse", "round",
+    "row_stack", "rsqrt", "safe_acos", "safe_asin", "safe_sqrt", "scatter", "scatter_add",
+    "scatter_cas", "scatter_exch", "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag",
+    "select", "set_backend", "set_expand_threshold", "set_flag", "set_log_level",
+    "set_thread_count", "shape", "sign", "sin", "sincos", "sincosh", "sinh", "slice_index",
+    "smallest", "sort", "split", "sqrt", "sqrt_four_pi", "sqrt_pi", "sqrt_two", "sqrt_two_pi",
+    "square", "squared_norm", "squeeze", "stack", "std", "step", "sum", "swapaxes", "sync_thread",
+    "take", "take_interp", "tan", "tanh", "thread_count", "tile", "transpose", "trunc", "two_pi",
+    "tzcnt", "unravel", "var", "vstack", "width", "zeros", "zeros_like",
 ]

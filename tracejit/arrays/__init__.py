@@ -2,4 +2,7 @@
 
 An array is a mutable name for an immutable node. `base` defines that much, `elementwise` records
 operations, and `flat` assembles the classes. The other modules are groups of public functions.
+
+Tensors are defined elsewhere, and reach these functions through `base.Compound`. `apply`, `select`
+and `convert` take them, and so does every function that is written with those.
 """

@@ -1,13 +1,14 @@
-"""What every array has: a node, a type, and a family of related types."""
+"""What every array has: a type and a family of related types. A flat one has a node."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir.dtypes import DType
-from tracejit.ir.graph import SINGLE, Node, Shape, make_node
+from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.runtime.checkpoint import checkpoint, ticks
 from tracejit.runtime.device import Device
@@ -16,24 +17,78 @@ MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding
 
 
 class Family(dict[DType, Any]):
-    """The array classes of one module, by element type."""
+    """The flat classes of one module, or its tensor classes, by element type."""
 
-    def __init__(self, device: Device, differentiable: bool) -> None:
+    tensors: Family  # Of a flat family.
+
+    def __init__(self, device: Device, differentiable: bool, flat: Family | None = None) -> None:
         self.device = device
         self.differentiable = differentiable
+        self.flat = self if flat is None else flat
+        self.is_flat = flat is None
 
 
 class ArrayBase:
     """The base class of all typed arrays."""
 
-    __slots__ = ("_node",)
+    __slots__ = ()
+    __array_priority__ = 100  # NumPy's operators then defer to ours.
 
-    _node: Node
     _dtype: ClassVar[DType]
     _family: ClassVar[Family]
 
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+
+class FlatBase(ArrayBase):
+    """A typed array of one dimension. Nothing else has a node, or can be taken for one."""
+
+    __slots__ = ("_node",)
+
+    _node: Node
+
     def __len__(self) -> int:
         return self._node.shape[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+
+class Compound(ArrayBase):
+    """A typed array that is made of flat ones: what the shared functions need of it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _converted(cls, operation: str, value: Any) -> Self:
+        """What `cls(value)` gives, except that nothing moves between devices."""
+        raise NotImplementedError
+
+    @classmethod
+    def _each(cls, operation: str, function: Callable[..., Any], arrays: Sequence[Self]) -> Any:
+        """An elementwise function of flat arrays, applied to these after broadcasting."""
+        raise NotImplementedError
+
+    def _spread(self, operation: str, shape: Any) -> Self:
+        """Broadcast to a shape that has not been checked."""
+        raise NotImplementedError
+
+    def _length(self, operation: str, axis: Any) -> int:
+        """How many elements a reduction along `axis` makes into one."""
+        raise NotImplementedError
+
+    def _places(self, operation: str, counter: DType, axis: Any) -> Any:
+        """In each element, its index along one axis."""
+        raise NotImplementedError
+
+    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Self:
+        raise NotImplementedError
+
+    def _scanned(self, operation: str, fold: Fold, axis: Any) -> Self:
+        raise NotImplementedError
 
 
 class Shaped:
@@ -41,16 +96,21 @@ class Shaped:
 
     __slots__ = ()
 
-    def _stored(self) -> ArrayBase:
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    def _stored(self) -> Any:
         """That flat array."""
         raise NotImplementedError
 
-    def _as_flat(self, operation: str) -> ArrayBase:
+    def _as_flat(self, operation: str) -> Any:
         """The elements, for an operation that takes one dimension."""
         raise NotImplementedError
 
 
-A = TypeVar("A", bound=ArrayBase)
+A = TypeVar("A", bound=FlatBase)
+Typed = TypeVar("Typed", bound=ArrayBase)
 
 
 def wrap(cls: type[A], node: Node) -> A:
@@ -69,7 +129,7 @@ def record(
     return array
 
 
-def count_operation(array: ArrayBase) -> None:
+def count_operation(array: FlatBase) -> None:
     if next(ticks):
         checkpoint(array._family.device, array._node)
 
@@ -92,11 +152,21 @@ def common_shape(operation: str, *nodes: Node) -> Shape:
     return shape
 
 
-def require_array(operation: str, name: str, value: Any) -> Any:
+def require_typed(operation: str, name: str, value: Any) -> Any:
     if not isinstance(value, ArrayBase):
         raise OperandError(
             f"{operation}(): {name} must be a tracejit array, and is a {describe(value)}. "
             "Convert it first, as in Float(values)."
+        )
+    return value
+
+
+def require_array(operation: str, name: str, value: Any) -> Any:
+    if not isinstance(value, FlatBase):
+        require_typed(operation, name, value)
+        raise OperandError(
+            f"{operation}(): {name} must be a flat array, and is a {describe(value)} of shape "
+            f"{value.shape}. Pass its .array, or index it, as in x[index]."
         )
     return value
 
@@ -111,10 +181,11 @@ def require_device(operation: str, family: Family, array: ArrayBase) -> None:
         )
 
 
-def require_type(operation: str, cls: Any) -> None:
-    if not (isinstance(cls, type) and issubclass(cls, ArrayBase) and hasattr(cls, "_dtype")):
+def require_type(operation: str, cls: Any, kind: type[ArrayBase] = ArrayBase) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, kind) and hasattr(cls, "_dtype")):
+        wanted = "a flat array" if kind is FlatBase else "an array"
         raise OperandError(
-            f"{operation}(): {cls!r} is not an array type. Pass one such as tracejit.llvm.Float."
+            f"{operation}(): {cls!r} is not {wanted} type. Pass one such as tracejit.llvm.Float."
         )
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, TypeVar
 
 from tracejit.arrays.base import (
-    A,
     ArrayBase,
+    Typed,
     describe,
     record,
     require_array,
     require_device,
     require_type,
+    require_typed,
     wrap,
 )
+from tracejit.arrays.convert import convert
 from tracejit.arrays.elementwise import apply, promote
 from tracejit.arrays.errors import OperandError
 from tracejit.ir import ops
@@ -67,16 +70,21 @@ def mul_wide(a: Any, b: Any, /) -> Any:
     return wide(a) * wide(b)
 
 
-def reinterpret_array(dtype: type[A], value: Any, /) -> A:
+def reinterpret_array(dtype: type[Typed], value: Any, /) -> Typed:
     """The same bits as another type of the same width."""
     require_type("reinterpret_array", dtype)
-    node = require_array("reinterpret_array", "the value", value)._node
+    own, wanted = require_typed("reinterpret_array", "the value", value)._dtype, dtype._dtype
     require_device("reinterpret_array", dtype._family, value)
-    if node.dtype is dtype._dtype:
-        return wrap(dtype, node)
-    if node.dtype.size != dtype._dtype.size or BOOL in (node.dtype, dtype._dtype):
+    if own is not wanted and (own.size != wanted.size or BOOL in (own, wanted)):
         raise OperandError(
             f"reinterpret_array(): {describe(value)} and {dtype.__name__} are not numbers of one "
             f"width. To convert the values, write {dtype.__name__}(x)."
         )
-    return record(dtype, ops.BITCAST, node.shape, (node,), dtype._dtype)
+    cls = dtype._family.flat[wanted]
+    if cls is not dtype:
+        value = convert("reinterpret_array", dtype._family[own], value)
+        return value._each("reinterpret_array", partial(reinterpret_array, cls), [value])
+    node = require_array("reinterpret_array", "the value for a flat type", value)._node
+    return (
+        wrap(cls, node) if own is wanted else record(cls, ops.BITCAST, node.shape, (node,), wanted)
+    )

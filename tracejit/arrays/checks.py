@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tracejit.arrays import reduce
-from tracejit.arrays.base import ArrayBase, common_shape, describe
-from tracejit.arrays.convert import convert, host_view
+from tracejit.arrays.base import ArrayBase, describe
+from tracejit.arrays.convert import convert
 from tracejit.arrays.elementwise import apply, family_of
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir import ops
@@ -45,7 +45,7 @@ def _in_float64(operation: str, a: Any, b: Any) -> list[Any]:
     family = family_of(a, b)
     if family is not None:
         pair = [convert(operation, family[FLOAT64], x) for x in (a, b)]
-        common_shape(operation, *(x._node for x in pair))
+        apply(operation, ops.SUB, *pair)  # Raises if the shapes do not match.
         return pair
     try:
         return list(np.broadcast_arrays(np.asarray(a, np.float64), np.asarray(b, np.float64)))
@@ -89,12 +89,14 @@ def assert_allclose(
     if allclose(actual, desired, rtol, atol, equal_nan):
         return
     a, b = _in_float64("assert_allclose", actual, desired)
-    a, b = (x.ravel() for x in np.broadcast_arrays(np.asarray(a), np.asarray(b)))
+    a, b = np.broadcast_arrays(np.asarray(a), np.asarray(b))
+    shape, a, b = a.shape, a.ravel(), b.ravel()
     wrong = np.flatnonzero(~_close(a, b, rtol, atol, equal_nan))
     first = wrong[0] if len(wrong) else 0
+    place = tuple(map(int, np.unravel_index(first, shape))) if len(shape) > 1 else first
     raise AssertionError(
         f"assert_allclose(): {len(wrong)} of {len(a)} elements differ by more than rtol={rtol:g}, "
-        f"atol={atol:g}. At index {first}, {a[first]} should be {b[first]}. {err_msg}".strip()
+        f"atol={atol:g}. At index {place}, {a[first]} should be {b[first]}. {err_msg}".strip()
     )
 
 
@@ -103,17 +105,17 @@ def _require(
 ) -> None:
     if not isinstance(cond, bool | np.bool_) and getattr(cond, "_dtype", None) is not BOOL:
         raise OperandError(f"{operation}(): the condition must be boolean, not {describe(cond)}.")
-    failed = np.atleast_1d(host_view(cond) if isinstance(cond, ArrayBase) else cond) != wanted
+    failed = np.atleast_1d(np.array(cond)) != wanted
     if not failed.any():
         return
 
     def failing(value: Any) -> Any:
-        whole = isinstance(value, ArrayBase) and value._node.shape == failed.shape
-        return type(value)(host_view(value)[failed]) if whole else value
+        whole = isinstance(value, ArrayBase) and value.shape == failed.shape
+        return type(value)(np.array(value)[failed]) if whole else value
 
     named = {name: failing(value) for name, value in kwargs.items()}
     detail = f": {fmt.format(*map(failing, args), **named)}" if fmt else "."
-    raise AssertionError(f"{operation}() failed for {failed.sum()} of {len(failed)}{detail}")
+    raise AssertionError(f"{operation}() failed for {failed.sum()} of {failed.size}{detail}")
 
 
 def assert_true(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:

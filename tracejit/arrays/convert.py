@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import A, ArrayBase, Shaped, describe, record, require_device, wrap
+from tracejit.arrays.base import (
+    A,
+    ArrayBase,
+    FlatBase,
+    Shaped,
+    describe,
+    record,
+    require_device,
+    wrap,
+)
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -40,7 +49,7 @@ def argument(cls: type[A], value: Number) -> A:
     return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
 
 
-def cast(cls: type[A], array: ArrayBase) -> A:
+def cast(cls: type[A], array: FlatBase) -> A:
     node = array._node
     if node.dtype is cls._dtype:
         return wrap(cls, node)
@@ -54,9 +63,11 @@ def upload(cls: type[A], values: HostArray) -> A:
     return record(cls, g.BUFFER, values.shape, (), buffer)
 
 
-def convert(operation: str, cls: type[A], value: Any) -> A:
+def convert(operation: str, cls: Any, value: Any) -> Any:
     """What `cls(value)` gives, except that nothing moves between devices."""
-    if isinstance(value, ArrayBase):
+    if not cls._family.is_flat:
+        return cls._converted(operation, value)
+    if isinstance(value, FlatBase):
         require_device(operation, cls._family, value)
         return cast(cls, value)
     if isinstance(value, NUMBERS):
@@ -114,9 +125,9 @@ def _from_numbers(operation: str, cls: type[A], items: list[Any]) -> A:
     return upload(cls, np.array(items, dtype.numpy))
 
 
-def _number(operation: str, cls: type[ArrayBase], item: Any) -> Number:
-    if isinstance(item, ArrayBase) and item._node.shape == SINGLE:
-        return host_view(item).item()
+def _number(operation: str, cls: type[FlatBase], item: Any) -> Number:
+    if isinstance(item, ArrayBase) and item.shape in (SINGLE, ()):
+        return host_view(item._stored() if isinstance(item, Shaped) else item).item()
     if isinstance(item, float | np.floating):
         return float(item)
     if isinstance(item, NUMBERS):
@@ -127,7 +138,7 @@ def _number(operation: str, cls: type[ArrayBase], item: Any) -> Number:
     )
 
 
-def host_view(array: ArrayBase, start: int = 0, count: int | None = None) -> HostArray:
+def host_view(array: Any, start: int = 0, count: int | None = None) -> HostArray:
     """The elements, or some, evaluating them if need be. It must not be written to."""
     node = array._node
     count = math.prod(node.shape) if count is None else count
@@ -136,12 +147,12 @@ def host_view(array: ArrayBase, start: int = 0, count: int | None = None) -> Hos
     return evaluate.read(array._family.device, node, start, count)
 
 
-def host_copy(array: ArrayBase) -> HostArray:
+def host_copy(array: FlatBase) -> HostArray:
     values = host_view(array)
     return values if values.flags.owndata else values.copy()
 
 
-def move(cls: type[A], array: ArrayBase) -> ArrayBase:
+def move(cls: type[A], array: FlatBase) -> FlatBase:
     """The same values in the family of `cls`, which is on another device."""
     twin, node = cls._family[array._dtype], array._node
     return wrap(twin, node) if node.op in g.SCALARS else upload(twin, host_view(array))

@@ -10,6 +10,7 @@ from tracejit.arrays import memory
 from tracejit.arrays.base import (
     A,
     ArrayBase,
+    Typed,
     describe,
     record,
     require_array,
@@ -51,6 +52,8 @@ def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
     if any(dtype is plain for plain in _PYTHON_TYPES):
         return dtype(value)
     require_type(operation, dtype)
+    if not dtype._family.is_flat:
+        return convert(operation, dtype, value)._spread(operation, shape)
     shape = _shape(operation, shape)
     if isinstance(value, NUMBERS):
         return wrap(dtype, literal(operation, dtype._dtype, value, shape))
@@ -62,31 +65,31 @@ def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
     return array if array.shape == shape else view(array, 0, 0, shape[0])
 
 
-def full(dtype: type[A], value: Any, shape: Size = 1) -> A:
+def full(dtype: type[Typed], value: Any, shape: Size = 1) -> Typed:
     """An array with `value` in every element."""
     return _filled("full", dtype, value, shape)
 
 
-def zeros(dtype: type[A], shape: Size = 1) -> A:
+def zeros(dtype: type[Typed], shape: Size = 1) -> Typed:
     """An array of zeros."""
     return _filled("zeros", dtype, 0, shape)
 
 
-def ones(dtype: type[A], shape: Size = 1) -> A:
+def ones(dtype: type[Typed], shape: Size = 1) -> Typed:
     """An array of ones."""
     return _filled("ones", dtype, 1, shape)
 
 
-def identity(dtype: type[A], size: int = 1) -> A:
+def identity(dtype: type[Typed], size: int = 1) -> Typed:
     """The identity of the type's multiplication, `size` times."""
     return _filled("identity", dtype, 1, size)
 
 
-def empty(dtype: type[A], shape: Size = 1) -> A:
+def empty(dtype: type[Typed], shape: Size = 1) -> Typed:
     """An array with undefined contents. Scattering into it skips the clearing that `zeros` does."""
     array = _filled("empty", dtype, 0, shape)
-    if isinstance(array, ArrayBase):
-        array._node.op = g.UNDEFINED
+    for stored in leaves(array):
+        stored._node.op = g.UNDEFINED
     return array
 
 
@@ -110,12 +113,20 @@ def _like(make: Any, tree: Any) -> Any:
         return make(type(tree))
     if not leaves(tree):
         require_array(f"{make.__name__}_like", "the argument", tree)
-    return map_leaves(lambda array: make(type(array), array.shape), tree)
+
+    def like(array: Any) -> Any:
+        if isinstance(array, ArrayBase):
+            return make(type(array), array.shape)
+        result = copy(array)
+        result[...] = make(int)
+        return result
+
+    return map_leaves(like, tree)
 
 
 def copy(arg: Any, /) -> Any:
     """A copy of an array, or of a structure of them. It costs nothing until one is changed."""
-    return map_leaves(lambda array: wrap(type(array), array._node), arg)
+    return map_leaves(lambda array: array.__copy__(), arg)
 
 
 def opaque(dtype: Any, value: Any = _UNSET, shape: Size = 1) -> Any:
@@ -135,8 +146,13 @@ def _iota(cls: Any, size: int) -> Any:
 
 
 def arange(
-    dtype: type[A], start: int = _UNSET, stop: int = _UNSET, step: int = 1, *, size: int = _UNSET
-) -> A:
+    dtype: type[Typed],
+    start: int = _UNSET,
+    stop: int = _UNSET,
+    step: int = 1,
+    *,
+    size: int = _UNSET,
+) -> Typed:
     """The integers of `range(start, stop, step)`, or of `range(size)` given one number."""
     require_type("arange", dtype)
     if stop is _UNSET:
@@ -161,13 +177,15 @@ def arange(
     for end in ends:
         encode("arange", counter, end)
     # The arithmetic wraps, and the ends fit, so a step that is out of range does no harm.
-    result = _iota(dtype._family[counter], count)
+    result = _iota(dtype._family.flat[counter], count)
     if step != 1:
         result = result * ((step - int(counter.lowest)) % 2**counter.bits + int(counter.lowest))
-    return cast(dtype, result + ends[0] if ends[0] else result)
+    return convert("arange", dtype, result + ends[0] if ends[0] else result)
 
 
-def linspace(dtype: type[A], start: float, stop: float, num: int, endpoint: bool = True) -> A:
+def linspace(
+    dtype: type[Typed], start: float, stop: float, num: int, endpoint: bool = True
+) -> Typed:
     """`num` evenly spaced values, worked out in float64. The ends are exact."""
     require_type("linspace", dtype)
     if not dtype._dtype.is_float:
@@ -177,12 +195,14 @@ def linspace(dtype: type[A], start: float, stop: float, num: int, endpoint: bool
     for name, end in (("start", start), ("stop", stop)):
         if not isinstance(end, NUMBERS):
             raise OperandError(f"linspace(): {name} must be a number, and is a {describe(end)}.")
-    count, wide = require_size("linspace", "num", num), dtype._family[FLOAT64]
+    family = dtype._family.flat
+    count, wide = require_size("linspace", "num", num), family[FLOAT64]
     steps = max(count - bool(endpoint), 1)
-    index = _iota(dtype._family[INT32 if count <= INT32.highest else INT64], count)
+    index = _iota(family[INT32 if count <= INT32.highest else INT64], count)
     offset = wide(index) * argument(wide, (float(stop) - float(start)) / steps)
-    result = cast(dtype, offset + float(start))
-    return select(index == argument(type(index), steps), float(stop), result)
+    result = cast(family[dtype._dtype], offset + float(start))
+    result = select(index == argument(type(index), steps), float(stop), result)
+    return convert("linspace", dtype, result)
 
 
 def meshgrid(*args: Any, indexing: str = "xy") -> Any:

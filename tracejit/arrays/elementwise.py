@@ -7,11 +7,12 @@ to the arrays beside them, unless they are of a higher kind (a float beside inte
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import ArrayBase, Family, common_shape, describe, record
+from tracejit.arrays.base import ArrayBase, Family, FlatBase, common_shape, describe, record
 from tracejit.arrays.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.ir import ops
@@ -43,8 +44,12 @@ def family_of(*values: Any) -> Family | None:
     """Where the result belongs, or None if no operand is an array."""
     family = None
     for value in values:
-        if isinstance(value, ArrayBase) and (family is None or value._family.differentiable):
-            family = value._family
+        if isinstance(value, ArrayBase) and (own := value._family) is not family:
+            if family is None:
+                family = own
+            else:
+                flat = own.flat if own.differentiable else family.flat
+                family = flat if own.is_flat and family.is_flat else flat.tensors
     return family
 
 
@@ -61,6 +66,8 @@ def _least_type(operation: str, value: Any) -> tuple[DType, bool]:
     if isinstance(value, list | tuple | range):
         kinds = {type(item): item for item in value if isinstance(item, NUMBERS)}
         types = [_least_type(operation, item)[0] for item in kinds.values()]
+        if not kinds:  # The rows of a tensor.
+            types = [_least_type(operation, row)[0] for row in value if isinstance(row, OPERANDS)]
         return max(types, key=_RANK.__getitem__, default=BOOL), True
     raise OperandError(
         f"{operation}(): a {describe(value)} is not a number or an array. Pass a tracejit array, "
@@ -114,13 +121,16 @@ def _plain_nodes(operation: str, cls: Any, values: tuple[Any, ...]) -> tuple[Nod
 
 
 def apply(operation: str, op: Op, *values: Any) -> Any:
-    cls = type(values[0] if isinstance(values[0], ArrayBase) else values[-1])
-    nodes = _plain_nodes(operation, cls, values) if issubclass(cls, ArrayBase) else None
+    cls = type(values[0] if isinstance(values[0], FlatBase) else values[-1])
+    nodes = _plain_nodes(operation, cls, values) if issubclass(cls, FlatBase) else None
     if nodes is None:
         arrays = promote(operation, *values)
         cls = type(arrays[0])
-        if not issubclass(cls, ArrayBase):
-            return _on_numbers(operation, op, values)
+        if not issubclass(cls, FlatBase):
+            if not issubclass(cls, ArrayBase):
+                return _on_numbers(operation, op, values)
+            check_accepts(operation, op, cls)
+            return arrays[0]._each(operation, partial(apply, operation, op), arrays)
         nodes = tuple([array._node for array in arrays])
     if cls._dtype not in op.accepts:
         check_accepts(operation, op, cls)
@@ -166,8 +176,8 @@ def as_mask(operation: str, family: Family, value: Any) -> Any:
 
 def select(condition: Any, a: Any, b: Any, /) -> Any:
     """`a` where `condition` holds, and `b` elsewhere. Both are computed."""
-    cls = type(a if isinstance(a, ArrayBase) else b)
-    if issubclass(cls, ArrayBase) and type(condition) is cls._family[BOOL]:
+    cls = type(a if isinstance(a, FlatBase) else b)
+    if issubclass(cls, FlatBase) and type(condition) is cls._family[BOOL]:
         choices = _plain_nodes("select", cls, (a, b))
         if choices is not None:
             shape = common_shape("select", condition._node, *choices)
@@ -181,6 +191,9 @@ def select(condition: Any, a: Any, b: Any, /) -> Any:
             f"{describe(condition)}. Compare it with something, as in x != 0."
         )
     cls = family[promoted_type("select", (a, b))]
-    nodes = [as_mask("select", family, condition)._node]
-    nodes += [convert("select", cls, value)._node for value in (a, b)]
-    return record(cls, ops.SELECT, common_shape("select", *nodes), tuple(nodes))
+    mask = as_mask("select", family, condition)
+    a, b = convert("select", cls, a), convert("select", cls, b)
+    if not family.is_flat:
+        return cls._each("select", select, (mask, a, b))
+    nodes = (mask._node, a._node, b._node)
+    return record(cls, ops.SELECT, common_shape("select", *nodes), nodes)

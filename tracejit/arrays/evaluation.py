@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.arrays.base import FlatBase, Shaped, require_array
 from tracejit.arrays.convert import host_view, upload
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.trees import leaves
+from tracejit.ir.dtypes import UINT32, UINT64
 from tracejit.ir.graph import BUFFER, SCALARS, Node
 from tracejit.runtime import evaluate as runtime
 from tracejit.runtime.device import Device
@@ -31,7 +33,7 @@ def eval(*args: Any) -> bool:
     """
     if len(args) == 1:  # The usual case, quickly.
         array = args[0]
-        if isinstance(array, ArrayBase) and array._node.operands:
+        if isinstance(array, FlatBase) and array._node.operands:
             return runtime.evaluate(array._family.device, [array._node])
         if isinstance(array, Shaped):
             return eval(array._stored())
@@ -107,8 +109,11 @@ def kernel_source(*arrays: Any, target: str | None = None) -> str:
 
 
 def width(*args: Any) -> int:
-    """The size that the arrays in `args` broadcast to. Plain values count as 1."""
-    sizes = {len(array) for array in leaves(args)} - {1}
+    """The size that the arrays in `args` broadcast to. Plain values count as 1.
+
+    The size of a tensor is the number of its elements.
+    """
+    sizes = {prod(array.shape) for array in leaves(args, stored=False)} - {1}
     if len(sizes) > 1:
         raise SizeError(
             f"width(): the sizes {sorted(sizes)} do not match, so there is no one width."
@@ -116,10 +121,18 @@ def width(*args: Any) -> int:
     return sizes.pop() if sizes else 1
 
 
+def opaque_width(arg: Any, /) -> Any:
+    """`width` as an array of size 1, whose value is never compiled into a kernel."""
+    arrays, size = leaves(arg) or [require_array("opaque_width", "the argument", arg)], width(arg)
+    result = arrays[0]._family[UINT32 if size <= UINT32.highest else UINT64](size)
+    make_opaque(result)
+    return result
+
+
 def shape(arg: Any) -> tuple[int, ...]:
     """The shape of an array, or of nested sequences of them."""
-    if isinstance(arg, ArrayBase):
-        return arg._node.shape
+    if isinstance(arg, FlatBase | Shaped):
+        return arg.shape
     if not isinstance(arg, tuple | list):
         return ()
     inner = {shape(item) for item in arg}

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import IntEnum
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 
 from tracejit.arrays import indexing, operators
 from tracejit.arrays.arithmetic import power
-from tracejit.arrays.base import ArrayBase, Family, describe, require_type, wrap
+from tracejit.arrays.base import (
+    ArrayBase,
+    Compound,
+    Family,
+    FlatBase,
+    Shaped,
+    describe,
+    require_type,
+    wrap,
+)
 from tracejit.arrays.convert import convert, host_copy, host_view, move
 from tracejit.arrays.elementwise import apply
 from tracejit.arrays.errors import OperandError, SizeError
@@ -18,7 +28,7 @@ from tracejit.arrays.operators import binary, forms
 from tracejit.arrays.reduce import dot
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, DTYPES, HostArray
+from tracejit.ir.dtypes import BOOL, DTYPES, DType, HostArray
 from tracejit.runtime.device import Device
 
 _NAMES = "Bool Int8 UInt8 Int16 UInt16 Int UInt Int64 UInt64 Float16 Float Float64"
@@ -45,7 +55,7 @@ _STATES = {
 }
 
 
-class FlatArray(ArrayBase):
+class FlatArray(FlatBase):
     """A lazy one-dimensional array.
 
     Make one from numbers, a sequence, a NumPy array (which is copied) or another array (which is
@@ -54,14 +64,13 @@ class FlatArray(ArrayBase):
     """
 
     __slots__ = ()
-    __array_priority__ = 100  # NumPy's operators then defer to ours.
 
     def __init__(self, *values: Any) -> None:
         cls = type(self)
         require_type(cls.__name__, cls)
         value = values[0] if len(values) == 1 else values
         if isinstance(value, ArrayBase) and value._family.device is not cls._family.device:
-            value = move(cls, value)
+            value = move(cls, _flattened(cls.__name__, value))
         self._node = convert(cls.__name__, cls, value)._node
 
     __add__, __radd__, __iadd__ = forms("add", ops.ADD)
@@ -79,9 +88,13 @@ class FlatArray(ArrayBase):
     __lt__, __le__ = binary("lt", ops.LT), binary("le", ops.LE)
     __gt__, __ge__ = binary("gt", ops.GT), binary("ge", ops.GE)
     __pow__, __ipow__ = power, operators.in_place(power)
-    __matmul__ = __rmatmul__ = dot
     __hash__ = object.__hash__
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    def __matmul__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Compound) else dot(self, other)
+
+    __rmatmul__ = __matmul__
 
     def __rpow__(self, base: Any) -> Any:
         return power(base, self)
@@ -130,15 +143,7 @@ class FlatArray(ArrayBase):
         return self.item()
 
     def __repr__(self) -> str:
-        size, end = len(self), _PRINTED_AT_EACH_END
-        text = "{:g}".format if self._dtype.is_float else str
-
-        def listed(start: int, count: int) -> str:
-            return ", ".join(map(text, host_view(self, start, count).tolist()))
-
-        if size <= _MOST_PRINTED:
-            return f"[{listed(0, size)}]"
-        return f"[{listed(0, end)}, .. {size - 2 * end} skipped .., {listed(size - end, end)}]"
+        return printed(self, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         converts = dtype is not None and np.dtype(dtype) != self._dtype.numpy
@@ -169,10 +174,6 @@ class FlatArray(ArrayBase):
         return host_view(self).item()
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._node.shape
-
-    @property
     def ndim(self) -> int:
         return 1
 
@@ -186,19 +187,49 @@ class FlatArray(ArrayBase):
         return _STATES.get(self._node.op, VarState.Unevaluated)
 
 
+def _flattened(operation: str, array: Any) -> Any:
+    return array._as_flat(operation) if isinstance(array, Shaped) else array
+
+
+def printed(array: FlatBase, shape: g.Shape, offset: int = 0, depth: int = 1) -> str:
+    """Elements in row-major order, as nested lists. Only those that are shown are read."""
+    text = "{:g}".format if array._dtype.is_float else str
+    if not shape:
+        return text(host_view(array, offset, 1).item())
+    size, inner, end = shape[0], shape[1:], _PRINTED_AT_EACH_END
+
+    def listed(start: int, count: int) -> list[str]:
+        if not inner:
+            return list(map(text, host_view(array, offset + start, count).tolist()))
+        rows = range(start, start + count)
+        return [printed(array, inner, offset + row * prod(inner), depth + 1) for row in rows]
+
+    if size <= _MOST_PRINTED:
+        items = listed(0, size)
+    else:
+        items = [*listed(0, end), f".. {size - 2 * end} skipped ..", *listed(size - end, end)]
+    return "[" + (",\n" + " " * depth if inner else ", ").join(items) + "]"
+
+
+def class_members(module: str, family: Family, dtype: DType, doc: str | None) -> dict[str, Any]:
+    """What makes the class for one element type."""
+    facts = [f"type={dtype}", f"backend={family.device.backend.name.lower()}", "is_jit=1"]
+    facts += ["is_tensor=1"] * (not family.is_flat) + ["is_diff=1"] * family.differentiable
+    facts.append("shape=(*)" if family.is_flat else "shape=()")
+    return {
+        "__slots__": (),
+        "__module__": module,
+        "__doc__": doc,
+        "__meta__": "ArrayMeta[\n  " + ",\n  ".join(facts) + "\n]",
+        "_dtype": dtype,
+        "_family": family,
+    }
+
+
 def flat_types(module: str, device: Device, differentiable: bool) -> list[type[FlatArray]]:
     """The classes of one type module, in the order of `DTYPES`."""
     family = Family(device, differentiable)
     for name, dtype in zip(_NAMES.split(), DTYPES, strict=True):
-        facts = [f"type={dtype}", f"backend={device.backend.name.lower()}", "is_jit=1"]
-        facts += ["is_diff=1"] * differentiable + ["shape=(*)"]
-        members = {
-            "__slots__": (),
-            "__module__": module,
-            "__doc__": FlatArray.__doc__,
-            "__meta__": "ArrayMeta[\n  " + ",\n  ".join(facts) + "\n]",
-            "_dtype": dtype,
-            "_family": family,
-        }
+        members = class_members(module, family, dtype, FlatArray.__doc__)
         family[dtype] = type(name, (FlatArray,), members)
     return list(family.values())

@@ -15,8 +15,8 @@ import numpy as np
 
 from tracejit.arrays.base import (
     A,
-    ArrayBase,
     Family,
+    FlatBase,
     common_shape,
     count_operation,
     describe,
@@ -54,7 +54,7 @@ def _access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access
 
 
 def as_index(operation: str, family: Family, index: Any) -> Any:
-    if isinstance(index, ArrayBase) and index._dtype.is_integer:
+    if isinstance(index, FlatBase) and index._dtype.is_integer:
         require_device(operation, family, index)
         return index
     dtype = promoted_type(operation, [index]) if isinstance(index, OPERANDS) else BOOL
@@ -110,7 +110,7 @@ def gather(
     An index that is out of range raises `IndexError` when the result is evaluated, except that a
     source of size 1 broadcasts. `mode` is for the scatter that a derivative would make.
     """
-    require_type("gather", dtype)
+    require_type("gather", dtype, FlatBase)
     require_member("gather", ReduceMode, mode)
     if require_array("gather", "the source", source)._dtype is not dtype._dtype:
         raise OperandError(
@@ -142,7 +142,7 @@ def _effect(
     return make_node(op, old.dtype, old.shape, (old, *lanes), _access(operation, lanes, checked))
 
 
-def _commit(target: ArrayBase, node: Node) -> None:
+def _commit(target: FlatBase, node: Node) -> None:
     target._node = node
     add_effect(target._family.device, node)
     count_operation(target)
@@ -206,7 +206,7 @@ def scatter_reduce(
     combine = COMBINE.get(require_member("scatter_reduce", ReduceOp, op))
     if (
         combine is not None
-        and isinstance(target, ArrayBase)
+        and isinstance(target, FlatBase)
         and target._dtype not in combine.accepts
     ):
         usable = ", ".join(

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from functools import partial
 from sys import getrefcount
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase, common_shape, wrap
+from tracejit.arrays.base import ArrayBase, FlatBase, common_shape, wrap
 from tracejit.arrays.convert import convert, encode
 from tracejit.arrays.elementwise import OPERANDS, apply, family_of, promoted_type, select
 from tracejit.ir import ops
@@ -81,7 +82,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             except (OverflowError, struct.error):
                 b.data = encode(name, dtype, other)
         else:
-            return _mixed(name, op, self, other, reflected, in_place)
+            return mixed(name, op, self, other, reflected, in_place)
         node.data = None
         node.stamp = 0
         if not contracts:
@@ -121,7 +122,8 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
     return method
 
 
-def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:
+def mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:
+    """An operator on any operands. Only a flat array can be changed in place."""
     if not isinstance(other, OPERANDS):
         return NotImplemented
     general = _with_mask if op in (ops.AND, ops.OR) else apply
@@ -129,7 +131,7 @@ def _mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: 
     return _assign(self, result) if in_place else result
 
 
-def _assign(array: ArrayBase, result: Any) -> Any:
+def _assign(array: FlatBase, result: Any) -> Any:
     """An in-place operator changes the object, unless promotion has changed the type."""
     if result._dtype is not array._dtype or result._family is not array._family:
         return result
@@ -144,6 +146,9 @@ def _with_mask(name: str, op: Op, x: Any, mask: Any) -> Any:
     if family is None or not is_numeric or promoted_type(name, [mask]) is not BOOL:
         return apply(name, op, x, mask)
     mask = convert(name, family[BOOL], mask)
+    if not family.is_flat:
+        x = convert(name, family[x._dtype], x)
+        return x._each(name, partial(_with_mask, name, op), (x, mask))
     if op is ops.AND:
         return select(mask, x, 0)
     cls, bits = family[x._dtype], x._dtype.unsigned

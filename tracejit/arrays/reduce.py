@@ -1,26 +1,31 @@
 """Reductions. Each fuses with whatever computes its input, and gives an array of size 1.
 
-A list or tuple reduces over its items, and a plain number is its own reduction. `mode` and
-`keepdims` make no difference to a flat array.
+A tensor reduces along `axis`, by default all of them, and gives a tensor. A list or tuple reduces
+over its items, and a plain number is its own reduction. `mode` makes no difference, and nor does
+`keepdims` to a flat array.
 """
 
 from __future__ import annotations
 
 import builtins
 import functools
+import math
 from typing import Any
 
 from tracejit.arrays.arithmetic import abs, square
 from tracejit.arrays.base import (
-    A,
     ArrayBase,
+    Compound,
+    Shaped,
+    Typed,
     describe,
     record,
     require_array,
     require_member,
     require_size,
+    require_typed,
 )
-from tracejit.arrays.convert import NUMBERS, argument, cast
+from tracejit.arrays.convert import NUMBERS, argument, convert
 from tracejit.arrays.create import arange, copy
 from tracejit.arrays.elementwise import apply, check_accepts, promote, select
 from tracejit.arrays.errors import OperandError, SizeError
@@ -30,7 +35,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
 from tracejit.ir.reductions import COMBINE, ReduceOp, identity
 
-Axis = Any  # An integer, a tuple of them, None for every axis, or ... for the first.
+Axis = Any  # An integer, a tuple of them, None for every axis, or ... for the default.
 
 
 def combining(operation: str, op: ReduceOp) -> ops.Op:
@@ -52,7 +57,14 @@ def _check_mode(operation: str, mode: str | None) -> None:
         raise SizeError(f"{operation}(): mode is {mode!r}. Use 'evaluated', 'symbolic' or None.")
 
 
-def _reduce(operation: str, op: ops.Op, value: Any, axis: Axis, mode: str | None = None) -> Any:
+def _reduce(
+    operation: str,
+    op: ops.Op,
+    value: Any,
+    axis: Axis,
+    mode: str | None = None,
+    keepdims: bool = False,
+) -> Any:
     _check_mode(operation, mode)
     if isinstance(value, NUMBERS):
         return value
@@ -61,13 +73,16 @@ def _reduce(operation: str, op: ops.Op, value: Any, axis: Axis, mode: str | None
     if value._dtype is BOOL and op is ops.ADD:
         raise OperandError(f"{operation}(): a Bool cannot be added up. Use count().")
     check_accepts(operation, op, type(value))
+    if isinstance(value, Compound):
+        return value._reduced(operation, op, axis, keepdims)
+    array: Any = value
     if not has_axis(operation, axis):
-        return copy(value)
-    return record(type(value), g.REDUCE, g.SINGLE, (value._node,), g.Fold(op))
+        return copy(array)
+    return record(type(array), g.REDUCE, g.SINGLE, (array._node,), g.Fold(op))
 
 
 def _reduce_items(operation: str, op: ops.Op, value: Any, axis: Axis) -> Any:
-    if not hasattr(value, "__iter__") or isinstance(value, str | bytes | dict):
+    if not hasattr(value, "__iter__") or isinstance(value, str | bytes | dict | Shaped):
         require_array(operation, "the value", value)
     items = list(value)
     if not has_axis(operation, axis):
@@ -89,27 +104,27 @@ def reduce(
     op: ReduceOp, value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
 ) -> Any:
     """All elements combined by `op`. An empty array gives its identity."""
-    return _reduce("reduce", combining("reduce", op), value, axis, mode)
+    return _reduce("reduce", combining("reduce", op), value, axis, mode, keepdims)
 
 
 def sum(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The sum. For floats it is as accurate as a pairwise sum, and the same on every run."""
-    return _reduce("sum", ops.ADD, value, axis, mode)
+    return _reduce("sum", ops.ADD, value, axis, mode, keepdims)
 
 
 def prod(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The product."""
-    return _reduce("prod", ops.MUL, value, axis, mode)
+    return _reduce("prod", ops.MUL, value, axis, mode, keepdims)
 
 
 def min(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The smallest element, or NaN if there is one."""
-    return _reduce("min", ops.MIN, value, axis, mode)
+    return _reduce("min", ops.MIN, value, axis, mode, keepdims)
 
 
 def max(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The largest element, or NaN if there is one."""
-    return _reduce("max", ops.MAX, value, axis, mode)
+    return _reduce("max", ops.MAX, value, axis, mode, keepdims)
 
 
 def require_mask(operation: str, value: Any) -> Any:
@@ -125,43 +140,56 @@ def require_mask(operation: str, value: Any) -> Any:
 
 def all(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether every element of a mask is true."""
-    return _reduce("all", ops.AND, require_mask("all", value), axis)
+    return _reduce("all", ops.AND, require_mask("all", value), axis, None, keepdims)
 
 
 def any(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether some element of a mask is true."""
-    return _reduce("any", ops.OR, require_mask("any", value), axis)
+    return _reduce("any", ops.OR, require_mask("any", value), axis, None, keepdims)
 
 
 def none(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether no element of a mask is true."""
-    result = _reduce("none", ops.OR, require_mask("none", value), axis)
+    result = _reduce("none", ops.OR, require_mask("none", value), axis, None, keepdims)
     return apply("none", ops.NOT, result) if isinstance(result, ArrayBase) else not result
 
 
 def counter_type(array: Any) -> Any:
     """The narrowest of UInt32 and UInt64 that holds the array's size."""
-    return array._family[UINT32 if len(array) <= UINT32.highest else UINT64]
+    return array._family[UINT32 if math.prod(array.shape) <= UINT32.highest else UINT64]
 
 
 def count(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     """How many elements of a mask are true: a UInt32, or a UInt64 if the mask is too long."""
-    counts = map_leaves(lambda mask: cast(counter_type(mask), mask), require_mask("count", value))
-    result = _reduce("count", ops.ADD, counts, axis)
+
+    def counted(mask: Any) -> Any:
+        return convert("count", counter_type(require_typed("count", "the mask", mask)), mask)
+
+    counts = map_leaves(counted, require_mask("count", value))
+    result = _reduce("count", ops.ADD, counts, axis, None, keepdims)
     return int(result) if isinstance(result, bool) else result
 
 
 def _widened(operation: str, value: Any) -> Any:
     """Float16 would overflow on the way to a mean."""
-    if not require_array(operation, "the value", value)._dtype.is_float:
+    if not require_typed(operation, "the value", value)._dtype.is_float:
         check_accepts(operation, ops.SQRT, type(value))
-    return cast(value._family[FLOAT32], value) if value._dtype is FLOAT16 else value
+    return convert(operation, value._family[FLOAT32], value) if value._dtype is FLOAT16 else value
 
 
-def _average(operation: str, value: Any, axis: Axis, mode: str | None, lost: int = 0) -> Any:
-    size = len(value) if has_axis(operation, axis) else 1
-    total = _reduce(operation, ops.ADD, value, axis, mode)
-    return total / argument(type(value), builtins.max(size - lost, 0))
+def _length(operation: str, value: Any, axis: Axis) -> int:
+    if isinstance(value, Compound):
+        return value._length(operation, axis)
+    return len(value) if has_axis(operation, axis) else 1
+
+
+def _average(
+    operation: str, value: Any, axis: Axis, mode: str | None, keepdims: bool, lost: int = 0
+) -> Any:
+    size = builtins.max(_length(operation, value, axis) - lost, 0)
+    divisor = argument(value._family.flat[value._dtype], size)
+    total = _reduce(operation, ops.ADD, value, axis, mode, keepdims)
+    return total / (type(total)(divisor, ()) if isinstance(total, Compound) else divisor)
 
 
 def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
@@ -171,46 +199,60 @@ def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     if isinstance(value, list | tuple | range):
         result = apply("mean", ops.DIV, _reduce_items("mean", ops.ADD, value, 0), len(value))
         return mean(result) if has_axis("mean", axis) and axis is None else result
-    return cast(type(value), _average("mean", _widened("mean", value), axis, mode))
+    average = _average("mean", _widened("mean", value), axis, mode, keepdims)
+    return convert("mean", type(value), average)
 
 
-def _variance(operation: str, value: Any, axis: Axis, mode: str | None, ddof: int) -> Any:
+def _variance(
+    operation: str, value: Any, axis: Axis, mode: str | None, keepdims: bool, ddof: int
+) -> Any:
     wide = _widened(operation, value)
-    deviation = wide - _average(operation, wide, axis, mode)
-    return _average(operation, square(deviation), axis, mode, require_size(operation, "ddof", ddof))
+    deviation = wide - _average(operation, wide, axis, mode, keepdims=True)
+    lost = require_size(operation, "ddof", ddof)
+    return _average(operation, square(deviation), axis, mode, keepdims, lost)
 
 
 def var(
-    value: A, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
-) -> A:
+    value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
+) -> Typed:
     """The variance, in two passes. The divisor is the size less `ddof`."""
-    return cast(type(value), _variance("var", value, axis, mode, ddof))
+    return convert("var", type(value), _variance("var", value, axis, mode, keepdims, ddof))
 
 
 def std(
-    value: A, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
-) -> A:
+    value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
+) -> Typed:
     """The square root of `var`."""
-    return cast(type(value), apply("std", ops.SQRT, _variance("std", value, axis, mode, ddof)))
+    variance = _variance("std", value, axis, mode, keepdims, ddof)
+    return convert("std", type(value), apply("std", ops.SQRT, variance))
 
 
-def _position(operation: str, op: ops.Op, value: Any, axis: Axis) -> Any:
-    if not len(require_array(operation, "the value", value)):
+def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool) -> Any:
+    require_typed(operation, "the value", value)
+    value = value.array if axis is None else value
+    if not _length(operation, value, axis):
         raise SizeError(f"{operation}(): the array is empty, so no element is the extreme one.")
     counter = counter_type(value)
-    value = cast(counter, value) if value._dtype is BOOL else value
-    extreme = (value == _reduce(operation, op, value, axis)) | (value != value)
-    return min(select(extreme, arange(counter, len(value)), counter._dtype.highest))
+    value = convert(operation, counter, value) if value._dtype is BOOL else value
+    extreme = (value == _reduce(operation, op, value, axis, keepdims=True)) | (value != value)
+    if isinstance(value, Compound):
+        places = value._places(operation, counter._dtype, axis)
+    else:
+        places, axis = arange(counter, len(value)), 0
+    return min(select(extreme, places, counter._dtype.highest), axis, keepdims=keepdims)
 
 
 def argmin(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
-    """The index of the first smallest element, or of the first NaN."""
-    return _position("argmin", ops.MIN, value, axis)
+    """The index of the first smallest element, or of the first NaN. See `argmax` for `axis`."""
+    return _position("argmin", ops.MIN, value, axis, keepdims)
 
 
 def argmax(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
-    """The index of the first largest element, or of the first NaN."""
-    return _position("argmax", ops.MAX, value, axis)
+    """The index of the first largest element, or of the first NaN.
+
+    With no `axis`, it is a flat array that holds an index into `value.array`.
+    """
+    return _position("argmax", ops.MAX, value, axis, keepdims)
 
 
 def _products(operation: str, a: Any, b: Any) -> Any:
@@ -222,8 +264,8 @@ def _products(operation: str, a: Any, b: Any) -> Any:
 
 
 def dot(a: Any, b: Any, /) -> Any:
-    """`sum(a * b)`."""
-    return _reduce("dot", ops.ADD, _products("dot", a, b), ...)
+    """`sum(a * b, axis=0)`."""
+    return _reduce("dot", ops.ADD, _products("dot", a, b), 0)
 
 
 def abs_dot(a: Any, b: Any, /) -> Any:
@@ -235,21 +277,23 @@ def squared_norm(
     value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
 ) -> Any:
     """`sum(value * value)`."""
-    return _reduce("squared_norm", ops.ADD, _products("squared_norm", value, value), axis, mode)
+    squares = _products("squared_norm", value, value)
+    return _reduce("squared_norm", ops.ADD, squares, axis, mode, keepdims)
 
 
 def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The square root of `squared_norm`."""
     if not isinstance(value, ArrayBase):
         return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
-    squares = squared_norm(_widened("norm", value), axis, mode)
-    return cast(type(value), apply("norm", ops.SQRT, squares))
+    squares = squared_norm(_widened("norm", value), axis, mode, keepdims)
+    return convert("norm", type(value), apply("norm", ops.SQRT, squares))
 
 
 def each_array(operation: str, function: Any, value: Any) -> Any:
+    """For operations that take flat arrays only."""
     if not leaves(value):
         require_array(operation, "the value", value)
-    return map_leaves(function, value)
+    return map_leaves(lambda array: function(require_array(operation, "the value", array)), value)
 
 
 def _blocks(operation: str, op: ops.Op, value: Any, block_size: int, mode: str | None) -> Any:

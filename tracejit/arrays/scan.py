@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tracejit.arrays import evaluation
-from tracejit.arrays.base import record, require_array, require_size
+from tracejit.arrays.base import Compound, record, require_array, require_size, require_typed
 from tracejit.arrays.create import arange, copy, view
 from tracejit.arrays.elementwise import check_accepts
 from tracejit.arrays.reduce import (
@@ -28,12 +28,14 @@ _MOST_WASTE = 3  # A result may sit in a buffer this many times its size.
 def _scan(operation: str, value: Any, fold: g.Fold, axis: Axis = 0) -> Any:
     def scan(array: Any) -> Any:
         check_accepts(operation, fold.op, type(array))
+        if isinstance(array, Compound):
+            return array._scanned(operation, fold, axis)
         if not has_axis(operation, axis):
             return copy(array)
         return record(type(array), g.SCAN, array.shape, (array._node,), fold)
 
     if fold.block is None:
-        return scan(require_array(operation, "the value", value))
+        return scan(require_typed(operation, "the value", value))
     return each_array(operation, scan, value)
 
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.arrays.base import FlatBase, Shaped
 
 
 def _fields(value: Any) -> list[str]:
@@ -15,15 +15,18 @@ def _fields(value: Any) -> list[str]:
     return [name for name in names if hasattr(value, name)]
 
 
-def leaves(tree: Any) -> list[Any]:
-    """Every array, in order. A container that is met again is skipped, so cycles are harmless."""
+def leaves(tree: Any, stored: bool = True) -> list[Any]:
+    """Every array, in order. A container that is met again is skipped, so cycles are harmless.
+
+    For an array of any rank, that is the flat one that stores it, unless `stored` is false.
+    """
     found, stack, seen = [], [tree], set()
     while stack:
         value = stack.pop()
-        if isinstance(value, ArrayBase):
+        if isinstance(value, FlatBase):
             found.append(value)
         elif isinstance(value, Shaped):
-            found.append(value._stored())
+            found.append(value._stored() if stored else value)
         elif id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, tuple | list):
@@ -36,8 +39,8 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A tree of the same structure, with `function` applied to its arrays."""
-    if isinstance(tree, ArrayBase):
+    """A tree of the same structure, with `function` applied to its arrays, of whatever rank."""
+    if isinstance(tree, (FlatBase, Shaped)):
         return function(tree)
     if isinstance(tree, tuple | list):
         items = [map_leaves(function, item) for item in tree]

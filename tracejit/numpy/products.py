@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.errors import SizeError
-from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.nd import folds
-from tracejit.nd.strided import Strided, broadcast_shapes
+from tracejit.nd.products import MatrixProduct
+from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
     as_type,
@@ -24,14 +22,11 @@ from tracejit.numpy.core import (
     parts,
     to_numpy,
 )
-from tracejit.numpy.dtypes import Dtype
+from tracejit.numpy.dtypes import PARTS, Dtype
 from tracejit.numpy.elementwise import FUNCTIONS
 from tracejit.numpy.formulas import COMPLEX, Complex
 from tracejit.numpy.hosted import written
 from tracejit.numpy.reductions import sum
-
-# From this many multiplications in each product of two matrices, NumPy's BLAS is faster.
-_LEAST_DENSE = 2**11
 
 
 def matmul(x1: Any, x2: Any, /) -> Any:
@@ -41,29 +36,13 @@ def matmul(x1: Any, x2: Any, /) -> Any:
     items, family = gathered("matmul", (x1, x2))
     dtype = common_type(items)
     a, b = (as_type("matmul", x, common_type([x]), family) for x in items)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
-        raise SizeError(
-            f"matmul(): the shapes {a.shape} and {b.shape} do not fit. The first's last extent "
-            "must be the second's last but one."
-        )
-    if b.ndim == 1:
-        return sum_of_products(a, b, -1, dtype)
-    if a.ndim == 1:
-        return sum_of_products(a[:, None], b, -2, dtype)
-    shape = (*broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    length = a.shape[-1]
-    is_dense = prod(shape[-2:]) * length >= _LEAST_DENSE and min(shape[-2:]) > 1
-    if is_dense and not family.device.gpu and dtype.kind in "fc" and dtype.itemsize > 2:
-        return _by_numpy(converted(a, dtype), converted(b, dtype), shape)
-    rows, columns = a[..., None], b[..., None, :, :]
-    if shape[-1] == 1 or not prod(shape) * length:
-        return sum_of_products(rows, columns, -2, dtype)
-    op = ops.OR if dtype.kind == "b" else ops.ADD
-
-    def fold(part: Strided) -> Strided:
-        return Strided(folds.reduce_axis(part.flat(), op, length, shape[-1], one_pass=True), shape)
-
-    return converted(each_part(fold, _products(rows, columns, dtype)), dtype)
+    product = MatrixProduct(a._view, b._view)
+    if product.suits_blas(PARTS[dtype]):
+        return _by_numpy(converted(a, dtype), converted(b, dtype), product.shape)
+    rows, columns = make(product.rows, a.dtype), make(product.columns, b.dtype)
+    if product.has_vector:
+        return sum_of_products(rows, columns, product.axis, dtype)
+    return converted(each_part(product.sum, _products(rows, columns, dtype)), dtype)
 
 
 def _dot(a: Array, b: Array) -> Any:

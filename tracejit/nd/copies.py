@@ -1,0 +1,51 @@
+"""Arrays that are made of several others, or of one many times over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from tracejit.arrays.base import require_size
+from tracejit.arrays.create import empty
+from tracejit.arrays.errors import SizeError
+from tracejit.ir.graph import Shape
+from tracejit.nd.indexing import assign
+from tracejit.nd.strided import Strided
+
+
+def joined_shape(operation: str, shapes: Sequence[Shape], axis: int) -> Shape:
+    first = shapes[0]
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in shapes:
+        if (len(shape), shape[:axis], shape[axis + 1 :]) != (len(first), before, after):
+            raise SizeError(
+                f"{operation}(): the shapes {first} and {shape} do not fit. They may differ only "
+                f"along axis {axis}."
+            )
+    return (*before, sum([shape[axis] for shape in shapes]), *after)
+
+
+def join(operation: str, pieces: Sequence[Strided], axis: int) -> Strided:
+    """Pieces of one type, end to end. Each is computed straight into its place."""
+    shape = joined_shape(operation, [x.shape for x in pieces], axis)
+    size = require_size(operation, "the number of elements", prod(shape))
+    result, start = Strided(empty(type(pieces[0].base), size), shape), 0
+    for x in pieces:
+        if x.size:
+            place = Strided(result.base, x.shape, result.strides, start * result.strides[axis])
+            assign(operation, place, x)
+        start += x.shape[axis]
+    return result
+
+
+def repeated(operation: str, x: Strided, counts: Sequence[int], each: bool) -> Strided:
+    """Along each axis, so many copies of the whole, or of `each` element. It is one lazy view."""
+    if min(counts, default=0) < 0:
+        raise SizeError(f"{operation}(): cannot repeat {min(counts)} times. Use 0 or more.")
+    axes = []
+    for extent, stride, count in zip(x.shape, x.strides, counts, strict=True):
+        axes += [(extent, stride), (count, 0)] if each else [(count, 0), (extent, stride)]
+    view = Strided(x.base, tuple([n for n, _ in axes]), tuple([s for _, s in axes]), x.offset)
+    require_size(operation, "the number of elements", view.size)
+    shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
+    return Strided(view.flat(), shape)

@@ -1,0 +1,59 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.arrays.base import Compound, require_typed
+from tracejit.arrays.convert import NUMBERS, cast, convert
+from tracejit.arrays.elementwise import apply, check_accepts, promote
+from tracejit.arrays.errors import SizeError
+from tracejit.arrays.reduce import dot
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, FLOAT32
+from tracejit.nd import host
+from tracejit.nd.elementwise import Frame
+from tracejit.nd.products import MatrixProduct
+from tracejit.nd.strided import Strided
+from tracejit.tensors.core import tensor_of
+
+
+def _operand(name: str, tensor: Any, transposed: bool) -> Strided:
+    if transposed and tensor.ndim < 2:
+        raise SizeError(
+            f"matmul(): {name} is set, and the shape {tensor.shape} has no two axes to exchange. "
+            f"Leave {name} out."
+        )
+    return tensor._view.move_axis(tensor.ndim - 1, tensor.ndim - 2) if transposed else tensor._view
+
+
+def matmul(A: Any, B: Any, At: bool = False, Bt: bool = False) -> Any:
+    """`A @ B`, as in NumPy, except that a number scales. `At` and `Bt` stand for `A.mT` and `B.mT`.
+
+    Float16 is multiplied and added up in float32.
+    """
+    if not (At or Bt):
+        if isinstance(A, NUMBERS) or isinstance(B, NUMBERS):
+            return apply("matmul", ops.MUL, A, B)
+        if not isinstance(A, Compound) and not isinstance(B, Compound):
+            return dot(A, B)
+    A, B = promote("matmul", A, B)
+    family, dtype = require_typed("matmul", "an operand", A)._family.flat, A._dtype
+    check_accepts("matmul", ops.MUL, type(A))
+    wide = family.tensors[FLOAT32 if dtype is FLOAT16 else dtype]
+    a, b = (
+        _operand(n, convert("matmul", wide, x), t) for n, x, t in (("At", A, At), ("Bt", B, Bt))
+    )
+    product = MatrixProduct(a, b)
+    if product.suits_blas(wide._dtype):
+        operands = host.to_host(a), host.to_host(b)
+        with np.errstate(all="ignore"):
+            result = host.filled_on_host(
+                type(a.base), product.shape, lambda out: np.matmul(*operands, out=out)
+            )
+    else:
+        frame = Frame("matmul", [product.rows, product.columns])
+        result = product.sum(frame.result(frame.flat(product.rows) * frame.flat(product.columns)))
+    return tensor_of(Strided(cast(family[dtype], result.flat()), result.shape))

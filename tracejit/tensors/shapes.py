@@ -1,0 +1,195 @@
+"""Rearranging elements. Each result is an independent copy, which fuses with whatever reads it."""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+from tracejit.arrays.base import (
+    ArrayBase,
+    FlatBase,
+    describe,
+    require_array,
+    require_size,
+    require_type,
+    require_typed,
+)
+from tracejit.arrays.convert import NUMBERS, convert
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.trees import leaves, map_leaves
+from tracejit.ir.graph import Shape
+from tracejit.nd.keys import Key
+from tracejit.nd.strided import Strided
+from tracejit.tensors.core import AxisError, axes_of, axis_of, integers, like, tensor_of, view_of
+
+
+def _is_column_major(operation: str, order: str) -> bool:
+    if order not in ("A", "C", "F"):
+        raise SizeError(f"{operation}(): order is {order!r}. Use 'A', 'C' or 'F'.")
+    return order == "F"
+
+
+def _flipped(x: Strided) -> Strided:
+    return x.permute(range(len(x.shape))[::-1])
+
+
+def _sliced(operation: str, x: Strided, axis: int, part: slice) -> Strided:
+    return Key(operation, x, [*[slice(None)] * axis, part]).view
+
+
+def ravel(array: Any, order: str = "A") -> Any:
+    """The elements as a flat array. With the order 'F', the first index changes fastest."""
+    is_column_major = _is_column_major("ravel", order)
+    if isinstance(array, NUMBERS):
+        return array
+    x = view_of("ravel", array)
+    return (_flipped(x) if is_column_major else x).flat()
+
+
+def unravel(dtype: Any, array: Any, order: str = "A") -> Any:
+    """The inverse of `ravel`, for a type that knows its shape. For tensors, use `reshape`."""
+    require_type("unravel", dtype, FlatBase)
+    _is_column_major("unravel", order)
+    return convert("unravel", dtype, require_array("unravel", "the array", array))
+
+
+def _completed(old: Shape, given: Shape, shrink: bool) -> Shape:
+    size, known = prod(old), prod([extent for extent in given if extent != -1])
+    shape = tuple([size // known if extent == -1 and known else extent for extent in given])
+    fits = prod(shape) <= size if shrink else prod(shape) == size
+    if not fits or given.count(-1) > 1 or min(shape, default=0) < 0:
+        raise SizeError(
+            f"reshape(): the shape {old} cannot become {given}. Keep the size, or reduce it with "
+            "shrink=True. One extent may be -1."
+        )
+    return shape
+
+
+def reshape(*args: Any, **kwargs: Any) -> Any:
+    """`reshape([dtype,] value, shape, order="A", shrink=False)`: the elements in another shape.
+
+    One extent may be -1, for whatever is left. `shrink` allows a smaller size, and keeps the first
+    elements. `dtype` converts, as between flat arrays and tensors. `value` may be a structure.
+    """
+    if "dtype" in kwargs or (args and isinstance(args[0], type)):
+        return _reshape(*args, **kwargs)
+    return _reshape(None, *args, **kwargs)
+
+
+def _reshape(dtype: Any, value: Any, shape: Any, order: str = "A", shrink: bool = False) -> Any:
+    given, is_column_major = (
+        integers("reshape", "each extent", shape),
+        _is_column_major("reshape", order),
+    )
+
+    def reshaped(array: Any) -> Any:
+        x, cls = view_of("reshape", array), dtype if array is value and dtype else type(array)
+        require_type("reshape", cls)
+        if issubclass(cls, FlatBase) and len(given) != 1:
+            raise SizeError(
+                f"reshape(): a {cls.__name__} has one axis, and cannot have the shape {given}. "
+                "Name a tensor type first, as in reshape(TensorXf, x, shape)."
+            )
+        new = _completed(x.shape, given, shrink)
+        flat = (_flipped(x) if is_column_major else x).flat()
+        x = _flipped(Strided(flat, new[::-1])) if is_column_major else Strided(flat, new)
+        return convert("reshape", cls, tensor_of(x))
+
+    return each_leaf("reshape", reshaped, value)
+
+
+def each_leaf(operation: str, function: Any, tree: Any) -> Any:
+    if not leaves(tree):
+        require_typed(operation, "the value", tree)
+    return map_leaves(function, tree)
+
+
+def reverse(value: Any, axis: int = 0) -> Any:
+    """An array, a tensor, a list or a tuple, backwards along an axis."""
+    if isinstance(value, list | tuple):
+        axis_of("reverse", axis, 1)
+        return value[::-1]
+    x = view_of("reverse", value)
+    axis = axis_of("reverse", axis, value.ndim)
+    return like(value, _sliced("reverse", x, axis, slice(None, None, -1)))
+
+
+def transpose(value: Any, /, axes: Any = None) -> Any:
+    """The axes in the given order, or reversed."""
+    x = view_of("transpose", value)
+    order = axes_of("transpose", axes, value.ndim)
+    if len(order) != value.ndim:
+        raise AxisError(f"transpose(): axes is {axes}. It must name all {value.ndim} axes.")
+    return like(value, x.permute(order[::-1] if axes is None else order))
+
+
+def swapaxes(value: Any, /, axis1: int, axis2: int) -> Any:
+    """Two axes exchanged."""
+    x = view_of("swapaxes", value)
+    a, b = (axis_of("swapaxes", axis, value.ndim) for axis in (axis1, axis2))
+    return like(value, x.permute([{a: b, b: a}.get(axis, axis) for axis in range(value.ndim)]))
+
+
+def moveaxis(arg: Any, /, source: Any, destination: Any) -> Any:
+    """Some axes moved to new places. The others keep their order."""
+    x = view_of("moveaxis", arg)
+    moved, places = (axes_of("moveaxis", axes, arg.ndim) for axes in (source, destination))
+    if len(moved) != len(places):
+        raise AxisError(
+            f"moveaxis(): source is {source} and destination is {destination}. Give a place for "
+            "each axis."
+        )
+    order = [axis for axis in range(arg.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return like(arg, x.permute(order))
+
+
+def squeeze(value: Any, /, axis: Any = None) -> Any:
+    """A tensor without those axes, which must have extent 1. By default, without all such."""
+    x = view_of("squeeze", value)
+    named = axes_of("squeeze", axis, value.ndim)
+    dropped = [one for one in named if x.shape[one] == 1]
+    if axis is not None and len(dropped) < len(named):
+        raise SizeError(
+            f"squeeze(): axis is {axis}, and the shape is {x.shape}. Name only axes of extent 1."
+        )
+    return tensor_of(x.permute([one for one in range(value.ndim) if one not in dropped]))
+
+
+def expand_dims(value: Any, /, axis: Any) -> Any:
+    """A tensor with new axes of extent 1, at those places of the result."""
+    x, added = view_of("expand_dims", value), integers("expand_dims", "each axis", axis)
+    shape = list(x.shape)
+    for place in sorted(axes_of("expand_dims", added, value.ndim + len(added))):
+        shape.insert(place, 1)
+    return tensor_of(x.reshaped(tuple(shape)))
+
+
+def _split(operation: str, value: Any, where: Any, axis: int, equal: bool) -> list[Any]:
+    x = view_of(operation, value)
+    axis = axis_of(operation, axis, value.ndim)
+    if isinstance(where, NUMBERS) or (isinstance(where, ArrayBase) and not where.shape):
+        count = require_size(operation, "the number of sections", where, least=1)
+        least, extra = divmod(x.shape[axis], count)
+        if extra and equal:
+            raise SizeError(
+                f"{operation}(): axis {axis} of the shape {x.shape} does not divide into {count} "
+                "equal parts. Use array_split."
+            )
+        where = list(accumulate([least + (part < extra) for part in range(count - 1)]))
+    elif not hasattr(where, "__iter__"):
+        raise OperandError(f"{operation}(): got a {describe(where)}. Pass a count, or indices.")
+    ends = pairwise([0, *integers(operation, "each index", where), None])
+    return [like(value, _sliced(operation, x, axis, slice(*pair))) for pair in ends]
+
+
+def split(value: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Any]:
+    """So many equal parts along an axis, or the parts between those indices."""
+    return _split("split", value, indices_or_sections, axis, equal=True)
+
+
+def array_split(value: Any, sections: Any, /, axis: int = 0) -> list[Any]:
+    """`split`, except that the first parts may be one longer than the others."""
+    return _split("array_split", value, sections, axis, equal=False)

@@ -1,0 +1,195 @@
+"""The tensor classes: operators, methods, and the protocols that NumPy and Python know them by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, Self
+
+from tracejit.arrays import operators
+from tracejit.arrays.arithmetic import power
+from tracejit.arrays.base import Family, describe, require_type
+from tracejit.arrays.convert import convert
+from tracejit.arrays.elementwise import OPERANDS, apply
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.flat import VarState, class_members, printed
+from tracejit.arrays.operators import Method
+from tracejit.ir import ops
+from tracejit.ir.dtypes import DTYPES, HostArray
+from tracejit.tensors import indexing
+from tracejit.tensors.core import TensorBase, as_view, checked_shape, make, tensor_of
+from tracejit.tensors.products import matmul
+from tracejit.tensors.shapes import swapaxes
+
+_SUFFIXES = "b i8 u8 i16 u16 i u i64 u64 f16 f f64"
+
+
+def _operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
+    return lambda self, other: operators.mixed(name, op, self, other, reflected, in_place=False)
+
+
+def _in_place(function: Method) -> Method:
+    """It changes the object, unless promotion has changed the type."""
+
+    def method(self: Any, other: Any) -> Any:
+        result = function(self, other)
+        if type(result) is not self._family[self._dtype]:
+            return result
+        self._array._node, self._shape = result._array._node, result._shape
+        return self
+
+    return method
+
+
+def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:
+    return _operator(name, op), _operator(name, op, True), _in_place(_operator(name, op))
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    return matmul(a, b) if isinstance(a, OPERANDS) and isinstance(b, OPERANDS) else NotImplemented
+
+
+class Tensor(TensorBase):
+    """A lazy array of any rank, which broadcasts and is indexed as in NumPy.
+
+    Make one from a number, nested sequences, a NumPy array (which is copied) or any tracejit array.
+    With `shape`, those elements are taken in row-major order. `flip_axes` reverses the axes.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, array: Any = (), shape: Any = None, flip_axes: bool = False) -> None:
+        name = describe(self)
+        require_type(name, type(self))
+        x = as_view(name, self._family.flat[self._dtype], array, moves=True)
+        if shape is not None:
+            shape = checked_shape(name, shape)
+            if prod(shape) != x.size:
+                raise SizeError(
+                    f"{name}(): the shape {shape} holds {prod(shape)} elements, and there are "
+                    f"{x.size}. To repeat one value, use full()."
+                )
+            x = x.reshaped(shape)
+        x = x.permute(range(len(x.shape))[::-1]) if flip_axes else x
+        self._array, self._shape = x.flat(), x.shape
+
+    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
+    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
+    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
+    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
+    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
+    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
+    __and__, __rand__, __iand__ = _forms("and", ops.AND)
+    __or__, __ror__, __ior__ = _forms("or", ops.OR)
+    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
+    __eq__, __ne__ = _operator("eq", ops.EQ), _operator("ne", ops.NE)
+    __lt__, __le__ = _operator("lt", ops.LT), _operator("le", ops.LE)
+    __gt__, __ge__ = _operator("gt", ops.GT), _operator("ge", ops.GE)
+    __pow__, __ipow__ = power, _in_place(power)
+    __matmul__, __imatmul__ = _matmul, _in_place(_matmul)
+    __hash__ = object.__hash__
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    def __rpow__(self, base: Any) -> Any:
+        return power(base, self)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _matmul(other, self)
+
+    def __neg__(self) -> Self:
+        return apply("neg", ops.NEG, self)
+
+    def __abs__(self) -> Self:
+        return apply("abs", ops.ABS, self)
+
+    def __invert__(self) -> Self:
+        return apply("invert", ops.NOT, self)
+
+    def __copy__(self, memo: object = None) -> Self:
+        return tensor_of(self._view)
+
+    __pos__ = __deepcopy__ = __copy__
+
+    def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
+        return type(self), (self.numpy(),)
+
+    def __len__(self) -> int:
+        return self._shape[0] if self._shape else 0
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._stored())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if not self._dtype.is_integer or self._shape:
+            raise OperandError(f"A {describe(self)} of shape {self._shape} is not one integer.")
+        return self.item()
+
+    def __repr__(self) -> str:
+        return printed(self._stored(), self._shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self._stored().__array__(dtype, copy).reshape(self._shape)
+
+    def numpy(self) -> HostArray:
+        """A copy that is independent and writable. `np.asarray(x)` shares a CPU's memory."""
+        return self._stored().numpy().reshape(self._shape)
+
+    to_numpy = numpy
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._stored().item()
+
+    @property
+    def array(self) -> Any:
+        """The elements in row-major order. Changing this flat array changes the tensor."""
+        return self._array
+
+    @array.setter
+    def array(self, value: Any) -> None:
+        flat = convert("array", type(self._array), value)
+        self._array._node = make(flat, flat.shape)._spread("array", prod(self._shape))._array._node
+
+    @property
+    def state(self) -> VarState:
+        """That of `array`."""
+        return self._array.state
+
+    @property
+    def T(self) -> Self:
+        """The transpose of a matrix."""
+        if self.ndim != 2:
+            raise OperandError(
+                f"T: this takes two axes, and the shape is {self._shape}. Use mT or transpose()."
+            )
+        return self.mT
+
+    @property
+    def mT(self) -> Self:
+        """The last two axes exchanged."""
+        if self.ndim < 2:
+            raise OperandError(
+                f"mT: this takes two axes or more, and the shape is {self._shape}. Add one first, "
+                "as in x[None]."
+            )
+        return swapaxes(self, -1, -2)
+
+
+def tensor_types(module: str, flat: Family) -> list[type[Tensor]]:
+    """The classes that go with one module's flat ones, in the order of `DTYPES`."""
+    family = flat.tensors = Family(flat.device, flat.differentiable, flat)
+    for suffix, dtype in zip(_SUFFIXES.split(), DTYPES, strict=True):
+        members = class_members(module, family, dtype, Tensor.__doc__)
+        family[dtype] = type(f"TensorX{suffix}", (Tensor,), members)
+    return list(family.values())

@@ -23,6 +23,15 @@ def _covering_mask(x: Strided, key: Sequence[Any]) -> Strided | None:
     return key[0] if len(key) == 1 and is_mask(key[0]) and key[0].shape == x.shape else None
 
 
+def _plain_selection(x: Strided, key: Sequence[Any], step: int) -> Selection | None:
+    """The usual case, quickly: one array of indices into all of a base, in rows of `step`."""
+    index = key[0] if len(key) == 1 else None
+    if type(index) is not Strided or is_mask(index) or x.strides != (step,):
+        return None
+    is_whole = x.shape[0] * step == len(x.base)
+    return Selection(index.shape, index.flat(), True, False) if is_whole else None
+
+
 def read(operation: str, parts: Sequence[Strided], key: Sequence[Any]) -> list[Strided]:
     """`part[key]` for parts of one base that differ only in their offsets. Views where possible."""
     x = parts[0]
@@ -89,34 +98,38 @@ def write(
         old, new = x.flat(), value.flat()
         new = new if combine is None else apply(operation, combine, old, new)
         return assign(operation, x, Strided(select(mask.flat(), new, old), x.shape))
+    if (selection := _plain_selection(x, key, 1)) is not None:
+        return _write_selected(operation, x.base, selection, [value], combine, distinct)
     applied = Key(operation, x, key)
     if not applied.arrays:
         return assign(operation, applied.view, value, combine)
     _require_writable(operation, x)
-    return _write_selected(operation, x.base, applied, [value], combine, distinct)
+    distinct = distinct or applied.is_distinct
+    return _write_selected(operation, x.base, applied.selection(), [value], combine, distinct)
 
 
 def write_pairs(
     operation: str, x: Strided, key: Sequence[Any], parts: Sequence[Strided], distinct: bool
 ) -> None:
     """`write` for a key with arrays, where `x` and the element after each take two `parts`."""
-    _require_writable(operation, x)
-    slots = record(x.base._family[INT64], g.IOTA, (len(x.base) // 2,), (), INT64)
-    pairs = Strided(slots, x.shape, tuple([stride // 2 for stride in x.strides]), x.offset // 2)
-    _write_selected(operation, x.base, Key(operation, pairs, key), parts, None, distinct)
+    if (selection := _plain_selection(x, key, 2)) is None:
+        _require_writable(operation, x)
+        slots = record(x.base._family[INT64], g.IOTA, (len(x.base) // 2,), (), INT64)
+        pairs = Strided(slots, x.shape, tuple([step // 2 for step in x.strides]), x.offset // 2)
+        selection = Key(operation, pairs, key).selection()
+    _write_selected(operation, x.base, selection, parts, None, distinct)
 
 
 def _write_selected(
     operation: str,
     base: Any,
-    key: Key,
+    selection: Selection,
     parts: Sequence[Strided],
     combine: ops.Op | None,
     distinct: bool,
 ) -> None:
-    selection = key.selection()
     values = [broadcast_value(operation, part, selection.shape) for part in parts]
-    is_harmless = distinct or key.is_distinct or (combine is None and len(values[0]) == 1)
+    is_harmless = distinct or len(selection.index) == 1 or (combine is None and len(values[0]) == 1)
     _scatter(operation, base, selection, values, combine, repeats=not is_harmless)
 
 

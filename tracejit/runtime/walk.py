@@ -11,7 +11,7 @@ and an old stamp shows that a node has been computed before. Callers hold the ev
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 from sys import getrefcount
 from typing import Any
@@ -26,6 +26,7 @@ from tracejit.runtime.settings import process
 Site = tuple[g.Access, Shape]  # With the shape of the array that it reaches into.
 
 _NOTHING: tuple[int, ...] = ()
+_FEW = 3
 _next_base = 1
 
 
@@ -65,7 +66,8 @@ class Walk:
         if self.needs_names or self.again:
             roots.clear()
             self._find_names(structure)
-            magnitudes = self._at_least(LARGE), self._at_least(HUGE)
+            is_small = max(self.sizes) < LARGE
+            magnitudes = None if is_small else (self._at_least(LARGE), self._at_least(HUGE))
             details.append((self.named, tuple(self.again), self._program_order(), magnitudes))
         structure += details
         self.key = tuple(structure)
@@ -127,7 +129,9 @@ class Walk:
         if op is g.VIEW:
             attribute, first = choice.viewing(node), len(self.sizes)
             self.sizes += (data.offset, *data.strides)
-            further = (*range(first, len(self.sizes)), *[self._size((n,)) for n in data.extents])
+            further = tuple(range(first, len(self.sizes)))
+            for extent in data.extents:
+                further += (self._size((extent,)),)
         elif op is g.GATHER:
             attribute = choice.reading(node)
             self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
@@ -156,13 +160,14 @@ class Walk:
             self.fetched += (position,)
         return position
 
-    def _held_outside(self, structure: Sequence[Any], positions: Iterable[int]) -> list[int]:
+    def _held_outside(self, structure: Sequence[Any], positions: Sequence[int]) -> list[int]:
         """Those of the nodes that something outside this graph refers to."""
-        counts, repeats = _reference_counts(self.nodes), Counter(structure)
+        counts = _reference_counts(self.nodes)
+        repeats = structure.count if len(positions) <= _FEW else Counter(structure).__getitem__
         return [
             position
             for position in positions
-            if counts[position] - _UNREFERENCED > repeats[position] + (position >= self.root_count)
+            if counts[position] - _UNREFERENCED > repeats(position) + (position >= self.root_count)
         ]
 
     def _find_names(self, structure: list[Any]) -> None:
@@ -197,9 +202,8 @@ class Walk:
 
     def _program_order(self) -> tuple[int, ...]:
         if self.needs_names:
-            data = {position: self.nodes[position].data for position in self.attributes}
-            moments = {p: d.moment for p, d in data.items() if isinstance(d, g.Access)}
-            self.accesses = tuple(sorted(moments, key=moments.__getitem__))
+            sites = self.sites if self.attributes else {}
+            self.accesses = tuple(sorted(sites, key=lambda position: sites[position][0].moment))
         return self.accesses
 
     def _at_least(self, size: int) -> frozenset[int]:

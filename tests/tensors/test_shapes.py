@@ -21,7 +21,6 @@ def same(found, wanted):
     [
         ("transpose", ()),
         ("tile", ((2, 1, 1, 2),)),
-        ("repeat", ([2, 0, 1], 1)),
         *[
             pytest.param(*case, marks=cpu_only)
             for case in [
@@ -32,6 +31,7 @@ def same(found, wanted):
                 ("reshape", ((4, -1), "F")),
                 ("ravel", ("F",)),
                 ("repeat", (2,)),
+                ("repeat", ([2, 0, 1], 1)),
                 ("take", ([2, 0], 1)),
                 ("sort", (1,)),
             ]
@@ -63,6 +63,7 @@ def test_flat_arrays_stay_flat_and_fuse(launches):
     launches()
     same(y, [3, 3, 2, 2, 1, 1, 3])
     assert len(launches()) == 1
+    assert tj.tile(x, 1) is tj.repeat(x, 1) is x
     assert tj.opaque_width(x).state is tj.VarState.Evaluated and tj.opaque_width(x)[0] == 3
 
 

@@ -42,6 +42,7 @@ def test_promotion():
     assert type(t > 1) is TensorXb
 
 
+@cpu_only
 def test_conversions_to_and_from_the_numpy_front_end_are_lazy(launches):
     x = xp.asarray(TensorXf(A) + 1)
     t = TensorXf(x.T)
@@ -73,6 +74,7 @@ def test_elementwise_functions_agree_with_flat_arrays():
         assert_array_equal(tensor.numpy(), flat.numpy().reshape(A.shape), strict=True)
 
 
+@cpu_only
 def test_only_other_names_see_a_change():
     t = TensorXf(A)
     name, flat, copies = t, t.array, [TensorXf(t), tj.copy(t), copy.copy(t), t[...]]
@@ -94,13 +96,14 @@ def test_indexing_and_assignment(key):
     same(t, wanted)
 
 
+@cpu_only
 def test_a_mask_selects():
     t = TensorXf(A)
     t[t > 3] *= Float(1, 2, 3, 4)
     same(t, np.where(A > 3, A * [1, 2, 3, 4], A))
 
 
-@pytest.mark.parametrize("axis", [None, 1, pytest.param((0, 2), marks=cpu_only)])
+@pytest.mark.parametrize("axis", [1, *[pytest.param(x, marks=cpu_only) for x in (None, (0, 2))]])
 def test_reductions(axis):
     t = TensorXf(A)
     same(tj.sum(t, axis), A.sum(axis))

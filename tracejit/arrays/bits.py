@@ -80,8 +80,8 @@ def reinterpret_array(dtype: type[Typed], value: Any, /) -> Typed:
             f"reinterpret_array(): {describe(value)} and {dtype.__name__} are not numbers of one "
             f"width. To convert the values, write {dtype.__name__}(x)."
         )
-    cls = dtype._family.flat[wanted]
-    if cls is not dtype:
+    cls: Any = dtype._family.flat[wanted]
+    if not dtype._family.is_flat:
         value = convert("reinterpret_array", dtype._family[own], value)
         return value._each("reinterpret_array", partial(reinterpret_array, cls), [value])
     node = require_array("reinterpret_array", "the value for a flat type", value)._node

@@ -189,7 +189,7 @@ def _average(
     size = builtins.max(_length(operation, value, axis) - lost, 0)
     divisor = argument(value._family.flat[value._dtype], size)
     total = _reduce(operation, ops.ADD, value, axis, mode, keepdims)
-    return total / (type(total)(divisor, ()) if isinstance(total, Compound) else divisor)
+    return total / (divisor if total._family.is_flat else type(total)(divisor, ()))
 
 
 def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:

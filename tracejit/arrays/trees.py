@@ -20,7 +20,8 @@ def leaves(tree: Any, stored: bool = True) -> list[Any]:
 
     For an array of any rank, that is the flat one that stores it, unless `stored` is false.
     """
-    found, stack, seen = [], [tree], set()
+    found: list[Any] = []
+    stack, seen = [tree], set()
     while stack:
         value = stack.pop()
         if isinstance(value, FlatBase):

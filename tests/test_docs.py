@@ -1,5 +1,6 @@
 """The manual's examples run, and its generated parts are current."""
 
+import operator
 import re
 import runpy
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+import tracejit.numpy as xp
 from tests.support import devices
 from tests.support.processes import ROOT
 
@@ -37,6 +39,13 @@ def test_the_guide_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs/guide.md").read_text()))
     constants = {name for name in tj.__all__ if isinstance(getattr(tj, name), float)}
     assert not set(tj.__all__) - constants - words
+
+
+@pytest.mark.only("cpu")
+def test_the_numpy_page_names_only_what_exists():
+    table = (ROOT / "docs/numpy.md").read_text().split("## Functions")[1].split("\n\n")[2]
+    names = " ".join(re.findall(r"`(.*?)`", table)).split()
+    assert len(names) > 50 and all(callable(operator.attrgetter(name)(xp)) for name in names)
 
 
 def test_the_demo_draws_the_knot(tmp_path):

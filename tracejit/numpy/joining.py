@@ -9,8 +9,18 @@ import numpy as np
 
 from tracejit.arrays.base import describe
 from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.numpy.core import asarray, axis_of, common_type, converted, copied
-from tracejit.numpy.creation import integer, undefined
+from tracejit.nd.copies import join, joined_shape
+from tracejit.numpy.core import (
+    as_reals,
+    asarray,
+    axis_of,
+    common_type,
+    converted,
+    copied,
+    from_pairs,
+    make,
+)
+from tracejit.numpy.creation import integer
 from tracejit.numpy.dtypes import as_dtype
 from tracejit.numpy.views import (
     along,
@@ -35,28 +45,18 @@ def _pieces(operation: str, arrays: Any) -> list[Any]:
 def _join(operation: str, pieces: list[Any], axis: Any, dtype: Any = None) -> Any:
     if axis is None:
         pieces, axis = [x.reshape(-1) for x in pieces], 0
-    first = pieces[0]
-    axis = axis_of(operation, axis, first.ndim)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    axis = axis_of(operation, axis, pieces[0].ndim)
+    shape = joined_shape(operation, [x.shape for x in pieces], axis)
     dtype = common_type({x.dtype: x for x in pieces}.values()) if dtype is None else dtype
     dtype = as_dtype(operation, dtype)
     for x in pieces:
-        if (x.ndim, x.shape[:axis], x.shape[axis + 1 :]) != (first.ndim, before, after):
-            raise SizeError(
-                f"{operation}(): the shapes {first.shape} and {x.shape} do not fit. They may "
-                f"differ only along axis {axis}."
-            )
         if not np.can_cast(x.dtype, dtype, "same_kind"):
             raise OperandError(f"{operation}(): {dtype} cannot hold {x.dtype}. Use astype() first.")
-    pieces = [x for x in pieces if x.shape[axis]] or [first]
+    pieces = [converted(x, dtype) for x in [x for x in pieces if x.shape[axis]] or pieces[:1]]
     if len(pieces) == 1:
-        return copied(converted(pieces[0], dtype))
-    shape, start = (*before, sum([x.shape[axis] for x in pieces]), *after), 0
-    result = undefined(operation, shape, dtype, first._family)
-    for x in pieces:
-        result[along(axis, slice(start, start + x.shape[axis]))] = x
-        start += x.shape[axis]
-    return result
+        return copied(pieces[0])
+    reals = join(operation, [as_reals(x) for x in pieces], axis)
+    return from_pairs(reals.base, shape) if dtype.kind == "c" else make(reals)
 
 
 def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from tracejit.arrays import memory
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.ir.dtypes import INT32
+from tracejit.nd.copies import repeated
 from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
@@ -19,6 +20,7 @@ from tracejit.numpy.core import (
     axis_of,
     converted,
     copied,
+    each_part,
     filled,
     from_parts,
     make,
@@ -126,17 +128,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
 
 def _repeated(operation: str, x: Any, counts: tuple[int, ...], each: bool) -> Any:
     """Repeats along every axis: each element in turn, or else the whole axis."""
-    if min(counts, default=0) < 0:
-        raise SizeError(f"{operation}(): cannot repeat {min(counts)} times. Use 0 or more.")
-    shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
-    require_shape(operation, shape)
-    extents: list[int] = []
-    strides: list[int] = []
-    for extent, stride, count in zip(x.shape, x._view.strides, counts, strict=True):
-        extents += (extent, count) if each else (count, extent)
-        strides += (stride, 0) if each else (0, stride)
-    spread = Strided(x._view.base, tuple(extents), tuple(strides), x._view.offset)
-    return copied(make(spread, x.dtype)).reshape(shape)
+    return each_part(lambda part: repeated(operation, part, counts, each), x)
 
 
 def tile(x: Any, repetitions: Any, /) -> Any:

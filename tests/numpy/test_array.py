@@ -52,6 +52,35 @@ def test_views_write_through_and_values_do_not():
     assert complex(element) == 1 + 1j and before.tolist() == twin.tolist() != x.tolist()
 
 
+def test_elements_and_totals_behave_as_scalars():
+    x = xp.asarray([[1, 2], [3, 4]])
+    clock, times = x.min(), []
+    for _ in range(2):
+        times.append(clock)
+        clock += 0.5
+    assert [float(time) for time in times] == [1, 1.5] and round(clock) == 2
+    assert [0] * x[0, 1] == [0, 0] and {x[1, 0]: "three"}[3] == "three"
+    x[x.sum(1).argmax()][0] = 9
+    for box in (xp.zeros(()), xp.asarray(0.0), x[0, 0, ...]):
+        alias, before = box, box.item()
+        alias += 1
+        assert box.item() == before + 1
+    assert x.tolist() == [[2, 2], [9, 4]]
+
+
+def test_a_scan_is_contiguous_whatever_its_size():
+    totals = xp.ones((3, 5)).cumsum(0)
+    totals.reshape(-1)[1] = 9
+    assert totals[0].tolist() == [1, 9, 1, 1, 1]
+
+
+def test_long_products_do_not_drift():
+    length = 500 if devices.name() == "cpu" else 30_001  # A CPU gives longer ones to NumPy.
+    a, b = xp.ones((2, length), np.complex64), xp.full((length, 2), 0.1, np.float32)
+    for rows in (a, a[:1]):
+        assert_allclose(np.asarray(rows @ b), length * np.float32(0.1).item(), rtol=3e-7)
+
+
 def test_numpy_never_sees_a_later_write():
     x = xp.asarray(np.arange(4.0))
     seen = np.asarray(x[1:])
@@ -103,6 +132,9 @@ def test_a_bad_index_names_its_own_axis():
         (lambda x: xp.broadcast_to(x, (2, 2, 3)).fill(0), ValueError, "broadcast"),
         (lambda x: xp.broadcast_to(x, (2, 2, 3)).__setitem__([0], 0), ValueError, "broadcast"),
         (lambda x: x.__iadd__(x[None]), ValueError, "cannot go into"),
+        (lambda x: xp.add(x, 0.5, dtype=int), TypeError, "cannot be computed as int64"),
+        (lambda x: {x}, TypeError, "no hash"),
+        (lambda x: xp.interp, AttributeError, "numpy.interp takes these arrays"),
         (lambda x: x + 2**63, OverflowError, "does not fit"),
         (lambda x: bool(x), ValueError, "6 elements"),
         (lambda x: x.to_device("tpu"), ValueError, "'cpu' or 'cuda'"),

@@ -132,3 +132,19 @@ def test_time_stepping_repeats_a_few_kernels(launches):
     a = rng.random(65)
     assert_allclose(np.asarray(run(xp.asarray(a))), run(a.copy()), rtol=1e-12)
     assert len({entry["hash"] for entry in launches()}) < 5
+
+
+@pytest.mark.only("cpu")
+def test_a_loop_of_whole_array_updates_is_not_unrolled(launches):
+    def run(m, x):
+        v = x * 0
+        for _ in range(400):
+            v -= 0.01 * m.sin(x)
+            x = x + 0.01 * v
+        return x
+
+    a = rng.random(50)
+    assert_allclose(np.asarray(run(xp, xp.asarray(a))), run(np, a), rtol=1e-10)
+    history = launches()
+    assert len({entry["hash"] for entry in history}) < 20
+    assert max(entry["operation_count"] for entry in history) < 200

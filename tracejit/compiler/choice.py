@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from math import prod
 
-from tracejit.compiler.terms import HUGE, Folding, Reading, Viewing, Writing
+from tracejit.compiler.terms import HUGE, LONGEST_RUN, Folding, Reading, Viewing, Writing
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, DType
@@ -69,7 +69,8 @@ def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> Folding:
     short = reduces and blocked and (block or 0) < _SHORT_BLOCK[gpu]
     length = block if short and (block or 0) < _TINY_BLOCK and not gpu else None
     counter = INT64 if 2 * max(size, block or 0) >= HUGE else INT32  # With room to step past.
-    return Folding(op, counter, blocked, short, exclusive, reverse, length, bool(width))
+    deep = reduces and width is not None and (block or 0) > LONGEST_RUN * width
+    return Folding(op, counter, blocked, short, exclusive, reverse, length, bool(width), deep)
 
 
 def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Writing:

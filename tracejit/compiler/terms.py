@@ -18,6 +18,7 @@ LARGE = 2**27
 # From this many elements on, an index into an array needs 64 bits, and a name alone never
 # gets the array stored.
 HUGE = 2**31
+LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
 
 
 class Output(Enum):
@@ -131,6 +132,7 @@ class Folding(NamedTuple):
     reverse: bool
     length: int | None  # That of a short block, if it is compiled in.
     columns: bool  # It runs down the columns of its blocks.
+    deep: bool  # Those are too long to be summed in one run.
 
 
 class Graph(NamedTuple):

@@ -76,10 +76,12 @@ def scan(
         return x.copy()
     order, length, cls = x.memory_order(), x.shape[axis], type(x.base)
     inner = prod([x.shape[other] for other in order[order.index(axis) + 1 :]])
-    if inner > 1 and x.size // length < _LEAST_COLUMNS[cls._family.device.gpu]:
+    is_turned = inner > 1 and x.size // length < _LEAST_COLUMNS[cls._family.device.gpu]
+    if is_turned:
         order, inner = [*(other for other in order if other != axis), axis], 1
     x = x.permute(order)
     block = length * inner if x.size > length else None
     fold = g.Fold(op, block, exclusive, reverse, inner if inner > 1 else None)
     flat = record(cls, g.SCAN, (x.size,), (x.flat()._node,), fold)
-    return Strided(flat, x.shape).permute(inverse(order))
+    result = Strided(flat, x.shape).permute(inverse(order))
+    return result.copy() if is_turned else result  # The layout must not depend on the size.

@@ -33,7 +33,7 @@ class MatrixProduct:
     @property
     def has_vector(self) -> bool:
         """If so, it is a sum like any other."""
-        return not self._of_matrices or self.shape[-1] == 1 or not prod(self.shape) * self._length
+        return not self._of_matrices or 1 in self.shape[-2:] or not prod(self.shape) * self._length
 
     def suits_blas(self, dtype: DType) -> bool:
         """Whether NumPy is the faster, for elements or complex parts of that type."""

@@ -53,6 +53,15 @@ from tracejit.numpy.ufuncs import (
     remainder, rint, sign, signbit, sin, sinc, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )
 
+
+def __getattr__(name: str) -> object:
+    import numpy
+
+    hint = f" numpy.{name} takes these arrays, and runs on the host."
+    is_function = not name.startswith("_") and name in vars(numpy) and callable(vars(numpy)[name])
+    raise AttributeError(f"tracejit.numpy has no {name!r}." + hint * is_function)
+
+
 __array_api_version__ = "2024.12"
 
 __all__ = [

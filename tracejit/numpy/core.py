@@ -32,11 +32,18 @@ class AxisError(np.exceptions.AxisError):
 
 
 class Array(Shaped):
-    __slots__ = ("_view", "dtype")
+    __slots__ = ("_depth", "_is_boxed", "_view", "dtype")
 
     public: ClassVar[type[Array]]  # `ndarray`, which is defined after the functions that it calls.
     _view: Strided
     dtype: Dtype
+    _depth: int  # See `pacing`.
+    _is_boxed: bool  # See `_is_scalar`.
+
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here, which `+=` replaces and does not change."""
+        return not self._view.shape and not self._is_boxed
 
     @property
     def shape(self) -> Shape:
@@ -73,9 +80,15 @@ class Array(Shaped):
 def make(view: Strided, dtype: Dtype | None = None) -> Any:
     """The array of a view. For a complex `dtype`, it is the view of the real parts."""
     array = object.__new__(Array.public)
-    array._view = view
+    array._view, array._depth, array._is_boxed = view, 0, False
     array.dtype = view.base._dtype.numpy if dtype is None else dtype
     return array
+
+
+def boxed(x: Array) -> Any:
+    """Marks a new array as one that was asked for, and so is no scalar even with no dimensions."""
+    x._is_boxed = True
+    return x
 
 
 def parts(x: Array) -> list[Strided]:
@@ -133,7 +146,7 @@ def filled(operation: str, value: Any, shape: Shape, dtype: Dtype, family: Famil
         [value.real, value.imag] if dtype.kind == "c" else [bool(value) if part is BOOL else value]
     )
     flats = [wrap(family[part], literal(operation, part, x, (size,))) for x in numbers]
-    return from_parts([Strided(flat, shape) for flat in flats])
+    return boxed(from_parts([Strided(flat, shape) for flat in flats]))
 
 
 def require_shape(operation: str, shape: Shape) -> int:
@@ -197,7 +210,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
             raise ValueError(
                 "asarray(): another type or device needs a copy. Leave copy=False out."
             )
-        return copied(x) if copy and result is x else result
+        return boxed(copied(x)) if copy and result is x else result
     if copy is False:
         raise ValueError(f"asarray(): a {describe(obj)} must be copied. Leave copy=False out.")
     family = family_on("asarray", device)
@@ -208,7 +221,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
     values = np.asarray(obj, None if is_host_array else wanted)
     if wanted is not None and values.dtype.kind == "f" and wanted.kind in "iu":
         values = ops.CAST.evaluate([values.reshape(-1)], PARTS[wanted]).reshape(values.shape)
-    return from_numpy(values if wanted is None else values.astype(wanted, copy=False), family)
+    values = values if wanted is None else values.astype(wanted, copy=False)
+    return boxed(from_numpy(values, family))
 
 
 def _from_typed(obj: Any) -> Any:

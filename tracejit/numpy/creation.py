@@ -23,6 +23,7 @@ from tracejit.numpy.core import (
     as_type,
     asarray,
     axis_of,
+    boxed,
     common_type,
     converted,
     copied,
@@ -75,8 +76,8 @@ def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Any
     """An array to assign to. Nothing clears it first."""
     cls, size = family[PARTS[dtype]], require_shape(operation, shape)
     if dtype.kind == "c":
-        return from_pairs(create.empty(cls, 2 * size), shape)
-    return make(Strided(create.empty(cls, size), shape))
+        return boxed(from_pairs(create.empty(cls, 2 * size), shape))
+    return boxed(make(Strided(create.empty(cls, size), shape)))
 
 
 def _type(operation: str, dtype: Any, default: Dtype = DEFAULTS[float]) -> Dtype:

@@ -31,6 +31,7 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, floating, promote
 from tracejit.numpy.formulas import COMPLEX, REAL, Complex
+from tracejit.numpy.pacing import paced
 
 _IN_FLOATS = """
     acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh deg2rad divide exp exp2 expm1
@@ -73,6 +74,11 @@ def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Any:
     if name == "pow" and type(items[1]) in (int, float) and items[1] == 2:
         square = as_type(name, items[0], _working_type(name, common_type(items)), family)
         return _compute("square", [square], dtype)
+    if dtype is not None and not np.can_cast(common_type(items), dtype, "same_kind"):
+        raise OperandError(
+            f"{name}(): operands of {common_type(items)} cannot be computed as {np.dtype(dtype)}. "
+            "Use astype() first."
+        )
     dtype = _working_type(name, common_type(items) if dtype is None else as_dtype(name, dtype))
     formula = (COMPLEX if dtype.kind == "c" else REAL).get(name)
     if formula is None:
@@ -129,11 +135,12 @@ def _function(name: str) -> Callable[..., Any]:
                         and other.base._family is view.base._family
                     ):
                         flats = [view.flat()] if arity == 1 else [view.flat(), other.flat()]
-                        return make(Strided(formula(*flats), view.shape))
+                        return paced(make(Strided(formula(*flats), view.shape)), operands)
                 elif type(last) in (int, float) and first.dtype.kind == "f" and name != "pow":
                     flat = view.flat()
-                    return make(Strided(formula(flat, type(flat)(last)), view.shape))
-        result = _compute(name, operands, dtype)
+                    result = formula(flat, type(flat)(last))
+                    return paced(make(Strided(result, view.shape)), operands)
+        result = paced(_compute(name, operands, dtype), operands)
         return result if out is None else store(name, out, result)
 
     function.__name__ = function.__qualname__ = name
@@ -158,14 +165,17 @@ def store(operation: str, out: Any, result: Any) -> Any:
             f"of shape {out.shape}. Make a new array, as in x = x + y."
         )
     indexing.set_item(out, ..., result, operation)
+    out._depth = result._depth
     return out
 
 
 FUNCTIONS = {name: _function(name) for name in REAL}
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Any:
-    """`x1` where the condition holds, and `x2` elsewhere."""
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where the condition holds, and `x2` elsewhere. With neither, this is `nonzero`."""
+    if x1 is None and x2 is None:
+        return indexing.nonzero(condition)
     (mask, *choices), family = gathered("where", (condition, x1, x2))
     arrays = [as_type("where", mask, DEFAULTS[bool], family)]
     arrays += [as_type("where", x, common_type(choices), family) for x in choices]
@@ -175,7 +185,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Any:
             return Complex(select(mask, a.real, b.real), select(mask, a.imag, b.imag))
         return select(mask, a, b)
 
-    return lifted("where", choose, arrays)
+    return paced(lifted("where", choose, arrays), (condition, x1, x2))
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:

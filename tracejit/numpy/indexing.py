@@ -17,12 +17,14 @@ from tracejit.numpy.core import (
     as_reals,
     as_type,
     asarray,
+    boxed,
     converted,
     copied,
     from_parts,
     gathered,
     make,
     parts,
+    to_numpy,
 )
 from tracejit.numpy.grouping import multiply_at
 
@@ -71,13 +73,26 @@ def _key(operation: str, x: Array, key: Any) -> list[Any]:
 
 
 def get_item(x: Array, key: Any, operation: str = "getitem") -> Any:
-    items = _key(operation, x, key)
+    items = _key(operation, x, _with_integers(x, key))
     found = nd.read(operation, parts(x), items)
     if found[0].base is not x._view.base:
         return from_parts(found)
     result = make(found[0], x.dtype)
     # As in NumPy, a single element is a value and not a view, so `x[i], x[j] = x[j], x[i]` works.
-    return copied(result) if not result.ndim and all(item is not ... for item in items) else result
+    return boxed(result) if result.ndim or any(item is ... for item in items) else copied(result)
+
+
+def _with_integers(x: Array, key: Any) -> Any:
+    """Reads the integer scalars of a key that gives a view, as `x[x.sum(1).argmax()]` must."""
+    items = key if isinstance(key, tuple) else (key,)
+    arrays = [item for item in items if isinstance(item, _ARRAYS)]
+    if not arrays or not all(
+        isinstance(a, Array) and a._is_scalar and a.dtype.kind in "iu" for a in arrays
+    ):
+        return key
+    if len(items) == x.ndim and all(isinstance(item, Array | int | np.integer) for item in items):
+        return key
+    return tuple([int(to_numpy(item)) if isinstance(item, Array) else item for item in items])
 
 
 def _value(operation: str, x: Array, value: Any) -> Any:

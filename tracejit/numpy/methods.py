@@ -43,9 +43,16 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
         return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
-        return function(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        repeats = name == "multiply" and isinstance(other, list | tuple) and self._is_scalar
+        if not isinstance(other, _OPERANDS) or (repeats and self.dtype.kind in "iu"):
+            return NotImplemented  # Python then repeats the list, as it does for NumPy's integers.
+        return function(other, self)
 
-    return plain, reflected, lambda self, other: store(name, self, function(self, other))
+    def in_place(self: Any, other: Any) -> Any:
+        result = function(self, other)
+        return result if self._is_scalar else store(name, self, result)
+
+    return plain, reflected, in_place
 
 
 def _spread(arguments: tuple[Any, ...]) -> Any:
@@ -58,7 +65,6 @@ class ndarray(Array):
 
     __slots__ = ()
     __module__ = "tracejit.numpy"
-    __hash__ = None  # type: ignore[assignment]
 
     def __new__(cls, *arguments: Any, **options: Any) -> ndarray:
         raise TypeError("ndarray(): make an array with asarray(), zeros() or the like.")
@@ -95,6 +101,17 @@ class ndarray(Array):
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else elementwise.round(self, digits)
+
+    def __hash__(self) -> int:
+        if not self._is_scalar:
+            raise TypeError("An array can change, so it has no hash. Use tuple(x.tolist()).")
+        return hash(self.item())
 
     def reshape(self, *shape: Any, copy: bool | None = None) -> Any:
         return _namespace().reshape(self, _spread(shape), copy=copy)

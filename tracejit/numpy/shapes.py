@@ -8,7 +8,7 @@ from typing import Any
 
 from tracejit.arrays.errors import SizeError
 from tracejit.ir.graph import Shape
-from tracejit.numpy.core import asarray, axes_of, copied, make
+from tracejit.numpy.core import asarray, axes_of, boxed, copied, make
 
 
 def as_shape(shape: Any) -> Shape:
@@ -28,7 +28,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
     view = None if copy else x._view.reshape(shape)
     if view is None and copy is False:
         raise ValueError(f"reshape(): this view needs a copy to become {given}. Allow one.")
-    return make(view or copied(x)._view.reshaped(shape), x.dtype)
+    return boxed(make(view or copied(x)._view.reshaped(shape), x.dtype))
 
 
 def transpose(x: Any, /, axes: Any = None) -> Any:

@@ -158,9 +158,10 @@ def _bad_index(site: Site, index: int, dtype: DType, row_length: int) -> Failure
     access, shape = site
     assert access.location is not None
     file, line = access.location
+    index, size = index % 2**64 if dtype is UINT64 else index, prod(shape) // row_length
+    way_out = "mask it out first" if access.wraps else "turn its lane off with active="
     return Failure(
         IndexError,
-        f"{access.operation}(): index {index % 2**64 if dtype is UINT64 else index} is out of "
-        f"range for an array of size {prod(shape) // row_length}, at {file}:{line}. Correct the "
-        "index, or turn its lane off with active=.",
+        f"{access.operation}(): index {index} is out of range for an array of size {size}, at "
+        f"{file}:{line}. Correct the index, or {way_out}.",
     )

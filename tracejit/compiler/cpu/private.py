@@ -13,8 +13,8 @@ from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.lanes import masked, reduce_lanes
-from tracejit.compiler.strategies.sink import LONGEST_RUN
 from tracejit.compiler.strategies.tiling import Span
+from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.compiler.values import Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops

@@ -12,9 +12,9 @@ from tracejit.compiler.cpu.memory import CpuSink
 from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.lanes import masked
-from tracejit.compiler.strategies.sink import LONGEST_RUN
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
+from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.compiler.values import Values
 from tracejit.ir import kernel as k
 from tracejit.ir import ops

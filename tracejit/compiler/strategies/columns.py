@@ -12,6 +12,7 @@ from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, Total
+from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.ir.dtypes import INT64
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of
@@ -39,26 +40,38 @@ class _Columns(Sink[Tiling]):
 
 class ColumnReduce(_Columns):
     def packet(self, place: Place) -> None:
-        b, op, narrow = self.b, self.fold.op, self.arithmetic.narrow
-        total = b.variable("total", b.constant(self.arithmetic.empty, narrow, VARYING))
-
-        def add(*elements: Value) -> None:
-            for x in elements:
-                total.set(b.apply(op, total.get(), x))
-
-        done = b.constant(0, INT64)
-        if b.target.gpu and self.values.fusion.cost <= _MOST_COST:
-            done = self.rows & -_ROWS_AT_ONCE
-            with b.range("rows", 0, done, _ROWS_AT_ONCE) as row:
-                add(*[self.element(self.in_row(place, row + n)) for n in range(_ROWS_AT_ONCE)])
-        with b.range("row", done, self.rows) as row:
-            add(self.element(self.in_row(place, row)))
+        b, arithmetic = self.b, self.arithmetic
+        if self.fold.deep:
+            total = Total(b, arithmetic, arithmetic.initial(), VARYING)
+            with b.range("run", 0, self.rows, LONGEST_RUN) as first:
+                total.add(self._fold(place, first, b.minimum(first + LONGEST_RUN, self.rows)))
+            folded = total.value().cast(arithmetic.narrow)
+        else:
+            folded = self._fold(place, b.constant(0, INT64), self.rows)
+        result = b.variable("result", folded)
         rest = b.size("rest", self.group - self.group // self.width * self.width)
         with b.when(rest.ne(0), "short_row"):
             _, column = coordinates(place.index_as(self.fold.counter), [self.width])
             last = self.in_row(place, self.rows).restricted(column < rest.cast(column.dtype))
-            add(masked(op, last.mask, self.element(last)))
-        place.store(self.output, total.get().cast(self.term.dtype))
+            x = masked(arithmetic.op, last.mask, self.element(last))
+            result.set(b.apply(arithmetic.op, folded, x))
+        place.store(self.output, result.get().cast(self.term.dtype))
+
+    def _fold(self, place: Place, start: Value, stop: Value) -> Value:
+        b, arithmetic = self.b, self.arithmetic
+        total = b.variable("subtotal", b.constant(arithmetic.empty, arithmetic.narrow, VARYING))
+
+        def add(*elements: Value) -> None:
+            for x in elements:
+                total.set(b.apply(arithmetic.op, total.get(), x))
+
+        if b.target.gpu and self.values.fusion.cost <= _MOST_COST:
+            first, start = start, stop - ((stop - start) & _ROWS_AT_ONCE - 1)
+            with b.range("rows", first, start, _ROWS_AT_ONCE) as row:
+                add(*[self.element(self.in_row(place, row + n)) for n in range(_ROWS_AT_ONCE)])
+        with b.range("row", start, stop) as row:
+            add(self.element(self.in_row(place, row)))
+        return total.get()
 
 
 class ColumnScan(_Columns):

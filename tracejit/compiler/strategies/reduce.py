@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.lanes import masked
-from tracejit.compiler.strategies.sink import LONGEST_RUN, Sink, T
+from tracejit.compiler.strategies.sink import Sink, T
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal
+from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.compiler.values import Values
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of

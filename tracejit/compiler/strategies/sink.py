@@ -8,9 +8,6 @@ from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.values import Values
 
-LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
-
-
 T = TypeVar("T", bound=Tiling)
 
 

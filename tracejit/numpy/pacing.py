@@ -1,0 +1,30 @@
+"""Evaluates long chains of operations as they grow, so that a loop repeats a few short kernels.
+
+Array scripts step through time without ever calling `eval`. Left alone, a thousand steps would be
+one enormous kernel, compiled afresh for each number of steps. Fusing past a few dozen operations
+gains nothing, since memory has stopped being the limit by then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracejit.compiler.terms import LARGE
+from tracejit.numpy.core import Array
+from tracejit.runtime.evaluate import evaluate
+
+_DEEPEST = 32
+
+
+def paced(result: Array, operands: Sequence[Any]) -> Any:
+    """Notes how many unevaluated operations lead to `result`, and evaluates it if they are many."""
+    depth = 0
+    for x in operands:
+        if isinstance(x, Array) and x._depth > depth and x._view.base._node.operands:
+            depth = x._depth
+    result._depth = depth + 1
+    base = result._view.base
+    if depth >= _DEEPEST and len(base) < LARGE:  # A large array may never be needed whole.
+        evaluate(base._family.device, [base._node])
+    return result

@@ -22,8 +22,8 @@ from tracejit.arrays.base import (
     wrap,
 )
 from tracejit.arrays.convert import convert, host_copy, host_view, move
-from tracejit.arrays.elementwise import apply
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.methods import CommonMethods
 from tracejit.arrays.operators import binary, forms
 from tracejit.arrays.reduce import dot
 from tracejit.ir import graph as g
@@ -55,7 +55,7 @@ _STATES = {
 }
 
 
-class FlatArray(FlatBase):
+class FlatArray(FlatBase, CommonMethods):
     """A lazy one-dimensional array.
 
     Make one from numbers, a sequence, a NumPy array (which is copied) or another array (which is
@@ -96,25 +96,10 @@ class FlatArray(FlatBase):
 
     __rmatmul__ = __matmul__
 
-    def __rpow__(self, base: Any) -> Any:
-        return power(base, self)
-
-    def __neg__(self) -> Self:
-        return apply("neg", ops.NEG, self)
-
-    def __abs__(self) -> Self:
-        return apply("abs", ops.ABS, self)
-
-    def __invert__(self) -> Self:
-        return apply("invert", ops.NOT, self)
-
     def __copy__(self, memo: object = None) -> Self:
         return wrap(type(self), self._node)
 
     __pos__ = __deepcopy__ = __copy__
-
-    def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
-        return type(self), (self.numpy(),)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(host_view(self).tolist())
@@ -130,12 +115,6 @@ class FlatArray(FlatBase):
                 "it with all() or any(), or choose for each element with select()."
             )
         return len(self) == 1 and self.item()
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
 
     def __index__(self) -> int:
         if not self._dtype.is_integer or len(self) != 1:

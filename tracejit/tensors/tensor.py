@@ -10,9 +10,10 @@ from tracejit.arrays import operators
 from tracejit.arrays.arithmetic import power
 from tracejit.arrays.base import Family, describe, require_type
 from tracejit.arrays.convert import convert
-from tracejit.arrays.elementwise import OPERANDS, apply
+from tracejit.arrays.elementwise import OPERANDS
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.flat import VarState, class_members, printed
+from tracejit.arrays.methods import CommonMethods
 from tracejit.arrays.operators import Method
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, HostArray
@@ -49,7 +50,7 @@ def _matmul(a: Any, b: Any) -> Any:
     return matmul(a, b) if isinstance(a, OPERANDS) and isinstance(b, OPERANDS) else NotImplemented
 
 
-class Tensor(TensorBase):
+class Tensor(TensorBase, CommonMethods):
     """A lazy array of any rank, which broadcasts and is indexed as in NumPy.
 
     Make one from a number, nested sequences, a NumPy array (which is copied) or any tracejit array.
@@ -92,28 +93,13 @@ class Tensor(TensorBase):
     __hash__ = object.__hash__
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
-    def __rpow__(self, base: Any) -> Any:
-        return power(base, self)
-
     def __rmatmul__(self, other: Any) -> Any:
         return _matmul(other, self)
-
-    def __neg__(self) -> Self:
-        return apply("neg", ops.NEG, self)
-
-    def __abs__(self) -> Self:
-        return apply("abs", ops.ABS, self)
-
-    def __invert__(self) -> Self:
-        return apply("invert", ops.NOT, self)
 
     def __copy__(self, memo: object = None) -> Self:
         return tensor_of(self._view)
 
     __pos__ = __deepcopy__ = __copy__
-
-    def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
-        return type(self), (self.numpy(),)
 
     def __len__(self) -> int:
         return self._shape[0] if self._shape else 0
@@ -123,12 +109,6 @@ class Tensor(TensorBase):
 
     def __bool__(self) -> bool:
         return bool(self._stored())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
 
     def __index__(self) -> int:
         if not self._dtype.is_integer or self._shape:

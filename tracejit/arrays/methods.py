@@ -1,0 +1,41 @@
+"""The methods that every typed array class has in the same words."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from tracejit.arrays.arithmetic import power
+from tracejit.arrays.elementwise import apply
+from tracejit.ir import ops
+from tracejit.ir.dtypes import HostArray
+
+
+class CommonMethods:
+    __slots__ = ()
+
+    def item(self) -> Any:
+        raise NotImplementedError
+
+    def numpy(self) -> HostArray:
+        raise NotImplementedError
+
+    def __rpow__(self, base: Any) -> Any:
+        return power(base, self)
+
+    def __neg__(self) -> Self:
+        return apply("neg", ops.NEG, self)
+
+    def __abs__(self) -> Self:
+        return apply("abs", ops.ABS, self)
+
+    def __invert__(self) -> Self:
+        return apply("invert", ops.NOT, self)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __reduce__(self) -> tuple[type[Self], tuple[HostArray]]:
+        return type(self), (self.numpy(),)

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -139,17 +138,13 @@ def test_in_place_operators_change_the_object_unless_the_type_changes():
     assert type(a) is Float and list(alias) == [4, 9]
 
 
-def test_only_temporary_products_are_contracted():
-    contracts = Float._family.device.target().fma and sys.version_info < (3, 14)
+def test_a_product_is_fused_only_when_that_is_asked_for():
     a, b, rounded = Float(1 + 2**-12), Float(1 + 2**-12), Float(1 + 2**-11)
     product, total = a * b, -rounded
     total += a * b
-    fused = [a * b - rounded, -(rounded - a * b), -rounded + a * b, total]
-    assert [x[0] for x in fused] == [2**-24 * contracts] * 4
-    separate = [product - rounded, a * b - b * a, Float(product) + -rounded]
-    with tj.scoped_set_flag(tj.JitFlag.FastMath, False):
-        separate.append(a * b - rounded)
-    assert [x[0] for x in separate] == [0] * 4
+    separate = [a * b - rounded, rounded - a * b, -rounded + a * b, total, product - rounded]
+    assert [x[0] for x in separate] == [0] * 5
+    assert tj.fma(a, b, -rounded)[0] == 2**-24 * Float._family.device.target().fma
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import copy
 import operator
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -217,24 +216,18 @@ def test_in_place_operators_that_change_the_type_or_length():
 
 
 @cpu_only
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Names cannot be told from temporaries.")
 @pytest.mark.parametrize("cls", [Array3f, Array2f, ArrayXf])
-def test_only_temporary_products_are_contracted(cls):
-    def operations(v):
-        return {x._node.op for x in v}
-
-    a = cls(A[: 2 if cls is Array2f else 3])
-    named, total = a * a, +a
+def test_operators_round_as_numpys_do(cls):
+    rows = np.random.default_rng(0).standard_normal((2 if cls is Array2f else 3, 50), np.float32)
+    rows[:, 0] = 1e-40  # Its reciprocal overflows.
+    a, first = cls(rows), rows[0]
+    total = +a
     total += a * a.x
-    results = [a * a + a, a + a.x * a, a * 2 + 1, total, a * a - a, a - a * a]
-    assert list(map(operations, results)) == [{ops.MULADD}] * 4 + [{ops.MULSUB}, {ops.SUBMUL}]
-    total += named
-    results = [named + a, a + named, 1 + named, total, cls(named) + a]
-    assert list(map(operations, results)) == [{ops.ADD}] * 5
+    total /= a.x
+    found = [a * a + a, a - a * a, a / a.x, total]
+    wanted = [rows * rows + rows, rows - rows * rows, rows / first, (rows + rows * first) / first]
+    np.testing.assert_array_equal(found, wanted)
     assert tj.dot(a, a)._node.op is ops.MULADD
-    with tj.scoped_set_flag(tj.JitFlag.FastMath, False):
-        results = [a * a + a, [tj.dot(a, a)], a / a.x]
-    assert list(map(operations, results)) == [{ops.ADD}, {ops.ADD}, {ops.DIV}]
 
 
 @cpu_only

@@ -1,8 +1,6 @@
 """Python's operators on arrays. This is tracing's hot path, so the usual cases are written out.
 
-Under `JitFlag.FastMath`, `a * b + c` becomes a fused multiply-add when the product is a temporary,
-as C contracts within an expression. Deciding that here, once, means that a node has the same bits
-in every kernel, and that a product with a name is never rounded in one use and not in another.
+Each operator rounds its own result. Only `fma` and `multiply_add` fuse a product with a sum.
 """
 
 from __future__ import annotations
@@ -10,20 +8,19 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import partial
-from sys import getrefcount
 from typing import Any
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Nested, common_shape, rebind, record, wrap
 from tracejit.arrays.convert import convert, encode
 from tracejit.arrays.elementwise import OPERANDS, apply, family_of, promoted_type, select
 from tracejit.arrays.scopes import note_change, opened
-from tracejit.arrays.tracking import track_operator
+from tracejit.arrays.tracking import track
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
-from tracejit.ir.ops import ADD, MUL, MULADD, SUB, Op
+from tracejit.ir.ops import MULADD, Op
 from tracejit.runtime.checkpoint import checkpoint
-from tracejit.runtime.settings import JitFlag, process, thread
+from tracejit.runtime.settings import JitFlag, thread
 from tracejit.runtime.ticks import ticks
 
 Method = Callable[[Any, Any], Any]
@@ -32,36 +29,12 @@ _FAST_MATH = int(JitFlag.FastMath)
 _new = object.__new__
 
 
-class _Probe:
-    def __init__(self) -> None:
-        self._node = Node()
-
-    def __add__(self, other: _Probe) -> tuple[int, int]:
-        b = other._node
-        return getrefcount(other), getrefcount(b)
-
-
-def _calibrate() -> tuple[int, int]:
-    """How many references an operand has when nothing names it, and its node if it is unshared."""
-    local = _Probe()
-    temporary, named = _Probe() + _Probe(), _Probe() + local
-    # From Python 3.14, a local variable can look like a temporary. Nothing is contracted then.
-    return temporary if temporary != named else (0, 0)
-
-
-TEMPORARY, _UNSHARED = _calibrate()
-
-
 def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method:
     """The method for an operator."""
     accepts = frozenset(op.accepts)
     # For each type of Python number, the array types that it adapts to.
     adapts = {int: accepts - {BOOL}, float: accepts & set(FLOATS)}
-    contracts, is_plain = op in (ADD, SUB), not (in_place or op.compares)
-    # What the operation becomes if `self`, or `other`, is a product.
-    fused_self, fused_other = (ops.MULSUB, ops.SUBMUL) if op is SUB else (MULADD, MULADD)
-    if reflected:
-        fused_self, fused_other = fused_other, fused_self
+    is_plain = not (in_place or op.compares)
 
     def method(self: Any, other: Any) -> Any:
         cls = type(self)
@@ -89,28 +62,8 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             return mixed(name, op, self, other, reflected, in_place)
         node.data = node.vertex = None
         node.stamp = 0
-        if not contracts:
-            node.op = op
-            node.operands = (b, a) if reflected else (a, b)
-        else:
-            if a.op is MUL and getrefcount(self) == TEMPORARY and getrefcount(a) == _UNSHARED:
-                factors, addend, fused = a.operands, b, fused_self
-            elif b.op is MUL and getrefcount(other) == TEMPORARY and getrefcount(b) == _UNSHARED:
-                factors, addend, fused = b.operands, a, fused_other
-            else:
-                factors = None
-            if (
-                factors  # Empty if another thread has just evaluated the product.
-                and (dtype is FLOAT32 or dtype is FLOAT64)
-                # Rounding only one of two products would make a * b - b * a nonzero.
-                and (fused is MULADD or addend.op is not MUL)
-                and (process.always_fast_math or thread.flags & _FAST_MATH)
-            ):
-                node.op = fused
-                node.operands = (factors[0], factors[1], addend)
-            else:
-                node.op = op
-                node.operands = (b, a) if reflected else (a, b)
+        node.op = op
+        node.operands = (b, a) if reflected else (a, b)
         if is_plain:
             result = _new(cls)
         elif in_place:
@@ -121,7 +74,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             node.dtype = BOOL
             result = _new(cls._family[BOOL])
         if a.vertex is not None or b.vertex is not None:
-            track_operator(node, op, *((b, a) if reflected else (a, b)))
+            track(node)
         result._node = node
         if next(ticks):
             checkpoint(cls._family.device, node)

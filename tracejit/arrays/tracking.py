@@ -27,7 +27,7 @@ from tracejit.ir.ops import Op
 # Their derivative is zero wherever they have one, so their results are not tracked.
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
 _LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.INTERLEAVE})
-_PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB, ops.SUBMUL})
+_PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
 _LEAST_TAPE = 1024
 REACHED = "reached"  # The `data` of a parameter's vertex, once a pass inside the body has met it.
 OUTSIDE = "outside"  # That of a frozen function's argument, if the real one has sources.
@@ -209,16 +209,6 @@ def _needed(node: Node, sources: list[Vertex | None]) -> tuple[Node | None, ...]
     if op is g.GATHER or (op is g.SCATTER and node.data.combine in (None, ops.ADD)):
         return (None, operands[1], operands[2])
     return None
-
-
-def track_operator(node: Node, op: Op, a: Node, b: Node) -> None:
-    """For `a op b`, which may have been contracted. That must not undo a suspension."""
-    if node.op is not op:
-        product = b if node.operands[2] is a else a
-        sources = (None, None) if product.vertex is None else product.vertex.sources
-        if sources != (node.operands[0].vertex, node.operands[1].vertex):
-            node.op, node.operands = op, (a, b)
-    track(node)
 
 
 def alias(node: Node) -> Node:

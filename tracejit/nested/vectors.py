@@ -1,8 +1,6 @@
 """Traced vectors of flat arrays. Renderers trace little else, so the usual cases are written out.
 
-Each calls the flat operator's function directly, which takes a component that only its list holds
-for a temporary. So `a * b + c` contracts as it does on flat arrays, and a vector with a name is
-kept from it by holding a second list.
+Each calls the flat operator's function directly.
 """
 
 from __future__ import annotations
@@ -10,23 +8,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from itertools import repeat
-from sys import getrefcount
 from typing import Any, ClassVar, Self
 
 from tracejit.arrays.base import Nested, wrap
 from tracejit.arrays.convert import literal
 from tracejit.arrays.elementwise import apply, select
-from tracejit.arrays.operators import TEMPORARY, Method, binary
+from tracejit.arrays.operators import Method, binary
 from tracejit.arrays.tracking import copied
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from tracejit.ir.dtypes import BOOL
 from tracejit.ir.ops import Op
 from tracejit.nested import array
 from tracejit.nested.array import Component, NestedArray
 from tracejit.nested.core import sum_of_products
-from tracejit.runtime.settings import JitFlag, thread
 
-_FAST_MATH = int(JitFlag.FastMath)
 _new = object.__new__
 
 
@@ -42,15 +37,11 @@ def _adopted(cls: Any, value: Any) -> Any:
 
 def _operator(name: str, op: Op, reflected: bool = False) -> Method:
     flat, general = binary(name, op, reflected), array.operator(name, op, reflected)
-    contracts, compares = op in (ops.ADD, ops.SUB), op.compares
+    compares = op.compares
 
     def method(self: Any, other: Any) -> Any:
         cls, a = type(self), self._items
-        if contracts and getrefcount(self) != TEMPORARY:
-            held = a[:]  # noqa: F841
         if type(other) is cls and len(b := other._items) == len(a):
-            if contracts and getrefcount(other) != TEMPORARY:
-                held_too = b[:]  # noqa: F841
             if len(a) == 3:
                 items = [flat(a[0], b[0]), flat(a[1], b[1]), flat(a[2], b[2])]
             else:
@@ -79,12 +70,8 @@ def _in_place(name: str, op: Op) -> Method:
     def method(self: Any, other: Any) -> Any:
         cls = type(self)
         if type(other) is cls and len(b := other._items) == len(self._items):
-            i = 0
-            if getrefcount(other) != TEMPORARY:
-                held = b[:]  # noqa: F841
-            for item in self._items:
-                flat(item, b[i])
-                i += 1  # noqa: SIM113
+            for item, operand in zip(self._items, b, strict=False):
+                flat(item, operand)
         elif type(other) in cls._scalars:
             if type(other) is cls._value:
                 other = wrap(cls._value, other._node)  # It may be one of the components.
@@ -99,18 +86,6 @@ def _in_place(name: str, op: Op) -> Method:
 
 def _forms(name: str, op: Op) -> tuple[Method, Method, Method]:
     return _operator(name, op), _operator(name, op, True), _in_place(name, op)
-
-
-def _by_reciprocal(divide: Method, multiply: Method) -> Method:
-    """Under `JitFlag.FastMath`, one division serves all the components."""
-
-    def method(self: Any, other: Any) -> Any:
-        is_lanes = type(other) is self._value and self._dtype in (FLOAT32, FLOAT64)
-        if is_lanes and thread.flags & _FAST_MATH and len(self._items) > 1:
-            return multiply(self, 1.0 / other)
-        return divide(self, other)
-
-    return method
 
 
 class Vector(NestedArray[Component]):
@@ -142,9 +117,7 @@ class Vector(NestedArray[Component]):
     __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
     __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
     __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
-    __truediv__ = _by_reciprocal(_operator("truediv", ops.DIV), __mul__)
-    __itruediv__ = _by_reciprocal(_in_place("truediv", ops.DIV), __imul__)
-    __rtruediv__ = _operator("truediv", ops.DIV, True)
+    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
     __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
     __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)

@@ -109,8 +109,6 @@ class _ProcessState:
         self.threads = _initial_threads()
         self.expand_threshold = 2**26
         self.log_level = int(LogLevel.Warn)
-        # Reading a thread's own flags is slow, so tracing first asks whether it has to.
-        self.always_fast_math = True
         self.in_place = True  # Tests turn this off, to show that no result depends on it.
 
 
@@ -156,8 +154,6 @@ def flag(which: JitFlag, /) -> bool:
 def set_flag(which: JitFlag, value: bool, /) -> None:
     """Turns a flag on or off in this thread."""
     bits = _bits("set_flag", which)
-    if not value and which & JitFlag.FastMath:
-        process.always_fast_math = False
     thread.flags = thread.flags | bits if value else thread.flags & ~bits
     _note_debugging()
 

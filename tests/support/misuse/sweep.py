@@ -38,7 +38,7 @@ class Hang(BaseException):
 
 
 def _state():
-    process = {**vars(settings.process), "always_fast_math": None}
+    process = dict(vars(settings.process))
     inside = len(scopes.opened), scopes.thread.scope, tracking.thread.attention
     return settings.thread.flags, process, inside
 

@@ -1,5 +1,6 @@
 """Rehearses `tools/gpu_report.py`, on tests of its own so that it cannot run itself."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -44,12 +45,33 @@ def test_a_rehearsal_has_every_part(rehearse):
     assert "CuPy was skipped: " in report
 
 
-@pytest.mark.parametrize("selection", ["test_good or test_bad", "test_skipped"])
-def test_it_fails_unless_tests_pass(rehearse, selection):
+@pytest.mark.parametrize(
+    "selection, sign",
+    [
+        ("test_good or test_bad", "assert (1 + 1) == 3"),
+        ("test_skipped", "No test passed"),
+        ("test_absent", "No test ran"),
+    ],
+)
+def test_it_fails_unless_tests_pass(rehearse, capfd, selection, sign):
     status, report = rehearse(selection, "--compare=no_such_workload")
     assert status == 1
     assert "The tests failed" in report and "no such workload" in report
-    assert ("assert (1 + 1) == 3" in report) == ("bad" in selection)
+    assert sign in report and sign in capfd.readouterr().err
+
+
+def test_the_plugins_and_options_of_the_machine_are_ignored(rehearse, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    (metadata := site / "meddler-1.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: meddler\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[pytest11]\nmeddler = meddler\n")
+    (site / "meddler.py").write_text("def pytest_configure():\n    raise RuntimeError\n")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_PLUGINS", "meddler")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:benchmark --collect-only")
+    status, report = rehearse("test_good", "--workers=2", "--compare=no_such_workload")
+    assert status == 0, report
+    assert "The tests passed**: 1 passed" in report and "-n 2" in report
 
 
 def test_a_stuck_test_is_stopped_and_named(rehearse):

@@ -2,7 +2,7 @@
 
 It needs no network, installs nothing and ends within eight minutes: each part has a time limit,
 and keeps what it had by then. The exit status is 0 only if the tests finished and passed.
-Arguments after `--` go to pytest.
+Arguments after `--` go to pytest, which ignores the machine's plugins and `PYTEST_` variables.
 """
 
 import argparse
@@ -26,6 +26,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 460  # The rest of the eight minutes is for starting and stopping.
 TESTS_END = 0.55  # As a share of the whole. The benchmarks also get what the tests leave.
 FAILURES_SHOWN = 20
+# Warnings are errors in these tests, so a plugin that merely warns would stop them all.
+NO_PLUGINS = "PYTEST_DISABLE_PLUGIN_AUTOLOAD"
 PACKAGES = re.compile(
     r"numpy|llvmlite|pytest(-xdist)?|cuda-bindings|nvidia-nvjitlink.*|cupy.*|torch|jax.*|drjit"
 )
@@ -41,7 +43,9 @@ class Runner:
     def __init__(self, options, scratch):
         self.options, self.scratch, self.started = options, scratch, time.monotonic()
         paths = filter(None, (str(ROOT), str(ROOT / "tools"), os.environ.get("PYTHONPATH")))
-        self.environment = os.environ | {
+        inherited = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_")}
+        self.environment = inherited | {
+            NO_PLUGINS: "1",
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
             "TRACEJIT_CACHE_DIR": str(scratch / "kernels"),
@@ -141,7 +145,7 @@ def read_outcomes(path):
 def pytest_arguments(options):
     arguments = [f"--device={'simulator' if options.rehearse else 'gpu'}", "-q", "--tb=short"]
     if options.workers > 1 and importlib.util.find_spec("xdist"):
-        arguments += ["-n", str(options.workers)]
+        arguments += ["-p", "xdist.plugin", "-n", str(options.workers)]
     return [*arguments, "--ignore=tests/test_gpu_report.py", *options.pytest]
 
 
@@ -151,14 +155,15 @@ def tests(runner):
     done = runner.run([sys.executable, "-m", "pytest", *plugin, *arguments], runner.left(TESTS_END))
     total, outcomes = read_outcomes(path)
     counts = Counter(event for event, _ in outcomes.values())
-    passed = done.status == 0 and counts["passed"] > 0
+    unfinished = max(total - counts["passed"] - counts["failed"] - counts["skipped"], 0)
+    passed = done.status == 0 and counts["passed"] > 0 and not unfinished
     verdict = "passed" if passed else "did not finish" if done.status is None else "failed"
-    ended = counts["passed"] + counts["failed"] + counts["skipped"]
+    alarm = "" if counts["passed"] else " **No test passed.**" if outcomes else " **No test ran.**"
     parts = [
         f"**The tests {verdict}**: {counts['passed']} passed, {counts['failed']} failed, "
-        f"{counts['skipped']} skipped and {max(total - ended, 0)} not finished, "
-        f"in {done.seconds:.0f} s.",
-        f"`python -m pytest {shlex.join(arguments)}`",
+        f"{counts['skipped']} skipped and {unfinished} not finished, "
+        f"in {done.seconds:.0f} s.{alarm}",
+        f"`{NO_PLUGINS}=1 python -m pytest {shlex.join(arguments)}`",
         *details(outcomes),
     ]
     if not passed and not counts["failed"]:
@@ -234,6 +239,8 @@ def main():
             write(options, sections)
             print(sections[title].splitlines()[0].replace("**", "").lstrip("- "), flush=True)
     print(f"The report is in {options.output}")
+    if not succeeded["Tests"]:
+        print(sections["Tests"], file=sys.stderr)
     return 0 if succeeded["Tests"] else 1
 
 

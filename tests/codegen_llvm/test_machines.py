@@ -7,7 +7,7 @@ import tracejit as tj
 from tests.support.samples import EVERY, everything
 from tracejit.codegen_llvm.machines import LEVELS
 from tracejit.llvm import Bool, Float, Float64, UInt32
-from tracejit.runtime.cpu import jit
+from tracejit.runtime.cpu import binding, jit
 from tracejit.runtime.cpu.pool import pool_source
 from tracejit.runtime.cpu.symbols import undefined_symbols
 
@@ -25,7 +25,7 @@ def test_compiles_and_needs_only_the_c_library(name, dtype):
 @pytest.mark.parametrize("name, register", [("avx512", "zmm"), ("avx2", "ymm"), ("neon", ".4s")])
 def test_math_uses_the_widest_registers(name, register):
     source = tj.kernel_source(tj.exp(Float(1, 2)), target=name)
-    assembly = jit._machine(LEVELS[name]).emit_assembly(jit.llvm.parse_assembly(source))
+    assembly = jit.assembly(source, name)
     assert register in assembly and "expf" not in assembly
 
 
@@ -60,8 +60,8 @@ def test_the_thread_pool_compiles(name):
 @pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "arm64-apple-darwin"])
 def test_undefined_symbols_are_found(triple):
     source = "declare void @absent()\ndefine void @present() {\n call void @absent()\n ret void\n}"
-    machine = jit.llvm.Target.from_triple(triple).create_target_machine(codemodel="small")
-    assert undefined_symbols(machine.emit_object(jit.llvm.parse_assembly(source))) == ["absent"]
+    code = binding.translate(source, binding.target_machine(triple), to_object=True)
+    assert undefined_symbols(code) == ["absent"]
 
 
 def test_a_missing_helper_is_an_exception():

@@ -92,7 +92,7 @@ def test_a_full_disk_is_no_error_and_keeps_no_scraps(tmp_path):
 @pytest.mark.only("cpu")
 def test_another_cpu_or_llvm_has_entries_of_its_own(from_disk, monkeypatch):
     from_disk()
-    monkeypatch.setattr(jit.llvm, "llvm_version_info", (*jit.llvm.llvm_version_info[:2], 99))
+    monkeypatch.setattr(jit.binding, "VERSION", (*jit.binding.VERSION[:2], 99))
     assert not from_disk() and from_disk()
     describe = jit._description
     monkeypatch.setattr(jit, "_description", lambda x: (describe(x)[0], "generic", describe(x)[2]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from tracejit.arrays.base import FlatBase, Shaped, describe
@@ -10,13 +11,32 @@ from tracejit.arrays.errors import OperandError
 from tracejit.arrays.trees import entries
 from tracejit.ir.graph import Node
 
-_labels: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+# By the `id` of a node, while that lives. A `WeakKeyDictionary` could swallow Ctrl-C.
+_labels: dict[int, tuple[str, weakref.ref[Node]]] = {}
+
+
+def node_label(node: Node) -> str | None:
+    entry = _labels.get(id(node))
+    return None if entry is None else entry[0]
+
+
+def label_node(node: Node, label: str | None) -> None:
+    """None removes the label."""
+    if label is None:
+        _labels.pop(id(node), None)
+    else:
+        _labels[id(node)] = label, weakref.ref(node, partial(_labels.pop, id(node)))
+
+
+def labelled_nodes() -> list[tuple[Node, str]]:
+    found = [(reference(), label) for label, reference in list(_labels.values())]
+    return [(node, label) for node, label in found if node is not None]
 
 
 def label_of(array: Any) -> str | None:
     """None for a nested array, whose components have the labels."""
     array = array._stored() if isinstance(array, Shaped) else array
-    return _labels.get(array._node) if isinstance(array, FlatBase) else None
+    return node_label(array._node) if isinstance(array, FlatBase) else None
 
 
 def set_label(*args: Any, **kwargs: Any) -> None:
@@ -33,10 +53,8 @@ def set_label(*args: Any, **kwargs: Any) -> None:
     while stack:
         value, label = stack.pop()
         value = value._stored() if isinstance(value, Shaped) else value
-        if isinstance(value, FlatBase) and label is None:
-            _labels.pop(value._node, None)
-        elif isinstance(value, FlatBase):
-            _labels[value._node] = label
+        if isinstance(value, FlatBase):
+            label_node(value._node, label)
         elif id(value) not in seen:
             seen.add(id(value))
             stack += [(x, label and f"{label}_{key}") for key, x in entries(value) or ()]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tracejit.arrays import tracking
 from tracejit.arrays.base import FlatBase
-from tracejit.arrays.labels import _labels
+from tracejit.arrays.labels import labelled_nodes, node_label
 from tracejit.arrays.tracking import Vertex
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -85,7 +85,7 @@ def _value(node: Node, device: Device, numbers: dict[Node, int], handles: int) -
         handles,
         buffer,
         0 if buffer is None else size * node.dtype.size,
-        _labels.get(node, ""),
+        node_label(node) or "",
     )
 
 
@@ -125,7 +125,7 @@ def _role(vertex: Vertex) -> str:
 def derivatives() -> list[Derivative]:
     """Oldest first."""
     handles = Counter(array._node.vertex for array in _handles())
-    labels = {node.vertex: text for node, text in list(_labels.items()) if type(node) is Node}
+    labels = {node.vertex: text for node, text in labelled_nodes() if type(node) is Node}
     return [
         Derivative(
             vertex.serial + 1,

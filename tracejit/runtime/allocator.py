@@ -1,8 +1,8 @@
 """A caching allocator. Fresh memory costs far more than a small kernel, so blocks are reused.
 
 A buffer may die in any thread and at any point, even inside `allocate`. Its finaliser therefore
-does one atomic thing, appending to a list, and takes no lock. A GPU may still be using a block
-that is reused, which is safe because all of its work is in order, on one stream.
+does one atomic thing, appending to a list, and runs no Python: see `interrupts`. A GPU may still be
+using a block that is reused, which is safe because all of its work is in order, on one stream.
 """
 
 from __future__ import annotations
@@ -17,22 +17,17 @@ from typing import Any, TypeVar
 
 from tracejit.runtime.checkpoint import note_growth
 from tracejit.runtime.device import Buffer, Device
+from tracejit.runtime.interrupts import take_all
 
 T = TypeVar("T")
 Block = tuple[int, Any]  # An address, and whatever keeps it valid.
 
 
 class CachedBuffer(Buffer):
-    __slots__ = ("block", "home")
+    __slots__ = ("__del__", "block")
 
     block: Block
-    home: list[Block]
-
-    def __del__(self) -> None:
-        try:  # noqa: SIM105  A context manager would cost as much as the allocation.
-            self.home.append(self.block)
-        except AttributeError:
-            pass  # Ctrl-C came before the buffer was complete.
+    __del__: Callable[[], None]  # As in a `Finaliser`, without the cost of another object.
 
 
 @functools.lru_cache(1024)
@@ -45,7 +40,9 @@ def _capacity(size: int) -> int:
 class Allocator(ABC):
     def __init__(self, owner: str, total: int, most_cached: int) -> None:
         self._owner, self._total, self._most_cached = owner, total, most_cached
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)  # By capacity.
+        # By capacity. Each block is paired with the finaliser that puts the pair back, since making
+        # one for each buffer would slow allocation down.
+        self._free: defaultdict[int, list[list[Any]]] = defaultdict(list)
         self._obtained = 0  # Bytes of new blocks since the cache's size was last checked.
 
     @abstractmethod
@@ -59,13 +56,13 @@ class Allocator(ABC):
         capacity = _capacity(size)
         home = self._free[capacity]
         try:
-            block = home.pop()
+            pair = home.pop()
         except IndexError:
-            block = self._obtain(capacity)
+            pair = [self._obtain(capacity)]
+            pair.append(functools.partial(home.append, pair))
         buffer = CachedBuffer()
-        buffer.block = block
-        buffer.home = home
-        buffer.address = block[0]
+        buffer.block, buffer.__del__ = pair
+        buffer.address = pair[0][0]
         buffer.shared = False
         buffer.failure = None
         return buffer
@@ -100,9 +97,7 @@ class Allocator(ABC):
         self.release()
 
     def release(self) -> None:
-        taken = []
-        for blocks in list(self._free.values()):
-            with contextlib.suppress(IndexError):  # Another thread may take the last one.
-                while True:
-                    taken.append(blocks.pop())
-        self.discard(taken)
+        pairs = [pair for home in list(self._free.values()) for pair in take_all(home)]
+        for pair in pairs:
+            del pair[1]  # Or the cycle would keep the block.
+        self.discard([block for (block,) in pairs])

@@ -98,6 +98,10 @@ class Device(ABC):
         """Those of every device. An evaluation that is under way keeps the ones that it needs."""
         for device in cls._instances:
             device.cache = None
+            device.unload_dead_kernels()
+
+    def unload_dead_kernels(self) -> None:  # noqa: B027
+        """Frees the code of executables that have died. A GPU leaves that to its next wait."""
 
     @abstractmethod
     def obstacle(self) -> str | None:

@@ -1,13 +1,42 @@
-"""Changes of state that Ctrl-C must not leave half made.
+"""What keeps Ctrl-C from being lost, and from leaving a change half made.
 
 Python raises `KeyboardInterrupt` on entering a function, at the end of a loop's body and after a
 call into C. So a change of several objects is worked out first, without touching any, and is then
 assigned by `completely`.
+
+An exception in a finaliser is printed and dropped. So no Python code may run when an object dies:
+no `def __del__`, no weak reference with a Python callback, which the containers of `weakref` and
+`weakref.finalize` all have, and no generator left suspended inside `try` or `with`. Use a
+`Finaliser`, or a callback that is written in C, such as `partial(table.pop, key)`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Finaliser:
+    """Appends `item` to `dead` when it dies, in any thread. The list's owner frees it later."""
+
+    __slots__ = ("__del__",)
+
+    def __init__(self, dead: list[T], item: T) -> None:
+        self.__del__ = partial(dead.append, item)
+
+
+def take_all(items: list[T]) -> list[T]:
+    """Empties a list that other threads and finalisers may be changing."""
+    taken = []
+    try:
+        while items:
+            taken.append(items.pop())
+    except IndexError:  # Another thread has taken the last one.
+        pass
+    return taken
 
 
 def completely(action: Callable[[], None]) -> None:

@@ -5,8 +5,9 @@ A plan refers to nodes by their numbers in a `Walk`, and holds none of them.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from weakref import WeakValueDictionary
+from functools import partial
 
 from tracejit.compiler.lower import lower
 from tracejit.compiler.schedule import schedule
@@ -81,7 +82,7 @@ class Cache:
         self.device = device
         self.plans: LruCache[Plan] = LruCache(_CAPACITY)
         self._by_fusion: LruCache[Variants] = LruCache(_CAPACITY)
-        self._outlines: WeakValueDictionary[int, Variants] = WeakValueDictionary()
+        self._outlines: dict[int, weakref.ref[Variants]] = {}  # The newest with each outline.
 
     def new_plan(self, walk: Walk) -> Plan:
         return self.plans.add(walk.key, Plan(self, walk), _PLAN_WEIGHT + len(walk.nodes))
@@ -90,7 +91,9 @@ class Cache:
         if known := self._by_fusion.get(step.fusion):
             return known
         key = outline(step.fusion)
-        variants = self._outlines[key] = Variants(step.fusion, self._outlines.get(key))
+        relative = self._outlines.get(key)
+        variants = Variants(step.fusion, None if relative is None else relative())
+        self._outlines[key] = weakref.ref(variants, partial(self._outlines.pop, key))
         return self._by_fusion.add(step.fusion, variants, _KERNEL_WEIGHT + len(step.members))
 
     def kernels(self, walk: Walk, target: Target) -> list[Kernel]:

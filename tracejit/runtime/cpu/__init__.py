@@ -63,6 +63,12 @@ class CpuDevice(Device):
         _memory.require_address_space(_LLVM_BYTES + _LLVM_BYTES_PER_CHARACTER * len(source))
         return CpuExecutable(kernel, source, self._level())
 
+    def unload_dead_kernels(self) -> None:
+        if self.level is not None:
+            from tracejit.runtime.cpu import jit
+
+            jit.unload_dead_libraries()
+
     def allocate_visible(self, count: int) -> tuple[Buffer, HostArray]:
         buffer = self.allocate(count * INT64.size)
         return buffer, self.read(buffer, INT64, 0, count)

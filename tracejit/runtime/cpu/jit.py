@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import replace
-
-import llvmlite.binding as llvm
+from typing import Any
 
 from tracejit.codegen_llvm.machines import LEVELS, Level
 from tracejit.runtime import disk
+from tracejit.runtime.cpu import binding
 from tracejit.runtime.cpu.symbols import undefined_symbols
+from tracejit.runtime.interrupts import Finaliser, completely, take_all
 
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
 _KNOWN_VERSIONS = range(20, 23)
 # The first would move arithmetic down past every check of an index, and undo `cpu.ordering`. The
 # second takes time, and gains nothing on a CPU that reorders instructions itself.
@@ -24,20 +21,20 @@ _SKIPPED = ("machine-sink", "post-ra")
 # llvmlite's memory manager sets aside nothing for the table of outside functions, and aborts for
 # want of it. This makes it reserve a writable page, and the table fits in the rest of that.
 _SOME_DATA = "\n@tracejit.data = global i8 0\n"
+_TRIPLE = binding.text("GetProcessTriple")
 _defined = {"_GLOBAL_OFFSET_TABLE_"}
+_dead_engines: list[Any] = []
 
 
 @functools.cache
 def _host_features() -> dict[str, bool]:
-    try:
-        return dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        return {}
+    listed = binding.text("GetHostCPUFeatures").split(",")
+    return {feature[1:]: feature[0] == "+" for feature in listed if feature}
 
 
 def host_levels() -> list[Level]:
     """The levels that this CPU can run, widest first."""
-    architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+    architecture = _TRIPLE.split("-")[0].replace("arm64", "aarch64")
     return [
         level
         for level in LEVELS.values()
@@ -48,9 +45,7 @@ def host_levels() -> list[Level]:
 def chosen_level() -> Level:
     levels = {level.target.name: level for level in host_levels()}
     if not levels:
-        raise RuntimeError(
-            f"tracejit runs on x86-64 and AArch64, and this is {llvm.get_process_triple()}."
-        )
+        raise RuntimeError(f"tracejit runs on x86-64 and AArch64, and this is {_TRIPLE}.")
     name = os.environ.get("TRACEJIT_CPU") or next(iter(levels))
     if name not in levels:
         raise ValueError(
@@ -65,66 +60,55 @@ def chosen_level() -> Level:
 def _description(level: Level) -> tuple[str, str, str]:
     """A triple, a CPU and its features."""
     runnable = host_levels()
-    triple, cpu, features = llvm.get_process_triple(), level.cpu, []
+    triple, cpu, features = _TRIPLE, level.cpu, []
     if level.architecture != runnable[0].architecture:
         triple = f"{level.architecture}-unknown-linux-gnu"
     elif level.target.name == runnable[0].target.name:
-        cpu = llvm.get_host_cpu_name()
+        cpu = binding.text("GetHostCPUName")
         features = [("+" if on else "-") + name for name, on in sorted(_host_features().items())]
     if level.target.name == "avx2":
         features.append("+fast-gather")  # The alternative is a branch for each lane.
     return triple, cpu, ",".join(features)
 
 
-def _new_machine(level: Level, optimises: bool = True) -> llvm.TargetMachine:
-    triple, cpu, features = _description(level)
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2 * optimises, reloc="pic", codemodel="small", jit=True
-    )
+def _new_machine(level: Level, optimises: bool = True) -> Any:
+    return binding.target_machine(*_description(level), 2 * optimises)
 
 
 _machine = functools.cache(_new_machine)
 
 
-@contextlib.contextmanager
-def _skipping_passes() -> Iterator[None]:
+def _skip_passes(is_on: bool) -> None:
     """Options are shared with Numba, and one that LLVM does not know ends the process."""
-    is_known = llvm.llvm_version_info[0] in _KNOWN_VERSIONS
+    for name in _SKIPPED if binding.VERSION[0] in _KNOWN_VERSIONS else ():
+        binding.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
+
+
+def _translate(source: str, machine: Any, to_object: bool) -> bytes:
     try:
-        for name in _SKIPPED if is_known else ():
-            llvm.set_option("tracejit", f"-disable-{name}=1")
-        yield
+        _skip_passes(True)
+        return binding.translate(source, machine, to_object)
     finally:
-        for name in _SKIPPED if is_known else ():
-            llvm.set_option("tracejit", f"-disable-{name}=0")
-
-
-@contextlib.contextmanager
-def _compiling(source: str, machine: llvm.TargetMachine) -> Iterator[llvm.ModuleRef]:
-    # A context keeps every constant and type that it has seen, so each module gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        with _skipping_passes():
-            yield module
+        completely(functools.partial(_skip_passes, False))
 
 
 def compile_object(source: str, level: Level, optimises: bool = True) -> bytes:
-    machine = _machine(level, optimises)
-    with _compiling(source, machine) as module:
-        return machine.emit_object(module)
+    return _translate(source, _machine(level, optimises), to_object=True)
 
 
 def assembly(source: str, level: str) -> str:
     machine = _new_machine(LEVELS[level])
-    machine.set_asm_verbosity(True)  # Its comments name the blocks, and show the spills.
-    with _compiling(source, machine) as module:
-        return machine.emit_assembly(module)
+    try:
+        # Its comments name the blocks, and show the spills.
+        binding.call("SetTargetMachineAsmVerbosity", machine, True)
+        return _translate(source, machine, to_object=False).decode()
+    finally:
+        binding.call("DisposeTargetMachine", machine)
 
 
 def define(symbol: str, address: int) -> None:
     """Tells LLVM where a function is."""
-    llvm.add_symbol(symbol, address)
+    binding.call("AddSymbol", symbol, address)
     _defined.add(symbol)
 
 
@@ -143,12 +127,20 @@ def _provide(symbol: str) -> None:
     define(symbol, ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
-class Library:
-    """A module's machine code, which stays in memory for as long as this object lives."""
+def unload_dead_libraries() -> None:
+    for engine in take_all(_dead_engines):
+        binding.call("DisposeExecutionEngine", engine)
 
-    def __init__(self, source: str, level: Level, optimises: bool = True) -> None:
+
+class Library:
+    """A module's machine code, which stays in memory while this object lives, or else for ever."""
+
+    def __init__(
+        self, source: str, level: Level, optimises: bool = True, is_permanent: bool = False
+    ) -> None:
+        unload_dead_libraries()
         source += _SOME_DATA
-        options = str((llvm.llvm_version_info, optimises, _SKIPPED))
+        options = str((binding.VERSION, optimises, _SKIPPED))
         name = disk.entry_name(source, *_description(level), options)
         code = disk.load(name)
         self.from_disk = code is not None
@@ -158,12 +150,9 @@ class Library:
         for symbol in undefined_symbols(code):
             if symbol not in _defined:
                 _provide(symbol)
-        # An engine takes its machine over, so this cannot be the shared one. Without llvmlite's
-        # memory manager, code and constants can land over 2 GiB apart, which ends the process.
-        empty, machine = llvm.parse_assembly(""), _new_machine(level)
-        self.engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
-        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self.engine.finalize_object()
+        self._engine = binding.new_engine(_new_machine(level))
+        self._finaliser = None if is_permanent else Finaliser(_dead_engines, self._engine)
+        binding.link(self._engine, code)
 
     def address(self, symbol: str) -> int:
-        return self.engine.get_function_address(symbol)
+        return binding.call("GetFunctionAddress", self._engine, symbol)

@@ -27,11 +27,12 @@ def pool_source(architecture: str) -> str:
 class Pool:
     def __init__(self) -> None:
         level = jit.host_levels()[-1]
-        library = jit.Library(pool_source(level.architecture), level, optimises=False)
+        source = pool_source(level.architecture)
+        # Workers are still inside this code when the interpreter exits.
+        library = jit.Library(source, level, optimises=False, is_permanent=True)
         self.launch = ctypes.PYFUNCTYPE(ctypes.py_object)(library.address("new_launch_function"))()
         self._start = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64)(library.address("start"))
         jit.define("tracejit_poll", library.address("tracejit_poll"))
-        library.engine.detach()  # Workers are still inside this code when the interpreter exits.
         self.size = 1  # The calling thread is worker 0.
         os.register_at_fork(after_in_child=self._forget_workers)
 

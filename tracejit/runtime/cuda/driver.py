@@ -6,7 +6,6 @@ context is current only inside `with card:`, so their choice of GPU is never dis
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 
 from tracejit.codegen_ptx.machines import TARGETS, VERSIONS
 from tracejit.runtime.device import Moment
+from tracejit.runtime.interrupts import Finaliser, take_all
 
 _INSTALL = "Install it with: pip install 'cuda-bindings==13.*' 'nvidia-nvjitlink==13.*'"
 _ON_THE_CPU = "To run on the CPU, use tracejit.llvm; tracejit.auto picks whichever works."
@@ -121,14 +121,6 @@ def find_card(index: int) -> tuple[Any, int]:
     return device, 10 * major + minor
 
 
-def take_all(handles: list[Any]) -> list[Any]:
-    taken = []
-    while handles:
-        with contextlib.suppress(IndexError):  # Another thread may take the last one.
-            taken.append(handles.pop())
-    return taken
-
-
 class Card:
     def __init__(self, index: int) -> None:
         device, self.capability = find_card(index)
@@ -142,7 +134,7 @@ class Card:
         # Finalisers leave their handles here, since they may run in the middle of a driver call.
         self.spare_events: list[Any] = []
         self.dead_modules: list[Any] = []
-        self.dead_graphs: list[tuple[Any, Any]] = []  # The executable one, if any, and its source.
+        self.dead_graphs: list[list[Any]] = []  # The executable one, if any, and its source.
         with self:
             flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self.stream = check(cuda.cuStreamCreate(flags), "opening the GPU")
@@ -209,9 +201,7 @@ class Card:
 class Event(Moment):
     def __init__(self, card: Card, handle: Any) -> None:
         self._card, self._handle = card, handle
-
-    def __del__(self) -> None:
-        self._card.spare_events.append(self._handle)
+        self._finaliser = Finaliser(card.spare_events, handle)
 
     def has_passed(self) -> bool:
         with self._card as cuda:

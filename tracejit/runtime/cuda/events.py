@@ -12,10 +12,6 @@ class KeptEvent(Event):
         with card as cuda:
             super().__init__(card, check(cuda.cuEventCreate(0), "making an event"))
 
-    def __del__(self) -> None:
-        if hasattr(self, "_handle"):
-            super().__del__()
-
     @property
     def handle(self) -> int:
         return int(self._handle)

@@ -17,13 +17,12 @@ from tracejit.runtime.cuda import assembler
 from tracejit.runtime.cuda.driver import DriverError, assembler_version, check
 from tracejit.runtime.cuda.memory import CardMemory
 from tracejit.runtime.device import Buffer, Executable, NotStartedError, Runner
+from tracejit.runtime.interrupts import Finaliser
 
 _MOST_BLOCKS = 2**31 - 1
 
 
 class CudaExecutable(Executable):
-    _module: Any = None
-
     def __init__(self, memory: CardMemory, kernel: Kernel, source: str) -> None:
         self.memory, self._card = memory, memory.card
         cubin = self._cubin(source)
@@ -31,8 +30,10 @@ class CudaExecutable(Executable):
             loaded = memory.with_room(cuda.cuModuleLoadData, cubin) if cubin else None
             if loaded is None or loaded[0]:  # The driver has an assembler that suits its own age.
                 loaded = cuda.cuModuleLoadData(source.encode() + b"\0")
-            self._module = check(loaded, "loading a kernel")
-            find = cuda.cuModuleGetFunction, self._module  # Only this moves code to the card.
+            module = check(loaded, "loading a kernel")
+            # It may still be running when this dies, so it goes after the next wait.
+            self._finaliser = Finaliser(self._card.dead_modules, module)
+            find = cuda.cuModuleGetFunction, module  # Only this moves code to the card.
             self.entries = [
                 check(memory.with_room(*find, symbol.encode()), "loading a kernel")
                 for symbol in kernel.symbols
@@ -42,10 +43,6 @@ class CudaExecutable(Executable):
         roles = [parameter.role for parameter in kernel.parameters]
         self.scalar_count = roles.count(Role.SCALAR)
         self.parameter_count = len(roles)
-
-    def __del__(self) -> None:
-        if self._module is not None:  # It may still be running, so it goes after the next wait.
-            self._card.dead_modules.append(self._module)
 
     def _cubin(self, source: str) -> bytes | None:
         capability = self._card.capability

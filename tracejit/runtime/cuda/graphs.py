@@ -14,6 +14,7 @@ from tracejit.runtime.cuda.driver import DriverError, check
 from tracejit.runtime.cuda.executable import BoundKernel
 from tracejit.runtime.cuda.memory import CardMemory, Reserve
 from tracejit.runtime.device import Batch, Buffer, NotStartedError, Runner
+from tracejit.runtime.interrupts import Finaliser
 
 
 class _Held(NamedTuple):
@@ -93,28 +94,25 @@ class _Link:
 
 
 class _Graph:
-    """The card's context must be current, except for the finaliser."""
-
-    ready: Any = None
-    _outline: Any = None  # Its nodes are the names by which those of `ready` are updated.
+    """The card's context must be current."""
 
     def __init__(self, memory: CardMemory, held: list[_Held]) -> None:
         self._memory, cuda, doing = memory, memory.card.cuda, "making a graph"
         self._links: list[_Link] = []
         memory.card.destroy_dead_graphs()  # Or they would pile up in a program that never waits.
-        self._outline = check(cuda.cuGraphCreate(0), doing)
+        # Its nodes are the names by which those of `ready` are updated.
+        outline = check(cuda.cuGraphCreate(0), doing)
+        handles = [None, outline]
+        self._finaliser = Finaliser(memory.card.dead_graphs, handles)
         last: list[Any] = []
         for kernel, parameters, _ in held:
             self._links.append(link := _Link(kernel, parameters))
             for description in kernel.describe_nodes():
-                added = cuda.cuGraphAddKernelNode(self._outline, last, len(last), description)
+                added = cuda.cuGraphAddKernelNode(outline, last, len(last), description)
                 last = [check(added, doing)]
                 link.nodes.append((last[0], description))
-        self.ready = check(memory.with_room(cuda.cuGraphInstantiate, self._outline, 0), doing)
-
-    def __del__(self) -> None:
-        if self._outline is not None:
-            self._memory.card.dead_graphs.append((self.ready, self._outline))
+        made = memory.with_room(cuda.cuGraphInstantiate, outline, 0)
+        self.ready = handles[0] = check(made, doing)
 
     def update(self, held: list[_Held]) -> None:
         """Launches that are under way keep the parameters that they had."""

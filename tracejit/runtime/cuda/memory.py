@@ -11,8 +11,9 @@ import numpy as np
 from tracejit.ir.dtypes import INT64, DType, HostArray
 from tracejit.runtime.allocator import Allocator, Block
 from tracejit.runtime.cpu.memory import Window
-from tracejit.runtime.cuda.driver import OUT_OF_MEMORY, Card, Event, check, take_all
+from tracejit.runtime.cuda.driver import OUT_OF_MEMORY, Card, Event, check
 from tracejit.runtime.device import Buffer
+from tracejit.runtime.interrupts import Finaliser, take_all
 
 _PAGE_WORDS = 8192  # Pinning memory is slow, so it is done this much at a time.
 _MOST_COPIED_TWICE = 2**20  # Bytes. Above this, waiting is cheaper than another copy on the host.
@@ -62,7 +63,7 @@ class CardMemory(Allocator):
         sizes = [size for _, size in self._returned[:]]
         if len(sizes) >= _MOST_RETURNED or sum(sizes) > self.card.total_memory * _RETURNED_SHARE:
             self._take_back()
-        return _Lease((buffer, size), self._returned)
+        return Finaliser(self._returned, (buffer, size))
 
     def _take_back(self) -> None:
         if returned := take_all(self._returned):
@@ -145,14 +146,6 @@ class CardMemory(Allocator):
 
         self.card.wait(fetch if count else None)
         return values
-
-
-class _Lease:
-    def __init__(self, held: tuple[Buffer, int], returned: list[tuple[Buffer, int]]) -> None:
-        self._held, self._returned = held, returned
-
-    def __del__(self) -> None:
-        self._returned.append(self._held)
 
 
 class _Loan(Buffer):

@@ -17,6 +17,7 @@ import numpy as np
 from tracejit.arrays import scopes, tracking
 from tracejit.arrays.arguments import require_callable, shown
 from tracejit.arrays.base import ArrayBase, Shaped, describe, wrap
+from tracejit.arrays.copying import as_argument
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.gradients import derivatives, detached, fitted, map_stored, matched
 from tracejit.arrays.tracking import Attention, Vertex
@@ -85,7 +86,7 @@ class _Call:
                 f"{self._operation}(): a {type(array).__module__}.{describe(array)} cannot have "
                 "derivatives. Use the type from an `ad` module, such as tracejit.llvm.ad."
             )
-        return wrap(type(array), tracking.fresh(array._node, array._family))
+        return wrap(type(array), as_argument(tracking.fresh(array._node, array._family)))
 
     def shown(self, tree: Any) -> Any:
         """Values stay tracked only if something outside is differentiating them too."""

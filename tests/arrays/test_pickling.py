@@ -9,12 +9,14 @@ import pytest
 
 import tracejit as tj
 import tracejit.numpy as xp
+from tests.support.holders import holders, used
 from tests.support.processes import run_python
 from tracejit import auto, scalar
 from tracejit.arrays import pickling
 from tracejit.auto import ad
 
 SAMPLE = Path(__file__).with_name("version_1.pickle")  # Of `arrays()`. Never write it again.
+GPU_SAMPLE = SAMPLE.with_name("version_1_gpu.pickle")  # Of `holders(cuda.ad)`. Likewise.
 FLAT = "Bool Int8 UInt8 Int16 UInt16 Int32 UInt32 Int64 UInt64 Float16 Float32 Float64"
 
 
@@ -115,3 +117,27 @@ def test_arrays_from_a_gpu_open_where_there_is_none(tmp_path):
     """
     output = run_python(code, activate=False, CUDA_VISIBLE_DEVICES="")
     assert output == "True [[1.0, 2.0], [3.0, 3.0]]\n"
+
+
+@pytest.mark.only("simulator")
+def test_holders_of_arrays_from_a_gpu_open_where_there_is_none(tmp_path):
+    (tmp_path / "saved").write_bytes(pickle.dumps(holders(tj.cuda.ad), 2))
+    code = f"""
+        import pickle
+        from tests.support.holders import holders, used
+        import tracejit.llvm.ad as types
+        fresh = holders(types)
+        wanted = used(types, *fresh)
+        for path in {[str(tmp_path / "saved"), str(GPU_SAMPLE)]}:
+            things = pickle.load(open(path, "rb"))
+            assert list(map(type, things)) == list(map(type, fresh))
+            np.testing.assert_allclose(used(types, *things), wanted, 1e-6)
+        print("same")
+    """
+    assert run_python(code, activate=False, CUDA_VISIBLE_DEVICES="") == "same\n"
+
+
+@pytest.mark.only("simulator", "gpu")
+def test_holders_of_arrays_stay_on_a_gpu_where_there_is_one():
+    things = pickle.loads(GPU_SAMPLE.read_bytes())
+    np.testing.assert_allclose(used(tj.cuda.ad, *things), used(tj.cuda.ad, *holders(tj.cuda.ad)))

@@ -98,10 +98,10 @@ class FlatArray(FlatBase, CommonMethods):
 
     __rmatmul__ = __matmul__
 
-    def __copy__(self, memo: object = None) -> Self:
+    def __copy__(self) -> Self:
         return wrap(type(self), self._node)
 
-    __pos__ = __deepcopy__ = __copy__
+    __pos__ = __copy__
 
     def __iter__(self) -> Iterator[Any]:
         return iter(host_view(self).tolist())

@@ -11,6 +11,7 @@ import numpy as np
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.arithmetic import power
 from tracejit.arrays.base import require_integer
+from tracejit.arrays.copying import deep_copy
 from tracejit.arrays.create import zeros_like
 from tracejit.arrays.elementwise import apply
 from tracejit.arrays.errors import OperandError
@@ -137,4 +138,4 @@ class CommonMethods(Exportable):
     def __int__(self) -> int:
         return int(self.item())
 
-    __reduce__ = reduced
+    __reduce__, __deepcopy__ = reduced, deep_copy

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracejit.arrays import tracking
 from tracejit.arrays.base import wrap
+from tracejit.arrays.copying import as_argument
 from tracejit.arrays.gradients import derivatives
 from tracejit.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit.interop.guests import PARAMETERS
@@ -37,7 +38,8 @@ def _identified(tensor: Any) -> Any:
     flat = tensor.array
     if not flat._dtype.is_float:
         return tensor
-    return make(wrap(type(flat), tracking.fresh(flat._node, flat._family)), tensor.shape)
+    node = as_argument(tracking.fresh(flat._node, flat._family))
+    return make(wrap(type(flat), node), tensor.shape)
 
 
 class Trace:

@@ -133,10 +133,10 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
     def __rmatmul__(self, other: Any) -> Any:
         return _at(other, self)
 
-    def __copy__(self, memo: object = None) -> Self:
+    def __copy__(self) -> Self:
         return copy(self)
 
-    __pos__ = __deepcopy__ = __copy__
+    __pos__ = __copy__
 
     def __len__(self) -> int:
         return len(self._items)

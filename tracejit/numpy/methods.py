@@ -11,6 +11,7 @@ import numpy as np
 
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit.arrays.copying import Memo, separate
 from tracejit.arrays.methods import Exportable
 from tracejit.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
@@ -244,8 +245,15 @@ class ndarray(Array, Exportable):
         with on_behalf_of("format", "Format one element, as in f'{x[0]:.3f}'."):
             return format(values, specification)
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return copied(self)
+    def __deepcopy__(self, memo: Memo) -> Any:
+        """As in NumPy, it shares no elements with another array that is copied along with it."""
+        base = self._view.base.__copy__()
+        # A tracked view stays one, since its gradient is kept for its base.
+        stays = base._node.vertex is not None and not _may_repeat(self.shape, self._view.strides)
+        separate(base, memo, can_wait=stays)
+        twin = self._over(base) if stays else copied(self._over(base))
+        twin._is_boxed = self._is_boxed
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_pickle, (VERSION, np.array(to_numpy(self)), self.device)
@@ -266,6 +274,16 @@ class ndarray(Array, Exportable):
                 f"There is no version {shown(api_version)} here. Use one of {API_VERSIONS}."
             )
         return _namespace()
+
+
+def _may_repeat(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """False only if a view shows each of its elements once."""
+    span = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride <= span:
+            return True
+        span += stride * (extent - 1)
+    return False
 
 
 def from_pickle(version: int, values: HostArray, device: str) -> Any:

@@ -1,14 +1,16 @@
 """The mapping, the learning rates, and the part of a step that all rules share.
 
 A step traces every parameter's update and evaluates them together, so that it fuses with the
-pending gradients into one kernel for each size. Nothing is changed before that has succeeded.
+pending gradients into one kernel for each size. Like an assignment, it is worked out in drafts of
+the parameters, which are committed together once that has succeeded.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import tracejit as tj
 from tracejit.arrays import arguments
@@ -17,8 +19,17 @@ from tracejit.arrays.convert import argument
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.trees import leaves
 from tracejit.opt import checks, saving
-from tracejit.opt.parameter import Parameter, arranged, components, layout_of, wide_type
+from tracejit.opt.parameter import (
+    Parameter,
+    arranged,
+    commit,
+    components,
+    layout_of,
+    tracking_if,
+    wide_type,
+)
 from tracejit.opt.rates import LearningRate
+from tracejit.runtime.interrupts import completely
 
 Rate = float | ArrayBase
 
@@ -109,7 +120,8 @@ class Optimizer(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any, /) -> None:
         """Stores a copy, with no gradient. The moments stay, unless the shape or type changes."""
-        self._assign(key, *self._checked(key, value))
+        draft = self._assigned(key, *self._checked(key, value))
+        commit(self._parameters, {key: draft})
 
     def __delitem__(self, key: str, /) -> None:
         self._find("__delitem__", key)
@@ -119,8 +131,7 @@ class Optimizer(MutableMapping[str, Any]):
         """Assigns several parameters, or none if one of them is refused."""
         given = {**as_mapping("update", params), **args}
         checked = {key: self._checked(key, value) for key, value in given.items()}
-        for key, (value, arrays) in checked.items():
-            self._assign(key, value, arrays)
+        commit(self._parameters, {key: self._assigned(key, *x) for key, x in checked.items()})
 
     def _find(self, operation: str, key: str) -> Parameter:
         if key not in self:
@@ -143,8 +154,10 @@ class Optimizer(MutableMapping[str, Any]):
         self._check(key, value)
         return result
 
-    def _assign(self, key: str, value: Any, arrays: list[Any]) -> None:
-        parameter, layout = self._parameters.get(key) or Parameter(), layout_of(value)
+    def _assigned(self, key: str, value: Any, arrays: list[Any]) -> Parameter:
+        """A draft of the parameter, with that value."""
+        parameter = self._parameters[key].draft() if key in self._parameters else Parameter()
+        layout = layout_of(value)
         values = [x.__copy__() for x in arrays]
         if self.promote_fp16 and tj.is_half_v(arrays[0]):
             values = [wide_type(x)(x) for x in arrays]
@@ -161,7 +174,7 @@ class Optimizer(MutableMapping[str, Any]):
             parameter.reset()
         parameter.values, parameter.layout = values, layout
         parameter.show(value, arrays)
-        self._parameters[key] = parameter
+        return parameter
 
     # Settings and state.
 
@@ -193,14 +206,23 @@ class Optimizer(MutableMapping[str, Any]):
             )
             for key, rate in kwargs.items()
         ]
-        self._rate = default
-        for parameter, rate in changes:
-            parameter.rate = rate
+
+        def assign() -> None:
+            self._rate = default
+            for parameter, rate in changes:
+                parameter.rate = rate
+
+        completely(assign)
 
     def reset(self, key: str | None = None) -> None:
         """Forgets the moments and the number of steps, of one parameter or of all."""
-        for name in self if key is None else [key]:
-            self._find("reset", name).reset()
+        parameters = [self._find("reset", name) for name in (self if key is None else [key])]
+
+        def forget() -> None:
+            for parameter in parameters:
+                parameter.reset()
+
+        completely(forget)
 
     @property
     def state(self) -> dict[str, State]:
@@ -235,13 +257,19 @@ class Optimizer(MutableMapping[str, Any]):
             like = parameter.values[0]
             (parameter.rate or self._rate).store(like)
             if type(parameter.count) is int:
-                parameter.count = tj.opaque(tj.uint32_array_t(like), parameter.count)
                 parameter.moments = self._moments(parameter)
+                parameter.count = tj.opaque(tj.uint32_array_t(like), parameter.count)
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value!r}" for name, value in self._settings().items())
         shapes = {key: parameter.shown.shape for key, parameter in self._parameters.items()}
         return f"<{describe(self)} of {shapes}{settings}>"
+
+    def __copy__(self) -> Self:
+        """It has parameters of its own, since two optimisers cannot own one."""
+        twin, state = object.__new__(type(self)), Optimizer.__getstate__(self)
+        Optimizer.__setstate__(twin, state | {"parameters": copy.deepcopy(state["parameters"])})
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         parameters = {key: saving.packed(self._current("pickle", key)) for key in self}
@@ -263,35 +291,40 @@ class Optimizer(MutableMapping[str, Any]):
 
         The gradients are first multiplied by `grad_scale`. If `active`, a mask of one element, is
         false, they are only cleared. With `eval=False` the step is only scheduled, so that
-        assignments, such as a clip, can share its kernel.
+        assignments, such as a clip, can share its kernel. If it raises, as on Ctrl-C, either every
+        parameter has taken the step, or none has and each keeps its gradient.
         """
         scale = None if grad_scale is None else checks.factor("step", "grad_scale", grad_scale)
         active = True if active is None else checks.single_mask("step", active)
-        with tj.suspend_grad():
-            updates = [self._begin(key, scale) for key in self]
-            self._propose(updates)
-            results = [self._apply(update, active) for update in updates]
+        drafts = tracking_if(False, self._stepped, scale, active, eval)
+        self._is_deferred = not eval
+        commit(self._parameters, drafts)
+
+    def _stepped(self, scale: Any, active: Any, eval: bool) -> dict[str, Parameter]:
+        """Drafts of all the parameters, after a step."""
+        updates = [self._begin(key, scale) for key in self]
+        self._propose(updates)
+        results = [self._apply(update, active) for update in updates]
         pending = [
             (*arrays, x.moments, x.count) for x, arrays in zip(updates, results, strict=True)
         ]
         (tj.eval if eval else tj.schedule)(pending)
-        self._is_deferred = not eval
+        drafts = {}
         for update, (values, shown) in zip(updates, results, strict=True):
-            parameter = update.parameter
-            parameter.values, parameter.moments = values, update.moments
-            parameter.count = update.count
-            parameter.show(parameter.shown, shown)
+            drafts[update.key] = draft = update.parameter.draft()
+            draft.values, draft.moments, draft.count = values, update.moments, update.count
+            draft.show(draft.shown, shown)
+        return drafts
 
     def _gradients(self, key: str) -> list[Any]:
+        """A change in place counts as an assignment, but here the gradient stays if it fits."""
         parameter = self._parameters[key]
-        gradients, layout = parameter.gradients(), parameter.layout
         if parameter.was_changed():
-            self[key] = parameter.shown
-            if parameter.layout != layout:
-                return parameter.gradients()
-            with tj.resume_grad():
-                tj.set_grad(parameter.inputs, gradients)
-        return gradients
+            draft = self._assigned(key, *self._checked(key, parameter.shown))
+            if draft.layout == parameter.layout:
+                tracking_if(True, tj.set_grad, draft.inputs, parameter.gradients())
+            commit(self._parameters, {key: draft})
+        return parameter.gradients()
 
     def _begin(self, key: str, scale: Any) -> Update:
         parameter = self._parameters[key]

@@ -5,16 +5,33 @@ Every list has an entry for each flat array behind the parameter, so the rules n
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tracejit as tj
+from tracejit.arrays import tracking
 from tracejit.arrays.base import ArrayBase, Shaped, describe
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.gradients import map_stored
 from tracejit.arrays.scopes import first_value
 from tracejit.arrays.trees import leaves
 from tracejit.opt.rates import LearningRate
+from tracejit.runtime.interrupts import completely
+
+T = TypeVar("T")
+
+
+def tracking_if(is_on: bool, function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function as if in `resume_grad()`, or else in `suspend_grad()`.
+
+    A context manager would not do: Ctrl-C can strike as its `__exit__` begins.
+    """
+    before = tracking.thread.attention
+    try:
+        tracking.thread.attention = tracking.EVERYTHING if is_on else tracking.NOTHING
+        return function(*arguments)
+    finally:
+        tracking.thread.attention = before
 
 
 def components(operation: str, key: Any, value: Any) -> tuple[Any, list[Any]]:
@@ -75,12 +92,21 @@ class Parameter:
     def reset(self) -> None:
         self.moments, self.count = [], 0
 
+    def draft(self) -> Parameter:
+        """One with the same contents, in which to work out a change for `commit`."""
+        draft = Parameter()
+        draft._take(self)
+        return draft
+
+    def _take(self, other: Parameter) -> None:
+        self.shown, self.inputs, self.layout = other.shown, other.inputs, other.layout
+        self.values, self.moments, self.count = other.values, other.moments, other.count
+        self.rate = other.rate
+
     def show(self, like: Any, arrays: Sequence[Any]) -> None:
         """Makes new inputs. `arrays` are the values, in the user's precision."""
-        tj.clear_grad(self.inputs)  # A pending gradient would keep the old value in memory.
         self.inputs = [array.__copy__() for array in arrays]
-        with tj.resume_grad():
-            tj.enable_grad(self.inputs)
+        tracking_if(True, tj.enable_grad, self.inputs)
         self.shown = arranged(like, self.inputs)
 
     def own_rate(self) -> Any:
@@ -92,3 +118,15 @@ class Parameter:
 
     def gradients(self) -> list[Any]:
         return [wide_type(x)(x.grad) for x in self.inputs]
+
+
+def commit(parameters: dict[str, Parameter], drafts: dict[str, Parameter]) -> None:
+    """Gives the parameters the contents of drafts with new inputs: all of them, even on Ctrl-C."""
+    replaced = [x for key in drafts if key in parameters for x in parameters[key].inputs]
+
+    def assign() -> None:
+        for key, draft in drafts.items():
+            parameters.setdefault(key, draft)._take(draft)
+        tj.clear_grad(replaced)  # A pending gradient would keep the old value in memory.
+
+    completely(assign)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays import pickling
+from tracejit.arrays import pickling, scopes
 from tracejit.arrays.trees import leaves
-from tracejit.opt.parameter import Parameter, layout_of
+from tracejit.opt.parameter import Parameter, layout_of, tracking_if
 from tracejit.opt.rates import LearningRate
 
 VERSION = 1
@@ -29,7 +29,7 @@ def packed(parameter: Parameter) -> dict[str, Any]:
     gradients = [x.grad for x in parameter.inputs]
     are_zero = all(x.state is tj.VarState.Literal and x[0] == 0 for x in gradients)
     return {
-        "value": tj.detach(parameter.shown),
+        "value": parameter.shown,  # Itself, so that what else holds it will hold the new one.
         "promoted": parameter.values if is_promoted else None,
         "gradients": None if are_zero else gradients,
         "moments": parameter.moments,
@@ -39,14 +39,20 @@ def packed(parameter: Parameter) -> dict[str, Any]:
 
 
 def unpacked(stored: dict[str, Any]) -> Parameter:
+    """It takes the stored value over, as the array that the user is given."""
+    if scopes.thread.scope is not None:
+        with scopes.lifted():  # A deep copy made in a loop or a branch has the original's inputs.
+            tj.disable_grad(stored["value"])
+            return unpacked(stored)
     parameter, value = Parameter(), stored["value"]
     tj.make_opaque(stored)  # An array of one element may come back as a literal.
-    parameter.values, parameter.layout = stored["promoted"] or leaves(value), layout_of(value)
+    parameter.values = stored["promoted"] or leaves(tj.detach(value))
+    tracking_if(True, tj.enable_grad, value)
+    parameter.shown, parameter.layout = value, layout_of(value)
+    parameter.inputs = [array.__copy__() for array in leaves(value)]
     parameter.moments, parameter.count = stored["moments"], stored["count"]
     if stored["rate"] is not None:
         parameter.rate = LearningRate("pickle", "the rate", stored["rate"])
-    parameter.show(value, leaves(value))
     if stored["gradients"] is not None:
-        with tj.resume_grad():
-            tj.set_grad(parameter.inputs, stored["gradients"])
+        tracking_if(True, tj.set_grad, parameter.inputs, stored["gradients"])
     return parameter

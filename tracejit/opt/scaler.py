@@ -91,8 +91,15 @@ class GradScaler:
         if (active := kwargs.pop("active", None)) is not None:
             finite = finite & active
         tj.schedule(new, good_steps)
-        opt.step(grad_scale=undo, active=finite, **kwargs)
-        self.scale_factor, self._good_steps = new, good_steps
+        first = opt._parameters[next(iter(opt))]
+        count = first.count
+        try:
+            opt.step(grad_scale=undo, active=finite, **kwargs)
+            self.scale_factor, self._good_steps = new, good_steps
+        except BaseException:
+            if first.count is not count:  # Ctrl-C came too late to stop the step.
+                self.scale_factor, self._good_steps = new, good_steps
+            raise
         if self.debug and new.item() != old.item():
             print(f"GradScaler: the scale went from {old.item():g} to {new.item():g}.")
 

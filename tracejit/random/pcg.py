@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from tracejit.arrays import reduce
 from tracejit.arrays.base import require_size
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.pickling import restore
 from tracejit.arrays.scopes import symbolic_scope
 from tracejit.control.loops import while_loop
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
@@ -95,10 +96,10 @@ class PCG32:
             value = self._words.updated(getattr(self, name), value)
         object.__setattr__(self, name, value)
 
-    def __copy__(self, memo: object = None) -> Self:
+    def __copy__(self) -> Self:
         return type(self)(self)
 
-    __deepcopy__ = __copy__
+    __setstate__ = restore
 
     def __repr__(self) -> str:
         return f"PCG32[\n  state={self.state},\n  inc={self.inc}\n]"

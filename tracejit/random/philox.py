@@ -13,6 +13,7 @@ from tracejit.arrays.arithmetic import sqrt
 from tracejit.arrays.base import require_size
 from tracejit.arrays.bits import mul_hi
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.pickling import restore
 from tracejit.arrays.sizes import width
 from tracejit.arrays.transcendental import log, sincos
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType
@@ -123,10 +124,10 @@ class Philox4x32:
                 return
         object.__setattr__(self, name, value)
 
-    def __copy__(self, memo: object = None) -> Self:
+    def __copy__(self) -> Self:
         return type(self)(self)
 
-    __deepcopy__ = __copy__
+    __setstate__ = restore
 
     def __repr__(self) -> str:
         fields = (f"{name}={getattr(self, name)}" for name in ("seed", "counter", "iterations"))

@@ -98,10 +98,10 @@ class Tensor(TensorBase, CommonMethods):
     def __rmatmul__(self, other: Any) -> Any:
         return _matmul(other, self)
 
-    def __copy__(self, memo: object = None) -> Self:
+    def __copy__(self) -> Self:
         return tensor_of(self._view)
 
-    __pos__ = __deepcopy__ = __copy__
+    __pos__ = __copy__
 
     def __len__(self) -> int:
         return self._shape[0] if self._shape else 0

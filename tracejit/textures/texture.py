@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
 from math import prod
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tracejit.arrays.create import zeros
 from tracejit.arrays.elementwise import as_mask, select
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
+from tracejit.arrays.pickling import restore
 from tracejit.arrays.sizes import width
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tracejit.ir.reductions import ReduceMode
@@ -118,7 +119,7 @@ class Texture:
         self._use_accel, self._writable = bool(use_accel), False
         self._tensor = self._checked(name, tensor)
         precisions = (FLOAT32, FLOAT64) if srgb else ()
-        self._decoded = {dtype: self._module[FLAT][dtype](_srgb_table()) for dtype in precisions}
+        self._decoded = {x.name: self._module[FLAT][x](_srgb_table()) for x in precisions}
 
     def _checked(self, operation: str, tensor: Any) -> Any:
         tensor = self._module[TENSOR][self._dtype](tensor)
@@ -135,6 +136,14 @@ class Texture:
                 "fewer than 2**30 along each axis."
             )
         return tensor
+
+    def __copy__(self) -> Self:
+        """It has a tensor of its own, since `write` and `set_value` change that in place."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _tensor=self._tensor.__copy__())
+        return twin
+
+    __setstate__ = restore
 
     def __repr__(self) -> str:
         modes = f"filter_mode={self._filter_mode.name}, wrap_mode={self._wrap_mode.name}"
@@ -236,7 +245,7 @@ class Texture:
 
         def decoded(channel: int, x: Any) -> Any:
             if self._decoded and not _is_alpha(channel):
-                return reads.read(operation, cls, self._decoded[dtype], x, checked=False)
+                return reads.read(operation, cls, self._decoded[dtype.name], x, checked=False)
             return cast(cls, x) * (1 / 255) if self._dtype is UINT8 else cast(cls, x)
 
         def texel(offset: Any) -> list[Any]:

@@ -201,3 +201,15 @@ def test_a_copy_of_a_texture_is_independent(clone):
     twin = clone(texture)
     texture.set_value([0])
     assert listed(twin.eval([0.5])) == [1]
+
+
+def test_a_frozen_function_copies_an_input_as_any_other_would():
+    @tj.freeze
+    def slope(x):
+        twin = copy.deepcopy(x)
+        tj.backward(twin * twin)
+        return twin.grad
+
+    for start in (1, 3, 5):
+        x = tracked(Float(start, 2))
+        assert (listed(slope(x)), listed(x.grad)) == ([2 * start, 4], [0, 0])

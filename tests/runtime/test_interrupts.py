@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 import weakref
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def test_the_source_has_no_finaliser_in_python():
         f"{path.relative_to(root)}:{line}"
         for path in root.rglob("*.py")
         if path.parent.name not in ("freezing", "distributed")
-        for line in python_finalisers(ast.parse(path.read_text()))
+        if re.search("__del__|weakref|yield", source := path.read_text())
+        for line in python_finalisers(ast.parse(source))
     ]
     assert not found
 

@@ -60,21 +60,11 @@ def test_a_body_may_go_on_after_a_refused_read():
 def test_values_cannot_leave_by_a_side_door():
     leaked, x = [], UInt(1, 2)
     repeat(x, lambda i: leaked.append(i + 1))
-    tj.if_stmt((x,), x > 1, lambda x: leaked.append(x + 1), lambda x: None)
+    when(x > 1, lambda: leaked.append(tj.gather(UInt, x, x - 1)))
     for value in leaked:
         for use in (list, lambda y: list(y + 1), lambda y: repeat(x, lambda i: tj.print(i + y))):
             with pytest.raises(RuntimeError, match="once that has been left"):
                 use(value)
-
-
-@pytest.mark.only("cpu")
-@pytest.mark.parametrize("run", [repeat, lambda n, action: when(n > 1, lambda: action(n))])
-def test_arrays_outside_the_state_cannot_change_in_place(run):
-    x, v = Float(1, 2), Array2f(1, 2)
-    for change in (lambda i: x.__iadd__(1), lambda i: setattr(v, "y", Float(i))):
-        with pytest.raises(RuntimeError, match="from outside"):
-            run(UInt(1, 2), change)
-    assert lists(x, v) == [[1, 2], [[1], [2]]]
 
 
 @pytest.mark.only("cpu")

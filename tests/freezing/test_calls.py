@@ -325,11 +325,12 @@ def test_reading_a_value_is_refused_and_changes_nothing():
     assert (list(x + 1), items) == ([2, 3], [3])
 
 
-def test_an_array_that_it_cannot_see_is_refused():
-    hidden, name = SimpleNamespace(secret=Float(1, 2)), ["sec", "ret"]
+def test_an_array_that_it_cannot_see_is_refused(monkeypatch):
+    hidden = SimpleNamespace(secret=Float(1, 2))
+    monkeypatch.setattr(tj, "hidden", hidden, raising=False)  # Our own modules are not read.
 
     def add(x):
-        return x + getattr(hidden, "".join(name))
+        return x + tj.hidden.secret
 
     with pytest.raises(RuntimeError, match="state_fn"):
         tj.freeze(add)(Float(1, 1))

@@ -169,9 +169,22 @@ def test_functions_go_component_by_component():
     )
 
 
-def test_assignment_changes_the_components_in_place():
+def test_assigning_to_a_component_leaves_the_old_one_alone():
+    v, m = Array3f(A), Array33f(A, B, A)
+    first, second = v.x, v.y
+    v.x, v.y = v.y, v.x
+    m[0], m[1] = m[1], m[0]
+    m[2, 0], m[2, 1] = m[2, 1], m[2, 0]
+    same((v, A[[1, 0, 2]]), (first, A[0]), (second, A[1]), (m, np.array([B, A, A[[1, 0, 2]]])))
+    third = v.z
+    v += 1
+    v[v.x > 0] = 5
+    assert third is v.z
+
+
+def test_assignment_changes_the_vector_in_place():
     v = Array3f(A)
-    alias, before, held = v, Array3f(v), list(v)
+    alias, before = v, Array3f(v)
     wanted = A.copy()
     v.x = 1
     v[1] += v.z
@@ -187,7 +200,7 @@ def test_assignment_changes_the_components_in_place():
     wanted[wanted > 1.5] -= 1
     wanted = wanted * wanted[0]
     wanted[1:] = B[0] + wanted[:2]
-    assert v is alias and all(map(operator.is_, held, v))
+    assert v is alias
     same((v, wanted), (before, A), (v.zyxxy, wanted[[2, 1, 0, 0, 1]]))
 
 

@@ -60,12 +60,14 @@ def test_each_lane_advances_when_it_draws(kind, mode):
 
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("kind", KINDS)
-def test_one_that_is_left_out_of_the_state_raises_and_is_unharmed(kind):
+def test_one_that_is_left_out_of_the_state_advances_by_lane(kind):
     make, draw, reference = KINDS[kind]
     rng = make()
-    with pytest.raises(RuntimeError, match="loop's state"):
-        drawn_in_a_loop(None, lambda _: draw(rng))
-    assert list(draw(rng)) == [next(reference(lane)) for lane in range(4)]
+    total, after = drawn_in_a_loop(None, lambda _: draw(rng))[1], draw(rng)
+    for lane, count in enumerate(TURNS):
+        stream = reference(lane)
+        assert total[lane] == sum(next(stream) for _ in range(count)) % 2**32
+        assert after[lane] == next(stream)
 
 
 def test_bounded_draws_and_skips_nest_in_a_loop():

@@ -259,9 +259,9 @@ def test_plain_objects_and_helpers_change_for_each_lane(mode):
     ("case", "message"),
     [
         (0, "tally.calls"),
-        (1, r"tally.extra at .*test_lanes.py:\d+ would affect every lane"),
-        (2, r"tally.buffer\[0\] at"),
-        (3, "Tally.shared at"),
+        (1, r"test_lanes.py:\d+ assigns to 'tally.extra'"),
+        (2, "changes the ndarray 'tally.buffer'"),
+        (3, "assigns to 'Tally.shared'"),
     ],
 )
 def test_an_assignment_that_cannot_be_for_some_lanes_raises(case, message):

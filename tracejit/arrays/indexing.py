@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import reads, sites, writes
+from tracejit.arrays import reads, scopes, sites, writes
 from tracejit.arrays.arguments import slice_error
 from tracejit.arrays.base import ArrayBase, describe, rebind, wrap
 from tracejit.arrays.convert import argument, convert, host_view
@@ -112,6 +112,8 @@ def set_item(array: Any, key: Any, value: Any) -> None:
     else:
         key, mode = _array_key(operation, array, key), ReduceMode.Auto
     if key._dtype is BOOL:
-        rebind(array, select(key, value, array)._node)
+        with scopes.lock:
+            scopes.await_release(array)
+            rebind(array, select(key, value, array)._node)
     else:
         writes.write(operation, None, array, [value], key, True, mode)

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Nested, common_shape, rebind, record, wrap
 from tracejit.arrays.convert import convert, encode
 from tracejit.arrays.elementwise import OPERANDS, apply, family_of, promoted_type, select
-from tracejit.arrays.scopes import note_change, opened
+from tracejit.arrays.scopes import await_release, lock, note_change, opened
 from tracejit.arrays.tracking import track
+from tracejit.arrays.trees import leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
-from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
+from tracejit.ir.graph import LITERAL, MEMORY, SINGLE, Node, make_node
 from tracejit.ir.ops import MULADD, Op
 from tracejit.runtime.checkpoint import checkpoint
 from tracejit.runtime.settings import JitFlag, thread
@@ -80,7 +81,26 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             checkpoint(cls._family.device, node)
         return result
 
-    return method
+    def locked(self: Any, other: Any) -> Any:
+        with lock:
+            if self._node.op is MEMORY:
+                await_release(self)
+            return method(self, other)
+
+    return locked if in_place else method
+
+
+def atomic(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that changes its array, so that no other thread's change is lost meanwhile."""
+
+    @wraps(method)
+    def locked(self: Any, *operands: Any) -> Any:
+        with lock:
+            for array in leaves(self):
+                await_release(array)
+            return method(self, *operands)
+
+    return locked
 
 
 def mixed(name: str, op: Op, self: Any, other: Any, reflected: bool, in_place: bool) -> Any:
@@ -141,4 +161,4 @@ def forms(name: str, op: Op) -> tuple[Method, Method, Method]:
 
 
 def in_place(function: Method) -> Method:
-    return lambda self, other: _assign(self, function(self, other))
+    return atomic(lambda self, other: _assign(self, function(self, other)))

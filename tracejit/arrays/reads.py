@@ -40,7 +40,9 @@ def gathered(cls: type[A], source: Any, lanes: list[Node], access: g.Access, che
     if scope is None:
         return record(cls, g.GATHER, access.lanes, (node, *lanes), access)
     if node.op is g.MEMORY:
-        target = scopes.target_of(access.operation, scope, source)
+        with scopes.lock:
+            target = scopes.target_of(access.operation, scope, source)
+        node = target.memory
         target.accesses.append(access)
         target.is_read = True
     elif node.op is not g.LOCAL:
@@ -75,7 +77,8 @@ def _computed_outside(operation: str, root: Node) -> Node:
                 node.op, node.dtype, node.shape, operands, node.data
             )
             if node.vertex is not None:
-                tracking.track(twin, [x is not None for x in node.vertex.sources])
+                with scopes.lifted():
+                    tracking.track(twin, [x is not None for x in node.vertex.sources])
     return found[root]
 
 

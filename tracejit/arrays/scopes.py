@@ -23,7 +23,9 @@ from tracejit.runtime.settings import JitFlag, set_flag
 
 OTHER_MODE = "pass mode='evaluated'"
 _DEEPEST = 100  # Of symbolic scopes. Compiling one takes a few of Python's frames.
+_PATIENCE = 30  # Seconds.
 
+_released = threading.Condition(lock)
 opened: list[Scope] = []  # In any thread. Hot paths test this before they look any further.
 
 
@@ -58,16 +60,16 @@ class Construct:
     shape: Shape = ()  # Of its condition, which may be a tensor.
     targets: dict[int, Target] = field(default_factory=dict)  # The outermost symbolic one has all.
     locals: dict[int, Any] = field(default_factory=dict)  # Taken over, or written.
-    suspects: dict[int, Any] = field(default_factory=dict)  # Arrays that it must not change.
+    # The outermost symbolic one has what each loop changed outside its state, by its location.
+    captures: dict[Location, Any] = field(default_factory=dict)
     rewritten: set[int] = field(default_factory=set)  # Arrays of its own that changed in place.
-    # For one that is evaluated: each scatter, with the node that its chain of them began with.
-    writes: dict[Node, Node] = field(default_factory=dict)
     followers: list[Callable[[], None]] = field(default_factory=list)  # Called once it is closed.
     knows_targets: bool = False  # A loop that has been traced before, and has met them all.
     found_target: bool = False
     tracks_state: bool = False  # A loop whose state gains derivatives as it runs.
     found_tracked: bool = False  # Its memory has gained them.
     first_serial: int = 0  # Older vertices are from outside.
+    thread: int = field(default_factory=threading.get_ident)
 
     def __str__(self) -> str:
         kind = "symbolic " * self.symbolic + ("loop" if self.is_loop else "branch")
@@ -81,10 +83,6 @@ class Construct:
     def finish(self) -> None:
         while self.followers:
             self.followers.pop(0)()
-
-    def is_written(self, new: Node, old: Node) -> bool:
-        """Whether nothing but scatters, which see to their own masks, led from one to the other."""
-        return new.op is g.MEMORY or self.writes.get(new) is old
 
     def unreadable(self) -> ScopeError:
         if not any(scope.construct is self for scope in opened):
@@ -121,6 +119,8 @@ class Scope:
         self.statements: list[Node] = []
         self.vertices: list[Any] = []  # Of the tracked nodes that depend on it.
         self.changed: dict[int, tuple[Any, Node]] = {}  # Arrays, with the nodes that they had.
+        self.scattered: set[int] = set()  # Arrays that an evaluated body has scattered to.
+        self.arguments: set[Any] = set()  # The vertices of an arm's.
         self.originals: dict[int, tuple[Any, Any]] = {}  # What the body was given, and for what.
         self.assumed: list[tuple[Node, str, Location]] = []  # State that must not change, and why.
 
@@ -183,14 +183,6 @@ def lifted() -> Iterator[None]:
         thread.scope = scope
 
 
-def is_alone() -> bool:
-    """Whether the caller's arrays may be marked while a body is traced. Others would see that."""
-    main = threading.main_thread()
-    return threading.current_thread() is main and all(
-        other is main or other.daemon for other in threading.enumerate()
-    )
-
-
 def depth_of(root: Node) -> int:
     """That of the innermost scope which the node depends on, or 0."""
     if not root.stamp and root.operands:
@@ -212,7 +204,7 @@ def concrete(operation: str, node: Node) -> Node:
     """For an operand that is needed whole. State counts as its first value, if it never changes."""
     scope = symbolic_scope()
     while scope is not None:
-        depth = depth_of(node)  # It also notes that a decoy has been seen: see `control.lending`.
+        depth = depth_of(node)
         if (source := _behind_alias(node)) is not node:
             node = source
             continue
@@ -257,34 +249,47 @@ def across_lanes(node: Node) -> None:
 
 def note_change(array: Any) -> None:
     """For an array that is about to get another node."""
-    if (scope := symbolic_scope()) is None:
+    if (scope := thread.scope) is None:
         return
     if array._node.op is g.MEMORY:
         raise rewritten_target(scope.root)
     for outer in scope.outwards():
-        if id(array) in outer.originals:
+        if outer.depth and id(array) in outer.originals:
             outer.construct.rewritten.add(id(_original(outer, array)))
-        if id(array) in outer.construct.suspects:
-            place = "the loop's state" if outer.construct.is_loop else "the arguments"
-            raise ScopeError(
-                f"This changes a {type(array).__name__} from outside {outer.construct}, which "
-                f"cannot follow that. Add it, or the object that holds it, to {place}."
-            )
     scope.changed.setdefault(id(array), (array, array._node))
 
 
 def rewritten_target(construct: Construct) -> ScopeError:
     return ScopeError(
         f"{construct.operation}(): {construct} both scatters to an array and changes it lane by "
-        f"lane. Make every change with a scatter, or {OTHER_MODE}."
+        "lane. Make every change with a scatter."
     )
 
 
-def note_write(new: Node) -> None:
-    """For an effect outside every symbolic scope."""
+def note_write(array: Any) -> None:
+    """For a scatter outside every symbolic scope."""
     for scope in thread.scope.outwards() if thread.scope else ():
-        writes = scope.construct.writes
-        writes[new] = writes.get(new.operands[0], new.operands[0])
+        scope.scattered.add(id(array))
+
+
+def await_release(array: Any) -> None:
+    """Call it with the `lock` before changing an array, which another thread's body may have."""
+    while (node := array._node).op is g.MEMORY and node.data.thread != threading.get_ident():
+        if not _released.wait(_PATIENCE):
+            raise ScopeError(
+                f"This {type(array).__name__} cannot be changed while another thread traces "
+                f"{node.data}, which scatters to it. That has gone on for {_PATIENCE} s, so the "
+                "threads may be waiting for each other. Give each an array of its own."
+            )
+
+
+def release(targets: list[tuple[Any, Node]]) -> None:
+    """Gives the arrays that were taken over these nodes."""
+    if targets:
+        with _released:
+            for array, node in targets:
+                array._node = node
+            _released.notify_all()
 
 
 def _original(scope: Scope, array: Any) -> Any:
@@ -298,7 +303,8 @@ def target_of(operation: str, scope: Scope, array: Any) -> Target:
     original, root = _original(scope, array), scope.root
     if (target := root.targets.get(id(original))) is None:
         loops = [s.construct for s in scope.outwards() if s.depth and s.construct.is_loop]
-        node = array._node
+        await_release(original)
+        node = array._node if array._node.op is not g.MEMORY else original._node
         if any(id(original) in outer.construct.rewritten for outer in scope.outwards()):
             raise rewritten_target(root)
         if node.op is g.MEMORY or (loops and loops[-1].knows_targets):
@@ -306,7 +312,9 @@ def target_of(operation: str, scope: Scope, array: Any) -> Target:
                 f"{operation}(): this array was made inside {root}, where all lanes would have to "
                 f"share it. Make it beforehand, use alloc_local(), or {OTHER_MODE}."
             )
-        target = take_over(scope, original, concrete(operation, node))
+        concrete(operation, node)
+        # Another thread may have changed the original since a loop made its copy.
+        target = take_over(scope, original, concrete(operation, original._node))
         if loops:
             loops[-1].found_target = True
     array._node = target.memory

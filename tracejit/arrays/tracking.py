@@ -188,6 +188,8 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
         sources = [source if edge else None for source, edge in zip(sources, edges, strict=True)]
     for source in sources:
         if source is not None:
+            if scopes.opened and op.reference is not None:
+                _join_arm(node, sources)
             needed = _needed(node, sources)
             # In a tuple of its own, or the reference counts would not show that they are held.
             saved = (*node.operands,) if needed is None else needed
@@ -195,6 +197,15 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
             if needed is None:
                 node.vertex.result = weakref.ref(node)
             return
+
+
+def _join_arm(node: Node, sources: list[Vertex | None]) -> None:
+    """What an arm computes from its arguments belongs to it, so its derivative is skipped too."""
+    scope = scopes.thread.scope
+    while scope is not None and scope.depth > scopes.depth_of(node):
+        if node.shape in (g.SINGLE, scope.mask.shape) and not scope.arguments.isdisjoint(sources):
+            node.stamp = -1 - scope.depth
+        scope = scope.parent
 
 
 def _needed(node: Node, sources: list[Vertex | None]) -> tuple[Node | None, ...] | None:

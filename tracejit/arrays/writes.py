@@ -56,6 +56,15 @@ def _effect(
 
 
 def commit(target: FlatBase, node: Node) -> None:
+    """The effect goes on top of whatever other threads have done to the target by now."""
+    with scopes.lock:
+        scopes.await_release(target)
+        if target._node is not node.operands[0]:
+            node.operands = (target._node, *node.operands[1:])
+        _commit(target, node)
+
+
+def _commit(target: FlatBase, node: Node) -> None:
     if scopes.opened and (scope := scopes.thread.scope) is not None:
         require_device_of_scope(node.data.operation, target._family, scope)
         memory, *lanes = node.operands
@@ -72,7 +81,7 @@ def commit(target: FlatBase, node: Node) -> None:
                 tracking.track(node)
             note_line(node)
             return scope.statements.append(node)
-        scopes.note_write(node)
+        scopes.note_write(target)
     target._node = _tracked(target._family, node)
     add_effect(target._family.device, node)
     return count_operation(target)

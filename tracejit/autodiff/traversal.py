@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from enum import IntEnum, IntFlag
+from functools import partial
 from importlib import import_module
 from itertools import chain
 from typing import Any
@@ -41,6 +42,7 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32, UINT64
 from tracejit.ir.graph import Node
+from tracejit.runtime.interrupts import completely
 from tracejit.runtime.pending import add_effect, add_pending
 from tracejit.runtime.recorder import is_recording, need_values
 
@@ -201,6 +203,9 @@ class _Pass:
     def backward(self, is_resumed: bool = False) -> None:
         inner = [x for x in self._order if not self._is_held(x)]
         own = [x for x in inner if x.depth == self._depth]
+        # Other threads may be adding to these too, so their old gradients are read last.
+        inputs = {x for x in own if self._is_input(x)}
+        inner, own = ([x for x in vertices if x not in inputs] for vertices in (inner, own))
         starts = {x: x.grad for x in own if x.grad is not None} | self._seeds
         kept = {x for x in own if self._keeps(x, self._follows_edge(x), x in self._used)}
         # What was made in the body around this one cannot keep what only some lanes have.
@@ -220,6 +225,7 @@ class _Pass:
                         value = self._masked(value, vertex)
                     totals.add(vertex, value, None if value._size == 1 else value.shape)
                 found = passes.backward(inner, totals, kept | strays)
+                self._add_to_inputs(inputs, totals)
                 arrivals = [*totals.take_all(), *[(x, found[x]) for x in strays if x in found]]
             for vertex, value in arrivals:
                 accumulate(vertex, value)
@@ -227,9 +233,25 @@ class _Pass:
             vertex.grad = found.get(vertex)
             if vertex.grad is not None:
                 settle(vertex)
-        if len(inner) < len(self._order):
-            self._postpone(self._members.difference(inner))
+        if len(inner) + len(inputs) < len(self._order):
+            self._postpone(self._members.difference(inner, inputs))
         self._cut(inner)
+
+    def _is_input(self, vertex: Vertex) -> bool:
+        is_end = vertex.op is ops.CAST and not vertex.is_cut and not self._follows_edge(vertex)
+        return is_end and not self._depth and vertex not in self._seeds
+
+    @staticmethod
+    def _add_to_inputs(inputs: set[Vertex], totals: Totals) -> None:
+        with scopes.lock:
+            for vertex in inputs:
+                if vertex.grad is not None:
+                    scopes.await_release(vertex.grad)
+            for vertex in inputs:
+                if (old := vertex.grad) is not None:
+                    totals.add(vertex, old, None if old._size == 1 else old.shape)
+            gradients = {vertex: totals.take(vertex) for vertex in passes.in_order(inputs)[::-1]}
+            completely(partial(_set_gradients, gradients))
 
     def _masked(self, value: Any, vertex: Vertex) -> Any:
         """An evaluated body runs in all lanes, and only counts in some."""
@@ -253,6 +275,13 @@ class _Pass:
             x.totals for x in isolation.thread.isolations
         ):
             later.flags = ADFlag.ClearVertices
+
+
+def _set_gradients(gradients: dict[Vertex, Any]) -> None:
+    for vertex, value in gradients.items():
+        vertex.grad = value
+        if value is not None:
+            settle(vertex)
 
 
 def resume(vertices: list[Vertex], flags: int) -> None:

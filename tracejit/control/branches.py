@@ -11,14 +11,12 @@ from tracejit.arrays.arguments import as_integer, listed
 from tracejit.arrays.base import FlatBase, count_operation, describe
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import OperandError
-from tracejit.arrays.scopes import Construct, is_alone
-from tracejit.control import tracing
+from tracejit.arrays.scopes import Construct
+from tracejit.control import effects, tracing
 from tracejit.control.closing import Body
 from tracejit.control.merging import Merger
 from tracejit.control.scripts import NeedsValues
 from tracejit.control.state import Tree, Unset, snapshot
-from tracejit.control.watching import Watch
-from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node
@@ -168,13 +166,13 @@ def _branch(
     labels: dict[str, Sequence[str]],
 ) -> Any:
     try:
-        return _attempts(construct, arms, args, strict, labels)
+        return _attempt(construct, arms, args, strict, labels)
     except NeedsValues as reason:
         construct = reason.give_way(construct)
-    return _attempts(construct, arms, args, strict, labels)
+    return _attempt(construct, arms, args, strict, labels)
 
 
-def _attempts(
+def _attempt(
     construct: Construct,
     arms: list[Arm],
     args: tuple[Any, ...],
@@ -182,54 +180,44 @@ def _attempts(
     labels: dict[str, Sequence[str]],
 ) -> Any:
     conditions = [tracing.running(mask._node) for mask, _ in arms]
-    functions = [function for _, function in arms]
-    watched = functions if strict and construct.symbolic else []
-    while True:
-        merger = Merger(construct, strict, labels)
-        with tracing.attempt(construct, snapshot(args)) as attempt:
-            watch = Watch(construct, watched, attempt.before)
-            result = _trace(attempt, merger, conditions, functions)
-            watch.check()
-            if not construct.symbolic:
-                merger.commit([_selected(construct, conditions, x.nodes) for x in merger.slots])
-                construct.finish()
-                return result
-            if attempt.finds_suspects(leaf.value for leaf in attempt.before.leaves()):
-                attempt.undo()
-                continue
+    merger = Merger(construct, strict, labels)
+    with tracing.attempt(construct, snapshot(args)) as attempt:
+        runs = [_run(attempt, x, arm[1], strict) for x, arm in zip(conditions, arms, strict=True)]
+        results, left, outside = zip(*runs, strict=True)
+        effects.refuse_unmergeable(construct, outside)
+        merger.changed.update(*[scope.changed for scope in attempt.scopes])
+        merger.merge(left, ("args",))
+        assigned = effects.merge(merger, outside)
+        result = merger.merge(results, ("result",))
+        if construct.symbolic:
             body = Body(construct, attempt.scopes[0].depth)
             for number, scope in enumerate(attempt.scopes):
                 body.add_block(scope, [slot.nodes[number] for slot in merger.slots])
             merger.commit(body.close([slot.array._dtype for slot in merger.slots]))
-        for slot in merger.slots[:1]:
-            count_operation(slot.array)
-        return result
+        else:
+            merger.commit([_selected(construct, conditions, x.nodes) for x in merger.slots])
+        for place, value in assigned.items():
+            place.set(value)
+        construct.finish()
+    for slot in merger.slots[:1]:
+        count_operation(slot.array)
+    return result
 
 
-def _trace(
-    attempt: tracing.Attempt, merger: Merger, conditions: list[Node], functions: list[Any]
-) -> Any:
-    construct, args = attempt.construct, attempt.before.value
-    arrays = {id(x.value): (x.value, x.value) for x in attempt.before.leaves()}
-    marks = construct.symbolic and is_alone()
-    left: list[Tree] = []
-    results: list[Tree] = []
-    for condition, function in zip(conditions, functions, strict=True):
-        with attempt.scope(condition) as scope:
-            scope.originals = arrays
-            # Whatever is computed from a parameter cannot leave the arm by a side door.
-            for array, _ in arrays.values() if marks else ():
-                if array._node.op is not g.MEMORY:
-                    array._node = scope.parameter(array._node)
-            results.append(snapshot(function(*args)))
-        left.append(snapshot(args))
-        attempt.restore()
-
-    def unwrap(node: Node) -> Node:
-        return node.operands[0] if node.op is g.PARAMETER and node.data is construct else node
-
-    merger.merge(left, ("args",), unwrap)
-    return merger.merge(results, ("result",), unwrap)
+def _run(
+    attempt: tracing.Attempt, condition: Node, function: Callable[..., Any], strict: bool
+) -> tuple[Tree, Tree, effects.Effects]:
+    """What one arm returns, makes of its arguments, and does outside. The last two are undone."""
+    before = attempt.before
+    watch = effects.Watch([function], before, strict)
+    with attempt.scope(condition) as scope, watch.running():
+        arguments = list(before.leaves())
+        scope.originals = {id(x.value): (x.value, x.value) for x in arguments}
+        scope.arguments = {x.node.vertex for x in arguments} - {None}
+        result = snapshot(function(*before.value))
+    left, outside = snapshot(before.value), watch.finish(scope)
+    attempt.restore()
+    return result, left, outside
 
 
 def _selected(construct: Construct, conditions: list[Node], nodes: list[Node]) -> Node:

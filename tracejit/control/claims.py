@@ -29,7 +29,8 @@ def sole_writers(
 
     A lane with a bad index stays on, for the scatter itself to report.
     """
-    target = scopes.target_of(operation, scope, part)
+    with scopes.lock:
+        target = scopes.target_of(operation, scope, part)
     if target.owners is None:
         target.owners = zeros(scope.construct.family[UINT64], size)
         scopes.take_over(scope, target.owners, target.owners._node)

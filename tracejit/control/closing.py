@@ -247,13 +247,10 @@ class Body:
             column.give_back(rows[:count])
             rows = rows[count:]
         targets = list(construct.targets.values())
-        for target, node, (reference, _) in zip(
-            targets, versions, region.data.updates, strict=True
-        ):
-            target.array._node, effect = node, reference()
-            for version in dict.fromkeys((effect, node)):
-                scopes.note_write(version)
-            add_effect(target.array._family.device, effect)
+        for target, (reference, _) in zip(targets, region.data.updates, strict=True):
+            scopes.note_write(target.array)
+            add_effect(target.array._family.device, reference())
+        scopes.release([(x.array, node) for x, node in zip(targets, versions, strict=True)])
         construct.targets.clear()
         construct.locals.clear()
         scopes.end([*self._own, *self._memories], construct)

@@ -1,31 +1,87 @@
-"""Hands a loop's state to its body.
+"""Hands a symbolic loop's state to its body.
 
-A body that reads one of those objects through a closure means the first value if the state is
-rebound, and the present one if it is changed in place. So it gets copies, and if it turns out to
-have both changed one in place and seen the original, it is traced again with that original.
-Where other threads may be reading the originals, it is taken to have seen them all.
+The body gets copies, so other threads may go on reading the originals. If it also reaches one of
+those through a closure, that means the first value if the state is rebound, and the present one if
+it is changed in place. In the second case it is traced again, with the original itself.
+
+What the body turns out to change outside its state is *captured*: the next tracing has it as state.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from tracejit.arrays.base import wrap
-from tracejit.arrays.scopes import Scope, is_alone
+from tracejit.arrays.base import ArrayBase, wrap
+from tracejit.arrays.convert import NUMBERS, convert
+from tracejit.arrays.scopes import Scope
 from tracejit.arrays.tracking import track_state
+from tracejit.control.effects import Effects, Watch
 from tracejit.control.state import Tree
-from tracejit.ir import ops
-from tracejit.ir.graph import MEMORY, Node, make_node
+from tracejit.ir.graph import MEMORY, Node
+from tracejit.reflection.facets import Place
+
+
+class Captures:
+    """The arrays and the places that go through a loop after its own state, each with its name."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[int, tuple[Any, str]] = {}
+        self.places: dict[Place, str] = {}
+        self._types: dict[Place, Any] = {}  # Of the arrays that replace Python numbers.
+
+    def add(self, effects: Effects) -> None:
+        self.arrays |= effects.arrays
+        self.places |= effects.places
+        for place in effects.places:
+            if isinstance(new := effects.values[place][1], ArrayBase):
+                self._types[place] = type(new)
+
+    def within_reach(self, watch: Watch) -> Captures:
+        """Those that still apply when the same loop is met again."""
+        found = Captures()
+        found.arrays = {key: x for key, x in self.arrays.items() if watch.reaches(x[0])}
+        found.places = {x: name for x, name in self.places.items() if watch.covers(x)}
+        found._types = self._types
+        return found
+
+    def names(self) -> list[str]:
+        return [name for _, name in self.arrays.values()] + list(self.places.values())
+
+    def values(self) -> list[Any]:
+        values = [array for array, _ in self.arrays.values()]
+        for place in self.places:
+            value, cls = place.get(), self._types.get(place)
+            is_number = cls is not None and isinstance(value, NUMBERS)
+            values.append(convert("while_loop", cls, value) if is_number else value)
+        return values
+
+    def assign(self, values: Sequence[Any]) -> None:
+        for place, value in zip(self.places, values[len(self.arrays) :], strict=True):
+            place.set(value)
+
+    @contextmanager
+    def holding(self, values: Sequence[Any]) -> Iterator[None]:
+        before = {place: place.get() for place in self.places}
+        try:
+            self.assign(values)
+            yield
+        finally:
+            for place, value in before.items():
+                place.set(value)
 
 
 class Lender:
     def __init__(self, scope: Scope, shared: set[int]) -> None:
         """`shared` has the identities of the flat arrays that are not to be copied."""
         self._scope, self._shared = scope, shared
-        self._decoys: dict[int, Node] = {}  # In the originals. A stamp shows that one was used.
-        self._seen: set[int] = set()  # Whatever the stamp says.
-        self._may_mark = is_alone()
+        self._copied: set[int] = set()
+        self._repeated: set[int] = set()  # Those that are in the state twice.
         self._bound: set[int] = set()
+        self._containers: dict[
+            int, Tree
+        ] = {}  # Each that was copied, by its own and its copy's id.
 
     def lend(self, tree: Tree) -> Any:
         if tree.node is not None:
@@ -36,8 +92,12 @@ class Lender:
             inside = {id(leaf.value) for leaf in tree.leaves()}
             self._shared |= inside if inside & self._shared else set()
         children = [self.lend(child) for child in tree.children]
-        is_same = all(x is child.value for x, child in zip(children, tree.children, strict=True))
-        return tree.value if is_same else tree.holding(children)
+        if all(x is child.value for x, child in zip(children, tree.children, strict=True)):
+            return tree.value
+        copy = tree.holding(children)
+        for container in (tree.value, copy):
+            self._containers[id(getattr(container, "_items", container))] = tree
+        return copy
 
     def _lend_array(self, array: Any, node: Node) -> Any:
         key = id(array)
@@ -46,33 +106,30 @@ class Lender:
         parameter = self._scope.parameter(node)
         track_state(parameter, array._family, self._scope.construct.tracks_state)
         if key in self._shared:
+            self._scope.changed[key] = (array, node)
             array._node = parameter
             self._bound.add(key)
             self._scope.originals[key] = (array, array)
             return array
-        if key in self._decoys or not self._may_mark:
-            self._decoys.setdefault(key, node)
-            self._seen.add(key)
-        else:
-            decoy = make_node(ops.CAST, node.dtype, node.shape, (node,), node.dtype)
-            decoy.vertex = node.vertex
-            array._node = self._decoys[key] = decoy
+        (self._repeated if key in self._copied else self._copied).add(key)
         copy = wrap(type(array), parameter)
         self._scope.originals[id(copy)] = (copy, array)
         return copy
 
-    def finds_conflicts(self, before: Tree, given: Tree, left: Tree, originals: Tree) -> bool:
-        """`left` is what has become of the `given` objects, and `originals` of those `before`."""
+    def finds_conflicts(
+        self, before: Tree, given: Tree, left: Tree, watch: Watch, effects: Effects
+    ) -> bool:
+        """Whether more has to be shared. `left` is what has become of the `given` objects."""
         count = len(self._shared)
-        for old, lent, now, own in _aligned(before, given, left, originals):
+        self._shared |= effects.arrays.keys() & self._copied
+        for place in effects.places:
+            if (tree := self._containers.get(id(place.holder))) is not None:
+                self._shared.update(id(leaf.value) for leaf in tree.leaves())
+        for old, lent, now in _aligned(before, given, left):
             key = id(old.value)
-            if (decoy := self._decoys.get(key)) is not None and old.value._node.op is not MEMORY:
-                is_changed = (
-                    now.node is not lent.node and getattr(now.node, "op", None) is not MEMORY
-                )
-                is_seen = decoy.stamp or key in self._seen
-                if own.node is not decoy or (is_changed and is_seen):
-                    self._shared.add(key)
+            is_changed = now.node is not lent.node and getattr(now.node, "op", None) is not MEMORY
+            if is_changed and (key in self._repeated or watch.reaches(old.value)):
+                self._shared.add(key)
         return len(self._shared) > count
 
 

@@ -7,6 +7,7 @@ A symbolic loop or branch that uses it turns those into real memory, and gives t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tracejit.arrays import reads, scopes, sites, tracking, writes
@@ -85,10 +86,13 @@ class Local(Opaque, Generic[T]):
     def __len__(self) -> int:
         return self._size
 
-    def __copy__(self, memo: object = None) -> Local[T]:
+    def __copy__(self) -> Local[T]:
         return Local(self)
 
-    __deepcopy__ = __copy__
+    def __deepcopy__(self, memo: dict[int, Any]) -> Local[T]:
+        twin = Local(self)
+        twin._rows = deepcopy(twin._rows, memo)
+        return twin
 
     def __repr__(self) -> str:
         return f"Local[{describe(self._like.value)}](size={self._size})"

@@ -11,13 +11,13 @@ from tracejit.arrays.base import count_operation, describe, wrap
 from tracejit.arrays.convert import convert
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.scopes import Construct
-from tracejit.control import tracing
+from tracejit.control import effects, tracing
 from tracejit.control.closing import Body
-from tracejit.control.lending import Lender
+from tracejit.control.effects import Effects, Managed, Watch
+from tracejit.control.lending import Captures, Lender
 from tracejit.control.merging import Merger
 from tracejit.control.scripts import NeedsValues
 from tracejit.control.state import Tree, snapshot
-from tracejit.control.watching import Watch
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -99,83 +99,114 @@ class _Loop:
     ) -> None:
         self._construct, self._cond, self._body = construct, cond, body
         self._mask, self._first = type(going), going._node
-        self._merger = partial(Merger, construct, strict, {"state": labels})
+        self._labels, self._strict = labels, strict
         self._shared: set[int] = set()
-        self._strict = strict
+        self._captures = Captures()
 
-    def _run(self, state: State) -> tuple[Tree, Node]:
+    def _watch(self, state: Tree) -> Watch:
+        return Watch((self._body, self._cond), state, self._strict)
+
+    def _run(self, state: State) -> tuple[State, Node]:
         """The next state, and which lanes go on with it."""
         state = _turn(self._body, state)
         again = convert(
             _OPERATION, self._mask, tracing.as_condition(_OPERATION, self._cond(*state))
         )
-        return snapshot(state), again._node
+        return state, again._node
 
     def evaluated(self, state: State) -> State:
         need_values("an evaluated loop")
         construct, active = self._construct, wrap(self._mask, tracing.running(self._first))
+        changed: list[Any] = []
         while True:
-            evaluation.eval(active, state, list(construct.locals.values()))
+            evaluation.eval(active, state, changed, list(construct.locals.values()))
             construct.locals.clear()
             if not reduce.any(active):
                 construct.finish()
                 return state
-            state, active._node = self._evaluated_turn(state, active._node)
-            construct.writes.clear()
+            state, active._node, changed = self._evaluated_turn(state, active._node)
 
-    def _evaluated_turn(self, state: State, active: Node) -> tuple[State, Node]:
-        merger = self._merger()
+    def _evaluated_turn(self, state: State, active: Node) -> tuple[State, Node, list[Any]]:
+        """The next state, the lanes that go on, and what has changed outside the state."""
+        merger = Merger(self._construct, self._strict, {"state": self._labels})
         with tracing.attempt(self._construct, snapshot(state)) as attempt:
-            with attempt.scope(active):
-                after, again = self._run(state)
-            attempt.restore()
             before = attempt.before
+            watch = self._watch(before)
+            with attempt.scope(active) as scope, watch.running():
+                state, again = self._run(state)
+                after = snapshot(state)
+            outside = watch.finish(scope)
+            attempt.restore()
+            effects.refuse_unmergeable(self._construct, [outside])
+            merger.changed.update(scope.changed)
             state = merger.widened(before, after)
             if merger.has_widened:
                 before = snapshot(state)
             state = merger.follow(before, before, after, ("state",))
+            assigned = effects.merge(merger, [Effects(), outside])
             nodes = [_node(ops.SELECT, active, *slot.nodes[::-1]) for slot in merger.slots]
             merger.commit(nodes)
+            for place, value in assigned.items():
+                place.set(value)
         tracking.end_turn(nodes)
-        return state, _node(ops.AND, active, again)
+        changed = [slot.array for slot in merger.slots] + outside.kept
+        return state, _node(ops.AND, active, again), changed
 
     def symbolic(self, state: State) -> State:
+        construct, count = self._construct, len(state)
+        # Or each loop around this one would double the number of times that it is traced.
+        around = scopes.symbolic_scope()
+        earlier = (around.root if around else construct).captures
+        if construct.location in earlier:
+            self._captures = earlier[construct.location].within_reach(self._watch(snapshot(state)))
+        state = (*state, *self._captures.values())
         while True:
-            with tracing.attempt(self._construct, snapshot(state)) as attempt:
-                state, is_final = self._attempt(attempt)
-                if is_final:
-                    return state
+            self._shared.update(self._captures.arrays)
+            with tracing.attempt(construct, snapshot(state)) as attempt:
+                state, is_final = self._attempt(attempt, count)
+            if is_final:
+                self._captures.assign(state[count:])
+                return state[:count]
+            earlier[construct.location] = self._captures
 
-    def _attempt(self, attempt: tracing.Attempt) -> tuple[State, bool]:
-        """The loop's result, or else the state to try again with."""
-        construct, before, merger = self._construct, attempt.before, self._merger()
+    def _attempt(self, attempt: tracing.Attempt, count: int) -> tuple[State, bool]:
+        """The loop's result, or else the state to try again with. The captures follow `count`."""
+        construct, before, captures = self._construct, attempt.before, self._captures
         construct.found_tracked = False
         everyone = make_node(g.LITERAL, BOOL, self._first.shape, (), b"\1")
         with attempt.scope(tracing.running(everyone)) as scope:
             lender = Lender(scope, self._shared)
             given = snapshot(lender.lend(before))
-            watch = Watch(construct, (self._body, self._cond) if self._strict else (), given)
-            after, again = self._run(given.value)
+            with captures.holding(given.value[count:]):
+                if type(self._body) is Managed and self._body.load is not None:
+                    self._body.load(*given.value[:count])
+                watch = Watch((self._body, self._cond), given, self._strict, count)
+                with watch.running():
+                    state, again = self._run(given.value[:count])
+                    after, left = snapshot((*state, *captures.values())), snapshot(given.value)
+                outside = watch.finish(scope, captures.places)
         for node in (again, *[leaf.node for leaf in after.leaves()], *scope.statements):
             scopes.depth_of(node)
-        retries = lender.finds_conflicts(
-            before, given, snapshot(given.value), snapshot(before.value)
-        )
         attempt.restore()
-        watch.check()
+        effects.refuse_unmergeable(construct, [outside])
+        retries = lender.finds_conflicts(before, given, left, watch, outside)
         if construct.found_target:
             construct.found_target, construct.knows_targets, retries = False, True, True
+        if outside and not retries:
+            attempt.undo()
+            captures.add(outside)
+            return (*before.value[:count], *captures.values()), False
+        labels = [*self._labels[:count], *[None] * (count - len(self._labels)), *captures.names()]
+        merger = Merger(construct, self._strict, {"state": labels})
+        merger.changed.update(scope.changed)
         first = snapshot(merger.widened(before, after))
         if not retries and not merger.has_widened:
             result = merger.follow(before, given, after, ("state",))
-            del after
-            retries = self._finds_derivatives(merger)
-            followed = [leaf.value for tree in (before, given) for leaf in tree.leaves()]
-            if not attempt.finds_suspects(followed) and not retries:
+            if not self._finds_derivatives(merger):
                 self._close(scope, merger, again)
                 return result, True
         attempt.undo()
-        first.restore(construct.is_written)
+        first.restore()
         return first.value, False
 
     def _finds_derivatives(self, merger: Merger) -> bool:

@@ -40,15 +40,18 @@ def _kind(value: Any) -> str:
 
 class Merger:
     def __init__(
-        self, construct: Construct, strict: bool, labels: dict[str, Sequence[str]]
+        self, construct: Construct, strict: bool, labels: dict[str, Sequence[Any]]
     ) -> None:
-        self._construct, self._family, self._strict = construct, construct.family, strict
+        self.construct, self._family, self._strict = construct, construct.family, strict
         self._labels = labels
         self.slots: list[Slot] = []
         self._fills: list[tuple[Tree, list[Any]]] = []
         self._tensors: list[tuple[Any, Sequence[Tree]]] = []  # Each, and what it is merged from.
         self._met: set[int] = set()
         self.has_widened = False
+        # The arrays that a body has changed in place. If any other has changed, a scatter or
+        # another thread did that, and it needs no merging.
+        self.changed: set[int] = set()
 
     def commit(self, nodes: Sequence[Node]) -> None:
         for slot, node in zip(self.slots, nodes, strict=True):
@@ -62,7 +65,7 @@ class Merger:
             # One of a single element may have been broadcast, to another or to the condition.
             size = len(tensor._array)
             shapes = sorted((x.shape for x in trees if x.shape is not None), key=len, reverse=True)
-            fitting = (x for x in (*shapes, self._construct.shape) if prod(x) == size)
+            fitting = (x for x in (*shapes, self.construct.shape) if prod(x) == size)
             tensor._shape = next(fitting, (size,))
 
     def _container(self, trees: Sequence[Tree], is_same: bool, children: list[Any]) -> Any:
@@ -80,12 +83,12 @@ class Merger:
     def name(self, path: Path) -> str:
         text, *keys = path
         labels = self._labels.get(text, ())
-        if keys and isinstance(keys[0], int) and keys[0] < len(labels):
+        if keys and isinstance(keys[0], int) and keys[0] < len(labels) and labels[keys[0]]:
             text = labels[keys.pop(0)]
         return repr(text + "".join(f".{k}" if isinstance(k, str) else f"[{k!r}]" for k in keys))
 
     def _mismatch(self, path: Path, first: str, second: str, way_out: str) -> OperandError:
-        construct = self._construct
+        construct = self.construct
         places = (
             ("before the body", "after it") if construct.is_loop else ("in one arm", "in another")
         )
@@ -100,7 +103,7 @@ class Merger:
         if isinstance(b, NUMBERS) and isinstance(a, ArrayBase) and any(model.leaves()):
             is_lossy = isinstance(b, float) and not a._dtype.is_float
             if not is_lossy and (a._dtype is not BOOL or isinstance(b, bool)):
-                other = snapshot(b := convert(self._construct.operation, type(a), b))
+                other = snapshot(b := convert(self.construct.operation, type(a), b))
         if type(a) is not type(b) and (self._strict or any(model.leaves()) or any(other.leaves())):
             way_out = "Its type must stay the same: make it an array of that type from the start."
             raise self._mismatch(path, _kind(a), _kind(b), way_out)
@@ -129,7 +132,7 @@ class Merger:
         raise self._mismatch(path, _kind(a), second, f"{way_out} Or pass strict=False.")
 
     def _slot(self, array: Any, is_callers: bool, nodes: list[Node], path: Path) -> Any:
-        require_device(self._construct.operation, self._family, array)
+        require_device(self.construct.operation, self._family, array)
         sizes = sorted({node.shape[0] for node in nodes} - {1})
         if len(sizes) > 1:
             first, second = (f"of size {size}" for size in sizes[:2])
@@ -166,9 +169,7 @@ class Merger:
         is_same = after.value is given.value
         if given.node is not None:
             assert after.node is not None and before.node is not None
-            if after.node is given.node or (
-                is_same and self._construct.is_written(after.node, given.node)
-            ):
+            if after.node is given.node or (is_same and id(given.value) not in self.changed):
                 return before.value if is_same else wrap(type(before.value), before.node)
             return self._slot(before.value, is_same, [given.node, after.node], path)
         if before.keys is None or after.keys is None:
@@ -178,8 +179,8 @@ class Merger:
         children = [self.follow(*trees, (*path, key)) for key, *trees in parts]  # type: ignore[call-arg]
         return self._container([before if is_same else after, before, after], is_same, children)
 
-    def merge(self, trees: Sequence[Tree], path: Path, unwrap: Any) -> Any:
-        """What a branch gives for one part of what its arms have. `unwrap` undoes their binding."""
+    def merge(self, trees: Sequence[Tree], path: Path) -> Any:
+        """What a branch gives for one part of what its arms have."""
         present = [tree for tree in trees if tree.value is not Unset]
         if not present:
             return Unset
@@ -193,29 +194,24 @@ class Merger:
             self._met.add(id(model.value))
         trees = [x if x.value is Unset else self._alike(model, x, path) for x in trees]
         if model.node is not None:
-            return self._merge_arrays(model, trees, is_same, path, unwrap)
+            return self._merge_arrays(model, trees, is_same, path)
         if model.keys is None or any(x.keys is None and x.value is not Unset for x in trees):
             for tree in present:
                 self._require_same(model.value, tree.value, path)
             return model.value
         children = [
-            self.merge([x.children[n] if x.keys else x for x in trees], (*path, key), unwrap)
+            self.merge([x.children[n] if x.keys else x for x in trees], (*path, key))
             for n, key in enumerate(model.keys)
         ]
         return self._container([model, *trees], is_same, children)
 
-    def _merge_arrays(
-        self, model: Tree, trees: Sequence[Tree], is_same: bool, path: Path, unwrap: Any
-    ) -> Any:
+    def _merge_arrays(self, model: Tree, trees: Sequence[Tree], is_same: bool, path: Path) -> Any:
         assert model.node is not None
         array = model.value
-        nodes = [zero_like(model.node) if x.node is None else unwrap(x.node) for x in trees]
-        if all(x.value is array or x.value is Unset for x in trees):
-            writes = self._construct.writes
-            if array._node.op is g.MEMORY:
-                return array
-            if is_same and all(
-                writes.get(x, x) is writes.get(array._node, array._node) for x in nodes
-            ):
-                return array
+        nodes = [zero_like(model.node) if x.node is None else x.node for x in trees]
+        is_target = array._node.op is g.MEMORY and all(
+            x.value is array or x.value is Unset for x in trees
+        )
+        if is_target or (is_same and id(array) not in self.changed):
+            return array
         return self._slot(array, is_same, nodes, path)

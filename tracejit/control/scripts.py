@@ -112,7 +112,7 @@ class Scribe:
             if node.vertex is None:
                 continue
             if node.op is ops.CAST and node.vertex is node.operands[0].vertex:
-                self._edges[convert(node)] = (True,)  # The vertex is borrowed: see `lending`.
+                self._edges[convert(node)] = (True,)  # The vertex is borrowed.
                 continue
             if (hub := _hub_of(node)) is None:
                 self._edges[convert(node)] = _edges(node.vertex)

@@ -6,30 +6,27 @@ that it was given reaches the caller's object, as it would in plain Python.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.trees import entries, rebuilt, set_entry
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
+from tracejit.reflection.facets import MISSING
 from tracejit.tensors.core import make
 
 _DEEPEST = 50
 
 
-class _Unset:
-    def __repr__(self) -> str:
-        return "Unset"
-
-
-Unset = _Unset()  # No value yet. Beside one, it counts as zeros.
+Unset = MISSING  # No value yet. Beside one, it counts as zeros.
 
 
 class Opaque:
     """For a PyTree that looks after itself in loops and branches."""
 
     __slots__ = ()
+    _follows_masks = True  # So `tracejit.reflection` need not watch it.
 
 
 class Tree(NamedTuple):
@@ -75,15 +72,12 @@ class Tree(NamedTuple):
             for key, child in zip(self.keys or (), children, strict=True):
                 set_entry(container, key, child)
 
-    def restore(self, is_written: Callable[[Node, Node], bool]) -> None:
-        """Undoes whatever has been changed in place since, but for scatters."""
-        if self.node is not None:
-            if self.value._node is not self.node and not is_written(self.value._node, self.node):
-                self.value._node = self.node
-        elif self.keys is not None:
+    def restore(self) -> None:
+        """Gives each container the children that it had."""
+        if self.keys is not None:
             self.fill([child.value for child in self.children])
             for child in self.children:
-                child.restore(is_written)
+                child.restore()
 
     def zeros(self) -> Any:
         """A value of this structure, whose arrays are zero."""

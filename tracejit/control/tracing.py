@@ -6,9 +6,8 @@ undone, and traced again with that knowledge.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from sys import getrefcount
 from typing import Any
 
 from tracejit.arrays import scopes, tracking
@@ -25,11 +24,11 @@ from tracejit.arrays.errors import OperandError
 from tracejit.arrays.scopes import Construct, Scope
 from tracejit.control.state import Tree, is_traced
 from tracejit.ir.dtypes import BOOL
-from tracejit.ir.graph import Node, make_node
+from tracejit.ir.graph import MEMORY, Node, make_node
 from tracejit.ir.ops import Op
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import JitFlag, flag, process
+from tracejit.runtime.settings import JitFlag, flag
 
 _MODES = ("scalar", "symbolic", "evaluated")
 
@@ -105,37 +104,23 @@ class Attempt:
         return self.scopes[-1]
 
     def restore(self) -> None:
-        self.before.restore(self.construct.is_written)
+        """Undoes what the last body has done to the state, but for scatters."""
+        changed = self.scopes[-1].changed
+        for leaf in self.before.leaves() if changed else ():
+            if id(leaf.value) in changed and leaf.value._node.op is not MEMORY:
+                leaf.value._node = changed[id(leaf.value)][1]
+        self.before.restore()
 
     def undo(self) -> None:
         for scope in reversed(self.scopes):
             for array, node in scope.changed.values():
-                if not self.construct.is_written(array._node, node):
+                if array._node.op is not MEMORY:
                     array._node = node
-        self.restore()
+        self.before.restore()
         del self._followers[self._earlier_followers :]
         for scope in self.scopes:
             tracking.release(scope.vertices)
         scopes.end([x for scope in self.scopes for x in scope.parameters], self.construct)
-
-    def finds_suspects(self, followed: Iterable[Any]) -> bool:
-        """Whether it changed arrays in place that may be from outside, and are not `followed`.
-
-        Most were made inside, and are gone by now. The others are, if a second attempt leaves
-        them alone.
-        """
-        construct, known = self.construct, set(map(id, followed))
-        if construct.suspects:
-            return False
-        for scope in self.scopes:
-            for key, change in scope.changed.items():
-                is_gone = process.in_place and getrefcount(change[0]) <= _HELD_BY_TUPLE
-                if key not in known and not is_gone and scopes.depth_of(change[1]) < scope.depth:
-                    construct.suspects[key] = change[0]
-        return bool(construct.suspects)
-
-
-_HELD_BY_TUPLE = (lambda change: getrefcount(change[0]))((object(),))
 
 
 @contextmanager
@@ -147,11 +132,11 @@ def attempt(construct: Construct, before: Tree) -> Iterator[Attempt]:
     except BaseException:
         for scope in trial.scopes[-1:]:
             scope.__exit__()
+        targets = list(construct.targets.values()) if construct.symbolic else []
+        scopes.release([(x.array, x.memory.operands[0]) for x in targets])
         trial.undo()
         if construct.symbolic:
-            for target in construct.targets.values():
-                target.array._node = target.memory.operands[0]
-            scopes.end([target.memory for target in construct.targets.values()], construct)
+            scopes.end([target.memory for target in targets], construct)
             for local in construct.locals.values():
                 for column in local.columns:
                     column.give_back(column.first)

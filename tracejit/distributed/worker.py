@@ -22,11 +22,12 @@ from tracejit.autodiff.traversal import ADFlag, ADMode, backward, forward_to
 from tracejit.distributed.packages import WorkerPlugin, distributed
 from tracejit.distributed.parcels import Parcel, put_together, returned, take_apart
 from tracejit.freezing.function import FrozenFunction
-from tracejit.freezing.survey import Reach, Survey
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import SCALARS
 from tracejit.numpy import asarray
 from tracejit.random.generator import Philox4x32Generator
+from tracejit.reflection.reach import Reach
+from tracejit.reflection.snapshot import Snapshot
 from tracejit.runtime import pending
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
 
@@ -134,7 +135,9 @@ class _Loaded:
 
     def _held(self) -> list[Any]:
         """The arrays that the function can reach, and the counters of its generators."""
-        survey = Survey(Reach(self._function), [self._function, self._args, self._kwargs])
+        survey = Snapshot(
+            Reach(self._function, is_keyed=False), [self._function, self._args, self._kwargs]
+        )
         generators = [x for x in survey.objects if isinstance(x, Philox4x32Generator)]
         return survey.arrays + [x._counter for x in generators]
 

@@ -4,7 +4,7 @@ A call is matched at three levels, and only a miss at one goes on to the slower 
 
 1. `replays`: the launches for these very sizes.
 2. `template`: the traced graph, for any sizes that pass its guards. It is evaluated as usual.
-3. `recording`: the function itself is traced, on stand-ins for all that `survey` finds.
+3. `recording`: the function itself is traced, on stand-ins for the arrays that it can reach.
 
 Start at `function.py`.
 """

@@ -22,13 +22,14 @@ def freeze(
     """A decorator. The function is traced once for each kind of call, and its launches repeated.
 
     `state_fn` gets the same arguments, and returns anything else that the function depends on and
-    does not name. At most `limit` recordings are kept, and more than `warn_after` cause a warning.
+    does not name. At most `limit` recordings are kept: by default 256, or fewer large ones, and
+    if it is negative, all. More than `warn_after` cause a warning.
     With `auto_opaque`, literal arrays are compiled in until they are seen to change. `backend` is
     not needed.
     """
     from tracejit.freezing.function import FrozenFunction
 
-    limit = None if limit is None or require_integer("freeze", "limit", limit) < 0 else limit
+    limit = None if limit is None else require_integer("freeze", "limit", limit)
     options = (state_fn, limit, require_integer("freeze", "warn_after", warn_after))
 
     def decorate(function: Any) -> FrozenFunction:

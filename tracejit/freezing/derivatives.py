@@ -6,7 +6,7 @@ send on those that reached an argument which was itself computed from tracked ar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tracejit.arrays import tracking
@@ -60,8 +60,13 @@ class Derivatives:
     def __bool__(self) -> bool:
         return bool(self._results or self._gradients or self._reached)
 
-    def attach(self, nodes: list[Node], arrays: Sequence[Any], vertices: list[Vertex]) -> None:
-        """Tracks the results, which must be nodes of their own. The others are the inputs'."""
+    def attach(
+        self, nodes: list[Node], arrays: Sequence[Any], vertices: list[Vertex]
+    ) -> Callable[[], None]:
+        """Tracks the results, which must be nodes of their own. The others are the inputs'.
+
+        It returns a function that hands out the gradients.
+        """
         made: dict[int, Vertex] = dict(enumerate(vertices))
         sources = [x for x in arrays if x._node.vertex is not None]
         for place, family, number, is_computed in sorted(self._results, key=lambda x: x[-1]):
@@ -74,10 +79,14 @@ class Derivatives:
                 made[number] = tracking.make_vertex(ops.CAST, node, family, (None,))
                 sources.append(wrap(family[node.dtype], node))
             node.vertex = made[number]
-        for number, result in self._gradients:
-            vertex = made[number]
-            vertex.grad = None if result is None else wrap(vertex.cls, nodes[result])
-            settle(vertex)
+
+        def hand_out() -> None:
+            for number, result in self._gradients:
+                vertex = made[number]
+                vertex.grad = None if result is None else wrap(vertex.cls, nodes[result])
+                settle(vertex)
+
+        return hand_out
 
     def resume(self, vertices: list[Vertex]) -> None:
         if reached := [vertices[n] for n in self._reached if any(vertices[n].sources)]:

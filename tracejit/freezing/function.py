@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +15,12 @@ from tracejit.arrays.base import describe
 from tracejit.arrays.convert import host_view, upload
 from tracejit.freezing.guards import Guard, guard_for
 from tracejit.freezing.inputs import Inputs
-from tracejit.freezing.recording import Recording
-from tracejit.freezing.survey import Reach, Survey
+from tracejit.freezing.recording import Overtaken, Recording
 from tracejit.freezing.writing import WORTH_WRITING
 from tracejit.ir.graph import BUFFER, SCALARS
-from tracejit.runtime import evaluate, pending
+from tracejit.reflection.reach import Reach
+from tracejit.reflection.snapshot import Snapshot
+from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.recorder import Unrecordable
 from tracejit.runtime.settings import JitFlag, thread
@@ -29,6 +29,9 @@ _FREEZING = int(JitFlag.KernelFreezing)
 _DECIDING = int(JitFlag.KernelFreezing | JitFlag.FreezingScope | JitFlag.SymbolicScope)
 _TRACED = ~int(JitFlag.KernelHistory | JitFlag.PrintIR | JitFlag.LaunchBlocking)
 _KEYWORDS = object()  # No argument is this.
+# What a function keeps, unless it is given a limit.
+_MOST_RECORDINGS = 256
+_MOST_BYTES = 2**28  # Of the data that they have taken from the host.
 
 
 @dataclass(slots=True)
@@ -38,6 +41,8 @@ class _Shortcut:
     guard: Guard
     recording: Recording
     sizes: tuple[int, ...]
+    key: tuple[Any, ...]
+    was_taken: bool = False
 
 
 class _Kind:
@@ -65,7 +70,8 @@ class FrozenFunction:
         self.f, self.enabled = f, enabled
         self._state_fn, self._limit, self._warn_after = state_fn, limit, warn_after
         self._auto_opaque = auto_opaque
-        self._reach, self._lock = Reach(f), threading.RLock()
+        self._reach = Reach(f, is_keyed=True)
+        self._said: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -77,7 +83,7 @@ class FrozenFunction:
 
     @property
     def n_cached_recordings(self) -> int:
-        return sum(len(kind.recordings) for kind in self._kinds.values())
+        return sum(len(kind.recordings) for kind in list(self._kinds.values()))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -115,47 +121,72 @@ class FrozenFunction:
         if kwargs or self._state_fn is not None:
             roots = (_KEYWORDS, tuple(kwargs), *kwargs.values(), self._state(args, kwargs), *args)
         if (
-            shortcut is None
-            or flags != shortcut.flags
-            or tracking.thread.attention is not shortcut.attention
-            or (found := shortcut.guard(roots)) is None
+            shortcut is not None
+            and flags == shortcut.flags
+            and tracking.thread.attention is shortcut.attention
         ):
-            return self._look_up([self.f, *roots], args, kwargs)
-        return shortcut.recording.run(found[0], found[1], shortcut.sizes, ())
+            with lock:  # No other thread may change the arrays between the test and the launch.
+                if (found := shortcut.guard(roots)) is not None:
+                    shortcut.was_taken = True
+                    return shortcut.recording.run(found[0], found[1], shortcut.sizes, ())
+        return self._look_up([self.f, *roots], args, kwargs)
 
     def _look_up(self, roots: list[Any], args: Any, kwargs: Any) -> Any:
+        """The user's code never runs under the lock, since it may wait for another thread."""
+        call = functools.partial(self.f, *args, **kwargs)
         if self._limit == 0:
-            return self.f(*args, **kwargs)
-        flags, attention = thread.flags, tracking.thread.attention
-        with self._lock:
-            survey = Survey(self._reach, roots)
-            inputs = Inputs(survey.arrays, survey.key)
-            key = (
-                len(roots),
-                flags & _TRACED,
-                attention is tracking.NOTHING,
-                attention[0],
-                *survey.key,
-            )
-            kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
-            if self._limit is not None:  # A shortcut would hide which was used last.
-                self._kinds[key], self._shortcut = self._kinds.pop(key), None
-            recording = kind.is_recordable and (
-                _matching(kind, inputs) or self._record(kind, survey, inputs, args, kwargs)
-            )
-        if not recording or not _are_ready(recording, inputs):
-            return self.f(*args, **kwargs)
+            return call()
+        snapshot = Snapshot(self._reach, roots)
+        if snapshot.obstacle is not None:
+            self._explain(snapshot.obstacle)
+            return call()
+        for may_record in (True, False):
+            with lock:
+                for array in snapshot.arrays:
+                    scopes.await_release(array)
+                key, inputs = _key_of(snapshot, len(roots))
+                kind = self._kind(key)
+                recording = _matching(kind, inputs)
+                if recording is not None and _are_ready(recording, inputs):
+                    self._note_repeat(key, snapshot, inputs, recording, len(roots))
+                    sizes, vertices = tuple(inputs.sizes), list(inputs.vertices)
+                    result = recording.run(snapshot.objects, inputs.arrays, sizes, vertices)
+                    break
+                is_new = may_record and recording is None and kind.is_recordable
+                recording = self._begin(kind, inputs) if is_new else None
+            if recording is None or not self._record(kind, recording, call, snapshot, inputs):
+                return call()
+        assert recording is not None
+        recording.resume(vertices)
+        return result
+
+    def _kind(self, key: tuple[Any, ...]) -> _Kind:
+        """It becomes the one that was used last."""
+        kinds, shortcut = self._kinds, self._shortcut
+        if shortcut is not None and shortcut.was_taken and shortcut.key in kinds:
+            kinds[shortcut.key], shortcut.was_taken = kinds.pop(shortcut.key), False
+        if (kind := kinds.pop(key, None)) is None:
+            kind = _Kind()
+            unused = [x for x, other in kinds.items() if not other.recordings]
+            for old in unused[:-_MOST_RECORDINGS]:
+                del kinds[old]
+        kinds[key] = kind
+        return kind
+
+    def _note_repeat(
+        self, key: Any, snapshot: Snapshot, inputs: Inputs, recording: Recording, count: int
+    ) -> None:
         sizes = tuple(inputs.sizes)
         self._repeats = self._repeats + 1 if self._last == (recording, sizes) else 0
         self._last = (recording, sizes)
         if self._repeats == WORTH_WRITING and not inputs.vertices:
-            guard = guard_for(roots, survey, inputs, recording.opaque)
-            self._shortcut = _Shortcut(flags, attention, guard, recording, sizes)
-        return recording.run(survey.objects, inputs.arrays, sizes, list(inputs.vertices))
+            guard, attention = (
+                guard_for(count, snapshot, inputs, recording.opaque),
+                tracking.thread.attention,
+            )
+            self._shortcut = _Shortcut(thread.flags, attention, guard, recording, sizes, key)
 
-    def _record(
-        self, kind: _Kind, survey: Survey, inputs: Inputs, args: Any, kwargs: Any
-    ) -> Recording | None:
+    def _begin(self, kind: _Kind, inputs: Inputs) -> Recording:
         self._shortcut = None
         evaluation.eval(inputs.arrays)
         nodes = [array._node for array in inputs.arrays]
@@ -165,31 +196,50 @@ class FrozenFunction:
         for recording in kind.recordings:
             kind.opaque.update(_changed_literals(recording, inputs))
         kind.recordings[:] = [x for x in kind.recordings if x.opaque == kind.opaque]
+        return Recording(inputs, set(kind.opaque))
+
+    def _record(
+        self, kind: _Kind, recording: Recording, call: Any, snapshot: Snapshot, inputs: Inputs
+    ) -> bool:
         try:
-            call = functools.partial(self.f, *args, **kwargs)
-            recording = Recording(call, survey, inputs, set(kind.opaque))
+            recording.trace(call, snapshot, inputs)
+        except Overtaken:
+            return False
         except Unrecordable as reason:
             kind.is_recordable = False
-            self._warn(
-                f"cannot be recorded, because of {reason}. It runs as if it were not frozen."
-            )
-            return None
-        finally:
-            for device in pending.devices():
-                pending.take(device)
-        kind.recordings.append(recording)
-        self.n_recordings += 1
-        while self._limit is not None and self.n_cached_recordings > self._limit:
-            key, oldest = next(iter(self._kinds.items()))
-            del oldest.recordings[:1]
-            if not oldest.recordings:
-                del self._kinds[key]
+            self._explain(str(reason))
+            return False
+        with lock:
+            kind.recordings.append(recording)
+            self.n_recordings += 1
+            self._evict(recording)
         if self.n_recordings == self._warn_after + 1:
             self._warn(
                 f"has been recorded {self.n_recordings} times. Some Python value, structure or "
                 f"size that it depends on keeps changing{self._culprit()}. Pass numbers as arrays."
             )
-        return recording
+        return True
+
+    def _evict(self, newest: Recording) -> None:
+        kept = [(key, x) for key, kind in self._kinds.items() for x in kind.recordings]
+        count, held = len(kept), sum(x.held_bytes for _, x in kept)
+        for key, oldest in kept:
+            if self._limit is None:
+                fits = count <= _MOST_RECORDINGS and held <= _MOST_BYTES
+            else:
+                fits = count <= self._limit or self._limit < 0
+            if not fits and oldest is not newest:
+                count, held = count - 1, held - oldest.held_bytes
+                self._kinds[key].recordings.remove(oldest)
+                if not self._kinds[key].recordings:
+                    del self._kinds[key]
+
+    def _explain(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            self._warn(
+                f"cannot be recorded, because of {reason}. It runs as if it were not frozen."
+            )
 
     def _culprit(self) -> str:
         keys = list(self._kinds)[-2:]
@@ -199,6 +249,19 @@ class FrozenFunction:
     def _warn(self, text: str) -> None:
         name = getattr(self.f, "__qualname__", describe(self.f))
         warnings.warn_explicit(f"freeze(): {name} {text}", RuntimeWarning, *user_location())
+
+
+def _key_of(snapshot: Snapshot, count: int) -> tuple[tuple[Any, ...], Inputs]:
+    attention = tracking.thread.attention
+    key = [
+        count,
+        thread.flags & _TRACED,
+        attention is tracking.NOTHING,
+        attention[0],
+        *snapshot.key,
+    ]
+    inputs = Inputs(snapshot.arrays, key)
+    return tuple(key), inputs
 
 
 def _is_named(function: FrozenFunction, name: str) -> bool:
@@ -239,8 +302,7 @@ def _are_ready(recording: Recording, inputs: Inputs) -> bool:
         node = arrays[place]._node
         if node.op in SCALARS:
             buffer = upload(type(arrays[place]), host_view(arrays[place]))._node.data
-            with evaluate.lock:
-                node.op, node.data = BUFFER, buffer
+            node.op, node.data = BUFFER, buffer
         elif node.op is not BUFFER:
             evaluation.eval(arrays)
         if node.data.failure is not None:

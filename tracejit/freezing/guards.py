@@ -1,7 +1,7 @@
 """Recognises a call that is just like an earlier one, by straight-line code written for that one.
 
-It makes the tests that `Survey` and `Inputs` would, with no key to build or look up. A call that it
-does not recognise takes that longer way.
+It repeats the readings of that call's `Snapshot`, and the tests of `Inputs`, with no key to build
+or look up. A call that it does not recognise takes that longer way.
 """
 
 from __future__ import annotations
@@ -10,80 +10,92 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from tracejit.arrays.base import FlatBase
 from tracejit.freezing.inputs import Inputs
-from tracejit.freezing.survey import ATOMS, Reach, Survey
 from tracejit.freezing.writing import Writer
+from tracejit.reflection.facets import MISSING, Chosen
+from tracejit.reflection.reach import IDENTITY
+from tracejit.reflection.snapshot import Snapshot, is_atom
+from tracejit.reflection.trail import Reading
 from tracejit.runtime.extents import Extent
 
-# From the roots after the function, the survey's objects and the inputs' arrays.
+# From the roots after the function, the snapshot's objects and the inputs' arrays.
 Guard = Callable[..., tuple[list[Any], list[Any]] | None]
 
 
 class _Writer(Writer):
-    def __init__(self, reach: Reach) -> None:
+    """The value at position n of the snapshot is called `vn`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self.reach = reach
-        self.queue: list[tuple[str, Any]] = []
-        self.objects: dict[int, str] = {}
+        self._snapshot = snapshot
 
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return None")
 
-    def enqueue(self, values: Any) -> str:
-        """Their names, to assign to."""
-        first = len(self.queue)
-        self.queue += [(f"v{number}", value) for number, value in enumerate(values, first)]
-        return "".join(f"{name}, " for name, _ in self.queue[first:])
+    def unpack(self, start: int, count: int, source: str) -> None:
+        positions = range(start, start + count)
+        self.lines.append(f"({''.join(f'v{n}, ' for n in positions)}) = {source}")
+        for position in positions:
+            self._check(position)
 
-    def visit(self, name: str, value: Any) -> None:
-        kind = type(value)
-        if id(value) in self.objects:
-            return self.require(f"{name} is {self.objects[id(value)]}")
-        same_type = f"type({name}) is {self.constant(kind)}"
-        if kind in ATOMS or kind is Extent:
-            return self.require(same_type, f"{name} == {self.constant(value)}")
-        self.require(same_type)
-        if kind is not float and kind is not tuple:
-            self.objects[id(value)] = name
-        if not (isinstance(value, FlatBase) and value._family.is_traced):
-            token, children = self.reach[kind](value)
-            self.lines.append(f"token, children = {self.constant(self.reach[kind])}({name})")
-            self.require(f"token == {self.constant(token)}", f"len(children) == {len(children)}")
-            self.lines.append(f"({self.enqueue(children)}) = children")
-        return None
+    def _check(self, position: int) -> None:
+        name, value = f"v{position}", self._snapshot.found[position]
+        first = self._snapshot.positions.get(id(value), position)
+        same_type = f"type({name}) is {self.constant(type(value))}"
+        if is_atom(value) or type(value) is Extent:
+            self.require(same_type, f"{name} == {self.constant(value)}")
+        else:
+            self.require(same_type if first == position else f"{name} is v{first}")
 
-    def visit_own(self, name: str, function: Any) -> None:
-        """The frozen function is always the same object, with the same cells and globals."""
-        if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
-            return self.visit(name, function)
-        code, children = self.reach[FunctionType](function)
-        self.objects[id(function)] = name
-        defaults = f"not {name}.__defaults__", f"not {name}.__kwdefaults__"
-        self.require(f"{name}.__code__ is {self.constant(code)}", *defaults)
-        if children:
-            self.lines.append(f"({self.enqueue(children)}) = {self.constant(children)}")
-        return None
+    def repeat(self, reading: Reading) -> None:
+        holder, facet, (token, values), position, start, is_fixed = reading
+        name = self.constant(holder) if is_fixed else f"v{position}"
+        if facet is IDENTITY:
+            self.require(f"{name} is {self.constant(holder)}")
+        elif isinstance(facet, Chosen):  # What it chooses only changes with the reach's version.
+            absent = self.constant(MISSING)
+            items = "".join(f"{name}.get({self.constant(key)}, {absent}), " for key in token)
+            self.unpack(start, len(values), f"({items})")
+        elif type(holder) is FunctionType and facet.has_names and not values:
+            self.require(f"not {name}.__dict__")
+        elif position == 0 and type(holder) is FunctionType and _has_only_cells(reading):
+            defaults = "not v0.__defaults__", "not v0.__kwdefaults__"
+            self.require(f"v0.__code__ is {self.constant(holder.__code__)}", *defaults)
+            self.unpack(start, len(values), self.constant(values))
+        else:
+            self.lines.append(f"token, values = {self.constant(facet.read)}({name})")
+            self.require(f"token == {self.constant(token)}", f"len(values) == {len(values)}")
+            self.unpack(start, len(values), "values")
 
     def differ(self, names: list[str]) -> None:
         if len(names) > 1:
             self.require(f"len({{{', '.join(f'id({x})' for x in names)}}}) == {len(names)}")
 
 
-def guard_for(roots: list[Any], survey: Survey, inputs: Inputs, opaque: set[int]) -> Guard:
-    """None of the inputs may be tracked."""
-    writer = _Writer(survey.reach)
-    writer.queue.append((writer.constant(roots[0]), roots[0]))
-    writer.require(f"len(roots) == {len(roots) - 1}")
-    writer.lines.append(f"({writer.enqueue(roots[1:])}) = roots")
-    for number, (name, value) in enumerate(writer.queue):
-        (writer.visit if number else writer.visit_own)(name, value)
-    writer.require(f"{writer.constant(survey.reach)}.version == {survey.reach.version}")
-    objects = list(writer.objects.values())
-    writer.differ(objects[1:])
+def _has_only_cells(reading: Reading) -> bool:
+    """The frozen function is always the same object, and so has the same cells."""
+    cells, values = reading.holder.__closure__ or (), reading.state[1]
+    return len(cells) == len(values) and all(
+        value is None or value is cell for cell, value in zip(cells, values, strict=True)
+    )
+
+
+def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) -> Guard:
+    """For a snapshot of so many roots. None of the inputs may be tracked."""
+    writer, reach = _Writer(snapshot), snapshot.reach
+    writer.require(
+        f"len(roots) == {count - 1}", f"{writer.constant(reach)}.version == {reach.version}"
+    )
+    writer.lines.append(f"v0 = {writer.constant(snapshot.found[0])}")
+    writer.unpack(1, count - 1, "roots")
+    for reading in snapshot.readings:
+        writer.repeat(reading)
+    names = {key: f"v{position}" for key, position in snapshot.positions.items()}
+    fixed = {id(x.holder) for x in snapshot.readings if x.facet is IDENTITY}
+    writer.differ([name for key, name in names.items() if key not in fixed])
     arrays: list[str] = []
-    for array, place in zip(survey.arrays, inputs.places, strict=True):
-        name, node = writer.objects[id(array)], array._node
+    for array, place in zip(snapshot.arrays, inputs.places, strict=True):
+        name, node = names[id(array)], array._node
         if place < len(arrays):
             writer.require(f"{name}._node is n{place}")
             continue
@@ -94,5 +106,5 @@ def guard_for(roots: list[Any], survey: Survey, inputs: Inputs, opaque: set[int]
         data = ".failure is None" if place in opaque else f" == {writer.constant(node.data)}"
         writer.require(*same, f"n{place}.data{data}")
     writer.differ([f"n{place}" for place in range(len(arrays))])
-    writer.lines.append(f"return [{', '.join(objects)}], [{', '.join(arrays)}]")
+    writer.lines.append(f"return [{', '.join(names.values())}], [{', '.join(arrays)}]")
     return writer.function("roots")

@@ -6,6 +6,7 @@ from typing import Any
 
 from tracejit.arrays import tracking
 from tracejit.arrays.base import wrap
+from tracejit.arrays.copying import ARGUMENT
 from tracejit.arrays.tracking import Attention, Vertex
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -42,7 +43,14 @@ class Inputs:
                     queue.append(vertex.grad)
                 number = self.vertices.setdefault(vertex, len(self.vertices))
                 counts = tracking.counted(vertex) is not None
-                key.append((number, counts, any(vertex.sources), vertex.grad is None))
+                key.append(
+                    (
+                        number,
+                        counts,
+                        any(vertex.sources) or vertex.data is ARGUMENT,
+                        vertex.grad is None,
+                    )
+                )
 
 
 class StandIns:
@@ -67,7 +75,8 @@ class StandIns:
             if (real := array._node.vertex) is None:
                 continue
             if inputs.vertices[real] == len(vertices):
-                data = tracking.OUTSIDE if any(real.sources) else None
+                is_computed = any(real.sources) or real.data is ARGUMENT
+                data = tracking.OUTSIDE if is_computed else None
                 vertices.append(
                     tracking.make_vertex(ops.CAST, node, real.family, (None,), (), data)
                 )

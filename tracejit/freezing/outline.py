@@ -3,80 +3,39 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import enum
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.arrays.base import FlatBase, Shaped, wrap
+from tracejit.arrays.base import FlatBase, Shaped, describe, wrap
 from tracejit.arrays.trees import require_shallow
-from tracejit.control.reflection import MISSING, attributes, cell_value
-from tracejit.freezing.survey import Namespace
 from tracejit.freezing.template import Resolver
 from tracejit.ir.graph import Node
+from tracejit.reflection import facets
+from tracejit.reflection.changes import Change
+from tracejit.reflection.facets import Entries, Facet
+from tracejit.reflection.reach import IDENTITY, Reach, Role
+from tracejit.reflection.snapshot import is_atom
 from tracejit.runtime.extents import Extent, Ledger
-from tracejit.runtime.recorder import FreezeError
+from tracejit.runtime.interrupts import completely
+from tracejit.runtime.recorder import Unrecordable
 
 
 class Call(NamedTuple):
-    objects: list[Any]  # Those of its survey, and then those that are made for it.
+    objects: list[Any]  # Those of its snapshot, and then those that are made for it.
     nodes: list[Node]  # The results.
     sizes: Sequence[int]
 
 
 Maker = Callable[[Call], Any]
 
-_SHARED = ("tracejit.ir.", "tracejit.runtime.")  # Types, devices and the like.
-
-
-def contents(value: Any) -> dict[Any, Any]:
-    """All that can be assigned in an object."""
-    if isinstance(value, list):
-        return dict(enumerate(value))
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, CellType):
-        return {None: cell_value(value)}
-    if isinstance(value, Namespace):
-        return dict(zip(value.names, value.values(), strict=True))
-    if isinstance(value, type | ModuleType):
-        return dict(vars(value))
-    if isinstance(value, FunctionType | MethodType | FlatBase | partial | property | slice):
-        return {}
-    return attributes(value)
-
-
-def assign(holder: Any, entries: dict[Any, Any]) -> None:
-    """A list or a dictionary gets just these. Of anything else, `MISSING` deletes one."""
-    if isinstance(holder, list):
-        holder[:] = entries.values()
-    elif isinstance(holder, dict):
-        holder.clear()
-        holder.update(entries)
-    else:
-        for key, value in entries.items():
-            _set(holder, key, value)
-
-
-def _set(holder: Any, key: Any, value: Any) -> None:
-    if isinstance(holder, Namespace):
-        holder.variables[key] = value
-        if value is MISSING:
-            del holder.variables[key]
-        return
-    owner = type if isinstance(holder, type) else object
-    name = "cell_contents" if isinstance(holder, CellType) else key
-    owner.__delattr__(holder, name) if value is MISSING else owner.__setattr__(holder, name, value)
-
-
-def differences(holder: Any, old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any] | None:
-    """What to `assign` to get from the old contents to the new, or None if they are the same."""
-    keys = [key for key in old | new if old.get(key, MISSING) is not new.get(key, MISSING)]
-    if isinstance(holder, list | dict):
-        return new if keys or list(old) != list(new) else None
-    return {key: new.get(key, MISSING) for key in keys} or None
+_IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type, ModuleType)
+_EMPTY: facets.State = ((), ())
 
 
 class Outline:
@@ -86,7 +45,8 @@ class Outline:
         self._known = {id(value): place for place, value in enumerate(objects)}
         self._kept: list[Any] = []  # So that no identity is used again meanwhile.
         self._blanks: list[Maker] = []
-        self._assignments: list[tuple[int, dict[Any, Maker]]] = []
+        self._data = Reach(None, is_keyed=True)  # For the objects that the function has made.
+        self._assignments: list[tuple[Maker, Facet, list[tuple[Maker, Maker]]]] = []
         self._rebindings: list[tuple[int, int]] = []
         self._result: Maker = lambda call: None
         self.nodes: dict[Node, tuple[int, Any]] = {}  # Each result, with its place and its family.
@@ -98,8 +58,14 @@ class Outline:
         self._rebindings.append((place, self.place(array)))
         return self._rebindings[-1][1]
 
-    def change(self, place: int, entries: dict[Any, Any]) -> None:
-        self._assignments.append((place, {key: self._maker(x) for key, x in entries.items()}))
+    def change(self, change: Change) -> None:
+        holder, facet, *_, is_fixed = change.reading
+        maker = (lambda call: holder) if is_fixed else self._maker(holder)
+        self._assign(maker, facet, facet.entries(change.old, change.new))
+
+    def _assign(self, holder: Maker, facet: Facet, entries: Entries) -> None:
+        makers = [(self._maker(key), self._maker(value)) for key, value in entries]
+        self._assignments.append((holder, facet, makers))
 
     def finish(self, result: Any) -> None:
         try:
@@ -108,6 +74,7 @@ class Outline:
             require_shallow(result, "freeze")
             raise
         self._known, self._kept = {}, []
+        del self._data
         if isinstance(result, FlatBase) and len(self._blanks) == len(self.nodes) == 1:
             self._only = None if self._rebindings or self._assignments else type(result)
 
@@ -115,19 +82,29 @@ class Outline:
         kind = type(value)
         if kind is Extent:
             return lambda call: Resolver(self._ledger, call.sizes)(value)
-        if isinstance(value, tuple):
+        if is_atom(value):
+            return lambda call: value
+        if isinstance(value, tuple | frozenset):
             parts, build = list(map(self._maker, value)), getattr(kind, "_make", kind)
             return lambda call: build([part(call) for part in parts])
-        if id(value) not in self._known:
+        is_new = id(value) not in self._known
+        if is_new:
             if (blank := self._blank(value)) is None:
                 return lambda call: value
             self._known[id(value)] = len(self._known)
             self._kept.append(value)
             self._blanks.append(blank)
-            if entries := contents(value):
-                self.change(self._known[id(value)], entries)
         place = self._known[id(value)]
-        return lambda call: call.objects[place]
+        maker: Maker = lambda call: call.objects[place]  # noqa: E731
+        own = (
+            [facets.EVERY_ATTRIBUTE]
+            if isinstance(value, Shaped) or hasattr(kind, "_surveyed")
+            else self._data.layout(kind).facets
+        )
+        for facet in own if is_new else ():
+            if facet.is_replayable:
+                self._assign(maker, facet, facet.entries(_EMPTY, facet.read(value)))
+        return maker
 
     def _blank(self, value: Any) -> Maker | None:
         """For an object that each call gets anew, and None for one that they can share."""
@@ -135,33 +112,47 @@ class Outline:
         if isinstance(value, FlatBase):
             place = self.place(value)
             return lambda call: wrap(kind, call.nodes[place])
-        if isinstance(value, list | dict | set | np.ndarray):
+        if isinstance(value, (list, dict, set, deque, *facets.BUFFERS[:-1])):
             model = copy.copy(value)
-            if isinstance(model, list | dict):
+            if isinstance(model, list | dict | set | deque):
                 model.clear()
             return lambda call: copy.copy(model)
-        if isinstance(value, Iterator) and kind.__module__ in ("builtins", "itertools"):
-            raise FreezeError(
-                f"A frozen function cannot give a {kind.__name__}, since the first call would use "
-                "it up for all the others. Return a list."
-            )
+        layout = self._data.layout(kind)
+        if isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE):
+            return None
+        if layout.facets == (IDENTITY,) or kind is slice:
+            return None
+        if kind is FunctionType and not value.__closure__ and not value.__defaults__:
+            return None
         new: Any = object.__new__ if isinstance(value, Shaped) else kind.__new__
-        is_plain = new is object.__new__ or kind is SimpleNamespace
-        if is_plain and attributes(value) and not isinstance(value, type | ModuleType):
-            return None if kind.__module__.startswith(_SHARED) else lambda call: new(kind)
-        return None
+        if layout.role is Role.OPAQUE or (
+            new is not object.__new__ and kind is not SimpleNamespace
+        ):
+            raise Unrecordable(f"a new {describe(value)}, of which each call would need its own")
+        return lambda call: new(kind)
 
-    def apply(self, objects: list[Any], nodes: list[Node], sizes: Sequence[int]) -> Any:
-        """Makes the changes, and gives the result. A hot path."""
-        if self._only is not None:
+    def apply(
+        self, objects: list[Any], nodes: list[Node], sizes: Sequence[int], also: Any = None
+    ) -> Any:
+        """Gives the result. It makes all the changes and calls `also`, or none. A hot path."""
+        if self._only is not None and also is None:
             array = object.__new__(self._only)
             array._node = nodes[0]
             return array
         call = Call(objects, nodes, sizes)
-        for place, result in self._rebindings:
-            objects[place]._node = nodes[result]
         for blank in self._blanks:
             objects.append(blank(call))
-        for place, makers in self._assignments:
-            assign(objects[place], {key: make(call) for key, make in makers.items()})
+        assignments = [
+            (facet, holder(call), [(key(call), value(call)) for key, value in makers])
+            for holder, facet, makers in self._assignments
+        ]
+        completely(partial(self._commit, call, assignments, also))
         return self._result(call)
+
+    def _commit(self, call: Call, assignments: list[tuple[Facet, Any, Entries]], also: Any) -> None:
+        for place, result in self._rebindings:
+            call.objects[place]._node = call.nodes[result]
+        for facet, holder, entries in assignments:
+            facet.write(holder, entries)
+        if also is not None:
+            also()

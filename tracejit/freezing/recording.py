@@ -5,32 +5,43 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from sys import getrefcount
 from typing import Any
 
 from tracejit.arrays import scopes, tracking
-from tracejit.arrays.base import ArrayBase, FlatBase, Shaped
+from tracejit.arrays.base import FlatBase
 from tracejit.autodiff.isolation import isolated
 from tracejit.autodiff.traversal import Postponed
 from tracejit.freezing.derivatives import Derivatives
 from tracejit.freezing.inputs import Inputs, StandIns
-from tracejit.freezing.outline import Outline, assign, contents, differences
+from tracejit.freezing.outline import Outline
+from tracejit.freezing.overlay import overlaid
 from tracejit.freezing.replays import Replay
-from tracejit.freezing.survey import Survey, has_free_rows
 from tracejit.freezing.template import Template
 from tracejit.ir import graph as g
 from tracejit.ir.graph import Node
 from tracejit.nd.strided import row_major
+from tracejit.reflection import facets
+from tracejit.reflection.changes import Baseline
+from tracejit.reflection.reach import has_free_rows
+from tracejit.reflection.snapshot import Snapshot
 from tracejit.runtime import evaluate, pending, recorder
 from tracejit.runtime.extents import Ledger
+from tracejit.runtime.interrupts import completely
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.recorder import Cut, FreezeError
+from tracejit.runtime.recorder import Cut, FreezeError, Unrecordable
 from tracejit.runtime.settings import JitFlag, process, scoped_set_flag
+from tracejit.tensors.core import TensorBase
 
 Sizes = tuple[int, ...]
 
 _MOST_REPLAYS = 32  # For one recording, each for other sizes.
+
+
+class Overtaken(Unrecordable):
+    """The state that the function began with has changed, so only a later call can be recorded."""
 
 
 class _Left:
@@ -59,35 +70,8 @@ def _recording(ledger: Ledger) -> Iterator[list[Cut]]:
         row_major.cache_clear()
 
 
-def _contents(survey: Survey) -> list[dict[Any, Any]]:
-    return [contents(x) if survey.reach.is_followed(x) else {} for x in survey.objects]
-
-
-@contextmanager
-def _standing_in(survey: Survey, inputs: Inputs, nodes: list[Node]) -> Iterator[list[Any]]:
-    """Gives what each object then holds. Whatever happens to them meanwhile is undone."""
-    real = [array._node for array in survey.arrays]
-    original = _contents(survey)
-    try:
-        for array, place in zip(survey.arrays, inputs.places, strict=False):
-            array._node = nodes[place]
-        for x in survey.objects:
-            if isinstance(x, Shaped) and isinstance(x, ArrayBase) and has_free_rows(x.shape):
-                tensor: Any = x
-                tensor._shape = (tensor._array.shape[0] // prod(x.shape[1:]), *x.shape[1:])
-        yield _contents(survey)
-    finally:
-        for array, node in zip(survey.arrays, real, strict=True):
-            array._node = node
-        for holder, now, entries in zip(survey.objects, _contents(survey), original, strict=True):
-            if (changes := differences(holder, now, entries)) is not None:
-                assign(holder, changes)
-
-
 class Recording:
-    def __init__(
-        self, function: Callable[[], Any], survey: Survey, inputs: Inputs, opaque: set[int]
-    ) -> None:
+    def __init__(self, inputs: Inputs, opaque: set[int]) -> None:
         """The inputs outside `opaque` are literals, whose values become part of it."""
         self.ledger, self.opaque = Ledger(), opaque
         nodes = [array._node for array in inputs.arrays]
@@ -95,55 +79,94 @@ class Recording:
         self._allowed = tuple(inputs.sizes)  # The last sizes that passed the guards.
         self._replays: LruCache[Replay] = LruCache(_MOST_REPLAYS)
         self._last: tuple[Any, Replay | None] = (None, None)
-        self._trace(function, survey, inputs)
+        self._stand_ins = StandIns(inputs, opaque, self.ledger)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._template.held_bytes
+
+    def trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
+        """It leaves everything as it found it."""
+        pairs = zip(snapshot.arrays, inputs.places, strict=False)
+        nodes = {id(array): self._stand_ins.nodes[place] for array, place in pairs}
+        shapes = {
+            id(x): (nodes[id(x._stored())].shape[0] // prod(x.shape[1:]), *x.shape[1:])
+            for x in snapshot.objects
+            if issubclass(type(x), TensorBase)
+            and has_free_rows(x.shape)
+            and id(x._stored()) in nodes
+        }
+        try:
+            overlaid(partial(self._trace, function, snapshot, inputs), nodes, shapes)
+        except BaseException:
+            self._end(self._stand_ins.nodes)
+            raise
+        finally:
+            for device in pending.devices():
+                pending.take(device)
+        del self._stand_ins, nodes
         self._is_plain = not self._aliased and not self._derivatives
-        if self._template.slots:
+        references = self._template.seal()
+        if any(reference() for reference in references):
             gc.collect()
-        if left := list(self._template.slots):
-            del self._template.slots
+        if left := [node for reference in references if (node := reference()) is not None]:
             kinds = sorted({f"{x.dtype} of size {int(x.shape[0])}" for x in left})
-            scopes.end([x for x in left if x.op is recorder.INPUT], _Left)  # type: ignore[arg-type]
+            self._end(left)
             raise FreezeError(
                 f"freeze(): the function uses or leaves behind arrays ({', '.join(kinds[:3])}) in "
                 "a place that a replay cannot follow. Make them arguments or results, or list "
                 "what holds them in state_fn."
             )
 
-    def _trace(self, function: Callable[[], Any], survey: Survey, inputs: Inputs) -> None:
-        """No node outlives this, unless something that the survey missed holds it."""
-        stand_ins = StandIns(inputs, self.opaque, self.ledger)
+    @staticmethod
+    def _end(nodes: list[Node]) -> None:
+        scopes.end([x for x in nodes if x.op is recorder.INPUT], _Left)  # type: ignore[arg-type]
+
+    def _trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
+        """No node outlives this, unless something that the snapshot missed holds it."""
+        stand_ins, baseline = self._stand_ins, Baseline(snapshot)
         gradients = [None if x.grad is None else x.grad._node for x in stand_ins.vertices]
-        self._outline = outline = Outline(survey.objects, self.ledger)
+        self._outline = outline = Outline(snapshot.objects, self.ledger)
         self._template = template = Template(self.ledger, stand_ins.nodes)
-        rebound: dict[int, list[int | None]] = {}  # For each input, what becomes of its arrays.
-        with (
-            _standing_in(survey, inputs, stand_ins.nodes) as before,
-            _recording(self.ledger) as cuts,
-        ):
-            with tracking.attending(stand_ins.attention), isolated() as isolation:
-                result = function()
-                postponed = Postponed.among(isolation.followers)
-                isolation.followers.clear()
-            places, after = iter(inputs.places), _contents(survey)
-            for place, (holder, old) in enumerate(zip(survey.objects, before, strict=True)):
-                if isinstance(holder, FlatBase) and holder._family.is_traced:
-                    slot = next(places)
-                    is_same = holder._node is stand_ins.nodes[slot]
-                    new = None if is_same else outline.rebind(place, holder)
-                    rebound.setdefault(slot, []).append(new)
-                elif (changes := differences(holder, old, after[place])) is not None:
-                    outline.change(place, changes)
-            outline.finish(result)
-            self._derivatives = Derivatives(
-                outline, stand_ins.vertices, gradients, stand_ins.nodes, postponed
-            )
+        try:
+            with _recording(self.ledger) as cuts:
+                with tracking.attending(stand_ins.attention), isolated() as isolation:
+                    result = function()
+                    postponed = Postponed.among(isolation.followers)
+                    isolation.followers.clear()
+                rebound = self._outline_changes(snapshot, inputs, baseline)
+                outline.finish(result)
+                self._derivatives = Derivatives(
+                    outline, stand_ins.vertices, gradients, stand_ins.nodes, postponed
+                )
+        finally:
+            completely(baseline.restore)
         self._cuts = [(device, template.add(roots)) for device, roots in cuts]
         self._results = template.add(outline.nodes)
         for device in pending.devices():
             template.add(pending.take(device))
         self._note_results(stand_ins.nodes, rebound)
-        for node in template.slots:
-            node.vertex = None
+
+    def _outline_changes(
+        self, snapshot: Snapshot, inputs: Inputs, baseline: Baseline
+    ) -> dict[int, list[int | None]]:
+        """For each input, it returns what has become of its arrays."""
+        for change in baseline.changes():
+            facet, position = change.reading.facet, change.reading.position
+            if facet is facets.CACHE or not baseline.may_have_made(change):
+                raise Overtaken
+            if facets.is_generator(facet):
+                raise Unrecordable(f"a draw from the generator {snapshot.path_at(position)!r}")
+            if not facet.is_replayable:
+                raise Unrecordable(f"a write to {snapshot.path_at(position)!r}")
+            self._outline.change(change)
+        rebound: dict[int, list[int | None]] = {}
+        places = {id(value): place for place, value in enumerate(snapshot.objects)}
+        for array, slot in zip(snapshot.arrays, inputs.places, strict=False):
+            is_same = array._node is self._stand_ins.nodes[slot]
+            new = None if is_same else self._outline.rebind(places[id(array)], array)
+            rebound.setdefault(slot, []).append(new)
+        return rebound
 
     def _note_results(self, inputs: list[Node], rebound: dict[int, list[int | None]]) -> None:
         template, owned = self._template, set()
@@ -168,7 +191,7 @@ class Recording:
         ]
 
     def run(self, objects: list[Any], arrays: list[Any], sizes: Sizes, vertices: Any) -> Any:
-        """For a survey's objects, and the rest as in `Inputs`. They are evaluated. A hot path."""
+        """For a snapshot's objects, and the rest as in `Inputs`. They are evaluated. A hot path."""
         key: Any = (sizes, process.threads)
         if self._consumed:
             key += tuple([x for x in self._consumed if _is_free(arrays[x[0]])])
@@ -182,10 +205,12 @@ class Recording:
             return self._outline.apply(objects, nodes, sizes)
         for place in self._aliased:
             nodes[place] = tracking.alias(nodes[place])
-        self._derivatives.attach(nodes, arrays, vertices)
-        result = self._outline.apply(objects, nodes, sizes)
+        hand_out = self._derivatives.attach(nodes, arrays, vertices)
+        return self._outline.apply(objects, nodes, sizes, hand_out)
+
+    def resume(self, vertices: Any) -> None:
+        """After `run`, it takes the function's passes on past its arguments."""
         self._derivatives.resume(vertices)
-        return result
 
     def allows(self, inputs: Inputs) -> bool:
         if (sizes := tuple(inputs.sizes)) != self._allowed and not self.ledger.allows(sizes):

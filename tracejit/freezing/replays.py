@@ -34,7 +34,7 @@ class Replay:
     """Show it every launch, then `finish` it. The inputs have the first slots."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
-        self._slots = weakref.WeakKeyDictionary({node: slot for slot, node in enumerate(inputs)})
+        self._slots = {weakref.ref(node): slot for slot, node in enumerate(inputs)}
         self._count = len(inputs)
         self._rest: list[Node | None] = []  # Constants, and room for what is computed.
         self._steps: list[_Step] = []
@@ -43,10 +43,10 @@ class Replay:
         self._written: Callable[[list[Any]], list[Node]] | None = None
 
     def _slot(self, node: Node, is_made: bool = False) -> int:
-        if node not in self._slots:
-            self._slots[node] = self._count + len(self._rest)
+        if (key := weakref.ref(node)) not in self._slots:
+            self._slots[key] = self._count + len(self._rest)
             self._rest.append(None if is_made else node)
-        return self._slots[node]
+        return self._slots[key]
 
     def note(self, launch: Launch, walk: Walk) -> None:
         nodes = walk.nodes

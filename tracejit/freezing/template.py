@@ -29,13 +29,14 @@ def _nothing() -> None:
 
 
 class Template:
-    """Nodes have slots, and the inputs come first. It holds none of the traced nodes."""
+    """Nodes have slots, and the inputs come first. Once sealed, it holds no traced node."""
 
     def __init__(self, ledger: Ledger, inputs: Sequence[Node]) -> None:
         self._ledger = ledger
         self._steps: list[_Step] = []
         self._count = len(inputs)
-        self.slots = weakref.WeakKeyDictionary({node: slot for slot, node in enumerate(inputs)})
+        self.slots = {node: slot for slot, node in enumerate(inputs)}
+        self.held_bytes = 0  # Of the arrays that the function made from data on the host.
 
     def add(self, roots: Iterable[Node]) -> list[int]:
         """Their slots. A node that only gives another a new identity shares that one's."""
@@ -58,7 +59,16 @@ class Template:
         self._steps.append(_Step(node.op, node.dtype, node.shape, operands, node.data, is_offered))
         if node.op is g.BUFFER:
             node.data.shared = True  # Every call gets this very memory.
+            self.held_bytes += int(node.shape[0]) * node.dtype.size
         return self._count + len(self._steps) - 1
+
+    def seal(self) -> list[g.Reference]:
+        """Lets go of the traced nodes. Those that live on are held by something else."""
+        for node in self.slots:
+            node.vertex = None
+        references: list[g.Reference] = list(map(weakref.ref, self.slots))
+        self.slots = {}
+        return references
 
     def is_computed(self, slot: int) -> bool:
         return slot >= self._count and self._steps[slot - self._count].op not in _CONSTANTS

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from tracejit.arrays import writes
@@ -10,13 +11,25 @@ from tracejit.arrays.base import count_operation, rebind, record, wrap
 from tracejit.arrays.elementwise import apply, select
 from tracejit.arrays.errors import SizeError
 from tracejit.arrays.scan import extract
-from tracejit.arrays.scopes import concrete
+from tracejit.arrays.scopes import await_release, concrete, lock
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT64
 from tracejit.ir.reductions import ReduceMode
 from tracejit.nd.keys import Key, Selection, is_mask, read_from_end
 from tracejit.nd.strided import Strided, broadcast_value
+
+
+def _atomic(function: Callable[..., None]) -> Callable[..., None]:
+    """Threads that write to different parts of one base must not start from the same version."""
+
+    @wraps(function)
+    def locked(operation: str, x: Strided, *args: Any, **kwargs: Any) -> None:
+        with lock:
+            await_release(x.base)
+            function(operation, x, *args, **kwargs)
+
+    return locked
 
 
 def _covering_mask(x: Strided, key: Sequence[Any]) -> Strided | None:
@@ -59,6 +72,7 @@ def _require_writable(operation: str, x: Strided) -> None:
         )
 
 
+@_atomic
 def assign(operation: str, x: Strided, value: Strided, combine: ops.Op | None = None) -> None:
     """`x[...] = value`, or `x[...] = combine(x, value)`. The value has the type of `x`."""
     _require_writable(operation, x)
@@ -84,6 +98,7 @@ def assign(operation: str, x: Strided, value: Strided, combine: ops.Op | None = 
         _scatter(operation, x.base, selection, [flat], combine)
 
 
+@_atomic
 def write(
     operation: str,
     x: Strided,
@@ -117,6 +132,7 @@ def write(
     )
 
 
+@_atomic
 def write_pairs(
     operation: str, x: Strided, key: Sequence[Any], parts: Sequence[Strided], distinct: bool
 ) -> None:

@@ -113,16 +113,9 @@ def assign(target: Any, value: Any) -> None:
         ours[:] = theirs
         return
     for old, new in zip(ours, theirs, strict=False):
-        assign_component(old, new)
+        rebind(old, new._node) if isinstance(old, FlatBase) else assign(old, new)
     ours[len(theirs) :] = []
     ours += theirs[len(ours) :]
-
-
-def assign_component(old: Any, new: Any) -> None:
-    if isinstance(old, FlatBase):
-        rebind(old, new._node)
-    else:
-        assign(old, new)
 
 
 class NestedBase(Nested):

@@ -14,10 +14,11 @@ from tracejit.arrays.create import copy, full
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import ComponentError, OperandError
 from tracejit.arrays.families import Dynamic
+from tracejit.arrays.operators import atomic
 from tracejit.arrays.trees import leaves
 from tracejit.ir.dtypes import BOOL
 from tracejit.nested.conversion import component
-from tracejit.nested.core import assign, assign_component, related
+from tracejit.nested.core import assign, related
 
 NAMES = "xyzw"
 
@@ -56,14 +57,9 @@ def _part(array: Any, places: Sequence[int]) -> Any:
 
 
 def _set_one(array: Any, place: int, value: Any) -> None:
-    old = array._items[place]
-    if old is value:
-        return  # The second half of `v.x += y`.
-    new = component(f"{describe(array)}.__setitem__", type(array), value)
-    if isinstance(old, ArrayBase):
-        assign_component(old, new)
-    else:
-        array._items[place] = new
+    """The old component keeps its values, so `v.x, v.y = v.y, v.x` swaps them."""
+    if array._items[place] is not value:  # Or it is the second half of `v.x += y`.
+        array._items[place] = component(f"{describe(array)}.__setitem__", type(array), value)
 
 
 def _require_count(array: Any, wanted: int, given: int) -> None:
@@ -127,19 +123,23 @@ def set_item(array: Any, key: Any, value: Any) -> None:
                 _indexable(item, key)[rest] = one
     elif isinstance(key, slice):
         places = _sliced(array, key)
-        changed = leaves(array._items[key])
-        sizes = list(map(len, changed))
+        sizes = list(map(len, leaves(array._items[key])))
         _set_part(array, places, value)
-        for leaf, size in zip(changed, sizes, strict=True):
+        for leaf, size in zip(leaves(array._items[key]), sizes, strict=False):
             if len(leaf) == 1 < size:  # As on a flat array, assigning to a slice keeps the size.
                 rebind(leaf, full(type(leaf), leaf, size)._node)
     elif _is_mask(key):
         operation, cls = f"{describe(array)}.__setitem__", type(array)
         value = value if type(value) is cls else convert(operation, cls, value)
-        chosen = select(key, value, array)
-        assign(array, chosen if type(chosen) is cls else convert(operation, cls, chosen))
+        _set_masked(array, key, value, operation)
     else:
         _set_one(array, _position(array, key), value)
+
+
+@atomic
+def _set_masked(array: Any, mask: Any, value: Any, operation: str) -> None:
+    chosen, cls = select(mask, value, array), type(array)
+    assign(array, chosen if type(chosen) is cls else convert(operation, cls, chosen))
 
 
 def _missing(array: Any, name: str) -> ComponentError:

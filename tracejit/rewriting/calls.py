@@ -76,6 +76,10 @@ class Call:
     _traces = False
     _evaluates = False  # Whether a statement with a jump in it has asked for that mode.
 
+    def _surveyed(self) -> tuple[Any, ...]:
+        """It holds none of the user's state."""
+        return ()
+
     @cached_property
     def _tracer(self) -> Tracer:
         self._traces = True
@@ -88,18 +92,6 @@ class Call:
             with watching(lanes):
                 self._tracer.fail(lanes, unassigned(name, frame.f_code.co_filename, frame.f_lineno))
             del self._tracer.holes[name]
-        return value
-
-    def target(self, value: Any, attribute: str | None, description: str) -> Any:
-        """An object that is about to have an attribute or an item assigned."""
-        for state, strict in self._tracer.open[-1:]:
-            if strict and not state.allows(value, attribute):
-                raise RuntimeError(
-                    f"syntax(): assigning to {description} would affect every lane, though it "
-                    f"depends on the mask at {state.site.where}. Keep the value in a variable, or "
-                    "in an attribute or a container that already holds an array. To run it once "
-                    "while tracing, use hint(..., strict=False)."
-                )
         return value
 
     def branch(self, site: Site, test: Any, yes: Code, no: Code, **options: Any) -> None:

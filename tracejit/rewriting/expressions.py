@@ -30,11 +30,6 @@ class Expressions:
                 return fill_expression(f"_tj_call.read({compiled!r}, {name})", node)
             case ast.Call(ast.Name("super"), [], []) if self.context.traced and self.scope.owner:
                 return fill_expression(f"super(__class__, {self.scope.parameters[0]})", node)
-            case (
-                ast.Attribute(ctx=ast.Store() | ast.Del())
-                | ast.Subscript(ctx=ast.Store() | ast.Del())
-            ) if self.context.traced:
-                return self._target(node)
         return (self.per_lane and self._logical(node, is_test)) or mapped(node, self.rewrite)
 
     def _comprehension(self, node: Comprehension) -> ast.expr:
@@ -42,13 +37,6 @@ class Expressions:
         first, *rest = node.generators
         items = Expressions(self.scope, self.context, per_lane=False).rewrite(first.iter)
         return replaced(node, generators=[replaced(first, iter=items), *rest])
-
-    def _target(self, node: Any) -> ast.expr:
-        name = mangled(node.attr, self.scope.owner) if isinstance(node, ast.Attribute) else None
-        what = f"{ast.unparse(node)} at {self.scope.file}:{node.lineno}"
-        node = mapped(node, self.rewrite)
-        checked = fill_expression(f"_tj_call.target(X, {name!r}, {what!r})", node, X=node.value)
-        return replaced(node, value=checked)
 
     def _logical(self, node: ast.AST, is_test: bool) -> ast.expr | None:
         match node:

@@ -29,7 +29,6 @@ class Names:
         self.read: set[str] = set()
         self.assigned: set[str] = set()
         self.deleted: set[str] = set()
-        self.attributes: set[str] = set()  # That are assigned, on any object.
         self.globals: set[str] = set()
         self.nonlocals: set[str] = set()
         self.captured: set[str] = set()  # By functions, which may run at any later time.
@@ -63,8 +62,6 @@ class Names:
                 self.assigned.add(name)
             case ast.alias(name, alias):
                 self.assigned.add(alias or name.partition(".")[0])
-            case ast.Attribute(_, name, ast.Store()):
-                self.attributes.add(name)
             case ast.Global(declared):
                 self.globals.update(declared)
             case ast.Nonlocal(declared):

@@ -81,8 +81,6 @@ class Scope:
             tuple(sorted(self._mangled((names.assigned - context.excluded) | hidden))),
             (first, second),
             self._mangled(context.excluded),
-            self._mangled(names.attributes),
-            self._mangled(self.names.shared),
             self._mangled(self.own),
             self._mangled(self.checked),
             context.is_in_try,

@@ -19,8 +19,6 @@ class Site(NamedTuple):
     assigned: tuple[str, ...]
     live: tuple[frozenset[str], frozenset[str]]  # After each arm; or in and after a loop.
     excluded: frozenset[str]
-    attributes: frozenset[str]  # That are assigned, on any object.
-    shared: frozenset[str]  # Variables that inner functions assign.
     own: frozenset[str]  # Variables that no other function can assign.
     checked: frozenset[str]  # Variables that may be read before they are assigned.
     is_in_try: bool

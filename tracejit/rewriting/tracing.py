@@ -18,19 +18,15 @@ from tracejit.arrays.base import ArrayBase
 from tracejit.control.branches import if_stmt
 from tracejit.control.loops import while_loop
 from tracejit.control.state import Unset
+from tracejit.reflection.facets import Place
 from tracejit.rewriting.sites import Site
 from tracejit.rewriting.undefined import raise_for, unassigned, watching
-from tracejit.rewriting.variables import Place, State, Variable
+from tracejit.rewriting.variables import State, Variable
 
 Code = Callable[[], Any]
 Options = dict[str, Any]
 # For each variable that only some lanes have assigned: its value then, and the other lanes.
 Holes = dict[str, tuple[Any, Any]]
-
-
-def _standing_for(code: Sequence[Any], wrapper: Callable[..., Any], *arguments: Any) -> Any:
-    """In a `partial`, it leads `control.watching` to the user's code that the wrapper runs."""
-    return wrapper(*arguments)
 
 
 class Tracer:
@@ -82,8 +78,8 @@ class Tracer:
             value, *merged = if_stmt(
                 tuple(each.initial for each in inputs),
                 mask,
-                partial(_standing_for, state.functions, run, 0),
-                partial(_standing_for, state.functions, run, 1),
+                state.managed(partial(run, 0), arms[0]),
+                state.managed(partial(run, 1), arms[1]),
                 arg_labels=_labels(inputs),
                 rv_labels=("value", *_labels(outputs + checked)),
                 **{key: options[key] for key in options.keys() - {"compress", "max_iterations"}},
@@ -100,14 +96,16 @@ class Tracer:
         holes = self.holes
         changed: set[int] = set()
 
+        def load(*arguments: Any) -> None:
+            self._load(state, holes, carried, arguments[: len(carried)])
+            self._note_holes(checked, arguments[len(carried) :])
+
         def step(*arguments: Any) -> tuple[Any, ...]:
             nonlocal more
             values = arguments[: len(carried)]
-            self._load(state, holes, carried, values)
-            self._note_holes(checked, arguments[len(carried) :])
+            load(*arguments)
             self.sound.cell_contents = True
-            with state.lent([each.initial for each in carried], values):
-                more = self._attempt(state, round_, False)
+            more = self._attempt(state, round_, False)
             if (sound := self.sound.cell_contents) is not True:
                 more = more & sound
             news = [each.place.get() for each in carried]
@@ -122,7 +120,7 @@ class Tracer:
             more = more & sound
         initial = *(each.initial for each in carried), *map(self._missing_from, checked)
         with self._tracing(state, more, options):
-            body = partial(_standing_for, state.functions, step)
+            body = state.managed(step, round_, load)
             final = while_loop(
                 initial, lambda *_: more, body, _labels(carried + checked), **options
             )

@@ -1,0 +1,380 @@
+"""What a body does to the Python state outside it.
+
+Python does that once, where each lane should do it for itself, and nothing reports it. So a `Watch`
+compares all that the body can reach, before and after. Each difference is one of these:
+
+| Difference | Treatment |
+|---|---|
+| An array is changed in place or replaced, or a flag is set | Undone, and done again by lane |
+| A cache is filled, a log grows, or another package counts something | Left as it is |
+| Any other, such as a Python number or an iterator moving on | Undone, and refused |
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tracejit.arrays import reduce, scopes
+from tracejit.arrays.base import ArrayBase, Nested, Shaped, wrap
+from tracejit.arrays.scopes import Construct, Scope
+from tracejit.arrays.trees import leaves
+from tracejit.control import tracing
+from tracejit.control.merging import Merger
+from tracejit.control.state import Tree, is_traced, snapshot, zero_like
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL
+from tracejit.ir.graph import MEMORY, SINGLE, Node
+from tracejit.reflection import facets, libraries
+from tracejit.reflection.changes import Baseline, Change
+from tracejit.reflection.facets import MISSING, Place
+from tracejit.reflection.libraries import Owner
+from tracejit.reflection.reach import Reach
+from tracejit.reflection.snapshot import Snapshot, arrays_in
+from tracejit.reflection.trail import Reading
+from tracejit.runtime.faults import ScopeError
+from tracejit.runtime.recorder import is_recording, need_values
+
+_PARTS = (list, tuple, dict, set, deque, CellType, Nested, Iterator)  # Of whatever holds them.
+_MOST_REACHES = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Managed:
+    """A body that passes some variables of the user's code in and out by itself, for `@syntax`."""
+
+    run: Callable[..., Any]
+    code: Sequence[Any]  # The user's functions that it calls.
+    variables: frozenset[Place]
+    excluded: frozenset[Place]  # Python values in these may change.
+    load: Callable[..., None] | None = None  # Puts the arguments in the variables.
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.run(*arguments)
+
+
+class Effects:
+    """Those of one run of a body. It can be switched between the states before and after."""
+
+    def __init__(self) -> None:
+        self.places: dict[Place, str] = {}  # Outside the state, each with its name.
+        self.arrays: dict[int, tuple[Any, str]] = {}  # Outside the state, and changed in place.
+        self.refusals: list[tuple[Place | None, str]] = []
+        self.values: dict[Place, tuple[Any, Any]] = {}  # Old and new, for the state too.
+        self.nodes: list[tuple[Any, Node, Node]] = []  # The same for arrays.
+        self.wholes: list[Change] = []
+        self.kept: list[Any] = []  # Values that have changed outside, with all lanes running.
+
+    def __bool__(self) -> bool:
+        return bool(self.places or self.arrays or self.refusals)
+
+    def undo(self) -> None:
+        for change in self.wholes:
+            change.undo()
+        self.wholes = []
+        self.show(is_after=False)
+
+    def show(self, is_after: bool) -> None:
+        for place, values in self.values.items():
+            place.set(values[is_after])
+        for array, *nodes in self.nodes:
+            if array._node.op is not MEMORY:
+                array._node = nodes[is_after]
+
+
+class Watch:
+    def __init__(
+        self, functions: Sequence[Any], state: Tree, strict: bool, count: int | None = None
+    ) -> None:
+        """The `functions` are about to get the `state`, or `count` of it, and may change it."""
+        self._state, self._strict = state, strict
+        self._managed = next((x for x in functions if type(x) is Managed), None)
+        if self._managed is not None:
+            functions = self._managed.code
+        others = [x.value for x in state.children if x.node is None]
+        self._snapshot = _walk(functions, others, len(state.children[:count]))
+        self._baseline = Baseline(self._snapshot)
+
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._snapshot.positions
+
+    def covers(self, place: Place) -> bool:
+        return self._baseline.covers(place.holder)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """If the body raises, the arrays that it has put outside are taken back."""
+        try:
+            yield
+        except BaseException:
+            for change in self._baseline.changes():
+                for place, old, new in change.places() or ():
+                    if self._baseline.may_assign(change.reading, place) and self._arrays(new):
+                        place.set(old)
+            raise
+
+    def finish(self, scope: Scope, followed: Iterable[Place] = ()) -> Effects:
+        """What is left to be done by lane, or to be refused. All of that has been undone.
+
+        The caller sees to the `followed` places.
+        """
+        effects = Effects()
+        self._followed = {*followed, *(self._managed.variables if self._managed else ())}
+        if found := self._baseline.changes():
+            own = _keys_by_container(self._state)
+            for change in found:
+                self._sort_change(effects, change, scope, own)
+        if scope.changed:
+            self._sort_arrays(effects, scope)
+        lanes = _lanes_running(scope, effects) if effects and not scope.depth else "some"
+        if lanes != "all":
+            effects.undo()
+            return effects if lanes == "some" else Effects()
+        if scope.parent is not None:
+            scope.parent.changed = scope.changed | scope.parent.changed
+        rest = Effects()
+        rest.kept = [x for x, _ in effects.arrays.values()] + [x.get() for x in effects.places]
+        return rest
+
+    def _sort_arrays(self, effects: Effects, scope: Scope) -> None:
+        own, positions = {id(x.value) for x in self._state.leaves()}, self._snapshot.positions
+        for key, (array, old) in scope.changed.items():
+            if key not in own and key not in positions:
+                continue  # The body made it.
+            effects.nodes.append((array, old, array._node))
+            name = self._snapshot.path_at(positions[key]) if key not in own else "its state"
+            if key in scope.scattered:
+                effects.refusals.append((None, f"both scatters to {name!r} and changes it by lane"))
+            elif key in own:
+                continue
+            elif array._node.op is MEMORY:
+                raise scopes.rewritten_target(scope.root)
+            elif (reason := self._why_not_by_lane(array, old, scope)) is None:
+                effects.arrays[key] = (array, name)
+            elif self._strict or scope.depth:
+                effects.refusals.append((None, f"changes {name!r} from outside it, {reason}"))
+            else:
+                effects.nodes.pop()
+
+    def _why_not_by_lane(self, array: Any, old: Node, scope: Scope) -> str | None:
+        new, origin = array._node, self._snapshot.origin_at(self._snapshot.positions[id(array)])
+        if (
+            origin
+            and isinstance(origin.holder, Shaped)
+            and not isinstance(origin.holder, ArrayBase)
+        ):
+            return "an array of tracejit.numpy"
+        if array._family.device is not scope.construct.family.device:
+            return "an array of the other back end"
+        if new.vertex is not None and new.vertex.op is ops.CAST and old.vertex is None:
+            return None if any(new.vertex.sources) else "by enable_grad()"
+        return None
+
+    def _sort_change(
+        self, effects: Effects, change: Change, scope: Scope, own: dict[int, Any]
+    ) -> None:
+        reading, places = change.reading, change.places()
+        if reading.facet is facets.LOG:
+            for array in self._made(reading.holder[change.old[0] :]):
+                _clear_other_lanes(array, scope)
+        elif reading.facet is facets.CACHE:
+            if self._strict and _depends_on_lanes(self._made(change.new[1]), self._state, scope):
+                name = self._snapshot.path_at(reading.position)
+                effects.refusals.append((None, f"leaves its own arrays in the cache of {name!r}"))
+        elif places is None and id(reading.holder) not in own:
+            values = [*change.old[1], *change.new[1]]
+            if not self._may_stand(reading, values):
+                effects.wholes.append(change)
+                effects.refusals.append((None, self._described(reading)))
+        for place, old, new in places or ():
+            if place.key in own.get(id(reading.holder), ()) or (
+                id(reading.holder) in own and place.is_item
+            ):
+                effects.values[place] = (old, new)
+            elif self._concerns_lanes(reading, place, old, new, scope):
+                effects.values[place] = (old, new)
+                effects.places[place] = name = self._snapshot.path_of(reading, place)
+                if not _can_be_merged(old, new):
+                    effects.refusals.append((place, f"assigns to {name!r}{_explained(old, new)}"))
+
+    def _concerns_lanes(
+        self, reading: Reading, place: Place, old: Any, new: Any, scope: Scope
+    ) -> bool:
+        managed = self._managed
+        if not self._strict or place in self._followed:
+            return False
+        if type(old) is type(new) and type(old) in (int, float, str) and repr(old) == repr(new):
+            return False
+        if not self._baseline.may_assign(reading, place):
+            return False
+        if (old is None or old is MISSING) and self._baseline.is_memo(reading, place):
+            return _depends_on_lanes(self._arrays(new), self._state, scope)
+        if managed is not None and place in managed.excluded:
+            return _has_lanes(new)
+        return _has_lanes(new) or not self._may_stand(reading, [new])
+
+    def _arrays(self, value: Any) -> list[Any]:
+        return [*leaves(value), *self._made(value)]
+
+    def _made(self, value: Any) -> list[Any]:
+        """The arrays in it that the body has made."""
+        own = {id(x.value) for x in self._state.leaves()}
+        return [x for x in arrays_in(value, self._snapshot.positions) if id(x) not in own]
+
+    def _may_stand(self, reading: Reading, values: list[Any]) -> bool:
+        """Whether only Python values have changed, which are excluded or a package's own."""
+        if not self._strict:
+            return True
+        if facets.is_generator(reading.facet) or self._made(values):
+            return False
+        excluded = {id(x.get()) for x in self._managed.excluded} if self._managed else ()
+        while id(reading.holder) not in excluded:
+            outer = self._snapshot.origin_at(reading.position)
+            if outer is None or not _is_part(reading.holder):
+                return self._is_private(reading)
+            reading = outer
+        return True
+
+    def _is_private(self, reading: Reading) -> bool:
+        holder = reading.holder
+        if isinstance(holder, FunctionType | ModuleType):
+            module = holder.__module__ if isinstance(holder, FunctionType) else holder.__name__
+        elif reading.position < 0 and type(holder) is dict:
+            module = holder.get("__name__", "sys")
+        else:
+            module = libraries.module_of(holder if isinstance(holder, type) else type(holder))
+        owner = self._snapshot.reach.owner(module)
+        if owner is Owner.STANDARD:
+            return not libraries.is_pure_module(module) and module not in ("queue", "_queue")
+        return owner in (Owner.INSTALLED, Owner.UNAWARE)
+
+    def _described(self, reading: Reading) -> str:
+        name = self._snapshot.path_at(reading.position)
+        if facets.is_generator(reading.facet):
+            return "draws from a generator of Python or NumPy, where tracejit.rng() would serve"
+        if reading.facet is facets.ITERATOR:
+            return f"advances the iterator {name!r}"
+        return f"changes the {type(reading.holder).__name__} {name!r}"
+
+
+_reaches: dict[Any, Reach] = {}  # What has been learnt of some bodies, which saves walking twice.
+
+
+def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapshot:
+    roots, key = [*functions, *values], tuple(map(_signature, functions))
+    if (reach := _reaches.get(key)) is not None:
+        found = Snapshot(reach, roots, arguments)
+        # A verdict must not depend on what an earlier body was given.
+        if len(found.codes) == len(reach.codes) and len(reach.layouts) < _MOST_REACHES:
+            return found
+    if len(_reaches) >= _MOST_REACHES:
+        _reaches.clear()
+    reach = _reaches[key] = Reach(functions[0], is_keyed=False)
+    return Snapshot(reach, roots, arguments)
+
+
+def _signature(function: Any) -> Any:
+    """Equal for functions that are likely to reach the same code."""
+    kind = type(function)
+    if kind is FunctionType:
+        return id(function.__code__)
+    if kind is MethodType:
+        return _signature(function.__func__), id(type(function.__self__))
+    return tuple(map(_signature, (function.func, *function.args))) if kind is partial else id(kind)
+
+
+def _is_part(holder: Any) -> bool:
+    return issubclass(type(holder), _PARTS) or isinstance(holder, facets.BUFFERS)
+
+
+def _keys_by_container(tree: Tree) -> dict[int, tuple[Any, ...]]:
+    trees = [tree]
+    for each in trees:
+        trees += each.children
+    return {id(x.value): (*x.keys, "_array", "_shape") for x in trees if x.keys is not None}
+
+
+def _has_lanes(value: Any) -> bool:
+    return any(map(is_traced, leaves(value, stored=False)))
+
+
+def _can_be_merged(old: Any, new: Any) -> bool:
+    if any(x is None or x is MISSING for x in (old, new)):
+        return False
+    return _has_lanes(old) or _has_lanes(new) or type(old) is type(new) is bool
+
+
+def _explained(old: Any, new: Any) -> str:
+    if old is None or old is MISSING:
+        return ", which has no value for the other lanes"
+    return f" a Python {type(new).__name__}, which cannot differ from lane to lane"
+
+
+def _depends_on_lanes(arrays: list[Any], state: Tree, scope: Scope) -> bool:
+    """Whether they would have been different if other lanes had been running."""
+    sources = {scope.mask, *[leaf.node for leaf in state.leaves()]}
+    stack = [array._node for array in arrays]
+    seen = set(stack)
+    while stack:
+        if (node := stack.pop()) in sources or scopes.depth_of(node):
+            return True
+        stack += (fresh := set(node.operands) - seen)
+        seen |= fresh
+    return False
+
+
+def _clear_other_lanes(array: Any, scope: Scope) -> None:
+    """One that only a kernel has values for raises if it is used."""
+    node, condition = array._node, scope.condition
+    is_own = bool(scope.depth) and scopes.depth_of(node) >= scope.depth
+    is_alike = array._family.device is scope.construct.family.device
+    if node.shape == condition.shape != SINGLE and is_alike and not is_own:
+        operands = (condition, node, zero_like(node))
+        array._node = tracing.lanewise(scope.construct.operation, ops.SELECT, *operands)
+
+
+def _lanes_running(scope: Scope, effects: Effects) -> str:
+    """ "all", "none" or "some". In the first two cases, any Python value can follow them."""
+    if is_recording():
+        if effects.refusals:
+            need_values("evaluated code that changes Python values")
+        return "some"
+    mask = wrap(scope.construct.family[BOOL], scope.condition)
+    count = reduce.count(mask).item()
+    return "none" if not count else "all" if count == len(mask) else "some"
+
+
+def refuse_unmergeable(construct: Construct, runs: Sequence[Effects]) -> None:
+    """If every arm assigns to a place, its old value does not matter."""
+    for place, reason in [x for run in runs for x in run.refusals]:
+        if construct.is_loop or not all(place in run.places for run in runs):
+            raise ScopeError(
+                f"{construct.operation}(): {construct} {reason}. Python would do that once, and "
+                "for all lanes. Keep the value in an array that is there beforehand, as in "
+                "count = Int(0), or pass strict=False if once is enough."
+            )
+
+
+def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, Any]:
+    """What the places are to hold once the merger has committed. There is a run for each arm."""
+    arrays = {key: x for run in runs for key, x in run.arrays.items()}.values()
+    places = {place: name for run in runs for place, name in run.places.items()}
+    if not arrays and not places:
+        return {}
+    if any(array._node.op is MEMORY for array, _ in arrays):
+        raise scopes.rewritten_target(merger.construct)
+    arms = []
+    for run in runs:
+        try:
+            run.show(is_after=True)
+            arms.append([snapshot(x) for x, _ in arrays] + [snapshot(x.get()) for x in places])
+        finally:
+            run.show(is_after=False)
+    names: Iterable[str] = [name for _, name in arrays] + list(places.values())
+    merged = [merger.merge(trees, (name,)) for name, *trees in zip(names, *arms, strict=True)]
+    return dict(zip(places, merged[len(arrays) :], strict=True))

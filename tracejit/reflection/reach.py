@@ -1,0 +1,384 @@
+"""Chooses how each type is read, given all the code that has been met.
+
+Of the user's objects, only the attributes that some of that code names are read. So a scene's other
+parts cost nothing, and a counter that the code never looks at may change freely.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import functools
+import operator
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.arrays.base import ArrayBase, FlatBase, Nested, Shaped
+from tracejit.arrays.convert import host_view
+from tracejit.arrays.trees import field_names
+from tracejit.reflection import bytecode as b
+from tracejit.reflection import facets as f
+from tracejit.reflection import libraries
+from tracejit.reflection.facets import Facet, State
+from tracejit.reflection.libraries import Owner, module_of
+
+
+class Role(enum.Enum):
+    """What a walk does with a value, besides reading its facets."""
+
+    ARRAY = enum.auto()
+    FUNCTION = enum.auto()
+    MODULE = enum.auto()
+    CLASS = enum.auto()
+    CALLABLE = enum.auto()  # Of C code.
+    CONTAINER = enum.auto()  # It may be read in part.
+    STRUCT = enum.auto()  # Its fields may be read without being named.
+    VALUE = enum.auto()  # It never changes, but may have methods that look outside.
+    GENERATOR = enum.auto()  # Of random numbers. Its state only matters if it is drawn from.
+    OPAQUE = enum.auto()  # Its state cannot all be read.
+
+
+class Layout(NamedTuple):
+    facets: tuple[Facet, ...]
+    role: Role | None = None
+    has_methods: bool = False  # Its class has code to be read.
+
+
+class Identity:
+    """Stands for an object in a key, whatever that takes for equality."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.value is self.value
+
+    def __repr__(self) -> str:
+        return getattr(self.value, "__name__", type(self.value).__name__)
+
+
+def has_free_rows(shape: Any) -> bool:
+    """Whether a tensor's first extent may change from call to call of a frozen function."""
+    return bool(shape) and shape[0] > 1 and 0 not in shape
+
+
+class _Shaped(f.Attributes):
+    has_names = False
+
+    def read(self, holder: Any) -> State:
+        if issubclass(type(holder), ArrayBase):
+            shape = holder.shape
+            return ((None, *shape[1:]) if has_free_rows(shape) else shape), (holder._stored(),)
+        view = holder._view
+        layout = (view.shape, view.strides, view.offset, view.base.shape, holder.dtype)
+        return (*layout, holder._is_boxed, holder._is_locked), (view.base,)
+
+    def save(self, holder: Any, state: State) -> State:
+        return super().read(holder)
+
+
+class _Components(f.Items):
+    def store(self, holder: Nested) -> list[Any]:
+        return holder._items
+
+    def read(self, holder: Nested) -> State:
+        return len(holder._items), holder._items[:]
+
+    def write(self, holder: Nested, entries: f.Entries) -> None:
+        holder._items = [value for _, value in entries]
+
+
+class _HostArray(Facet):
+    """A flat array of `tracejit.scalar`."""
+
+    is_watched = True
+
+    def read(self, holder: FlatBase) -> State:
+        return host_view(holder).tobytes(), ()
+
+    def save(self, holder: FlatBase, state: State) -> State:
+        return None, (holder._node,)
+
+    def entries(self, old: State, new: State) -> f.Entries:
+        return [(None, new[1][0])]
+
+    def write(self, holder: FlatBase, entries: f.Entries) -> None:
+        holder._node = entries[0][1]
+
+
+def _referent(proxy: Any) -> State:
+    try:
+        return None, (proxy.__getattribute__.__self__,)
+    except (ReferenceError, AttributeError):
+        return None, ()
+
+
+def _named_as(base: Any) -> Facet:
+    return Facet(lambda x: (base.__repr__(x), ()))  # Unlike `==`, this tells -0.0 from 0.0.
+
+
+IDENTITY = Facet(lambda x: (Identity(x), ()))
+_ITSELF = Facet(lambda x: (x, ()))
+_REFERENTS = Facet(lambda x: (None, f.referents(x)))
+_SURVEYED = Facet(lambda x: (None, x._surveyed()))
+_SHAPED = _Shaped({"_array", "_shape", "_view", "dtype"})
+_BOUND = Facet(lambda x: (x.__name__, (x.__self__,)))
+_TRANSPARENT: tuple[Any, ...] = (
+    types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), property, super,
+    staticmethod, classmethod, operator.itemgetter, operator.attrgetter, operator.methodcaller,
+)  # fmt: skip
+# The classes of C code whose state can be read.
+_NATIVE: list[tuple[Any, Facet]] = [
+    (enum.Enum, IDENTITY),
+    (np.generic, Facet(lambda x: ((x.dtype, x.tobytes()), ()))),
+    *[(base, _named_as(base)) for base in (int, float, complex, str, bytes)],
+    (np.dtype, _ITSELF),
+    (tuple, Facet(lambda x: (tuple.__len__(x), tuple.__getitem__(x, slice(None))))),
+    (frozenset, Facet(lambda x: (len(x), list(x)))),
+    (slice, Facet(lambda x: (None, (x.start, x.stop, x.step)))),
+    (list, f.SEQUENCE),
+    (deque, f.SEQUENCE),
+    (dict, f.MAPPING),
+    (set, f.SET),
+    (types.CellType, f.CELL),
+    (types.MethodType, Facet(lambda x: (None, (x.__self__, x.__func__)))),
+    (types.MethodWrapperType, _BOUND),
+    (functools.partial, Facet(lambda x: (None, (x.func, x.args, x.keywords)))),
+    (functools._lru_cache_wrapper, f.CACHE),
+    (weakref.ref, Facet(lambda x: (None, (weakref.ref.__call__(x),)))),
+    (weakref.ProxyTypes, Facet(_referent)),
+    (_TRANSPARENT, _REFERENTS),
+]
+# Bases that keep no state in an instance but what its own class names.
+_STATELESS_MODULES = ("builtins", "abc", "typing", "collections.abc", "enum", "_thread")
+_NAMESPACES = ("types.SimpleNamespace", "argparse.Namespace")
+_LOCKS = ("_thread.lock", "_thread.RLock")
+_INTERNALS = ("tracejit.ir.", "tracejit.runtime.", "tracejit.arrays.families")
+_TEXT_METHODS = ("__repr__", "__str__", "__format__")
+_NEVER_CALLED = ("__del__", "__init_subclass__", "__set_name__", "__annotate_func__")
+
+
+def full_name(kind: type) -> str:
+    return f"{module_of(kind)}.{kind.__name__}"
+
+
+def is_shared(kind: type) -> bool:
+    """Whether it is one of our types, devices and the like, which no traced code changes."""
+    return module_of(kind).startswith(_INTERNALS)
+
+
+class Reach:
+    """It grows as code is met, and may serve many walks.
+
+    If `is_keyed`, they make a key that is equal only for states that would be traced alike.
+    Otherwise they only have to find whatever the code may change.
+    """
+
+    def __init__(self, function: Any, is_keyed: bool) -> None:
+        """For the function that is to be traced. With None, only data is read, and no code."""
+        module = getattr(function, "__module__", None) or ""
+        self.is_keyed, self._package = is_keyed, None if function is None else module.split(".")[0]
+        self.version = 0  # Rises whenever a value could be read differently from before.
+        self.usage = b.Usage()  # Of all the code.
+        self.codes: dict[int, types.CodeType] = {}
+        self.namespaces: dict[int, Namespace] = {}
+        self.layouts: dict[int, Layout] = {}  # By the identity of each of the `_kinds`.
+        self._kinds: list[type] = []
+        self._owners: dict[str, Owner] = {}
+        self.members = f.Members(self._is_member)
+        self.constructors = f.Members(lambda name, _: name in b.CONSTRUCTORS)
+        self.variables = f.Members(self._is_variable)
+        self.named_variables = f.Members(lambda name, _: name in self.usage.names)
+        self._named = f.Attributes(self.usage.names)
+
+    def owner(self, module: str) -> Owner:
+        if module not in self._owners:
+            self._owners[module] = libraries.owner_of(module, self._package or "")
+        return self._owners[module]
+
+    def is_read(self, module: str) -> bool:
+        """Whether the code of this module is."""
+        owner = self.owner(module) if self._package is not None else None
+        return owner in (Owner.USER, Owner.INSTALLED) or (owner is Owner.UNAWARE and self.is_keyed)
+
+    def learn(self, code: types.CodeType) -> b.Usage:
+        usage = b.usage_of(code)
+        if id(code) not in self.codes:
+            self.usage.include(usage)
+            self.codes[id(code)] = code
+            self.version += 1
+        return usage
+
+    def imply(self, *names: str) -> None:
+        if not self.usage.names.issuperset(names):
+            self.usage.names.update(names)
+            self.version += 1
+
+    def namespace(self, variables: dict[str, Any], chains: b.Chains) -> Namespace:
+        found = self.namespaces.get(id(variables))
+        if found is None:
+            found = self.namespaces[id(variables)] = Namespace(variables)
+        if id(chains) not in found.merged:
+            if b.merge_chains(found.chains, chains):
+                found.chosen = tuple(found.chains)
+                self.version += 1
+            found.merged[id(chains)] = (self.version, chains)
+        elif found.merged[id(chains)][0] != self.version:  # Those of a namespace grow too.
+            del found.merged[id(chains)]
+            return self.namespace(variables, chains)
+        return found
+
+    def _is_variable(self, name: str, value: Any) -> bool:
+        names = self.usage.names
+        is_any = not names.isdisjoint((b.ANY_DATA, b.ANY_MEMBER, b.ANY_GLOBAL))
+        return name in names or (is_any and not name.startswith("__"))
+
+    def _is_member(self, name: str, value: Any) -> bool:
+        """Special methods are called without being named."""
+        names = self.usage.names
+        if not name.startswith("__"):
+            return name in names or b.ANY_MEMBER in names
+        if name in b.CONSTRUCTORS or name in _NEVER_CALLED:
+            return False
+        if type(value) is not types.FunctionType:
+            return name in names or name == "__call__"
+        # What `dataclass` writes only reads the fields.
+        is_generated = value.__code__.co_filename == "<string>" and "__create_fn__" in (
+            value.__code__.co_qualname
+        )
+        return not is_generated and (name not in _TEXT_METHODS or b.TEXT in names)
+
+    def layout(self, kind: type) -> Layout:
+        if id(kind) not in self.layouts:
+            self._kinds.append(kind)
+            self.layouts[id(kind)] = self._layout(kind)
+        return self.layouts[id(kind)]
+
+    def _layout(self, kind: Any) -> Layout:
+        if issubclass(kind, FlatBase):
+            return Layout((), Role.ARRAY) if kind._family.is_traced else Layout((_HostArray(),))
+        if issubclass(kind, Nested | Shaped):
+            parts = _Components() if issubclass(kind, Nested) else _SHAPED
+            return Layout((parts,), None, self.is_read(module_of(kind)))
+        if kind is types.FunctionType:
+            return Layout((Facet(self._function), f.EVERY_ATTRIBUTE), Role.FUNCTION)
+        if issubclass(kind, types.ModuleType | type):
+            return Layout((IDENTITY,), Role.CLASS if issubclass(kind, type) else Role.MODULE)
+        if kind is types.BuiltinFunctionType:
+            return Layout((_BOUND_OR_FREE,), Role.CALLABLE)
+        if hasattr(kind, "_follows_masks") and not self.is_keyed:
+            return Layout(())
+        if hasattr(kind, "_surveyed"):
+            return Layout((_SURVEYED,))
+        is_output = any(libraries.is_output(module_of(base)) for base in kind.__mro__)
+        if is_output or is_shared(kind) or kind is object or full_name(kind) in _LOCKS:
+            return Layout((IDENTITY,))
+        if libraries.package_of(module_of(kind)) in libraries.VALUE_MODULES and kind.__hash__:
+            return Layout((Facet(lambda x: ((x, repr(x)), ())),), Role.VALUE)
+        own, role = self._native(kind)
+        facets = [own] if own else []
+        if self.is_keyed and hasattr(kind, "_prepare_for_freezing"):
+            facets.append(Facet(lambda x: (x._prepare_for_freezing(), ())))
+        if role is None and kind in (list, tuple, dict):
+            role = Role.CONTAINER
+        if own is not IDENTITY or issubclass(kind, enum.Enum):
+            facets += self._attributes(kind)
+        if role is None and field_names(kind) is not None and not self.is_keyed:
+            role = Role.STRUCT
+        bases = [x for x in kind.__mro__ if self.owner(module_of(x)) is Owner.STANDARD]
+        if role is None and own is None:
+            is_pure = all(libraries.is_pure_module(module_of(x)) or _is_local(x) for x in bases)
+            role = None if is_pure else Role.OPAQUE
+        if (
+            any(self.owner(module_of(x)) is Owner.UNAWARE for x in kind.__mro__)
+            and not self.is_keyed
+        ):
+            self.imply(b.ANY_DATA, b.ANY_STORE)  # Its methods are not read.
+        return Layout(tuple(facets), role, any(self.is_read(module_of(x)) for x in kind.__mro__))
+
+    def _native(self, kind: Any) -> tuple[Facet | None, Role | None]:
+        """For the state that C code keeps."""
+        if issubclass(kind, operator.attrgetter | operator.methodcaller):
+            self.imply(b.ANY_MEMBER)
+        elif kind is classmethod:
+            self.imply(b.OWN_CLASS)
+        if issubclass(kind, f.BUFFERS):
+            return (f.KEYED_BUFFER if self.is_keyed else f.BUFFER), None
+        if (facet := f.generator_facet(kind)) is not None:
+            return facet, Role.GENERATOR
+        for base, facet in _NATIVE:
+            if issubclass(kind, base):
+                return facet, None
+        natives = [
+            x for x in kind.__mro__ if libraries.is_native(x) and full_name(x) not in _NAMESPACES
+        ]
+        natives = [x for x in natives if not _is_local(x) and module_of(x) != "typing"]
+        if not natives:
+            return None, None
+        module = module_of(natives[0])
+        if issubclass(kind, Iterator) and libraries.package_of(module) != "io":
+            return f.ITERATOR, Role.OPAQUE
+        if kind is contextvars.ContextVar:
+            return Facet(lambda x: (None, (x.get(None),))), Role.OPAQUE
+        if "__call__" in vars(natives[0]) and kind is natives[0]:
+            return IDENTITY, Role.CALLABLE
+        return (IDENTITY, None) if libraries.is_pure_module(module) else (_REFERENTS, Role.OPAQUE)
+
+    def _attributes(self, kind: Any) -> list[Facet]:
+        if not f.has_attributes(kind) or kind in (functools._lru_cache_wrapper, *_TRANSPARENT):
+            return []
+        unread = [x for x in kind.__mro__ if not self.is_read(module_of(x))]
+        if any(full_name(x) in _NAMESPACES for x in unread):  # These compare and print them all.
+            return [f.Attributes(self.usage.names, (b.TEXT, b.EQUALITY))]
+        is_whole = any(module_of(x) not in _STATELESS_MODULES for x in unread)
+        if is_whole or (self.is_keyed and field_names(kind) is not None):
+            return [f.EVERY_ATTRIBUTE]
+        return [self._named]
+
+    def _function(self, function: types.FunctionType) -> State:
+        """One that is not read may still lead to the user's, as a decorator's wrapper does."""
+        code, variables, cells = function.__code__, function.__globals__, function.__closure__ or ()
+        token = (code, id(variables))
+        if not self.is_read(variables.get("__name__") or ""):
+            return token, [f.CELL.read(cell)[1][0] for cell in cells]
+        values: list[Any] = [
+            None if name.startswith(b.GENERATED) else cell
+            for name, cell in zip(code.co_freevars, cells, strict=True)
+        ]
+        if function.__defaults__ or function.__kwdefaults__:
+            values += (function.__defaults__, function.__kwdefaults__)
+        return token, values
+
+
+def _is_local(kind: type) -> bool:
+    return full_name(kind) == "_thread._local"
+
+
+def _builtin(function: Any) -> State:
+    owner = function.__self__
+    if owner is None or isinstance(owner, types.ModuleType):
+        return function, ()
+    return function.__name__, (owner,)
+
+
+_BOUND_OR_FREE = Facet(_builtin)
+
+
+class Namespace(f.Chosen):
+    """The variables of a module that code names, with what it takes of those that are modules."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        super().__init__(has_names=True)
+        self.variables = variables
+        self.chains: b.Chains = {}
+        self.merged: dict[int, tuple[int, b.Chains]] = {}

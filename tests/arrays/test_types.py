@@ -102,7 +102,7 @@ def test_promotion_and_operators(result, cls, values):
         (lambda: Float(1, 2)[Int(-3)].numpy(), IndexError, "-3 .* size 2"),
         (lambda: Float(1, 2)[0.5], TypeError, "float"),
         (lambda: Float(1, 2).item(), ValueError, "2 elements"),
-        (lambda: tj.gather(Float, Float(1, 2), Float(0)), TypeError, "integers"),
+        (lambda: Float(1, 2)[Float(0)], TypeError, "integers"),
         (lambda: tj.gather(Float, Int(1, 2), 0), TypeError, "Int"),
         (lambda: tj.gather(Float, Float(1, 2), 0, Float(1)), TypeError, "boolean"),
         (lambda: tj.scatter([1, 2], 0, 0), TypeError, "target"),

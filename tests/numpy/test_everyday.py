@@ -148,17 +148,6 @@ def test_what_writes_through():
     agree(run)
 
 
-@pytest.mark.only("cpu")
-def test_a_view_of_another_type_refuses_writes():
-    bits = xp.ones((2, 2)).view(xp.uint64)
-    for part in (bits, bits[0], bits.T, bits.ravel(), bits.real, bits.diagonal(), bits.view()):
-        with pytest.raises(ValueError, match=r"read-only.*copy\(\)"):
-            part >>= 52
-    changed = bits.copy()
-    changed >>= 52
-    same(changed, np.full((2, 2), 1023, np.uint64))
-
-
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "uint32", "float32"])
 def test_the_first_extreme_is_found_in_one_pass(dtype, launches):
     choices = [-np.inf, -2, -0.0, 0.0, 2, np.inf, NAN, -NAN] if "float" in dtype else [-128, 0, 127]

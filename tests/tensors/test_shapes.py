@@ -63,7 +63,6 @@ def test_flat_arrays_stay_flat_and_fuse(launches):
     launches()
     same(y, [3, 3, 2, 2, 1, 1, 3])
     assert len(launches()) == 1
-    assert tj.tile(x, 1) is tj.repeat(x, 1) is x
     assert tj.opaque_width(x).state is tj.VarState.Evaluated and tj.opaque_width(x)[0] == 3
 
 

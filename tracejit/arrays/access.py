@@ -44,7 +44,8 @@ def gather(
     rows: `gather(Array3f, source, 1)` is the elements 3 to 5. `shape[0]` is an `ArrayX`'s length.
 
     An index that is out of range raises `IndexError` when the result is evaluated, except that a
-    source of size 1 broadcasts. `mode` is for the scatter that a derivative would make.
+    source of size 1 broadcasts. Float indices are rounded down. `mode` is for the scatter that a
+    derivative would make.
     """
     require_member("gather", ReduceMode, mode)
     shape = None if shape is None else tuple(listed("gather", "shape", shape))

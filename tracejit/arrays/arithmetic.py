@@ -21,6 +21,7 @@ from tracejit.arrays.elementwise import (
 )
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.sizes import width
+from tracejit.arrays.subclasses import plain_array
 from tracejit.ir import ops
 from tracejit.runtime.settings import JitFlag, flag
 
@@ -172,6 +173,8 @@ def rsqrt(x: T, /) -> T:
 
 def power(x: Any, y: Any, /) -> Any:
     """`x ** y`. Small whole exponents become multiplications."""
+    if isinstance(y, np.ndarray) and not y.ndim:
+        y = plain_array("power", y)[()]
     if isinstance(x, int) and isinstance(y, ArrayBase):
         x = require_number("power", "the base", x)
     if not isinstance(x, ArrayBase) or not isinstance(y, NUMBERS):

@@ -13,6 +13,7 @@ from tracejit.arrays.base import ArrayBase, plain
 from tracejit.arrays.convert import convert
 from tracejit.arrays.elementwise import apply, family_of
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import leaves, map_leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64
@@ -75,6 +76,7 @@ def _in_float64(operation: str, a: Any, b: Any) -> list[Any]:
         return pair
     for x in (a, b):
         require_short(operation, x)
+        require_plain(operation, x)
     try:
         return list(np.broadcast_arrays(*[np.asarray(_listed(x), np.float64) for x in (a, b)]))
     except ValueError as error:

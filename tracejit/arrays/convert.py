@@ -23,6 +23,7 @@ from tracejit.arrays.base import (
     wrap,
 )
 from tracejit.arrays.errors import OperandError, RangeError
+from tracejit.arrays.subclasses import plain_array
 from tracejit.arrays.ties import Rule, tie
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir import graph as g
@@ -129,7 +130,7 @@ def convert(operation: str, cls: Any, value: Any) -> Any:
         _require_flat(operation, cls, tensor.shape)
         return cast(cls, tensor.array)
     if hasattr(value, "__array__") or isinstance(value, memoryview):
-        return _from_numpy(operation, cls, np.asarray(value))
+        return _from_numpy(operation, cls, plain_array(operation, value))
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return _from_numbers(operation, cls, listed(operation, "the value", value))
     raise OperandError(

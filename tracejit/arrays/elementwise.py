@@ -7,6 +7,7 @@ to the arrays beside them, unless they are of a higher kind (a float beside inte
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from tracejit.arrays.base import ArrayBase, Family, FlatBase, Nested, common_sha
 from tracejit.arrays.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit.arrays.errors import OperandError, RangeError
 from tracejit.arrays.families import joined
-from tracejit.arrays.trees import map_pairs, require_shallow
+from tracejit.arrays.trees import map_leaves, map_pairs, require_shallow
 from tracejit.ir import ops
 from tracejit.ir.dtypes import (
     BOOL,
@@ -73,6 +74,11 @@ def _least_type(operation: str, value: Any) -> tuple[DType, bool]:
     if isinstance(value, ArrayBase):
         return value._dtype, False
     if isinstance(value, np.ndarray):
+        if operation == "mul" and isinstance(value, np.matrix):
+            raise OperandError(
+                "mul(): for a numpy.matrix, * is the matrix product. Write @ for that, or pass "
+                "np.asarray(m) to multiply element by element."
+            )
         return numpy_dtype(operation, value), False
     if isinstance(value, bool | np.bool_):
         return BOOL, True
@@ -239,14 +245,14 @@ def select(condition: Any, a: Any, b: Any, /) -> Any:
         return a._select(condition, a, b)
     if not isinstance(a, _CHOICES) and not isinstance(b, _CHOICES):
         if isinstance(condition, bool | np.bool_):
-            return a if condition else b
+            return map_leaves(copy, a if condition else b)
         if not _is_numbers(a) or not _is_numbers(b):
             return map_pairs("select", partial(_select_leaves, condition), a, b)
     if (nested := most_nested((b, condition))) is not None:
         return nested._select(condition, a, b)
     family = family_of("select", condition, a, b)
     if family is None and isinstance(condition, bool | np.bool_):
-        return a if condition else b
+        return map_leaves(copy, a if condition else b)
     if family is None:
         raise OperandError(
             f"select(): the condition must be a bool or a Bool array, and is a "

@@ -21,7 +21,7 @@ from tracejit.arrays.base import (
     require_type,
     wrap,
 )
-from tracejit.arrays.convert import as_flat, convert, host_copy, host_view, move
+from tracejit.arrays.convert import NUMBERS, as_flat, convert, host_copy, host_view, move
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.methods import CommonMethods, exporting
 from tracejit.arrays.operators import binary, forms
@@ -94,9 +94,10 @@ class FlatArray(FlatBase, CommonMethods):
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
     def __matmul__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, Compound) else dot(self, other)
+        return _product(self, other, reflected=False)
 
-    __rmatmul__ = __matmul__
+    def __rmatmul__(self, other: Any) -> Any:
+        return _product(self, other, reflected=True)
 
     def __copy__(self) -> Self:
         return wrap(type(self), self._node)
@@ -181,6 +182,18 @@ class FlatArray(FlatBase, CommonMethods):
         if self._node.op is not g.MEMORY and scopes.opened and scopes.depth_of(self._node):
             return VarState.Symbolic
         return _STATES.get(self._node.op, VarState.Unevaluated)
+
+
+def _product(array: Any, other: Any, reflected: bool) -> Any:
+    """`array @ other`, as in NumPy, except that a number scales."""
+    if isinstance(other, Compound):
+        return NotImplemented
+    ndim = other.ndim if isinstance(other, np.ndarray) else int(not isinstance(other, NUMBERS))
+    if ndim < 2:
+        return dot(array, other) if ndim else array * other
+    vector = array._family.tensors[array._dtype](array)
+    result = vector.__rmatmul__(other) if reflected else vector @ other
+    return result.array if ndim == 2 else result
 
 
 def as_text(array: FlatBase, start: int, count: int) -> list[str]:

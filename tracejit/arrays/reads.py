@@ -13,7 +13,7 @@ from tracejit.arrays.base import (
     wrap,
 )
 from tracejit.arrays.elementwise import select
-from tracejit.arrays.sites import as_index, confine, index_and_mask, moments, new_access
+from tracejit.arrays.sites import as_address, confine, index_and_mask, moments, new_access
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
@@ -104,6 +104,17 @@ def checked_index(operation: str, index: Any, size: int, active: Any = True) -> 
     return read(operation, cls, record(cls, g.IOTA, (size,), (), UINT32), index, active)
 
 
+def required(operation: str, value: A, is_bad: Any, problem: str, way_out: str) -> A:
+    """`value`, whose evaluation raises `ValueError` if a lane is bad. Nothing is evaluated now."""
+    masks = value._family[BOOL]
+    # A bad lane reads past the end of an array, which kernels already report.
+    lanes = index_and_mask(operation, value._family, value._family[UINT32](is_bad) * 2, True)
+    access = new_access(operation, lanes)
+    access.complaint = problem, way_out
+    is_good = gathered(masks, record(masks, g.LITERAL, (2,), (), b"\1"), lanes, access, True)
+    return select(is_good, value, 0)
+
+
 def read_rows(
     operation: str, cls: type[A], source: Any, index: Any, active: Any, length: int
 ) -> list[A]:
@@ -111,7 +122,7 @@ def read_rows(
     if length == 1:
         return [read(operation, cls, source, index, active)]
     # One check serves every column: it reads a row's worth of True, and they take it as their mask.
-    masks, index = cls._family[BOOL], as_index(operation, cls._family, index)
+    masks, index = cls._family[BOOL], as_address(operation, cls._family, index)
     rows = record(masks, g.LITERAL, (source._size // length,), (), b"\1")
     lanes, columns = [index._node, read(operation, masks, rows, index, active)._node], []
     lanes[1].data.guarded_row = length

@@ -10,10 +10,11 @@ import numpy as np
 from tracejit.arrays import scopes
 from tracejit.arrays.base import Family, FlatBase, common_shape, describe, require_device
 from tracejit.arrays.convert import convert, numpy_dtype
-from tracejit.arrays.elementwise import OPERANDS, as_mask, promoted_type
+from tracejit.arrays.elementwise import OPERANDS, apply, as_mask, promoted_type, select
 from tracejit.arrays.errors import OperandError
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import BOOL, INT64
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 from tracejit.ir.graph import Node
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.settings import JitFlag, thread
@@ -47,5 +48,18 @@ def as_index(operation: str, family: Family, index: Any) -> Any:
     return convert(operation, family[dtype], index)
 
 
+def as_address(operation: str, family: Family, index: Any) -> Any:
+    """The index of a gather or a scatter. Floats are rounded down, and NaN is out of range."""
+    if isinstance(index, FlatBase):
+        dtype = index._dtype
+    else:
+        is_float = isinstance(index, OPERANDS) and promoted_type(operation, [index]).is_float
+        dtype = FLOAT64 if is_float else INT64
+    if not dtype.is_float:
+        return as_index(operation, family, index)
+    below = apply(operation, ops.FLOOR, convert(operation, family[dtype], index))
+    return select(below == below, family[INT64](below), int(INT64.lowest))
+
+
 def index_and_mask(operation: str, family: Family, index: Any, active: Any) -> list[Node]:
-    return [as_index(operation, family, index)._node, as_mask(operation, family, active)._node]
+    return [as_address(operation, family, index)._node, as_mask(operation, family, active)._node]

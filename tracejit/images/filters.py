@@ -17,6 +17,7 @@ import numpy as np
 from tracejit.arrays.arguments import require_short, shown
 from tracejit.arrays.base import describe
 from tracejit.arrays.errors import OperandError
+from tracejit.arrays.subclasses import require_plain
 from tracejit.ir.dtypes import HostArray
 from tracejit.runtime.lru import LruCache
 
@@ -91,6 +92,7 @@ def _checked_radius(operation: str, radius: Any, may_be_zero: bool = False) -> f
 
 def _numbers(operation: str, given: Any) -> HostArray:
     require_short(operation, given)
+    require_plain(operation, given)
     try:
         weights = np.asarray(given)
     except ValueError:

@@ -139,6 +139,8 @@ class Access:
     # to a guard, which is their mask: a gather from a literal with a True for each row.
     row: tuple[int, int] = (1, 0)
     guarded_row: int = 1  # Of such a guard, the length of the rows.
+    # Of a gather that only checks values: what a bad lane means, and the way out.
+    complaint: tuple[str, str] | None = None
     slot: int = 0  # Which of a region's targets it is.
     inner: Sequence[Site] = ()  # Of a region: the checked accesses of its body, in order.
 

@@ -112,7 +112,7 @@ def _one_for_each(operation: str, value: Any, target: Any, index: Any, active: A
     """A mask that leaves at most one lane for each index."""
     family, is_flat = target._family.flat, isinstance(target, FlatBase)
     size = len(target) // len(value) if is_flat else width(target)
-    index = sites.as_index(operation, family, index)
+    index = sites.as_address(operation, family, index)
     if (scope := scopes.symbolic_scope()) is not None:
         if index._node.op is IOTA and index._size > 1 and index._dtype.bits >= 32:
             return active
@@ -127,7 +127,7 @@ def _one_for_each(operation: str, value: Any, target: Any, index: Any, active: A
 
 def _running(operation: str, family: Family, value: Any, index: Any, active: Any) -> list[Any]:
     """An index for each lane, and a mask that a loop or branch around the scatter has narrowed."""
-    index, active = sites.as_index(operation, family, index), as_mask(operation, family, active)
+    index, active = sites.as_address(operation, family, index), as_mask(operation, family, active)
     if (scope := scopes.thread.scope) is not None:
         lanes = (width(value, index, active),)
         active = wrap(type(active), scope.restrict(active._node, lanes))

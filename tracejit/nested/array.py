@@ -20,6 +20,7 @@ from tracejit.arrays.families import Dynamic
 from tracejit.arrays.flat import MOST_PRINTED, VarState, as_text, printed
 from tracejit.arrays.methods import CommonMethods, exporting
 from tracejit.arrays.operators import Method, operate
+from tracejit.arrays.subclasses import plain_array
 from tracejit.arrays.trees import leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, HostArray
@@ -73,7 +74,7 @@ def _flipped(cls: Any, value: Any) -> Any:
     if isinstance(value, Shaped) and hasattr(value, "_family"):
         x = view_of("flip_axes", value)
         return tensor_of(x.permute(range(len(x.shape))[::-1]))
-    return value.T if isinstance(value, Shaped) else np.asarray(value).T  # type: ignore[attr-defined]
+    return (value if isinstance(value, Shaped) else plain_array(cls.__name__, value)).T  # type: ignore[union-attr]
 
 
 class NestedArray(NestedBase, CommonMethods, Generic[Component]):

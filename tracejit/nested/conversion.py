@@ -17,6 +17,7 @@ from tracejit.arrays.base import FlatBase, Nested, Shaped, describe, wrap
 from tracejit.arrays.convert import NUMBERS, adopted, convert, is_foreign, rounded
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.families import Dynamic
+from tracejit.arrays.subclasses import plain_array, require_plain
 
 
 def component(operation: str, cls: Any, value: Any, explicit: bool = False) -> Any:
@@ -32,6 +33,7 @@ def component(operation: str, cls: Any, value: Any, explicit: bool = False) -> A
     if is_foreign(value):
         value = adopted(operation, cls, value)
     if isinstance(value, np.ndarray | Shaped) and not value.shape:
+        require_plain(operation, value)
         value = value.item()  # type: ignore[union-attr]
     if not isinstance(value, NUMBERS):
         raise OperandError(
@@ -55,7 +57,7 @@ def components(operation: str, cls: Any, value: Any, explicit: bool = False) -> 
     if is_foreign(value):
         return _from_axes(operation, cls, adopted(operation, cls, value), explicit)
     if hasattr(value, "__array__") or isinstance(value, memoryview | complex):
-        return _from_axes(operation, cls, np.asarray(value), explicit)
+        return _from_axes(operation, cls, plain_array(operation, value), explicit)
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return _unpacked(operation, cls, listed(operation, "the value", value), explicit)
     raise OperandError(

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tracejit.arrays.arithmetic import rcp
-from tracejit.arrays.base import describe
+from tracejit.arrays.arithmetic import floor, rcp
+from tracejit.arrays.base import FlatBase, describe
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.operators import multiply_add
+from tracejit.arrays.reads import required
 from tracejit.ir import ops
 from tracejit.nested.array import Component, NestedArray
 from tracejit.nested.products import Rows, entrywise, from_rows, is_entry, is_row, product, rows_of
@@ -50,6 +51,8 @@ class Matrix(NestedArray[Component]):
             return inverted if is_reciprocal else product(operation, values[0], inverted)
         if op is ops.DIV and not is_entry(self, values[1]):
             return product(operation, values[0], rcp(values[1]))
+        if op is ops.POW and isinstance(values[1], FlatBase) and values[1]._family.is_traced:
+            values = [values[0], _fractional(operation, values[1])]
         if op in (ops.DIV, ops.POW):
             return entrywise(operation, op, values)
         if op is ops.MUL:
@@ -60,6 +63,14 @@ class Matrix(NestedArray[Component]):
                 "For the product of each pair of entries, use the matrix's .array."
             )
         return super()._apply(operation, op, values)
+
+
+def _fractional(operation: str, exponent: Any) -> Any:
+    """A whole power is a product of matrices, and must not be taken entry by entry."""
+    whole = floor(exponent) if exponent._dtype.is_float else exponent
+    problem = "a whole power of a matrix cannot be given as an array"
+    way_out = "Pass a Python number, or use .array for the power of each entry."
+    return required(operation, exponent, exponent == whole, problem, way_out)
 
 
 class _Minors:

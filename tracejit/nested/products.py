@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from tracejit.arrays.base import ArrayBase, FlatBase, Nested, describe, plain
 from tracejit.arrays.convert import NUMBERS, convert
 from tracejit.arrays.elementwise import check_accepts, promoted_type, require_operands
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.families import Form
+from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.families import Dynamic, Form
 from tracejit.arrays.reduce import dot
+from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.traits import is_matrix_v, is_special_v
 from tracejit.ir import ops
 from tracejit.nested.core import elementwise, promoted_class, related, sum_of_products
@@ -33,6 +36,11 @@ def _is_lanes(value: Any) -> bool:
 def is_entry(matrix: Any, value: Any) -> bool:
     if isinstance(value, Nested):
         return value._dims == matrix._dims[2:] and not is_row(matrix, value)
+    return _is_scalar(value)
+
+
+def _is_scalar(value: Any) -> bool:
+    """Whether it has one number for each lane."""
     return _is_lanes(value) or isinstance(value, NUMBERS) or getattr(value, "shape", None) == ()
 
 
@@ -62,8 +70,11 @@ def product(operation: str, a: Any, b: Any) -> Any:
     require_operands(operation, a, b)
     squares = [x for x in (a, b) if isinstance(x, Nested) and len(x._dims) > 1]
     if not squares:
-        is_scaling = any(isinstance(x, NUMBERS) or _is_lanes(x) for x in (a, b))
-        return a * b if is_scaling or is_special_v(a) or is_special_v(b) else dot(a, b)
+        if any(_is_scalar(x) or is_special_v(x) for x in (a, b)):
+            return a * b
+        table = b if isinstance(a, Nested) else a
+        is_matrix = not isinstance(table, ArrayBase) and len(table) and _has_rows(table)
+        return _transformed(operation, a, b) if is_matrix else dot(a, b)
     square = max(squares, key=lambda x: (is_matrix_v(x), len(x._dims)))
     other = b if square is a else a
     if is_entry(square, other):
@@ -95,5 +106,30 @@ def product(operation: str, a: Any, b: Any) -> Any:
     return vector._made([sum_of_products(line, factors) for line in lines])
 
 
+def _transformed(operation: str, a: Any, b: Any) -> Any:
+    """The product of a vector and a matrix of any shape, which is NumPy's or a list of rows."""
+    is_left = isinstance(a, Nested)
+    vector, table = (a, b) if is_left else (b, a)
+    dtype = promoted_type(operation, (a, b))
+    require_plain(operation, table)
+    rows = np.asarray(table) if isinstance(table, np.ndarray) else table
+    lengths = {len(row) if isinstance(row, Sized) else None for row in rows}
+    inner = {len(rows)} if is_left else lengths
+    if len(lengths) > 1 or inner != {len(vector)} or getattr(rows, "ndim", 2) != 2:
+        shape = getattr(rows, "shape", (len(rows), *lengths))
+        side = "rows" if is_left else "columns"
+        raise SizeError(
+            f"{operation}(): a {describe(vector)} of {len(vector)} components does not fit a "
+            f"matrix of shape {shape}. Give it {len(vector)} {side}, or use dot() for a vector in "
+            "each lane."
+        )
+    lines = list(zip(*rows, strict=True)) if is_left else rows
+    size = len(lines) if vector._dims[0] != Dynamic and len(lines) <= 4 else Dynamic
+    vector = convert(operation, vector._family[dtype], vector)
+    result = vector._family.module[Form("Array", (size,))][dtype]
+    return result([dot(list(line), vector) for line in lines])
+
+
 def _has_rows(value: Any) -> bool:
-    return hasattr(value[0], "__len__") and not isinstance(value[0], FlatBase)
+    first = value[0]
+    return isinstance(first, Sized) and not _is_scalar(first) and not isinstance(first, FlatBase)

@@ -14,10 +14,9 @@ from tracejit.numpy.conveniences import (
     ptp, radians, right_shift, true_divide,
 )
 from tracejit.numpy.coordinates import fill_diagonal, ix_, mgrid, ogrid, unravel_index
-from tracejit.numpy.core import asarray
 from tracejit.numpy.creation import (
-    arange, array, diag, empty, empty_like, eye, from_dlpack, full, full_like, identity, indices,
-    linspace, logspace, meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
+    arange, array, asarray, diag, empty, empty_like, eye, from_dlpack, full, full_like, identity,
+    indices, linspace, logspace, meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
 )
 from tracejit.numpy.datatypes import (
     __array_namespace_info__, astype, bool, bool_, can_cast, complex128, complex64, dtype, e,

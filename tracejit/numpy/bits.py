@@ -1,30 +1,97 @@
-"""`x.view(dtype)`. A base has one type, so only the arrays that it can hold share it."""
+"""`x.view(dtype)`. A base has one type, so a view as another has its own: see `Origin`."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 from tracejit.arrays.bits import reinterpret_array
 from tracejit.arrays.convert import cast
 from tracejit.arrays.errors import SizeError
-from tracejit.ir.dtypes import BOOL, BY_NAME, DType
-from tracejit.nd.strided import Strided, coordinate
-from tracejit.numpy.core import as_reals, boxed, from_pairs, make, viewing
+from tracejit.ir.dtypes import BOOL, BY_NAME, UINT8, DType
+from tracejit.nd.strided import Strided, coordinate, row_major
+from tracejit.numpy.core import Array, as_reals, copied, make, viewing
 from tracejit.numpy.derivatives import refused
-from tracejit.numpy.dtypes import PARTS, as_dtype
+from tracejit.numpy.dtypes import PARTS, Dtype, as_dtype
+from tracejit.numpy.indexing import set_item
+from tracejit.runtime.settings import JitFlag, flag
+
+
+class Origin:
+    """Keeps `base` equal to the bytes of `source`, read as another type, for all views of it.
+
+    Each look at such a view renews `base` if the source has changed, and each write is assigned
+    back to the source. Both are lazy.
+    """
+
+    public: ClassVar[Any]  # The class of those views, which needs `ndarray`.
+
+    def __init__(self, source: Array, part: DType) -> None:
+        self.source, self._part = source, part
+        self.base = _as_part(source, part, source)
+        self._version = weakref.ref(source._view.base._node)
+        self._is_recorded = flag(JitFlag.FreezingScope)
+
+    def array(self, view: Strided, dtype: Dtype) -> Any:
+        """An array with the layout of `view`, over `base`."""
+        array = object.__new__(self.public)
+        array._view = Strided(self.base, view.shape, view.strides, view.offset)
+        array._origin, array.dtype, array._depth, array._is_boxed = self, dtype, 0, True
+        is_narrowed = self.source.dtype.kind == "b" and self._part is not BOOL  # To 0 or 1.
+        array._is_locked = self.source._is_locked or is_narrowed
+        return array
+
+    def renew(self) -> None:
+        if self._version() is not self.source._view.base._node:
+            self._adopt(_as_part(self.source, self._part, [self.source, self.base]))
+
+    def _adopt(self, flat: Any) -> None:
+        self.base._node, self._version = flat._node, weakref.ref(self.source._view.base._node)
+
+    def write(self, operation: str, x: Array, key: Any, value: Array) -> None:
+        """`x[key] = value`, for one of the views. If it raises, nothing has changed."""
+        if flag(JitFlag.FreezingScope) and not self._is_recorded:
+            raise ValueError(
+                f"{operation}(): a frozen function cannot write through a view() as another type "
+                "that was made outside it. Pass the array itself, and call view() inside."
+            )
+        source, view = self.source, x._view
+        # The bytes that are not written may be other than 0 and 1, and must stay so.
+        flat = _as_part(source, UINT8, source) if self._part is BOOL else +self.base
+        dtype = UINT8.numpy if self._part is BOOL else x.dtype
+        scratch = make(Strided(flat, view.shape, view.strides, view.offset), dtype)
+        set_item(scratch, key, value, operation)
+        back = _as_part(make(Strided(flat, flat.shape)), PARTS[source.dtype], [source, flat])
+        strides = row_major(source.shape, 1 + (source.dtype.kind == "c"))
+        set_item(source, ..., make(Strided(back, source.shape, strides), source.dtype), operation)
+        if self._part is not BOOL:
+            self._adopt(flat)
+
+
+def _as_part(x: Array, part: DType, inputs: Any) -> Any:
+    """The bytes of `x` as a flat array of that type, which has no derivative by `inputs`."""
+    flat = _reinterpreted(as_reals(x).flat(), part)
+    if part is PARTS[x.dtype]:
+        return flat
+    message = (
+        f"view(): the bits of {x.dtype}, read as {part.name}, have no derivative. Use astype(), or "
+        "detach() the array first."
+    )
+    return refused(make(Strided(flat, flat.shape)), inputs, message)._stored()
 
 
 def view(x: Any, dtype: Any = None) -> Any:
-    """The same bytes as another type. One of another width changes the last extent.
+    """A view of the same bytes as another type. One of another width changes the last extent.
 
-    It writes through for the same type, and between a complex type and that of its parts. Any
-    other result is a read-only copy.
+    A view of booleans as numbers is read-only.
     """
     dtype = x.dtype if dtype is None else as_dtype("view", dtype)
+    if x.dtype.kind == "b" and dtype.kind != "b" and x._origin is not None:
+        x = Origin(x._origin.source, UINT8).array(x._view, UINT8.numpy)
     if dtype == x.dtype:
-        return x[...]
+        return viewing(x, x._view)
     shape, own, part = x.shape, x._view, PARTS[dtype]
     if dtype.itemsize != x.dtype.itemsize:
         if not shape or shape[-1] * x.dtype.itemsize % dtype.itemsize:
@@ -35,24 +102,17 @@ def view(x: Any, dtype: Any = None) -> Any:
         if x.size and shape[-1] > 1 and own.strides[-1] != 1 + (x.dtype.kind == "c"):
             raise ValueError("view(): the last axis is not contiguous. Make a copy() first.")
         shape = (*shape[:-1], shape[-1] * x.dtype.itemsize // dtype.itemsize)
-    if part is PARTS[x.dtype]:
-        step = 1 + (dtype.kind == "c")
-        # A complex number starts at an even place in its base.
-        if not any(n % step for n in (own.offset, len(own.base), *own.strides[:-1])):
-            return viewing(
-                x, Strided(own.base, shape, (*own.strides[:-1], step), own.offset), dtype
-            )
-    flat = _reinterpreted(as_reals(x).flat(), part)
-    result = from_pairs(flat, shape) if dtype.kind == "c" else make(Strided(flat, shape))
-    if part is not PARTS[x.dtype]:
-        result = refused(
-            result,
-            x,
-            f"view(): the bits of {x.dtype}, read as {dtype}, have no derivative. Use astype(), or "
-            "detach() the array first.",
-        )
-    result._is_locked = True
-    return result if x._is_scalar else boxed(result)
+    step = 1 + (dtype.kind == "c")
+    # A complex number starts at an even place in its base.
+    if part is PARTS[x.dtype] and not any(
+        n % step for n in (own.offset, len(own.base), *own.strides[:-1])
+    ):
+        return viewing(x, Strided(own.base, shape, (*own.strides[:-1], step), own.offset), dtype)
+    # Going back and forth between two types must not make a chain of views.
+    is_all = x._origin is not None and as_reals(x).is_whole
+    origin = Origin(x._origin.source if is_all else x, part)
+    result = origin.array(Strided(origin.base, shape, row_major(shape, step)), dtype)
+    return copied(result) if x._is_scalar else result
 
 
 def _reinterpreted(flat: Any, dtype: DType) -> Any:

@@ -24,6 +24,7 @@ from tracejit.numpy.core import (
     axis_of,
     common_type,
     converted,
+    copied,
     integer,
     make,
     viewing,
@@ -366,4 +367,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
     while len(terms) > 1:
         i, j, kept = _cheapest_pair(terms, output, extents)
         terms[i] = _contract(terms[i], terms.pop(j), kept)
-    return converted(terms[0].summed(output).arranged(output), dtype)
+    result = converted(terms[0].summed(output).arranged(output), dtype)
+    # Only an operand that is rearranged gives a view. A sum does not, even of one element.
+    is_sum = len(inputs) == 1 and (not output or set(inputs[0]) != set(output))
+    return copied(result) if is_sum else result

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.numpy import elementwise, reductions
-from tracejit.numpy.core import asarray, axes_of, common_type, converted, make, parts
+from tracejit.numpy.core import asarray, axes_of, boxed, common_type, converted, copied
 from tracejit.numpy.datatypes import finfo
 from tracejit.numpy.dtypes import DEFAULTS, as_dtype, floating, promote
 from tracejit.numpy.elementwise import FUNCTIONS, isclose, where
@@ -68,13 +68,13 @@ def nan_to_num(
     """Replaces NaN with 0 and infinities with the extreme floats, or with the given numbers."""
     x = asarray(x, copy=copy or (None if copy is None else False))
     if x.dtype.kind not in "fc":
-        return x
-    limits = finfo(x)
-    for part in map(make, parts(x)):
+        return x if x.ndim else x[()]
+    limits, x = finfo(x), boxed(copied(x)) if x._is_scalar else x
+    for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
         finite = where(part == np.inf, limits.max if posinf is None else posinf, part)
         finite = where(part == -np.inf, limits.min if neginf is None else neginf, finite)
         part[...] = where(_isnan(part), nan, finite)
-    return x
+    return x if x.ndim else x[()]
 
 
 def flatnonzero(x: Any, /) -> Any:

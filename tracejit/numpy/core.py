@@ -28,6 +28,7 @@ from tracejit.arrays.base import (
 )
 from tracejit.arrays.convert import cast, literal, move
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.subclasses import plain_array
 from tracejit.arrays.trees import is_tracked, leaves, require_shallow
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray
@@ -48,14 +49,16 @@ class AxisError(np.exceptions.AxisError):
 
 
 class Array(Shaped):
-    __slots__ = ("_depth", "_is_boxed", "_is_locked", "_view", "dtype")
+    __slots__ = ("__weakref__", "_depth", "_displaced", "_is_boxed", "_is_locked", "_view", "dtype")
 
     public: ClassVar[type[Array]]  # `ndarray`, which is defined after the functions that it calls.
     _view: Strided
     dtype: Dtype
     _depth: int  # See `pacing`.
     _is_boxed: bool  # See `_is_scalar`.
-    _is_locked: bool  # NumPy would write through it to another array, and we cannot.
+    _is_locked: bool  # It is read-only, since a write could not reach the array that it stands for.
+    _displaced: tuple[Array, Any, Any]  # See `swaps`. It is usually unset.
+    _origin: Any = None  # Of a view as another type. See `bits`.
 
     @property
     def _is_scalar(self) -> bool:
@@ -118,9 +121,13 @@ def make(view: Strided, dtype: Dtype | None = None) -> Any:
 
 
 def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Any:
-    """Another view of the elements of `x`."""
-    array = make(view, x.dtype if dtype is None else dtype)
-    array._is_locked = x._is_locked
+    """Another view of the elements of `x`. Of a scalar, which never changes, it is a copy."""
+    dtype = x.dtype if dtype is None else dtype
+    is_scalar = not x._is_boxed and not x._view.shape
+    if is_scalar:
+        view = Strided(+view.base, view.shape, view.strides, view.offset)
+    array = make(view, dtype) if x._origin is None else x._origin.array(view, dtype)
+    array._is_locked, array._is_boxed = x._is_locked, not is_scalar
     return array
 
 
@@ -294,7 +301,7 @@ def asarray(
     device: Any = None,
     copy: bool | None = None,
 ) -> Any:
-    """An array with the values of `obj`. Host data is copied; tracejit's own arrays never are."""
+    """The public `asarray`, except that a scalar stays one, as functions need of an operand."""
     if order is not None:
         x = asarray(obj, dtype, device=device, copy=None if copy else copy)
         return in_order("asarray", x, order, copy)
@@ -307,7 +314,7 @@ def asarray(
             raise ValueError(
                 "asarray(): another type or device needs a copy. Leave copy=False out."
             )
-        return boxed(copied(x)) if copy and result is x else result
+        return boxed(result) if result is not x else boxed(copied(x)) if copy else x
     if isinstance(obj, Elements):
         return asarray(copied(obj.base).reshape(-1), dtype, device=device)
     if copy is False:
@@ -330,7 +337,7 @@ def host_array(operation: str, obj: Any, dtype: Dtype | None = None) -> HostArra
     """NumPy's reading of a value that is not ours."""
     require_short(operation, obj)
     try:
-        return np.asarray(obj, dtype)
+        return plain_array(operation, obj, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         if type(error) not in (TypeError, ValueError, OverflowError):
             raise
@@ -426,7 +433,8 @@ def integer(operation: str, name: str, value: Any) -> int:
 def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
     """From one, or from a sequence or an array of them."""
     require_short(operation, value)
-    value = np.asarray(value).tolist() if isinstance(value, Array | np.ndarray) else value
+    if isinstance(value, Array | np.ndarray):
+        value = plain_array(operation, value).tolist()
     given = value if isinstance(value, tuple | list | range) else (value,)
     return tuple([one if type(one) is int else integer(operation, name, one) for one in given])
 

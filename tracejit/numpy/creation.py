@@ -15,15 +15,16 @@ from tracejit.arrays.arguments import require_number, shown
 from tracejit.arrays.base import ArrayBase, Family, Shaped
 from tracejit.arrays.convert import argument, encode
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import Shape
 from tracejit.nd.host import MOST_AXES
 from tracejit.nd.strided import Strided, broadcast_value, coordinate, inverse
+from tracejit.numpy import core
 from tracejit.numpy.core import (
     Array,
     as_type,
-    asarray,
     axes_in,
     axis_of,
     boxed,
@@ -50,9 +51,9 @@ from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.interop import from_dlpack
 
 __all__ = [
-    "arange", "array", "diag", "empty", "empty_like", "eye", "from_dlpack", "full", "full_like",
-    "identity", "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like", "tril", "triu",
-    "zeros", "zeros_like",
+    "arange", "array", "asarray", "diag", "empty", "empty_like", "eye", "from_dlpack", "full",
+    "full_like", "identity", "indices", "linspace", "logspace", "meshgrid", "ones", "ones_like",
+    "tril", "triu", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -77,6 +78,20 @@ def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Any
 
 def _type(operation: str, dtype: Any, default: Dtype = DEFAULTS[float]) -> Dtype:
     return default if dtype is None else as_dtype(operation, dtype)
+
+
+def asarray(
+    obj: Any,
+    /,
+    dtype: Any = None,
+    order: Any = None,
+    *,
+    device: Any = None,
+    copy: bool | None = None,
+) -> Any:
+    """An array with the values of `obj`. Host data is copied; tracejit's own arrays never are."""
+    x = core.asarray(obj, dtype, order, device=device, copy=copy)
+    return boxed(copied(x)) if x._is_scalar and copy is not False else x
 
 
 def array(
@@ -114,7 +129,7 @@ def _new(
 def _full(
     operation: str, shape: Any, value: Any, dtype: Any, order: Any, device: Any, like: Any = None
 ) -> Any:
-    value = value[()] if isinstance(value, np.ndarray) else value
+    value = host_array(operation, value)[()] if isinstance(value, np.ndarray) else value
     if isinstance(value, np.generic) or type(value) in DEFAULTS:
         number = value.item() if isinstance(value, np.generic) else value
         if dtype is None:
@@ -213,6 +228,7 @@ def full_like(
 
 def _real_number(name: str, value: Any) -> int | float:
     is_array = isinstance(value, Array | np.ndarray | np.generic) and not value.ndim
+    require_plain("arange", value)
     number = value.item() if is_array else value
     if not isinstance(number, int | float):
         raise OperandError(f"arange(): {name} is {shown(value)}. Pass a real number.")
@@ -401,7 +417,7 @@ def diag(v: Any, /, k: int = 0) -> Any:
 def _along(x: Any, axis: int, shape: Shape, sparse: bool) -> Any:
     """A view of a vector that lies along one axis of a grid."""
     x = x[tuple([slice(None) if other == axis else None for other in range(len(shape))])]
-    return x if sparse else make(x._view.broadcast_to(shape), x.dtype)
+    return x if sparse else viewing(x, x._view.broadcast_to(shape))
 
 
 def meshgrid(

@@ -29,7 +29,7 @@ from numpy import (
 
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import ArrayBase, Shaped
-from tracejit.numpy.core import asarray, converted, copied, in_order, moved
+from tracejit.numpy.core import asarray, boxed, converted, copied, in_order, moved
 from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.hosted import on_behalf_of
 
@@ -69,10 +69,11 @@ def astype(
     x = asarray(x)
     result = converted(x, as_dtype("astype", dtype))
     result = result if device is None else moved(result, family_on("astype", device))
+    if not x.ndim:  # A scalar stays one, and so does an array.
+        result = copied(result) if copy else result
+        return result if x._is_scalar else boxed(result)
     if result is not x and order == "K":
         return result
-    if not x.ndim:  # A scalar stays one.
-        return copied(result) if copy else result
     return in_order("astype", result, order, copy or result is not x or None)
 
 

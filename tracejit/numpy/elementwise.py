@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.arrays import reads
+from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import OperandError, SizeError
@@ -19,6 +21,7 @@ from tracejit.nd.strided import Strided, interleave, row_major
 from tracejit.numpy import indexing
 from tracejit.numpy.core import (
     Array,
+    Elements,
     as_type,
     asarray,
     common_type,
@@ -94,7 +97,22 @@ def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Any:
     if dtype.kind == "c" and name in _TAKE_REALS_AS_THEY_ARE and common_type(items).kind == "c":
         types = [dtype if common_type([x]).kind == "c" else PARTS[dtype].numpy for x in items]
     arrays = [as_type(name, x, wanted, family) for x, wanted in zip(items, types, strict=True)]
+    if name == "pow" and dtype.kind == "i" and common_type(items[1:]).kind == "i":
+        arrays[1] = _natural(operands[1], arrays[1]) if arrays[0].size else arrays[1]
     return lifted(name, formula, arrays)
+
+
+def _natural(given: Any, exponent: Array) -> Any:
+    """The exponent of an integer, which must not be negative. `given` is what it was made from."""
+    problem = "an integer cannot be raised to a negative power"
+    way_out = "Convert the base to a float type first."
+    if isinstance(given, ArrayBase | Shaped | Elements):
+        return lifted(
+            "pow", lambda y: reads.required("pow", y, y < 0, problem, way_out), [exponent]
+        )
+    if (least := np.min(given, initial=0)) < 0:
+        raise ValueError(f"pow(): {problem}, such as {least}. {way_out}")
+    return exponent
 
 
 def _compare_integers(name: str, items: list[Any]) -> Any:
@@ -125,6 +143,7 @@ def _compare_integers(name: str, items: list[Any]) -> Any:
 def _function(name: str) -> Callable[..., Any]:
     formula, arity = REAL[name], 1 + (name in _BINARY)
     plain = {dtype for dtype in PARTS if dtype.kind != "c" and _working_type(name, dtype) == dtype}
+    plain -= {dtype for dtype in plain if name == "pow" and dtype.kind == "i"}  # See `_natural`.
 
     def function(*operands: Any, out: Any = None, dtype: Any = None, where: Any = True) -> Any:
         if len(operands) != arity:
@@ -234,10 +253,12 @@ def real(x: Any, /) -> Any:
 
 
 def imag(x: Any, /) -> Any:
-    """A view of the imaginary parts, or zeros."""
+    """A view of the imaginary parts, or read-only zeros."""
     x = asarray(x)
     if x.dtype.kind != "c":
-        return filled("imag", 0, x.shape, x.dtype, x._family)
+        zeros = filled("imag", 0, x.shape, x.dtype, x._family)
+        zeros._is_locked, zeros._is_boxed = True, x._is_boxed
+        return zeros
     return viewing(x, parts(x)[1], PARTS[x.dtype].numpy)
 
 

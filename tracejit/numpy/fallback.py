@@ -17,7 +17,7 @@ from tracejit.arrays.base import ArrayBase
 from tracejit.arrays.errors import OperandError
 from tracejit.ir.dtypes import HostArray
 from tracejit.nd.strided import Strided
-from tracejit.numpy.core import Array, asarray, to_numpy, viewing
+from tracejit.numpy.core import Array, asarray, copied, to_numpy, viewing
 from tracejit.numpy.derivatives import refused
 from tracejit.numpy.dtypes import PARTS
 
@@ -115,7 +115,8 @@ def on_host(
                 return x
             if not values.flags.writeable and (view := _view_of(x, values, result)) is not None:
                 return view
-        return refused(asarray(result, device=device), sources, refusal)
+        array = refused(asarray(result, device=device), sources, refusal)
+        return copied(array) if isinstance(result, np.generic) else array
 
     try:
         named = {key: _mapped(to_host, value) for key, value in options.items()}

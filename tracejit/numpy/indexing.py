@@ -12,6 +12,7 @@ from tracejit.ir import ops
 from tracejit.nd import indexing as nd
 from tracejit.nd import keys
 from tracejit.nd.strided import Strided
+from tracejit.numpy import swaps
 from tracejit.numpy.core import (
     Array,
     as_reals,
@@ -81,7 +82,11 @@ def get_item(x: Array, key: Any, operation: str = "getitem") -> Any:
         return from_parts(found)
     result = viewing(x, found[0])
     # As in NumPy, a single element is a value and not a view, so `x[i], x[j] = x[j], x[i]` works.
-    return boxed(result) if result.ndim or any(item is ... for item in items) else copied(result)
+    if not result.ndim and not any(item is ... for item in items):
+        return copied(result)
+    if len(items) == 1 and type(items[0]) is int:
+        swaps.note_row(result)
+    return boxed(result)
 
 
 def _with_integers(x: Array, key: Any) -> Any:
@@ -100,6 +105,8 @@ def _with_integers(x: Array, key: Any) -> Any:
 def _value(operation: str, x: Array, value: Any) -> Any:
     if isinstance(value, Array) and value._family is x._family and value.dtype == x.dtype:
         return value
+    if isinstance(value, np.floating) and x.dtype.kind in "iu":
+        value = float(value)  # NaN, or one that does not fit, then raises.
     if isinstance(value, list | tuple):
         value = asarray(value, x.dtype, device=x.device)
     (_, value), family = gathered(operation, [x, value])
@@ -123,9 +130,13 @@ def _write(
 def set_item(x: Array, key: Any, value: Any, operation: str = "setitem") -> None:
     if x._is_locked:
         raise ValueError(
-            f"{operation}(): this array is read-only, since view() cannot write through to other "
-            "types. Change a copy(), and assign that back with x[...] = copy.view(x.dtype)."
+            f"{operation}(): this array is read-only, as are the imaginary part of real numbers "
+            "and a view() of booleans as another type. Change a copy() of it."
         )
+    if (type(key) is int or isinstance(key, np.integer)) and swaps.may_be_swapped(x, value):
+        return swaps.assign_row(get_item(x, (key, ...), operation), value)
+    if x._origin is not None:
+        return x._origin.write(operation, x, key, _value(operation, x, value))
     _write(operation, x, _key(operation, x, key), _value(operation, x, value), None, False)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from tracejit.arrays.base import ArrayBase, Shaped, describe
 from tracejit.arrays.methods import exporting
+from tracejit.arrays.subclasses import require_plain
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.nd.strided import Strided
@@ -194,6 +195,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         raise AttributeError(f"from_dlpack(): a {describe(x)} has no __dlpack__. Use asarray().")
     if copy is False:
         raise BufferError(f"from_dlpack(): a {describe(x)} must be copied. Leave copy=False out.")
+    require_plain("from_dlpack", x)
     family = home_of(x) if device is None else family_on("from_dlpack", device)
     flat, shape, is_complex, *_ = copy_in("from_dlpack", x, family)
     return boxed(from_pairs(flat, shape) if is_complex else make(Strided(flat, shape)))

@@ -12,11 +12,13 @@ import numpy as np
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.copying import Memo, separate
+from tracejit.arrays.errors import SizeError
 from tracejit.arrays.methods import Exportable
 from tracejit.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
+from tracejit.nd.strided import Strided
 from tracejit.numpy import bits, coordinates, elementwise, indexing, interop
-from tracejit.numpy.core import Array, asarray, copied, in_order, moved, to_numpy, viewing
+from tracejit.numpy.core import Array, asarray, boxed, copied, in_order, moved, to_numpy, viewing
 from tracejit.numpy.dtypes import family_on
 from tracejit.numpy.elementwise import FUNCTIONS, store
 from tracejit.numpy.hosted import on_behalf_of
@@ -45,16 +47,25 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
     function = FUNCTIONS.get(name) or _method(name)
 
     def plain(self: Any, other: Any) -> Any:
+        if name == "multiply" and isinstance(other, np.matrix) and self.ndim:
+            return _namespace().atleast_2d(self) @ other  # That is what `*` means for one.
         return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
         repeats = name == "multiply" and isinstance(other, list | tuple) and self._is_scalar
         if not isinstance(other, _OPERANDS) or (repeats and self.dtype.kind in "iu"):
             return NotImplemented  # Python then repeats the list, as it does for NumPy's integers.
+        if name == "multiply" and isinstance(other, np.matrix) and self.ndim:
+            return _namespace().matmul(other, _namespace().atleast_2d(self))
         return function(other, self)
 
     def in_place(self: Any, other: Any) -> Any:
         result = function(self, other)
+        if name == "matmul" and result.shape != self.shape:
+            raise SizeError(
+                f"matmul(): a product of shape {result.shape} cannot replace an array of shape "
+                f"{self.shape}. Make a new array, as in x = x @ y."
+            )
         return result if self._is_scalar else store(name, self, result)
 
     return plain, reflected, in_place
@@ -126,7 +137,9 @@ class ndarray(Array, Exportable):
         return _namespace().transpose(self, _spread(axes) if axes else None)
 
     def copy(self, order: Any = "C") -> Any:
-        return copied(self) if order == "C" else in_order("copy", self, order, copy=True)
+        if order != "C":
+            return in_order("copy", self, order, copy=True)
+        return copied(self) if self._is_scalar else boxed(copied(self))
 
     def flatten(self, order: Any = "C") -> Any:
         return copied(self.ravel(order))
@@ -171,7 +184,7 @@ class ndarray(Array, Exportable):
 
     @real.setter
     def real(self, value: Any) -> None:
-        self.real[...] = value
+        self._require_array("real").real[...] = value
 
     @property
     def imag(self) -> Any:
@@ -181,7 +194,14 @@ class ndarray(Array, Exportable):
     def imag(self, value: Any) -> None:
         if self.dtype.kind != "c":
             raise TypeError(f"imag: an array of {self.dtype} has none to set. Use astype() first.")
-        self.imag[...] = value
+        self._require_array("imag").imag[...] = value
+
+    def _require_array(self, name: str) -> Any:
+        if self._is_scalar:
+            raise AttributeError(
+                f"{name}: a scalar cannot change. Make an array of it with array()."
+            )
+        return self
 
     @property
     def itemsize(self) -> int:
@@ -286,6 +306,23 @@ def _may_repeat(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return False
 
 
+class Reinterpreted(ndarray):
+    """What `view` gives for another type. Its base is renewed whenever it is looked at."""
+
+    __slots__ = ("_layout", "_origin")
+
+    _layout: Strided
+
+    @property
+    def _view(self) -> Strided:
+        self._origin.renew()
+        return self._layout
+
+    @_view.setter
+    def _view(self, view: Strided) -> None:
+        self._layout = view
+
+
 def from_pickle(version: int, values: HostArray, device: str) -> Any:
     """Stored arrays name this, for ever. One from a GPU opens on the CPU where there is none."""
     check_version("array", version, VERSION)
@@ -293,4 +330,4 @@ def from_pickle(version: int, values: HostArray, device: str) -> Any:
 
 
 from_pickle.__module__, from_pickle.__qualname__ = "tracejit.numpy", "_from_pickle"
-Array.public = ndarray
+Array.public, bits.Origin.public = ndarray, Reinterpreted

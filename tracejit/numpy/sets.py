@@ -16,6 +16,7 @@ from tracejit.arrays.base import wrap
 from tracejit.arrays.convert import argument, cast
 from tracejit.arrays.create import zeros
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, HostArray
@@ -243,6 +244,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
 
 
 def _edges(x: Any, bins: Any, limits: Any) -> HostArray:
+    require_plain("histogram", [bins, limits])
     if limits is not None:
         limits = [
             to_numpy(end)[()] if isinstance(end, Array) else end

@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tracejit.arrays import reads
 from tracejit.arrays.arguments import shown
+from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.trees import leaves
 from tracejit.ir.dtypes import UINT8
 from tracejit.nd import sorting as nd
 from tracejit.nd.strided import Strided
@@ -22,6 +25,7 @@ from tracejit.numpy.core import (
     axis_of,
     each_part,
     flat_parts,
+    host_array,
     make,
     parts,
     promoted,
@@ -124,13 +128,29 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     return make(Strided(nd.bisect(columns, values.size, is_before), values.shape))
 
 
+def _is_above(a: Any, b: Any) -> Any:
+    """`a > b`, where NaN is the largest number."""
+    return (a > b) | (a != a) & (b == b)
+
+
 def digitize(x: Any, /, bins: Any, right: bool = False) -> Any:
-    """The bin of each element. The edges rise or fall, which is not checked."""
+    """The bin of each element. The edges must rise or fall."""
+    given = bins
     x, bins = arrays_of("digitize", (x, bins))
     require_real("digitize", x)
     require_real("digitize", bins)
     if bins.ndim != 1:
         raise SizeError(f"digitize(): bins has the shape {bins.shape}. Pass a vector.")
-    falls = bins[0] > bins[-1] if len(bins) else False
-    found = searchsorted(where(falls, bins[::-1], bins), x, "left" if right else "right")
-    return where(falls, len(bins) - found, found)
+    falls = _is_above(bins[0], bins[-1]) if len(bins) else False
+    rising = where(falls, bins[::-1], bins)
+    found = searchsorted(rising, x, "left" if right else "right")
+    found = where(falls, len(bins) - found, found)
+    problem, way_out = "the edges neither rise nor fall", "Sort them first."
+    if not isinstance(given, ArrayBase | Shaped) and not leaves(given):
+        edges = host_array("digitize", given)
+        if _is_above(edges[1:], edges[:-1]).any() and _is_above(edges[:-1], edges[1:]).any():
+            raise ValueError(f"digitize(): {problem}, and are {shown(given)}. {way_out}")
+        return found
+    is_bad = _is_above(rising[:-1], rising[1:]).any()._view.flat()
+    checked = reads.required("digitize", found._view.flat(), is_bad, problem, way_out)
+    return make(Strided(checked, found.shape))

@@ -178,7 +178,7 @@ def matrix_transpose(x: Any, /) -> Any:
 def _flip(operation: str, x: Any, axis: Any) -> Any:
     x = asarray(x)
     axes = axes_of(operation, axis, x.ndim)
-    return x[(*[slice(None, None, -1 if one in axes else 1) for one in range(x.ndim)], ...)]
+    return x[tuple([slice(None, None, -1 if one in axes else 1) for one in range(x.ndim)])]
 
 
 def flip(x: Any, /, axis: Any = None) -> Any:
@@ -207,10 +207,10 @@ def rot90(x: Any, /, k: int = 1, axes: Any = (0, 1)) -> Any:
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
-    """A view for each index along an axis."""
+    """A view for each index along an axis. Of a vector, they are scalars."""
     x = asarray(x)
     axis = axis_of("unstack", axis, x.ndim)
-    return tuple([x[along(axis, index)] for index in range(x.shape[axis])])
+    return tuple([x[(*[slice(None)] * axis, index)] for index in range(x.shape[axis])])
 
 
 def _split(operation: str, x: Any, cuts: Any, axis: int) -> list[Any]:

@@ -65,7 +65,7 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
                     walk = _without_failures(device, walk, nodes)
                 cache = device.cache or _new_cache(device)
                 (cache.plans.get(walk.key) or cache.new_plan(walk)).run(walk, observe)
-            except (IndexError, faults.ScopeError):
+            except (IndexError, ValueError, faults.ScopeError):
                 if postponed:
                     thread.references[device] = list(filter(_can_be_walked, postponed))
                 raise

@@ -26,6 +26,7 @@ from tracejit.arrays.base import (
 )
 from tracejit.arrays.convert import NUMBERS, convert, move
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.subclasses import plain_array, require_plain
 from tracejit.arrays.trees import leaves, require_shallow
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Fold, Shape
@@ -160,7 +161,7 @@ def as_view(operation: str, cls: Any, value: Any, moves: bool = False) -> Stride
             flat = move(cls, flat)
         return Strided(convert(operation, cls, flat), value.shape)
     if hasattr(value, "__array__") or isinstance(value, memoryview):
-        values = np.asarray(value)
+        values = plain_array(operation, value)
         return Strided(convert(operation, cls, values.reshape(-1)), values.shape)
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {bool, int, float}:
         return _from_rows(operation, cls, value, moves)
@@ -181,6 +182,7 @@ def _from_rows(operation: str, cls: Any, rows: Sequence[Any], moves: bool) -> St
         if len({x.shape for x in views}) > 1:
             raise ragged
         return copies.join(operation, [x.reshaped((1, *x.shape)) for x in views], 0)
+    require_plain(operation, rows)
     try:
         shape = np.shape(rows)
     except ValueError:

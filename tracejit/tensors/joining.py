@@ -103,11 +103,8 @@ def dstack(arrays: Any, /) -> Any:
     return tensor_of(_join("dstack", layers, 2))
 
 
-def _each_array(operation: str, function: Any, value: Any, is_once: bool) -> Any:
-    """As in Dr.Jit, a flat array that is wanted once is returned itself."""
-    if isinstance(value, NUMBERS) or (is_once and isinstance(value, FlatBase)):
-        return value
-    return each_leaf(operation, function, value)
+def _each_array(operation: str, function: Any, value: Any) -> Any:
+    return value if isinstance(value, NUMBERS) else each_leaf(operation, function, value)
 
 
 def tile(value: Any, reps: Any) -> Any:
@@ -119,7 +116,7 @@ def tile(value: Any, reps: Any) -> Any:
         each_axis = (1,) * (len(x.shape) - len(counts)) + counts
         return like(array, copies.repeated("tile", x, each_axis, each=False))
 
-    return _each_array("tile", tiled, value, counts == (1,))
+    return _each_array("tile", tiled, value)
 
 
 def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
@@ -140,8 +137,7 @@ def repeat(value: Any, repeats: Any, axis: int | None = None) -> Any:
         sources = _sources(x.base._family[INT64], repeats, x.shape[along])
         return like(array, take_along("repeat", x, sources, along))
 
-    is_once = axis is None and type(repeats) is int and repeats == 1
-    return _each_array("repeat", repeated, value, is_once)
+    return _each_array("repeat", repeated, value)
 
 
 def _sources(cls: Any, repeats: Any, length: int) -> Any:

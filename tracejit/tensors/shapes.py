@@ -89,11 +89,10 @@ def ravel(array: Any, order: str = "A") -> Any:
     """The elements as a flat array. With the order 'F', the first index changes fastest.
 
     That is the default for nested arrays, whose components so take turns: x0, y0, z0, x1, ...
-    A flat array is returned itself.
     """
     is_column_major = _is_column_major("ravel", order, array)
     if isinstance(array, (*NUMBERS, FlatBase)):
-        return array
+        return copy(array)
     return _ravelled("ravel", array, is_column_major)
 
 
@@ -103,7 +102,7 @@ def unravel(dtype: type[Typed], array: Any, order: str = "A") -> Typed:
     require_array("unravel", "the array", array)
     if not (isinstance(dtype, type) and issubclass(dtype, Nested)):
         require_type("unravel", dtype, FlatBase)
-        return array if type(array) is dtype else convert("unravel", dtype, array)
+        return copy(array) if type(array) is dtype else convert("unravel", dtype, array)
     size = prod(dtype._dims)
     if size < 1:
         raise OperandError(
@@ -177,7 +176,7 @@ def reverse(value: Any, axis: int = 0) -> Any:
     """An array, a tensor, a list or a tuple, backwards along an axis."""
     if isinstance(value, list | tuple):
         axis_of("reverse", axis, 1)
-        return value[::-1]
+        return copy(value[::-1])
     if isinstance(value, Nested):
         items, axis = value._items, axis_of("reverse", axis, value.ndim)  # type: ignore[attr-defined]
         return value._of([reverse(x, axis - 1) for x in items] if axis else copy(items[::-1]))

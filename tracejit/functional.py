@@ -3,6 +3,9 @@
 None of these reads or changes the gradients that `backward` and `forward` keep. Arguments and
 results are PyTrees; Python floats and NumPy arrays among the arguments become `tracejit.numpy`'s.
 A complex number counts as a pair of real ones, so its gradient is `d/dx + 1j * d/dy`.
+
+While the function runs, reading an array that depends on its arguments as plain numbers raises a
+`TypeError`, since the derivative could not follow them. Read `detach(x)` to make it a constant.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import scopes, tracking
+from tracejit.arrays import escapes, scopes, tracking
 from tracejit.arrays.arguments import require_callable, shown
 from tracejit.arrays.base import ArrayBase, Shaped, describe, wrap
 from tracejit.arrays.copying import as_argument
@@ -62,7 +65,8 @@ class _Call:
                     f"{operation}(): there are no floats among the arguments to differentiate by. "
                     "Convert them, or name others with argnums."
                 )
-            result = function(*map_stored(lambda x: wrap(type(x), x._node), self.args))
+            with escapes.Watch(operation, self.inputs):
+                result = function(*map_stored(lambda x: wrap(type(x), x._node), self.args))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise OperandError(
                     f"{operation}(): the function returned a {describe(result)}. With has_aux it "

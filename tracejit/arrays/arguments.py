@@ -55,6 +55,8 @@ def require_number(operation: str, name: str, value: Any) -> float:
             return float(value)
     except OverflowError:
         raise RangeError(f"{operation}(): {name} is too big for any float.") from None
+    except OperandError:  # It says more than ours would.
+        raise
     except (TypeError, ValueError):
         pass
     raise OperandError(f"{operation}(): {name} is {shown(value)}. Pass one real number.")

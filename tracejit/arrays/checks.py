@@ -13,6 +13,7 @@ from tracejit.arrays.base import ArrayBase, plain
 from tracejit.arrays.convert import convert
 from tracejit.arrays.elementwise import apply, family_of
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import leaves, map_leaves
 from tracejit.ir import ops
@@ -95,6 +96,7 @@ def _close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
     return close | ((a != a) & (b != b)) if equal_nan else close
 
 
+@unwatched
 def allclose(
     a: Any, b: Any, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
 ) -> Any:
@@ -113,6 +115,7 @@ def allclose(
     return reduce.all(close, None) if isinstance(close, ArrayBase) else bool(close.all())
 
 
+@unwatched
 def assert_allclose(
     actual: Any,
     desired: Any,

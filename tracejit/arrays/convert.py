@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import tracking
+from tracejit.arrays import escapes, tracking
 from tracejit.arrays.arguments import listed
 from tracejit.arrays.base import (
     A,
@@ -214,7 +214,8 @@ def as_flat(operation: str, array: Any) -> Any:
 
 def _number(operation: str, cls: type[FlatBase], item: Any) -> Number:
     if isinstance(item, FlatBase | Shaped) and item.shape in (SINGLE, ()):
-        return host_view(as_flat(operation, item)).item()
+        view = constant_view if cls._family.differentiable else host_view  # See `_gathered_from`.
+        return view(as_flat(operation, item)).item()
     if isinstance(item, float | np.floating):
         return float(item)
     if isinstance(item, NUMBERS):
@@ -227,6 +228,13 @@ def _number(operation: str, cls: type[FlatBase], item: Any) -> Number:
 
 def host_view(array: Any, start: int = 0, count: int | None = None) -> HostArray:
     """The elements, or some, evaluating them if need be. It must not be written to."""
+    if escapes.watches:
+        escapes.check_read([array])
+    return constant_view(array, start, count)
+
+
+def constant_view(array: Any, start: int = 0, count: int | None = None) -> HostArray:
+    """`host_view`, for a caller that sees to the derivative, or whose result has none."""
     node = array._node
     count = math.prod(node.shape) if count is None else count
     if node.op in g.SCALARS:
@@ -247,7 +255,7 @@ def move(cls: type[A], array: FlatBase) -> FlatBase:
     if node.op in g.SCALARS:
         moved = wrap(twin, tracking.detached(node))
     else:
-        moved = upload(twin, host_view(array))
+        moved = upload(twin, constant_view(array))
     return tie([moved], [array], _Move(twin))[0] if twin._family.differentiable else moved
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import FlatBase, Shaped, require_member
-from tracejit.arrays.convert import host_view, upload
+from tracejit.arrays.convert import constant_view, upload
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.scopes import depth_of, symbolic_scope
 from tracejit.arrays.trees import leaves
@@ -66,7 +66,10 @@ def make_opaque(*args: Any) -> None:
     arrays = leaves(args)
     for array in arrays:
         if array._node.op in SCALARS and not is_recording():
-            vertex, array._node = array._node.vertex, upload(type(array), host_view(array))._node
+            vertex, array._node = (
+                array._node.vertex,
+                upload(type(array), constant_view(array))._node,
+            )
             array._node.vertex = vertex
     if any(array._node.op is not BUFFER for array in arrays):
         eval(arrays)

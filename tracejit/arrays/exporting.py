@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tracejit.arrays import dlpack
+from tracejit.arrays import dlpack, escapes
 from tracejit.arrays.base import describe, wrap
 from tracejit.arrays.convert import host_view, upload
 from tracejit.arrays.families import FLAT, TYPE_MODULES
@@ -98,6 +98,7 @@ def _may_have_fault(device: Device) -> bool:
 def _shared(array: Any) -> Parcel:
     need_values("an array that is given to another library")
     placement = array._placement(compact=False)
+    escapes.check_read([placement.flat])
     is_constant = placement.flat._node.op in g.SCALARS  # It has no memory to share.
     return Parcel(placement.renewed() if is_constant else placement, is_copy=False)
 
@@ -106,6 +107,7 @@ def copies(arrays: Sequence[Any], on_host: bool = False) -> list[Parcel]:
     """In row-major order. They are evaluated together, so that they share kernels."""
     need_values("an array that is given to another library")
     placements = [array._placement(compact=True) for array in arrays]
+    escapes.check_read([x.flat for x in placements])
     placements = [x.on_host() if on_host and x.device is CUDA else x.renewed() for x in placements]
     for device in {x.device for x in placements}:
         evaluate.evaluate(device, [x.flat._node for x in placements if x.device is device])
@@ -164,6 +166,7 @@ def to_dlpack(array: Any, stream: Any, max_version: Any, dl_device: Any, copy: b
 
 def cuda_interface(array: Any) -> dict[str, Any]:
     """A consumer holds only the handle, so that keeps all it has shown, even if it is rebound."""
+    escapes.check_read(leaves(array))
     nodes, shown = [x._node for x in leaves(array)], getattr(array, "_shown", [])
     if not shown or [reference() for reference in shown[-1][0]] != nodes:
         parcel = copies([array])[0] if array._unshareable() else _shared(array)

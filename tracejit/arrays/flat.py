@@ -21,7 +21,15 @@ from tracejit.arrays.base import (
     require_type,
     wrap,
 )
-from tracejit.arrays.convert import NUMBERS, as_flat, convert, host_copy, host_view, move
+from tracejit.arrays.convert import (
+    NUMBERS,
+    as_flat,
+    constant_view,
+    convert,
+    host_copy,
+    host_view,
+    move,
+)
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.methods import CommonMethods, exporting
 from tracejit.arrays.operators import binary, forms
@@ -197,7 +205,7 @@ def _product(array: Any, other: Any, reflected: bool) -> Any:
 
 
 def as_text(array: FlatBase, start: int, count: int) -> list[str]:
-    values = host_view(array, start, count).tolist()
+    values = constant_view(array, start, count).tolist()
     return list(map("{:g}".format if array._dtype.is_float else str, values))
 
 

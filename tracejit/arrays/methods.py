@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from importlib import import_module
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +16,7 @@ from tracejit.arrays.copying import deep_copy
 from tracejit.arrays.create import zeros_like
 from tracejit.arrays.elementwise import apply
 from tracejit.arrays.errors import OperandError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.gradients import grad, set_grad
 from tracejit.arrays.labels import label_of, set_label
 from tracejit.arrays.pickling import reduced
@@ -70,6 +72,16 @@ class Exportable:
         if not self._family.device.gpu:
             raise AttributeError("An array on the CPU has no __cuda_array_interface__. Use DLPack.")
         return exporting().cuda_interface(self)
+
+    # Or `math` would call `__float__`, which `grad` refuses.
+
+    @unwatched
+    def __floor__(self: Any) -> int:
+        return math.floor(self.item())
+
+    @unwatched
+    def __ceil__(self: Any) -> int:
+        return math.ceil(self.item())
 
     def jax(self) -> Any:
         """An independent JAX array on the same device, or on the CPU if JAX has no GPU."""
@@ -135,6 +147,7 @@ class CommonMethods(Exportable):
     def __float__(self) -> float:
         return float(self.item())
 
+    @unwatched
     def __int__(self) -> int:
         return int(self.item())
 

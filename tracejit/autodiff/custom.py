@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from tracejit.arrays import scopes, tracking
+from tracejit.arrays import escapes, scopes, tracking
 from tracejit.arrays.arguments import bound_arguments, shown
 from tracejit.arrays.base import describe, rebind, wrap
 from tracejit.arrays.errors import OperandError
@@ -137,7 +137,7 @@ class _Call(Rule):
                 vertex.grad = gradient
         self._op._call = self
         try:
-            with tracking.attending(self._attention):
+            with tracking.attending(self._attention), escapes.excused():  # See `_taken`.
                 yield
         finally:
             del self._op._call
@@ -193,7 +193,8 @@ def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
     inputs = leaves(map_stored(lambda x: wrap(type(x), x._node), arguments))
     instance._call = call = _Call(instance, arguments)
     try:
-        result = instance.eval(*detach(args), **detach(kwargs))
+        with escapes.excused() as read:
+            result = instance.eval(*detach(args), **detach(kwargs))
     finally:
         del instance._call
     result = map_stored(_trackable, result)
@@ -201,7 +202,15 @@ def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
     if scopes.opened:
         call.kept = [x for x in leaves(vars(instance)) if scopes.depth_of(x._node)]
     outputs = [*leaves(result), *call.other_outputs]
-    tied = tie(outputs, [*inputs, *call.other_inputs], call, call.kept)
+    inputs += call.other_inputs
+    if escapes.watches:
+        fault = (
+            f"is used by {instance.name()}.eval(), and is not one of its inputs, so its derivative "
+            "would be lost. Pass it as an argument, name it with add_input(), or detach() it."
+        )
+        used = read + [x._node.vertex for x in outputs]
+        escapes.check(used, fault, ends=[x._node.vertex for x in inputs])
+    tied = tie(outputs, inputs, call, call.kept)
     for array, new in zip(outputs, tied, strict=True):
         rebind(array, new._node)
     return result

@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.arrays import evaluation, reduce, scopes
 from tracejit.arrays.arguments import require_short, shown
 from tracejit.arrays.base import describe, require_size, wrap
-from tracejit.arrays.convert import convert, host_view, upload
+from tracejit.arrays.convert import constant_view, convert, upload
 from tracejit.arrays.create import arange, full
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.flat import MOST_PRINTED, abridged
@@ -178,12 +178,12 @@ def _report_now(message: Message, active: Any, limit: int, to: Callable[[_Report
         if active:
             to(_Report(_whole(message, limit)))
         return
-    lanes = np.flatnonzero(host_view(active))
+    lanes = np.flatnonzero(constant_view(active))
     if len(lanes):
         chosen = [x for x in _flats(arrays_of(message)) if len(x) in (1, len(active))]
         evaluation.eval(chosen)
         parts = {
-            id(x): upload(type(x), np.broadcast_to(host_view(x), len(active))[lanes])
+            id(x): upload(type(x), np.broadcast_to(constant_view(x), len(active))[lanes])
             for x in chosen
         }
         to(_Report(_cut_down(message, upload(active._family[UINT64], lanes), parts, limit), lanes))

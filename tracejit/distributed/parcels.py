@@ -19,6 +19,7 @@ from tracejit.arrays import evaluation
 from tracejit.arrays.base import FlatBase, Nested
 from tracejit.arrays.convert import host_copy, upload
 from tracejit.arrays.errors import SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.distributed.packages import Pickler
 from tracejit.nd.strided import Strided
 from tracejit.numpy import core as numpy_core
@@ -133,7 +134,7 @@ class Parcel:
         evaluation.eval(arrays)
         self.layout, self._outline = layout, outline
         self._classes = [type(x) for x in arrays]
-        self._values = [None if x is None else host_copy(x) for x in arrays]
+        self._values = [None if x is None else unwatched(host_copy)(x) for x in arrays]
 
     def __sizeof__(self) -> int:
         return len(self.layout) + sum(x.nbytes for x in self._values if x is not None)

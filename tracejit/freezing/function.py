@@ -12,7 +12,7 @@ from typing import Any
 
 from tracejit.arrays import evaluation, scopes, tracking
 from tracejit.arrays.base import describe
-from tracejit.arrays.convert import host_view, upload
+from tracejit.arrays.convert import constant_view, upload
 from tracejit.freezing.guards import Guard, guard_for
 from tracejit.freezing.inputs import Inputs
 from tracejit.freezing.recording import Overtaken, Recording
@@ -301,7 +301,7 @@ def _are_ready(recording: Recording, inputs: Inputs) -> bool:
     for place in recording.opaque:
         node = arrays[place]._node
         if node.op in SCALARS:
-            buffer = upload(type(arrays[place]), host_view(arrays[place]))._node.data
+            buffer = upload(type(arrays[place]), constant_view(arrays[place]))._node.data
             node.op, node.data = BUFFER, buffer
         elif node.op is not BUFFER:
             evaluation.eval(arrays)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from tracejit.arrays import tracking
 from tracejit.arrays.base import Family, wrap
 from tracejit.arrays.create import zeros
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.ties import Refusal, Rule, tie
 from tracejit.arrays.trees import is_tracked, leaves
 from tracejit.interop.packing import NUMPY, TYPED, Outline, Side, flat_like, split, tensor_from
@@ -62,7 +63,7 @@ class _Crossing(Rule):
 
     def _exported(self, flats: Arrays, shapes: list[Shape]) -> Arrays:
         tensors = [make(x, shape) for x, shape in zip(flats, shapes, strict=False) if x is not None]
-        found = iter(self._guest.export(tensors))
+        found = iter(unwatched(self._guest.export)(tensors))
         return [None if x is None else next(found) for x in flats[: len(shapes)]]
 
     @staticmethod
@@ -99,7 +100,7 @@ def call_guest(kind: type[Guest], function: Callable[..., Any], args: Any, kwarg
         positional, named = outline.filled(kind.side, arrays)
         return function(*positional, **named)
 
-    guest, home = kind(of_arrays, kind.export(tensors), tracked), _home(tensors)
+    guest, home = kind(of_arrays, unwatched(kind.export)(tensors), tracked), _home(tensors)
     outputs = [tensor_from(x, home) for x in guest.outputs]
     inputs = [tensors[place] for place in tracked]
     sources = [x.array for x in inputs]

@@ -18,6 +18,7 @@ from tracejit.arrays.bits import popcnt
 from tracejit.arrays.convert import argument, cast
 from tracejit.arrays.create import empty, zeros
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.escapes import unwatched
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64, HostArray
@@ -55,6 +56,7 @@ def sort(x: Strided, axis: int, descending: bool = False) -> Strided:
     return _flipped(result, axis) if descending else result
 
 
+@unwatched
 def argsort(x: Strided, axis: int, descending: bool = False) -> Strided:
     """The int64 indices that sort along an axis. Equal elements keep their order."""
     cls = x.base._family[INT64]

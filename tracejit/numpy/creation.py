@@ -15,6 +15,7 @@ from tracejit.arrays.arguments import require_number, shown
 from tracejit.arrays.base import ArrayBase, Family, Shaped
 from tracejit.arrays.convert import argument, encode
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir.dtypes import INT32, INT64
@@ -162,7 +163,7 @@ def _like(
     """Takes the shape, type, layout and device from `x`, where they are not given."""
     like = asarray(x) if isinstance(x, ArrayBase | Shaped) else None
     if like is None:
-        x, order = host_array(operation, x), "C" if order in ("A", "K") else order
+        x, order = unwatched(host_array)(operation, x), "C" if order in ("A", "K") else order
     else:
         x, order, device = like, order or "K", like.device if device is None else device
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
@@ -226,6 +227,7 @@ def full_like(
     return _like(_full, "full_like", x, fill_value, dtype, order, device, shape)
 
 
+@unwatched
 def _real_number(name: str, value: Any) -> int | float:
     is_array = isinstance(value, Array | np.ndarray | np.generic) and not value.ndim
     require_plain("arange", value)

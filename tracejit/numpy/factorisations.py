@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.arrays.errors import OperandError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.trees import is_tracked
 from tracejit.numpy.contractions import diagonal
 from tracejit.numpy.core import from_numpy, to_numpy
@@ -26,6 +27,7 @@ _IF_DIVERGENT = "Check that every element is finite."
 Arrays = list[Any]
 
 
+@unwatched
 def _by_numpy(
     operation: str, function: Callable[..., Any], *arrays: Any, advice: str = _IF_DIVERGENT
 ) -> Arrays:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tracejit.arrays import trees
+from tracejit.arrays import escapes, trees
 from tracejit.arrays.base import ArrayBase
 from tracejit.arrays.errors import OperandError
 from tracejit.ir.dtypes import HostArray
@@ -76,6 +76,13 @@ def _tracked(tree: Any) -> list[Any]:
     return [+x for x in trees.leaves(tree) if trees.is_tracked(x)] if trees.is_tracked(tree) else []
 
 
+def _is_discrete(result: Any) -> bool:
+    """Whether it can have no derivative. None may stand for a file that has been written."""
+    if isinstance(result, np.ndarray | np.generic):
+        return result.dtype.kind not in "fcOV"
+    return isinstance(result, int | str | np.dtype)
+
+
 def on_host(
     function: Callable[..., Any],
     arguments: Sequence[Any],
@@ -97,8 +104,9 @@ def on_host(
             "one of tracejit.numpy, or detach() the operand."
         )
     for x in targets:
-        given[id(x)] = x, np.array(to_numpy(x))
+        given[id(x)] = x, np.array(escapes.unwatched(to_numpy)(x))
 
+    @escapes.unwatched
     def to_host(x: Any) -> Any:
         if isinstance(x, ArrayBase):
             return to_numpy(asarray(x), lasting=True)
@@ -109,6 +117,9 @@ def on_host(
     def from_host(result: Any) -> Any:
         is_plain = type(result) is np.ndarray or isinstance(result, np.generic)
         if not is_plain or result.dtype not in PARTS or any(result is x for x in written):
+            is_from_write = result is None and any(x is not None for x in written)
+            if not is_from_write and not _is_discrete(result):
+                escapes.check_read(sources)
             return result
         for x, values in given.values() if isinstance(result, np.ndarray) else ():
             if result is values:

@@ -21,6 +21,7 @@ from tracejit.arrays.convert import argument, cast
 from tracejit.arrays.create import arange
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir.dtypes import FLOAT64, INT64, HostArray
 from tracejit.nd.strided import Strided
@@ -89,7 +90,7 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
         shape[axis] = length // 2 + 1 if name in _FROM_REALS else length
         calls.append((getattr(np.fft, name), (length, axis, norm)))
     require_shape(operation, tuple(shape))
-    source = to_numpy(x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy))
+    source = unwatched(to_numpy)(x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy))
 
     def fill(out: HostArray) -> None:
         values, (last, last_arguments) = source, calls[-1]
@@ -220,7 +221,7 @@ def _frequencies(operation: str, n: int, d: float, dtype: Any, device: Any) -> A
     n, dtype = operator.index(n), as_dtype(operation, float if dtype is None else dtype)
     if dtype.kind != "f":
         raise OperandError(f"{operation}(): dtype is {dtype}. Use a real floating-point type.")
-    if not (distance := require_number(operation, "d", d)):
+    if not (distance := unwatched(require_number)(operation, "d", d)):
         raise ZeroDivisionError(f"{operation}(): d is 0. Pass the distance between two samples.")
     family = family_on(operation, device)
     counter, real = family[INT64], family[FLOAT64]

@@ -13,6 +13,7 @@ from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.copying import Memo, separate
 from tracejit.arrays.errors import SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.methods import Exportable
 from tracejit.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
@@ -123,7 +124,7 @@ class ndarray(Array, Exportable):
         return (other // self, other % self) if isinstance(other, _OPERANDS) else NotImplemented
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item()) if digits is None else elementwise.round(self, digits)
+        return round(unwatched(self.item)()) if digits is None else elementwise.round(self, digits)
 
     def __hash__(self) -> int:
         if not self._is_scalar:
@@ -236,9 +237,11 @@ class ndarray(Array, Exportable):
     def tolist(self) -> Any:
         return to_numpy(self).tolist()
 
+    @unwatched
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    @unwatched
     def __int__(self) -> int:
         return int(self.item())
 
@@ -253,13 +256,16 @@ class ndarray(Array, Exportable):
             raise TypeError(f"An array of {self.dtype} and shape {self.shape} is not one integer.")
         return self.item()
 
+    @unwatched
     def __repr__(self) -> str:
         text = repr(to_numpy(self))
         return text if self.device == "cpu" else f"{text[:-1]}, device='cuda')"
 
+    @unwatched
     def __str__(self) -> str:
         return str(to_numpy(self))
 
+    @unwatched
     def __format__(self, specification: str) -> str:
         values = to_numpy(self)
         with on_behalf_of("format", "Format one element, as in f'{x[0]:.3f}'."):

@@ -16,6 +16,7 @@ from tracejit.arrays.base import wrap
 from tracejit.arrays.convert import argument, cast
 from tracejit.arrays.create import zeros
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.subclasses import require_plain
 from tracejit.arrays.trees import is_tracked
 from tracejit.ir import ops
@@ -243,6 +244,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     return _tally("bincount", index, weights, max(greatest + 1, minlength))
 
 
+@unwatched
 def _edges(x: Any, bins: Any, limits: Any) -> HostArray:
     require_plain("histogram", [bins, limits])
     if limits is not None:
@@ -282,7 +284,7 @@ def histogram(
     if x.dtype.kind == "c":
         raise OperandError("histogram(): complex numbers have no order. Use real or abs().")
     x = converted(x, np.dtype("uint8")) if x.dtype.kind == "b" else x
-    given, bins = bins, to_numpy(bins) if isinstance(bins, Array) else bins
+    given, bins = bins, unwatched(to_numpy)(bins) if isinstance(bins, Array) else bins
     ends = _edges(x, bins, range)
     edges, count = from_numpy(ends, x._family), len(ends) - 1
     if count < 0:

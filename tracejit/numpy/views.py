@@ -9,6 +9,7 @@ from typing import Any
 from tracejit.arrays.arguments import require_few
 from tracejit.arrays.base import ArrayBase, Shaped
 from tracejit.arrays.errors import SizeError
+from tracejit.arrays.escapes import unwatched
 from tracejit.ir.graph import Shape
 from tracejit.nd import strided
 from tracejit.numpy.core import (
@@ -42,6 +43,7 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, item, ...)
 
 
+@unwatched
 def shape(x: Any, /) -> Shape:
     """The extent of each axis."""
     if isinstance(x, ArrayBase | Shaped):

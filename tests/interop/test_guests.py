@@ -96,6 +96,21 @@ def test_numpy_arrays_and_complex_numbers(library):
     close(square(Complex2f(Float(X[0]), 1)), (X[0] + 1j) ** 2 * (1 + 2j))
 
 
+def test_a_captured_array_may_change_before_the_pass(jax):
+    gains = np.float32([2, 3])
+    _, pull_back = functional.vjp(tj.wrap("tracejit", "jax")(lambda x: x * gains), Float(1, 1))
+    gains[:] = 0
+    close(pull_back(1)[0], [2, 3])
+
+
+def test_a_captured_array_cannot_leave_a_transformation(library):
+    def loss(x):
+        return tj.wrap("tracejit", library.name)(lambda y: y * getattr(x, library.name)())(x)
+
+    with pytest.raises(TypeError, match="depends on the arguments"):
+        functional.grad(loss)(Float(2))
+
+
 def test_a_second_derivative_is_refused(library):
     sine = tj.wrap("tracejit", library.name)(library.np.sin)
     with pytest.raises(NotImplementedError, match="no second derivative"):

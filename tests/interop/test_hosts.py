@@ -119,12 +119,40 @@ def test_a_torch_function_inside_ours_inside_torch(torch):
     close(x.grad, np.sin(X) + X * np.cos(X))
 
 
-def test_a_tracked_array_that_is_no_argument_is_pointed_out(torch):
+def test_a_tracked_array_that_is_no_argument_is_refused(torch, jax):
     scale = TensorXf(2)
     tj.enable_grad(scale)
-    value = tj.wrap("torch", "tracejit")(lambda x: TensorXf(x) * scale)
-    with pytest.warns(RuntimeWarning, match="not among its arguments"):
-        value(torch.ones((), requires_grad=True)).backward()
+
+    def scaled(x):
+        return TensorXf(x) * TensorXf(x) * scale
+
+    function, x = tj.wrap("torch", "tracejit")(scaled), torch.ones((), requires_grad=True)
+    (slope,) = torch.autograd.grad(function(x), x, create_graph=True)
+    assert slope.item() == torch.func.grad(function)(x).item() == 4
+    for backward in (
+        function(x).backward,
+        function(x.detach()).backward,
+        slope.backward,
+        lambda: jax.grad(tj.wrap("jax", "tracejit")(scaled))(1.0),
+    ):
+        with pytest.raises(TypeError, match="not among its arguments"):
+            backward()
+
+
+def test_no_derivative_is_given_by_an_argument_that_was_read_as_numbers(torch, jax):
+    def scaled(x, gain):
+        return x * gain.item()
+
+    ours, (x, gain) = tj.wrap("jax", "tracejit")(scaled), jax.numpy.asarray([2.0, 3.0])
+    assert jax.grad(ours)(x, gain) == 3
+    with pytest.raises(TypeError, match=r"test_hosts\.py:\d+, .* plain numbers"):
+        jax.jvp(ours, (x, gain), (x, gain))
+    ours, x = tj.wrap("torch", "tracejit")(scaled), torch.tensor(2.0, requires_grad=True)
+    ours(x, torch.tensor(3.0)).backward()
+    value = ours(x, x)
+    assert (x.grad.item(), value.item()) == (3, 4)
+    with pytest.raises(TypeError, match="plain numbers"):
+        value.backward()
 
 
 @pytest.mark.only("cpu")
@@ -207,6 +235,96 @@ def test_a_shape_that_depends_on_values_needs_eager_jax(jax):
             jax.jit(function)(X)
     with pytest.raises(jax.errors.JaxRuntimeError, match="must not depend on values"):
         jax.jit(wrap(lambda x: tj.compress(x.array <= 0)))(X).block_until_ready()
+
+
+def noisy():
+    generator = tj.rng(0)
+    return tj.wrap("jax", "tracejit")(lambda x: x * x * generator.random(type(x), x.shape))
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("how", ["plain", "jit", "vmap", "scan", "checkpoint"])
+def test_jax_differentiates_the_run_that_gave_the_value(jax, how):
+    def scanned(function):
+        return lambda x: jax.lax.scan(lambda _, row: (None, function(row)), None, x)[1]
+
+    transform = {"plain": lambda f: f, "scan": scanned}.get(how) or getattr(jax, how)
+    function, x = transform(noisy()), jax.numpy.asarray(X)
+    value, pull_back = jax.vjp(function, x)
+    other, tangent = jax.jvp(function, (x,), (x,))
+    close([pull_back(x)[0], tangent], [2 * value, 2 * other])
+    assert not np.allclose(value, other)
+
+
+@pytest.mark.only("cpu")
+def test_jax_differentiates_one_run_twice(jax):
+    both = jax.value_and_grad(noisy())
+    for transform in (lambda f: f, jax.jit):
+        (value, slope), rates = transform(lambda x: jax.jvp(both, (x,), (x,)))(3.0)
+        close([slope, *rates], [value * 2 / 3, value * 2, slope])
+
+
+@pytest.mark.only("cpu")
+def test_a_run_that_jax_must_repeat_has_to_give_the_same_value(jax, monkeypatch):
+    monkeypatch.setattr(import_module("tracejit.interop.jax_host"), "MOST_KEPT", 0)
+
+    def gradient(function):
+        return jax.grad(lambda x: jax.vmap(function)(x).sum())(X).block_until_ready()
+
+    close(gradient(tj.wrap("jax", "tracejit")(tj.sin)), np.cos(X))
+    with pytest.raises((RuntimeError, ValueError), match="had to run again"):
+        gradient(noisy())
+
+
+@pytest.mark.only("cpu")
+def test_the_run_that_finds_shapes_changes_no_array(jax):
+    calls = UInt32(0)
+
+    @tj.wrap("jax", "tracejit")
+    def counted(x):
+        tj.scatter_add(calls, 1, UInt32(0))
+        return x * 2
+
+    close(jax.jit(counted)(X), 2 * X)
+    assert calls[0] == 1
+    close(jax.jit(noisy())(X), noisy()(jax.numpy.asarray(X)))
+
+
+@pytest.mark.only("cpu")
+def test_what_a_jitted_function_holds_may_change(jax):
+    held = {"gain": 2.0}
+    scaled = jax.jit(tj.wrap("jax", "tracejit")(lambda x: x * held["gain"]))
+    named = jax.jit(tj.wrap("jax", "tracejit")(lambda x: (x, held["gain"])))
+    named(X)[0].block_until_ready()
+    value, pull_back = jax.vjp(scaled, X)
+    value.block_until_ready()
+    held["gain"] = 3.0
+    close([value, pull_back(DX)[0], scaled(X)], [2 * X, 2 * DX, 3 * X])
+    with pytest.raises((RuntimeError, ValueError), match="plain values are fixed"):
+        named(X)[0].block_until_ready()
+
+
+@pytest.mark.only("cpu")
+def test_jax_frees_a_trace_with_its_pullback(jax):
+    nodes = []
+
+    @tj.wrap("jax", "tracejit")
+    def function(x):
+        nodes.append(weakref.ref(x.array._node))
+        return x * x
+
+    close(jax.grad(lambda x: function(x).sum())(X), 2 * X)
+    gc.collect()
+    assert [node() for node in nodes] == [None]
+
+
+@pytest.mark.only("cpu")
+def test_an_integer_that_jax_would_wrap_around_is_refused(jax):
+    widened = tj.wrap("jax", "tracejit")(lambda x: xp.asarray(x, xp.int64) << 20)
+    assert widened(jax.numpy.asarray([3])).tolist() == [3 << 20]
+    for function in (widened, jax.jit(widened)):
+        with pytest.raises((RuntimeError, ValueError), match="jax_enable_x64"):
+            function(jax.numpy.asarray([1 << 20])).block_until_ready()
 
 
 @pytest.mark.only("cpu", "gpu")

@@ -12,13 +12,17 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tracejit.arrays import dlpack, escapes
 from tracejit.arrays.base import describe, wrap
 from tracejit.arrays.convert import host_view, upload
+from tracejit.arrays.errors import RangeError
 from tracejit.arrays.families import FLAT, TYPE_MODULES
 from tracejit.arrays.trees import leaves
 from tracejit.ir import graph as g
 from tracejit.ir import ops
+from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape, make_node
 from tracejit.runtime import evaluate, reading
 from tracejit.runtime.cuda import CUDA
@@ -123,7 +127,23 @@ def to_torch(arrays: Sequence[Any]) -> list[Any]:
 def to_jax(arrays: Sequence[Any]) -> list[Any]:
     jax = import_module("jax")
     on_host = any(x._family.device is CUDA for x in arrays) and jax.default_backend() != "gpu"
-    return [jax.numpy.from_dlpack(parcel) for parcel in copies(arrays, on_host)]
+    parcels = copies(arrays, on_host)
+    for array, parcel in zip(arrays, parcels, strict=True):
+        name = parcel.memory.type_name
+        if "int" in name and (dtype := jax.dtypes.canonicalize_dtype(name)) != name:
+            narrowed(np.asarray(array), dtype)
+    return [jax.numpy.from_dlpack(parcel) for parcel in parcels]
+
+
+def narrowed(values: HostArray, dtype: Any) -> HostArray:
+    """In the type that JAX has for them. It would wrap integers around, and say nothing."""
+    result = values.astype(dtype, copy=False)
+    if result is not values and values.dtype.kind in "iu" and (lost := result != values).any():
+        raise RangeError(
+            f"jax(): {values[lost][0]} does not fit the {dtype} that JAX makes of {values.dtype}. "
+            "Turn jax_enable_x64 on, or convert the array to 32 bits first."
+        )
+    return result
 
 
 def _is_asked_by_torch() -> bool:

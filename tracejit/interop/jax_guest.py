@@ -7,6 +7,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from tracejit.arrays.exporting import to_jax
 from tracejit.interop.guests import Arrays, Guest, call_guest
 from tracejit.interop.packing import split
@@ -36,7 +38,11 @@ class JaxGuest(Guest):
 
         self._inputs = [inputs[place] for place in tracked]
         if tracked:
-            _, self._linear, self.outputs = jax.linearize(of_tracked, *self._inputs, has_aux=True)
+            _, linear, self.outputs = jax.linearize(of_tracked, *self._inputs, has_aux=True)
+            # It holds the very NumPy arrays that the function used, and those may change.
+            self._linear = jax.tree.map(
+                lambda x: x if isinstance(x, jax.Array) else np.array(x), linear
+            )
         else:
             _, self.outputs = of_tracked()
 

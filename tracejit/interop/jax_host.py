@@ -1,32 +1,44 @@
 """A tracejit function inside JAX, as a primitive whose derivatives are that primitive again.
 
-JAX's functions are pure, so each derivative runs the function anew from its arguments. Outside
-`jit` that is a plain call, and inside it a callback. Start at `call`.
+Outside `jit` it is a plain call, and inside it a callback. A run that is being differentiated
+`keeps` its trace, and gives a ticket for it as one more output. JAX hands that to the run's passes,
+through any loop or batch. Start at `call`, and then `_differentiated`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from tracejit.arrays import tracking
 from tracejit.arrays.create import zeros
 from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.exporting import Placement, copies, to_jax
-from tracejit.arrays.trees import is_tracked
+from tracejit.arrays.exporting import Placement, copies, narrowed, to_jax
+from tracejit.autodiff.reruns import difference
+from tracejit.freezing.survey import Reach, Survey
 from tracejit.interop.packing import split, tensor_from
 from tracejit.interop.sides import jax_side
-from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace
+from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
 from tracejit.ir.dtypes import BY_NAME
 from tracejit.numpy.dtypes import FAMILIES
+from tracejit.random.generator import Generator
 from tracejit.tensors.core import make
 
 jax: Any = import_module("jax")
-_ad, _batching, _mlir = (import_module(f"jax.interpreters.{x}") for x in ("ad", "batching", "mlir"))
+_ad, _batching, _mlir, _partial_eval = (
+    import_module(f"jax.interpreters.{x}") for x in ("ad", "batching", "mlir", "partial_eval")
+)
 _SIDE = jax_side(jax)
+MOST_KEPT = 2**28  # Bytes of traces that wait for their passes, for each place that makes a call.
 
 
 def _family() -> Any:
@@ -47,124 +59,240 @@ def _blank(like: Any) -> Any:
     return make(Placement(flat, like.shape).renewed().flat, like.shape)
 
 
-class _Plain:
+@contextmanager
+def _undone(function: Flattened) -> Iterator[None]:
+    """For a run that does not count. The arrays that it can reach get their values back."""
+    survey = Survey(Reach(function.function), [function.function, function.arguments.tree])
+    generators = [(x, dict(vars(x))) for x in survey.objects if isinstance(x, Generator)]
+    nodes = [(x, x._node) for x in survey.arrays]
+    try:
+        yield
+    finally:
+        for generator, state in generators:
+            vars(generator).update(state)
+        for array, node in nodes:
+            array._node = node
+
+
+class _Function(ABC):
+    """What the primitive calls. It keeps the traces of the runs that are being differentiated.
+
+    Nothing says when JAX has finished with a run. So a trace is dropped once its pass has been
+    followed by that of another, or when too many have piled up.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, tuple[Trace, int]] = {}  # With their sizes, oldest first.
+        self._last: dict[int, Trace] = {}  # The one that a pass last used.
+        self._size, self._tickets, self._lock = 0, itertools.count(), threading.Lock()
+
+    @abstractmethod
+    def __call__(self, tensors: Tensors) -> Tensors: ...
+
+    @abstractmethod
+    def traced(self, tensors: Tensors) -> Trace: ...
+
+    @abstractmethod
+    def types(self, inputs: Any) -> list[Any]:
+        """Those of its outputs."""
+
+    def with_ticket(self, tensors: Tensors) -> Tensors:
+        """The outputs, and then the number by which `recalled` finds their trace."""
+        trace = self.traced(tensors)
+        size, ticket = trace.size(), next(self._tickets) % 2**32
+        with self._lock:
+            self._size += size
+            while self._waiting and self._size > MOST_KEPT:
+                self._size -= self._waiting.pop(next(iter(self._waiting)))[1]
+            self._waiting[ticket] = trace, size
+        return [*trace.outputs, tensor_from(np.array(ticket, np.uint32), tensors[0]._family.flat)]
+
+    def recalled(self, tensors: Tensors, count: int) -> Trace:
+        """The trace of a run, from its `count` inputs and then what `with_ticket` gave."""
+        *outputs, ticket = tensors[count:]
+        with self._lock:
+            if (number := ticket.item()) in self._waiting:
+                trace, size = self._waiting.pop(number)
+                self._last, self._size = {number: trace}, self._size - size
+            if number in self._last:
+                return self._last[number]
+        trace = self.traced(tensors[:count])
+        for given, again in zip(outputs, trace.outputs, strict=True):
+            values = given.numpy()
+            if found := difference(values, again.numpy().astype(values.dtype)):
+                raise RuntimeError(
+                    f"wrap(): the function had to run again for its derivative, and gave {found}. "
+                    "Seed its random numbers from an argument, and pass in whatever else changes."
+                )
+        self._last = {number: trace}
+        return trace
+
+
+class _Plain(_Function):
     """The user's function."""
 
     def __init__(self, function: Flattened) -> None:
+        super().__init__()
         self._function = function
         self._types: list[Any] | None = None
+        self._summary: list[Any] = []
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        return self._function(tensors)
+        outputs = self._function(tensors)
+        if self._types is not None and self._function.result.summary() != self._summary:
+            raise SizeError(
+                "wrap(): apart from its arrays, the function's result is not what it was when JAX "
+                "traced it. Under jit or vmap, structure and plain values are fixed, and must not "
+                "depend on values. Return arrays for whatever changes."
+            )
+        return outputs
+
+    def traced(self, tensors: Tensors) -> Trace:
+        return Trace(self, tensors)
 
     def types(self, inputs: Any) -> list[Any]:
-        """Those of its outputs. A run on zeros finds them, and as a rule computes nothing."""
+        """A run on zeros finds them, and as a rule computes nothing."""
         if self._types is None:
             blanks = list(map(_blank, inputs))
-            with tracking.attending(tracking.NOTHING):
+            with _undone(self._function):
                 types = list(map(_type_of, self._function(blanks)))
             # XLA would never call back for these, so nothing else could catch a wrong one.
             is_fixed = self._function.result.has_numbers() or not all(x.size for x in types)
-            if is_fixed and any(x.array._node.stamp > 0 for x in blanks):
+            if (is_fixed or not types) and any(x.array._node.stamp > 0 for x in blanks):
                 raise SizeError(
-                    "wrap(): the function evaluates its arguments, and gives a plain number or an "
+                    "wrap(): the function evaluates its arguments, and gives a plain value or an "
                     "empty array. Under jit or vmap, numbers and shapes must not depend on values. "
                     "Return arrays of fixed shapes."
                 )
-            self._types = types
+            self._summary, self._types = self._function.result.summary(), types
         return self._types
 
 
 @dataclass(eq=False)
-class _Pass:
-    """From a function's inputs and then some derivatives, other derivatives. Linear in the last."""
+class _Pass(_Function):
+    """From a run's inputs, outputs and ticket, and then some derivatives, other derivatives.
 
-    function: Mapping
+    It is linear in those that it is given.
+    """
+
+    function: _Function
+    count: int  # Of that function's inputs.
     is_reverse: bool
     given: list[int]
     wanted: list[int]
     given_types: list[Any]
     wanted_types: list[Any]
 
+    def __post_init__(self) -> None:
+        super().__init__()
+
     def __call__(self, tensors: Tensors) -> Tensors:
-        count = len(tensors) - len(self.given)
-        attention = tracking.EVERYTHING if is_tracked(tensors) else tracking.NOTHING
-        trace = Trace(self.function, tensors[:count])
-        if self.is_reverse and isinstance(self.function, _Plain):
-            trace.warn_of_strays()
+        trace = self._recalled(tensors)
+        with tracking.attending(tracking.NOTHING):
+            return self._over(trace, tensors)
+
+    def traced(self, tensors: Tensors) -> Trace:
+        trace = self._recalled(tensors)
+        return Trace(partial(self._over, trace), tensors[self.count :], trace)
+
+    def _recalled(self, tensors: Tensors) -> Trace:
+        return self.function.recalled(tensors[: -len(self.given)], self.count)
+
+    def _over(self, trace: Trace, tensors: Tensors) -> Tensors:
+        if self.is_reverse and trace.has_strays():
+            refuse_strays()
         run = trace.pull_back if self.is_reverse else trace.push_forward
-        with tracking.attending(attention):
-            return run(self.given, self.wanted, tensors[count:])
+        return run(self.given, self.wanted, tensors[-len(self.given) :])
 
     def types(self, inputs: Any) -> list[Any]:
         return self.wanted_types
 
     def transposed(self) -> _Pass:
-        types = self.wanted_types, self.given_types
-        return _Pass(self.function, not self.is_reverse, self.wanted, self.given, *types)
+        places, types = (self.wanted, self.given), (self.wanted_types, self.given_types)
+        return _Pass(self.function, self.count, not self.is_reverse, *places, *types)
 
 
-def _run(*arrays: Any, function: Any) -> list[Any]:
-    with tracking.attending(tracking.NOTHING):
-        return to_jax(function([tensor_from(jax.numpy.asarray(x)) for x in arrays]))
+def _types(*inputs: Any, function: _Function, keeps: bool) -> list[Any]:
+    return [*function.types(inputs), *[jax.core.ShapedArray((), np.uint32)] * keeps]
 
 
-def _called_back(function: Any, types: list[Any], family: Any, *arrays: Any) -> list[Any]:
+def _run(*arrays: Any, function: _Function, keeps: bool) -> list[Any]:
+    run = function.with_ticket if keeps else function
+    return to_jax(run([tensor_from(jax.numpy.asarray(x)) for x in arrays]))
+
+
+def _called_back(run: Mapping, types: list[Any], family: Any, *arrays: Any) -> list[Any]:
     """It may run in a thread of XLA's, where using JAX could wait for ever."""
-    with tracking.attending(tracking.NOTHING):
-        outputs = function([tensor_from(x, family) for x in arrays])
-    if (shapes := [x.shape for x in outputs]) != [x.shape for x in types]:
+    outputs = run([tensor_from(x, family) for x in arrays])
+    found, traced = (
+        [f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (map(_type_of, outputs), types)
+    )
+    if found != traced:
         raise SizeError(
-            f"wrap(): the function gave the shapes {shapes}, and {[x.shape for x in types]} when "
-            "JAX traced it. Under jit or vmap, shapes must not depend on values."
+            f"wrap(): the function gave {found}, and {traced} when JAX traced it. Under jit or "
+            "vmap, shapes and types must not depend on values."
         )
     values = [parcel.memory.as_numpy() for parcel in copies(outputs, on_host=True)]
-    return [x.astype(like.dtype, copy=False) for x, like in zip(values, types, strict=True)]
+    return [narrowed(x, like.dtype) for x, like in zip(values, types, strict=True)]
 
 
-def _staged(*arrays: Any, function: Any) -> list[Any]:
-    types = function.types(arrays)
-    return jax.pure_callback(partial(_called_back, function, types, _family()), types, *arrays)
+def _staged(*arrays: Any, function: _Function, keeps: bool) -> list[Any]:
+    types = _types(*arrays, function=function, keeps=keeps)
+    run = function.with_ticket if keeps else function
+    return jax.pure_callback(partial(_called_back, run, types, _family()), types, *arrays)
+
+
+def _never_recomputed(policy: Any, unknown: Any, at_hand: Any, equation: Any) -> tuple[Any, ...]:
+    """For `jax.checkpoint`, which would otherwise differentiate a second run and not the first."""
+    flags = [any(unknown)] * len(equation.outvars)
+    if not any(unknown):
+        return equation, None, flags, flags, []
+    needed = [x for x, is_at_hand in zip(equation.invars, at_hand, strict=True) if not is_at_hand]
+    return None, equation, flags, flags, needed
 
 
 def _is_zero(x: Any) -> bool:
     return type(x) is _ad.Zero
 
 
-def _differentiated(primals: Any, tangents: Any, *, function: Any) -> tuple[list[Any], list[Any]]:
+def _differentiated(
+    primals: Any, tangents: Any, *, function: _Function, keeps: bool
+) -> tuple[list[Any], list[Any]]:
     primals = list(map(jax.numpy.asarray, primals))  # They may be Python's numbers.
-    outputs = _primitive.bind(*primals, function=function)
+    outputs = _primitive.bind(*primals, function=function, keeps=True)
     given = [n for n, x in enumerate(primals) if x.dtype.kind == "f" and not _is_zero(tangents[n])]
     wanted = [n for n, x in enumerate(outputs) if x.dtype.kind == "f"]
     types = [_type_of(primals[n]) for n in given], [_type_of(outputs[n]) for n in wanted]
-    forward, found = _Pass(function, False, given, wanted, *types), {}
+    forward, found = _Pass(function, len(primals), False, given, wanted, *types), {}
     if given and wanted:
-        pushed = _primitive.bind(*primals, *[tangents[n] for n in given], function=forward)
+        operands = *primals, *jax.lax.stop_gradient(outputs), *[tangents[n] for n in given]
+        pushed = _primitive.bind(*operands, function=forward, keeps=False)
         found = dict(zip(wanted, pushed, strict=True))
+    outputs = outputs if keeps else outputs[:-1]
     still = [_ad.Zero(_type_of(x).to_tangent_aval()) for x in outputs]
     return outputs, [found.get(n, zero) for n, zero in enumerate(still)]
 
 
-def _transposed(cotangents: Any, *arrays: Any, function: Any) -> list[Any]:
+def _transposed(cotangents: Any, *arrays: Any, function: Any, keeps: bool) -> list[Any]:
     count = len(arrays) - len(function.given) if isinstance(function, _Pass) else len(arrays)
     if any(map(_ad.is_undefined_primal, arrays[:count])):
         raise NotImplementedError(
             "wrap(): JAX cannot tell whether a tracejit function is linear. Use jax.vjp in place "
             "of jax.linear_transpose."
         )
-    seeds = map(_ad.instantiate_zeros, cotangents)
-    found = _primitive.bind(*arrays[:count], *seeds, function=function.transposed())
+    seeds = map(_ad.instantiate_zeros, cotangents[: len(function.wanted)])
+    found = _primitive.bind(*arrays[:count], *seeds, function=function.transposed(), keeps=False)
     pairs = zip(arrays, [None] * count + found, strict=True)
     return [cotangent if _ad.is_undefined_primal(x) else None for x, cotangent in pairs]
 
 
-def _batched(arrays: Any, axes: Any, *, function: Any) -> tuple[list[Any], list[int]]:
+def _batched(arrays: Any, axes: Any, **options: Any) -> tuple[list[Any], list[int]]:
     """One call for each item of the batch."""
     pairs = enumerate(zip(arrays, axes, strict=True))
     moving = {n: jax.numpy.moveaxis(x, axis, 0) for n, (x, axis) in pairs if axis is not None}
 
     def one(items: dict[int, Any]) -> list[Any]:
-        return _primitive.bind(*[items.get(n, x) for n, x in enumerate(arrays)], function=function)
+        return _primitive.bind(*[items.get(n, x) for n, x in enumerate(arrays)], **options)
 
     outputs = jax.lax.map(one, moving)
     return outputs, [0] * len(outputs)
@@ -173,15 +301,16 @@ def _batched(arrays: Any, axes: Any, *, function: Any) -> tuple[list[Any], list[
 _primitive = import_module("jax.extend.core").Primitive("tracejit_call")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
-_primitive.def_abstract_eval(lambda *inputs, function: function.types(inputs))
+_primitive.def_abstract_eval(_types)
 _ad.primitive_jvps[_primitive] = _differentiated
 _ad.primitive_transposes[_primitive] = _transposed
 _batching.primitive_batchers[_primitive] = _batched
+_partial_eval.partial_eval_jaxpr_custom_rules[_primitive] = _never_recomputed
 _mlir.register_lowering(_primitive, _mlir.lower_fun(_staged, multiple_results=True))
 
 
 def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     arrays, outline = split(_SIDE, (args, kwargs))
     flattened = Flattened(function, outline)
-    outputs = _primitive.bind(*arrays, function=_Plain(flattened))
+    outputs = _primitive.bind(*arrays, function=_Plain(flattened), keeps=False)
     return flattened.result.filled(_SIDE, outputs)

@@ -47,6 +47,21 @@ class Outline(NamedTuple):
     def filled(self, side: Side, arrays: Sequence[Any]) -> Any:
         return _replaced(self.tree, _Hole, lambda x: side.from_reals(arrays[x.place], x.is_complex))
 
+    def summary(self) -> list[Any]:
+        """Its structure, and the plain values in it. Other objects count by their types."""
+        found, stack = list[Any](), [self.tree]
+        while stack:
+            x = stack.pop()
+            if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+                found.append((x.shape, x.tobytes()))
+            elif isinstance(x, (_Hole, *NUMBERS, complex, str, bytes)):
+                found.append(repr(x))
+            else:
+                children = entries(x) or []
+                found.append((type(x).__name__, [key for key, _ in children]))
+                stack += [child for _, child in children]
+        return found
+
     def has_numbers(self) -> bool:
         """Whether there are any of Python's or NumPy's in it."""
         kinds = (_Hole, *NUMBERS, complex, np.ndarray)

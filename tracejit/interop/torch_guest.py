@@ -18,7 +18,7 @@ from tracejit.interop.packing import split
 from tracejit.interop.sides import torch_side
 
 torch: Any = import_module("torch")
-_TOLERANCE = 0.02  # Enough for 16-bit floats.
+_TOLERANCE, _TOLERANCE_OF_HALVES = 1e-4, 0.02
 
 
 class TorchGuest(Guest):
@@ -72,7 +72,7 @@ def _transposed_twice(outputs: Arrays, moving: list[tuple[Any, Any]]) -> Arrays:
         found = list(torch.autograd.grad(gradients, probes, tangents, **options))
     if names := _custom_functions(outputs):
         pushed = [(u, -t) for u, t in zip(probes, found, strict=True) if t is not None]
-        _require_adjoint(names, [(a.detach() * b).cpu().double() for a, b in pairs + pushed])
+        _require_adjoint(names, [a.detach() * b for a, b in pairs + pushed])
     return found
 
 
@@ -92,8 +92,10 @@ def _require_adjoint(names: list[str], terms: Arrays) -> None:
 
     The terms add up to `(J'u) . v - u . (Jv)`, which is zero if nothing has been lost.
     """
+    tolerance = _TOLERANCE_OF_HALVES if any(x.itemsize == 2 for x in terms) else _TOLERANCE
+    terms = [x.cpu().double() for x in terms]
     size = sum(x.square().sum() for x in terms) ** 0.5
-    if abs(sum(x.sum() for x in terms)) > _TOLERANCE * size:
+    if abs(sum(x.sum() for x in terms)) > tolerance * size:
         raise NotImplementedError(
             f"wrap(): forward mode differentiates PyTorch's reverse pass, and one of {names} is "
             "not differentiable. Write its backward() with PyTorch's operations, or use reverse "

@@ -16,7 +16,7 @@ from tracejit.arrays import tracking
 from tracejit.arrays.exporting import to_torch
 from tracejit.interop.packing import split, tensor_from
 from tracejit.interop.sides import torch_side
-from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace
+from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
 
 torch: Any = import_module("torch")
 _SIDE = torch_side(torch)
@@ -44,6 +44,19 @@ class _Step:
             return to_torch(self._function(self._arguments))
 
 
+def _applied(step: _Step, *tensors: Any) -> Tensors:
+    """If tracked arrays would get no gradient, a leaf stands for them and raises in their place.
+
+    So `backward()` raises, and `torch.autograd.grad`, which names what it wants, does not.
+    """
+    outputs = list(_Call.apply(step, *tensors))
+    if not torch.is_grad_enabled() or not (step.parent or step.trace).has_strays():
+        return outputs
+    leaf = torch.zeros((), requires_grad=True)
+    leaf.register_hook(refuse_strays)
+    return [x - leaf.to(x) if x.is_floating_point() else x for x in outputs]
+
+
 def _derivatives(
     context: Any, inputs: Tensors, run: Any, given: Tensors, wanted: list[bool]
 ) -> Tensors:
@@ -52,7 +65,7 @@ def _derivatives(
     sources = [place for place, x in enumerate(given) if x is not None and x.is_floating_point()]
     places = [place for place, is_wanted in enumerate(wanted) if is_wanted]
     step = _Step(partial(run, trace, sources, places), trace)
-    found = iter(_Call.apply(step, *inputs, *[given[place] for place in sources]))
+    found = iter(_applied(step, *inputs, *[given[place] for place in sources]))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
@@ -78,8 +91,6 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         inputs, wanted = context.saved_tensors, context.needs_input_grad[1:]
-        if context.step.parent is None:
-            context.step.trace.warn_of_strays()
         found = _derivatives(context, inputs, Trace.pull_back, list(cotangents), wanted)
         if not _keeps_graph():
             context.step = None
@@ -95,7 +106,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors, outline = split(_SIDE, (args, kwargs))
     flattened = Flattened(function, outline)
-    outputs = _Call.apply(_Step(flattened), *tensors)
+    outputs = _applied(_Step(flattened), *tensors)
     return flattened.result.filled(_SIDE, outputs)
 
 

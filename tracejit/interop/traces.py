@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit.arrays import tracking
 from tracejit.arrays.base import wrap
 from tracejit.arrays.copying import as_argument
+from tracejit.arrays.errors import OperandError
+from tracejit.arrays.escapes import PatientWatch
 from tracejit.arrays.gradients import derivatives
 from tracejit.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit.interop.guests import PARAMETERS
 from tracejit.interop.packing import TYPED, Outline, flat_like, split
-from tracejit.runtime.lines import user_location
+from tracejit.ir.graph import BUFFER
 from tracejit.tensors.core import make
 
 Tensors = list[Any]
 Mapping = Callable[[Tensors], Tensors]
+_BYTES_OF_A_VERTEX = 1024  # With its node, and the untracked ones around that.
 
 
 class Flattened:
@@ -26,11 +28,11 @@ class Flattened:
     result: Outline  # Of its last run.
 
     def __init__(self, function: Callable[..., Any], arguments: Outline) -> None:
-        self._function, self._arguments = function, arguments
+        self.function, self.arguments = function, arguments
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        args, kwargs = self._arguments.filled(TYPED, tensors)
-        outputs, self.result = split(TYPED, self._function(*args, **kwargs))
+        args, kwargs = self.arguments.filled(TYPED, tensors)
+        outputs, self.result = split(TYPED, self.function(*args, **kwargs))
         return outputs
 
 
@@ -40,6 +42,10 @@ def _identified(tensor: Any) -> Any:
         return tensor
     node = as_argument(tracking.fresh(flat._node, flat._family))
     return make(wrap(type(flat), node), tensor.shape)
+
+
+def _vertices_of(tensors: Tensors) -> list[Any]:
+    return [x.array._node.vertex for x in tensors]
 
 
 class Trace:
@@ -53,7 +59,12 @@ class Trace:
         with tracking.attending(tracking.EVERYTHING):
             own = list(map(_identified, arguments))
             self.inputs: Tensors = own if parent is None else parent.inputs + own
-            self.outputs = function(own)
+            if parent is None:
+                self._watch: PatientWatch = PatientWatch("wrap", _vertices_of(own))
+                with self._watch:
+                    self.outputs = function(own)
+            else:
+                self._watch, self.outputs = parent._watch, function(own)
 
     @staticmethod
     def _seeds(tensors: Tensors, places: Sequence[int], given: Tensors) -> list[tuple[Any, Any]]:
@@ -65,8 +76,9 @@ class Trace:
     ) -> Tensors:
         """From the cotangents of the outputs in some places, those of the inputs in others."""
         inputs = [self.inputs[place] for place in wanted]
+        self._watch.require_whole(_vertices_of(inputs))
         seeds = self._seeds(self.outputs, given, cotangents)
-        found = passes.pull_back([x.array._node.vertex for x in inputs], seeds, self._oldest, None)
+        found = passes.pull_back(_vertices_of(inputs), seeds, self._oldest, None)
         return derivatives(inputs, lambda x: found.get(x._node.vertex))
 
     def push_forward(
@@ -75,22 +87,32 @@ class Trace:
         """From the tangents of the inputs in some places, those of the outputs in others."""
         outputs = [self.outputs[place] for place in wanted]
         found = dict(self._seeds(self.inputs, given, tangents))
-        ends = [x.array._node.vertex for x in outputs]
-        passes.forward(passes.between(found, ends, self._oldest), found)
+        self._watch.require_whole(found)
+        passes.forward(passes.between(found, _vertices_of(outputs), self._oldest), found)
         return derivatives(outputs, lambda x: found.get(x._node.vertex))
 
-    def warn_of_strays(self) -> None:
-        """For a reverse pass, which stops short of tracked arrays that are not arguments."""
-        inputs = filter(None, [x.array._node.vertex for x in self.inputs])
+    def has_strays(self) -> bool:
+        """Whether the outputs depend on tracked arrays that are not arguments."""
+        inputs = filter(None, _vertices_of(self.inputs))
         behind = {source for vertex in inputs for source in vertex.sources}
-        reached = passes.ancestors([x.array._node.vertex for x in self.outputs], self._oldest)
-        if any(x.serial < self._oldest or x.data is PARAMETERS for x in reached - behind):
-            message = (
-                "wrap(): the function uses tracked arrays that are not among its arguments, and "
-                "they get no gradient. Pass them in, or detach() them."
-            )
-            location = user_location()
-            warnings.warn_explicit(message, RuntimeWarning, *location, registry=_warned)
+        reached = self._vertices() - behind
+        return any(x.serial < self._oldest or x.data is PARAMETERS for x in reached)
+
+    def size(self) -> int:
+        """About how many bytes it keeps alive."""
+        vertices = self._vertices()
+        nodes = {x for vertex in vertices for x in vertex.saved if x and x.op is BUFFER}
+        nodes.update([x.array._node for x in self.inputs + self.outputs])
+        held = sum([x.shape[0] * x.dtype.size for x in nodes])
+        return held + _BYTES_OF_A_VERTEX * (len(vertices) + len(nodes))
+
+    def _vertices(self) -> set[tracking.Vertex]:
+        return passes.ancestors(_vertices_of(self.outputs), self._oldest)
 
 
-_warned: dict[Any, Any] = {}
+def refuse_strays(*_: object) -> None:
+    """For a reverse pass that would stop short of them."""
+    raise OperandError(
+        "wrap(): the function uses tracked arrays that are not among its arguments, and they would "
+        "get no gradient. Pass them in, or detach() them."
+    )

@@ -134,6 +134,20 @@ def test_a_class_that_travels_by_value_comes_back_unharmed(processes):
     assert type(film) is Film and list(film.developed()) == [6, 32] and len(calls) == 1
 
 
+def test_each_call_and_its_pass_have_their_own_class_attributes(processes):
+    class Settings:
+        gain = 2
+
+    render, x = sharded(lambda shard, x: x * Settings.gain, processes, 2), Float(1)
+    tj.enable_grad(x)
+    images = []
+    for Settings.gain in (2, 3, 2, 5):
+        images.append(render(x))
+    assert [image[0] for image in images] == [4, 6, 4, 10]
+    tj.backward(images[1])
+    assert x.grad[0] == 6
+
+
 def test_a_worker_may_be_killed_in_mid_step(processes, tmp_path):
     """It dies in the reverse pass, with the arguments and another shard's gradient in memory."""
     constants, fuse = scene(), tmp_path / "fuse"

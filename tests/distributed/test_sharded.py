@@ -141,12 +141,123 @@ class Counted:
         return Counted, ()
 
 
-def test_constants_are_sent_once_and_arguments_once_a_step(threads, monkeypatch):
+def test_arguments_are_sent_once_a_step(threads, monkeypatch):
     monkeypatch.setattr(Counted, "count", 0)
-    function = sharded(functools.partial(lambda _, shard, x, other: x * x, Counted()), threads, 4)
+    function = sharded(lambda shard, x, other: x * x, threads, 4)
     for number in range(2):
         tj.backward(function(tracked(Float(1, 2)), Counted()))
-        assert Counted.count == 2 + number
+        assert Counted.count == 1 + number
+
+
+def test_only_what_has_changed_is_sent_again(threads, monkeypatch):
+    sent, register = [], threads.register_plugin
+
+    def noted(plugin, **options):
+        sent.append([x.size for x in plugin._parcel.values])
+        return register(plugin, **options)
+
+    monkeypatch.setattr(threads, "register_plugin", noted)
+    scene = {"mesh": tj.arange(Float, 100), "light": Float(1, 2), "gain": 1, "table": np.ones(2)}
+    scene |= {
+        "texture": Texture1f(TensorXf([[1], [3]])),
+        "view": xp.ones((2, 3)).T,
+        "v": Array2f(1),
+    }
+    function = sharded(
+        lambda shard: tj.sum(scene["mesh"]) * scene["gain"] + scene["light"], threads, 1
+    )
+    assert list(function()) == list(function()) == [4951, 4952] and len(sent) == 1
+    scene["light"] *= 2
+    assert list(function()) == [4952, 4954]
+    scene["gain"] = 2
+    gc.collect()
+    assert list(function()) == list(function()) == [9902, 9904] and sent[1:] == [[2], []]
+
+
+@pytest.mark.parametrize("wrapped", [lambda f: f, tj.freeze], ids=["plain", "frozen"])
+def test_a_call_uses_present_values_and_its_pass_uses_the_same(threads, wrapped):
+    light, table, gain, x = Float(1, 2), np.ones(2), 1, tracked(Float(1, 1))
+    bound = Float(1, 1)
+
+    def render(bound, shard, x):
+        return x * light * Float(table) * gain * bound
+
+    function = sharded(functools.partial(wrapped(render), bound), threads, 2)
+    images = [function(x)]
+    light *= 2
+    images.append(function(x))
+    table[0] = 3
+    images.append(function(x))
+    gain = 5
+    images.append(function(x))
+    bound[1] = 7
+    images.append(function(x))
+    light = bound = None
+    for image, expected in zip(images, [[2, 4], [4, 8], [12, 8], [60, 40], [60, 280]], strict=True):
+        tj.clear_grad(x)
+        tj.backward(image)
+        assert list(image) == list(x.grad) == expected
+
+
+@pytest.mark.parametrize("wrapped", [lambda f: f, tj.freeze], ids=["plain", "frozen"])
+def test_an_object_may_hold_its_sharded_method_and_what_that_does_not_use(threads, wrapped):
+    class Model:
+        def __init__(self, client):
+            self.light = Float(1, 2)
+            self.render = sharded(self.shard, client, 2)
+            self.opt = SGD(1, {"x": Float(0, 0)})
+
+        @wrapped
+        def shard(self, shard, x):
+            return x * self.light
+
+    model = Model(threads)
+    for _ in range(2):
+        model.image = model.render(model.opt["x"])
+        tj.backward(model.image)
+        model.opt.step()
+    assert list(model.opt["x"]) == [-4, -8]
+    tj.enable_grad(model.light)
+    with pytest.raises(TypeError, match="holds a tracked Float"):
+        model.render(model.opt["x"])
+
+
+def test_a_frozen_step_that_updates_the_scene_is_seen(threads):
+    light = Float(1, 2)
+    brighten = tj.freeze(lambda light: tj.scatter_add(light, 1, UInt32(0)))
+    function = sharded(lambda shard: light, threads, 1)
+    for step in range(6):
+        assert list(function()) == [1 + step, 2]
+        brighten(light)
+
+
+def test_state_that_changes_the_result_is_refused(threads):
+    generator, counts, cache = np.random.default_rng(0), [0], {}
+
+    def counting(shard):
+        counts[0] += 1
+        return Float(counts[0])
+
+    for function in (counting, lambda shard: Float(generator.random())):
+        with pytest.raises(RuntimeError, match="what its worker ran before"):
+            sharded(function, threads, 2)()
+    assert sharded(lambda shard: Float(cache.setdefault(shard, shard + 1)), threads, 2)()[0] == 3
+
+
+@pytest.mark.parametrize("transform", [tj.forward, None])
+def test_a_pass_that_gets_another_value_is_refused(threads, transform):
+    x = tracked(Float(1, 2))
+    image = sharded(lambda shard, x: x * Float(np.random.rand(2)), threads, 2)(x)
+    with pytest.raises(RuntimeError, match="ran again for its derivative"):
+        transform(x) if transform else tj.backward(image)
+
+
+def test_grad_refuses_a_shard_that_reads_its_argument(threads):
+    function, x = sharded(lambda shard, x: x * x[0], threads, 1), tracked(Float(3))
+    with pytest.raises(TypeError, match="plain numbers"):
+        functional.grad(function)(Float(3))
+    tj.backward(function(x))
+    assert x.grad[0] == 3  # As it is without `sharded`.
 
 
 def test_large_arguments_cause_no_warning(threads):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tracejit.ir.dtypes import HostArray
@@ -10,8 +12,14 @@ from tracejit.ir.dtypes import HostArray
 _TOLERANCE, _TOLERANCE_OF_HALVES = 5e-5, 1e-2
 
 
-def difference(first: HostArray, again: HostArray) -> str | None:
+def difference(first: Sequence[HostArray], again: Sequence[HostArray]) -> str | None:
     """How the second result differs from the first by more than rounding, if it does."""
+    if len(first) != len(again):
+        return f"{len(again)} arrays in place of {len(first)}"
+    return next(filter(None, map(_difference, first, again)), None)
+
+
+def _difference(first: HostArray, again: HostArray) -> str | None:
     if (first.shape, first.dtype) != (again.shape, again.dtype):
         return f"{again.dtype}{list(again.shape)} in place of {first.dtype}{list(first.shape)}"
     first, again = first.ravel(), again.ravel()

@@ -6,23 +6,23 @@ scheduler can make up for the loss of any worker.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import sys
-import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tracejit.arrays import escapes
 from tracejit.arrays.arguments import require_callable, shown
-from tracejit.arrays.base import describe, require_size
+from tracejit.arrays.base import require_size
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.ties import Refusal, Rule, tie
+from tracejit.autodiff.reruns import difference
 from tracejit.autodiff.traversal import ADMode
 from tracejit.distributed.packages import dask, distributed
-from tracejit.distributed.parcels import Parcel, put_together, take_apart
-from tracejit.distributed.worker import Resident, run_shard
+from tracejit.distributed.parcels import Parcel, StaysBehind, put_together, take_apart
+from tracejit.distributed.shipping import Shipper, Version
+from tracejit.distributed.worker import run_shard
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import thread
 
@@ -36,8 +36,9 @@ def sharded(function: Callable[..., Any], client: Any, shards: int) -> Callable[
     """A function that gives the sum of `function(shard, ...)` over `range(shards)`.
 
     The shards run on the workers of `client`, a `dask.distributed.Client`, and the sum can be
-    differentiated by the arguments like any array. `function`, with all that it holds, is sent now
-    and only once. Its result must depend on nothing but its arguments and those constants.
+    differentiated by the arguments like any array. `function`, with all that it holds, is sent now,
+    and each call sends what has changed in it. Its result must depend on nothing else but its
+    arguments.
     """
     require_callable("sharded", function)
     if not isinstance(client, distributed.Client) or client.asynchronous:
@@ -52,30 +53,10 @@ def _itself(parcel: Parcel) -> Parcel:
     return parcel
 
 
-def _evict(client: Any, name: str) -> None:
-    """A finaliser, which may run in any thread, and so must not wait."""
-
-    async def unregister() -> None:
-        with contextlib.suppress(Exception):  # The cluster may be closing.
-            await client.unregister_worker_plugin(name)
-
-    if client.status == "running":
-        client.loop.add_callback(unregister)
-
-
-class _Sharded:
+class _Sharded(StaysBehind):
     def __init__(self, function: Callable[..., Any], client: Any, shards: int) -> None:
-        layout, constants = take_apart(function)
-        for array in constants:
-            if array._node.vertex is not None:
-                raise OperandError(
-                    f"sharded(): the function holds a tracked {describe(array)}, which would be "
-                    "sent once and get no gradient. Pass it as an argument, or detach() it."
-                )
-        self._client, self._shards = client, shards
-        self._name = f"tracejit-{uuid.uuid4().hex}"
-        client.register_plugin(Resident(Parcel(constants, layout)), name=self._name)
-        weakref.finalize(self, _evict, client, self._name).atexit = False
+        self._client, self._shards, self._shipper = client, shards, Shipper(function, client)
+        self._shipper.current(refuses_tracked=True)
 
     def _surveyed(self) -> tuple[Any, ...]:
         """A frozen function need not look inside."""
@@ -84,16 +65,16 @@ class _Sharded:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         need_values("a sharded call")
         layout, inputs = take_apart((args, kwargs))
-        call = _Call(self, self.send(Parcel(inputs, layout)))
-        total = call.summed(ADMode.Primal)
-        return put_together(total.layout, tie(total.arrays(), inputs, call))
+        version, arguments = self._shipper.current(), self.send(Parcel(inputs, layout))
+        call = _Call(self, version, arguments, escapes.is_watched(inputs))
+        return put_together(call.result.layout, tie(call.result.arrays(), inputs, call))
 
     def send(self, parcel: Parcel) -> Any:
         """A future. It reaches each worker once, however many shards run there."""
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
             return self._client.submit(_itself, parcel, pure=False)
 
-    def summed(self, task: Callable[..., Parcel], *futures: Any) -> Parcel:
+    def summed(self, task: Callable[..., Parcel], name: str, *futures: Any) -> Parcel:
         """Adds up `task(name, shard, *futures)` in pairs, whoever finishes first."""
         submit = functools.partial(self._client.submit, pure=False)
         # A shard returns to the worker that has its kernels and recordings, while that one lives.
@@ -102,7 +83,7 @@ class _Sharded:
             for address in sorted(self._client.nthreads())
         ] or [{}]
         parts = [
-            submit(task, self._name, shard, *futures, **homes[shard % len(homes)])
+            submit(task, name, shard, *futures, **homes[shard % len(homes)])
             for shard in range(self._shards)
         ]
         while len(parts) > 1:
@@ -113,21 +94,32 @@ class _Sharded:
 
 
 class _Call(Rule):
-    """Its arguments stay on the cluster for as long as it can be differentiated."""
+    """Its function and arguments stay on the cluster for as long as it can be differentiated."""
 
-    def __init__(self, function: _Sharded, arguments: Any) -> None:
-        self._function, self._arguments, self._flags = function, arguments, thread.flags
+    def __init__(
+        self, function: _Sharded, version: Version, arguments: Any, is_watched: bool
+    ) -> None:
+        self._function, self._version, self._arguments = function, version, arguments
+        self._run = functools.partial(run_shard, flags=thread.flags, is_watched=is_watched)
+        self.result = self._summed(ADMode.Primal)
 
-    def summed(self, mode: ADMode, tracked: Sequence[int] = (), derivatives: Any = None) -> Parcel:
-        task = functools.partial(run_shard, flags=self._flags, mode=mode, tracked=tuple(tracked))
-        return self._function.summed(task, self._arguments, derivatives)
+    def _summed(self, mode: ADMode, tracked: Sequence[int] = (), derivatives: Any = None) -> Parcel:
+        task = functools.partial(self._run, mode=mode, tracked=tuple(tracked))
+        return self._function.summed(task, self._version.name, self._arguments, derivatives)
 
     def _derivatives(
         self, mode: ADMode, tracked: list[int], seeds: list[Any], saved: list[Any]
     ) -> list[Any]:
         need_values("the derivative of a sharded call")
-        found = self.summed(mode, tracked, self._function.send(Parcel(seeds))).arrays()
-        return tie(found, [x for x in saved + seeds if x is not None], _REFUSAL)
+        total = self._summed(mode, tracked, self._function.send(Parcel(seeds)))
+        count = len(self.result.values) if mode is ADMode.Forward else len(tracked)
+        if found := difference(self.result.values, total.values[:-count]):
+            raise RuntimeError(
+                f"sharded(): the function ran again for its derivative, and gave {found}. Seed "
+                "its random numbers from the shard and an argument, and pass in whatever else "
+                "changes."
+            )
+        return tie(total.arrays(-count), [x for x in saved + seeds if x is not None], _REFUSAL)
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         tracked = [place for place, x in enumerate(tangents) if x is not None]

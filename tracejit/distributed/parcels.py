@@ -39,6 +39,18 @@ def _view(base: Any, layout: tuple[Any, ...], dtype: Any, is_boxed: bool) -> Any
     return array
 
 
+class StaysBehind:
+    """A sharded function. The object whose method it shards often holds it too."""
+
+
+def _left_behind(*args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError("sharded(): a shard cannot call a sharded function. Call the plain one.")
+
+
+def _stand_in() -> Any:
+    return _left_behind
+
+
 class _Packer(Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, arrays: list[Any], pack_class: PackClass | None) -> None:
         super().__init__(file)
@@ -67,6 +79,8 @@ class _Packer(Pickler):  # type: ignore[misc]
             return _view, (view.base, layout, value.dtype, value._is_boxed)
         if isinstance(value, Optimizer):
             return dict, (dict(value),)
+        if isinstance(value, StaysBehind):
+            return _stand_in, ()
         return super().reducer_override(value)
 
 
@@ -76,7 +90,8 @@ class _Packer(Pickler):  # type: ignore[misc]
 
 _tickets: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _own: WeakValueDictionary[str, type] = WeakValueDictionary()
-_load_once = functools.lru_cache(256)(pickle.loads)
+_loaded: dict[str | None, tuple[bytes, list[Any], type]] = {}  # What each was last loaded from.
+_MOST_LOADED = 256
 
 
 def _travels_by_value(cls: type) -> bool:
@@ -99,10 +114,22 @@ def returned(cls: type) -> tuple[Any, ...]:
 def _received(ticket: str | None, layout: bytes, arrays: list[Any]) -> type:
     if ticket is not None and ticket in _own:
         return _own[ticket]
-    cls = put_together(layout, arrays) if arrays else _load_once(layout)
+    nodes, last = [x._node for x in arrays], _loaded.get(ticket)
+    if last is not None and last[:2] == (layout, nodes):
+        return last[2]
+    cls = put_together(layout, arrays)
+    if len(_loaded) >= _MOST_LOADED:
+        _loaded.clear()
+    _loaded[ticket] = layout, nodes, cls
     if ticket is not None:
         _tickets[cls] = ticket
     return cls
+
+
+def restore(classes: Sequence[Any]) -> None:
+    """Loading a class changes it in place. This gives those of one value their attributes back."""
+    for packed in classes:
+        _received(*packed)
 
 
 def take_apart(
@@ -114,12 +141,16 @@ def take_apart(
     return file.getvalue(), arrays
 
 
-def put_together(layout: bytes, arrays: Sequence[Any]) -> Any:
-    """The value holds these very handles."""
+def put_together(layout: bytes, arrays: Sequence[Any], classes: list[Any] | None = None) -> Any:
+    """The value holds these very handles. What `restore` needs is added to `classes`."""
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, place: Any) -> Any:
-            return arrays[place] if isinstance(place, int) else _received(*place)
+            if isinstance(place, int):
+                return arrays[place]
+            if classes is not None and all(place[0] != x[0] for x in classes):
+                classes.append(place)
+            return _received(*place)
 
     return Unpacker(io.BytesIO(layout)).load()
 
@@ -134,14 +165,14 @@ class Parcel:
         evaluation.eval(arrays)
         self.layout, self._outline = layout, outline
         self._classes = [type(x) for x in arrays]
-        self._values = [None if x is None else unwatched(host_copy)(x) for x in arrays]
+        self.values: list[Any] = [None if x is None else unwatched(host_copy)(x) for x in arrays]
 
     def __sizeof__(self) -> int:
-        return len(self.layout) + sum(x.nbytes for x in self._values if x is not None)
+        return len(self.layout) + sum(x.nbytes for x in self.values if x is not None)
 
-    def arrays(self) -> list[Any]:
+    def arrays(self, start: int = 0) -> list[Any]:
         """New ones each time, which are not tracked."""
-        pairs = zip(self._classes, self._values, strict=True)
+        pairs = zip(self._classes[start:], self.values[start:], strict=True)
         return [None if values is None else upload(cls, values) for cls, values in pairs]
 
     def __add__(self, other: Parcel) -> Parcel:
@@ -153,6 +184,6 @@ class Parcel:
         total = object.__new__(Parcel)
         vars(total).update(vars(self))
         with np.errstate(all="ignore"):
-            pairs = zip(self._values, other._values, strict=True)
-            total._values = [None if a is None or b is None else a + b for a, b in pairs]
+            pairs = zip(self.values, other.values, strict=True)
+            total.values = [None if a is None or b is None else a + b for a, b in pairs]
         return total

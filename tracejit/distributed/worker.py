@@ -9,21 +9,24 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit.arrays.errors import OperandError
+from tracejit.arrays.escapes import Watch
 from tracejit.arrays.gradients import clear_grad, grad, map_stored, set_grad
 from tracejit.arrays.trees import entries, leaves, map_leaves
-from tracejit.autodiff.state import enable_grad
+from tracejit.autodiff.passes import ancestors
+from tracejit.autodiff.reruns import difference
+from tracejit.autodiff.state import detach, enable_grad
 from tracejit.autodiff.traversal import ADFlag, ADMode, backward, forward_to
 from tracejit.distributed.packages import WorkerPlugin, distributed
-from tracejit.distributed.parcels import Parcel, put_together, returned, take_apart
+from tracejit.distributed.parcels import Parcel, put_together, restore, returned, take_apart
 from tracejit.freezing.function import FrozenFunction
 from tracejit.ir.dtypes import BOOL
-from tracejit.ir.graph import SCALARS
+from tracejit.ir.graph import SCALARS, Node
 from tracejit.numpy import asarray
 from tracejit.random.generator import Philox4x32Generator
 from tracejit.reflection.reach import Reach
@@ -76,25 +79,36 @@ def _no_sum(value: Any) -> OperandError:
     )
 
 
-# One for each `ADMode`. `state` is only there for `freeze` to see.
+def refuse_tracked(held: list[Any]) -> None:
+    if held:
+        raise OperandError(
+            f"sharded(): the function holds a tracked {describe(held[0])}, which would get no "
+            "gradient. Pass it as an argument, or detach() it."
+        )
+
+
+# One for each `ADMode`. `state` is only there for `freeze` to see. A pass gives the outputs too.
 
 
 def _primal(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> Any:
-    args, kwargs = call
-    return map_stored(_copy, map_leaves(_compact, function(*args, **kwargs)))
+    args, kwargs, is_watched = call
+    with Watch("sharded", [x._node.vertex for x in inputs if is_watched]):
+        result = function(*args, **kwargs)
+    return map_stored(_copy, map_leaves(_compact, result))
 
 
 def _forward(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> Any:
     outputs = leaves(_primal(function, call, state, inputs, seeds))
     for array, tangent in zip(inputs, seeds, strict=True):
         set_grad(array, tangent)
-    return forward_to(outputs, flags=_PASS)
+    return detach(outputs) + forward_to(outputs, flags=_PASS)
 
 
-def _backward(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> None:
+def _backward(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> Any:
     outputs = leaves(_primal(function, call, state, inputs, seeds))
     clear_grad(inputs)  # The function may have run a pass of its own.
     backward([x * seed for x, seed in zip(outputs, seeds, strict=True) if seed is not None], _PASS)
+    return detach(outputs)
 
 
 _STEPS = {ADMode.Primal: _primal, ADMode.Forward: _forward, ADMode.Backward: _backward}
@@ -113,17 +127,41 @@ def _unbound(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 class _Loaded:
     """A function on its worker, with the arrays that came with it."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self._constants = parcel.arrays()
-        function = put_together(parcel.layout, self._constants)
+    def __init__(self, layout: bytes, constants: list[Any]) -> None:
+        self._constants, self._classes = constants, list[Any]()
+        self._tracked = [x for x in constants if x._node.vertex is not None]
+        function = put_together(layout, constants, self._classes)
         self._function, self._args, self._kwargs = _unbound(function)
         self._steps: dict[tuple[ADMode, int], Function] = {}
         self._has_run = self._has_changed = False
 
+    def checked(self, task: Callable[[], Parcel]) -> Parcel:
+        """What the task gives. If the first one changes Python's values, that must not matter."""
+        restore(self._classes)
+        if self._has_run:
+            return task()
+        before, result = self._pickled(), task()
+        if before is None or before != self._pickled():  # It may only have filled a cache.
+            self._has_changed |= difference(result.values, task().values) is not None
+            self._require_unchanged()
+        return result
+
+    def require_independent(self, result: Any) -> None:
+        """Of the tracked arrays that came with the function."""
+        if self._tracked:
+            reached = ancestors([x._node.vertex for x in leaves(result)])
+            refuse_tracked([x for x in self._tracked if x._node.vertex in reached])
+
+    def _pickled(self) -> bytes | None:
+        with suppress(Exception):  # Whatever it has made for itself need not be able to travel.
+            return take_apart((self._function, self._args, self._kwargs), pack_class=None)[0]
+        return None
+
     def run(self, mode: ADMode, shard: int, call: Any, inputs: Any, seeds: Any) -> Any:
         function = self._function
-        args, kwargs = call = (*self._args, shard, *call[0]), self._kwargs | call[1]
-        with self._unchanged():
+        args, kwargs = (*self._args, shard, *call[0]), self._kwargs | call[1]
+        call = args, kwargs, call[2]
+        with self._unchanged(), Watch("sharded", [x._node.vertex for x in self._tracked]):
             if isinstance(function, FrozenFunction) and function.enabled:
                 # No derivative goes through a frozen function, so the pass is frozen with it.
                 if (mode, shard) not in self._steps:
@@ -154,26 +192,46 @@ class _Loaded:
             self._has_changed |= any(id(x) not in still_held for x in held)
             self._has_changed |= any(array._node is not node for array, node in nodes)
         self._has_run = True
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
         if self._has_changed:
             raise RuntimeError(
                 "sharded(): the function changed an array or a random generator that came with "
-                "it, so its result would depend on what its worker ran before. Make that inside "
-                "the function, or pass it as an argument."
+                "it, or a value such as a counter, so its result would depend on what its worker "
+                "ran before. Make that inside the function, or pass it as an argument."
             )
+
+
+class Place(NamedTuple):
+    """Where the workers have one of a function's arrays."""
+
+    cls: Any
+    is_tracked: bool
+    plugin: str
+    number: int
 
 
 class Resident(WorkerPlugin):  # type: ignore[misc]
     """The scheduler gives a copy to every worker, including those that start later."""
 
-    def __init__(self, function: Parcel) -> None:
-        self._parcel = function
+    def __init__(self, parcel: Parcel, places: list[Place]) -> None:
+        self._parcel, self._layout, self._places = parcel, parcel.layout, places
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Of the arrays that came with it. Later versions of the function share them."""
+        nodes = [x._node for x in self._parcel.arrays()]
+        del self._parcel
+        return nodes
 
     @functools.cached_property
     def loaded(self) -> _Loaded:
         """Only a task asks for it, so a failure reaches the caller."""
-        loaded = _Loaded(self._parcel)
-        del self._parcel
-        return loaded
+        plugins = distributed.get_worker().plugins
+        arrays = [wrap(x.cls, plugins[x.plugin].nodes[x.number]) for x in self._places]
+        enable_grad([x for x, place in zip(arrays, self._places, strict=True) if place.is_tracked])
+        return _Loaded(self._layout, arrays)
 
 
 def _result(result: Any) -> Parcel:
@@ -193,10 +251,27 @@ def run_shard(
     arguments: Parcel,
     derivatives: Parcel | None,
     flags: int,
+    is_watched: bool,
     mode: ADMode,
     tracked: tuple[int, ...],
 ) -> Parcel:
-    """A shard's result, its tangents, or the cotangents of the arrays at the `tracked` places."""
+    """A shard's result. In a pass, its tangents follow, or the cotangents at the `tracked` places.
+
+    If the call `is_watched`, the function may not read those arrays as numbers: see `escapes`.
+    """
+
+    def task() -> Parcel:
+        arrays = arguments.arrays()
+        enable_grad([arrays[place] for place in tracked])
+        inputs = [_copy(arrays[place]) for place in tracked]  # The others may be assigned to.
+        seeds = None if derivatives is None else derivatives.arrays()
+        call = (*put_together(arguments.layout, arrays), is_watched)
+        result = loaded.run(mode, shard, call, inputs, seeds)
+        if mode is ADMode.Primal:
+            loaded.require_independent(result)
+            return _result(result)
+        return Parcel(result if mode is ADMode.Forward else result + grad(inputs))
+
     with (
         _one_at_a_time,
         scoped_set_flag(SHARED_FLAGS & flags, True),
@@ -204,14 +279,7 @@ def run_shard(
     ):
         try:
             loaded = distributed.get_worker().plugins[name].loaded
-            arrays = arguments.arrays()
-            enable_grad([arrays[place] for place in tracked])
-            inputs = [_copy(arrays[place]) for place in tracked]  # The others may be assigned to.
-            seeds = None if derivatives is None else derivatives.arrays()
-            result = loaded.run(mode, shard, put_together(arguments.layout, arrays), inputs, seeds)
-            if mode is ADMode.Primal:
-                return _result(result)
-            return Parcel(result if mode is ADMode.Forward else grad(inputs))
+            return loaded.checked(task)
         finally:  # What a failure leaves pending must not run with the next shard.
             for device in pending.devices():
                 pending.take(device)

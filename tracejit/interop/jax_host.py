@@ -117,13 +117,13 @@ class _Function(ABC):
             if number in self._last:
                 return self._last[number]
         trace = self.traced(tensors[:count])
-        for given, again in zip(outputs, trace.outputs, strict=True):
-            values = given.numpy()
-            if found := difference(values, again.numpy().astype(values.dtype)):
-                raise RuntimeError(
-                    f"wrap(): the function had to run again for its derivative, and gave {found}. "
-                    "Seed its random numbers from an argument, and pass in whatever else changes."
-                )
+        types = [x._dtype.numpy for x in outputs]  # JAX may have narrowed them.
+        again = [x.numpy().astype(dtype) for x, dtype in zip(trace.outputs, types, strict=True)]
+        if found := difference([x.numpy() for x in outputs], again):
+            raise RuntimeError(
+                f"wrap(): the function had to run again for its derivative, and gave {found}. "
+                "Seed its random numbers from an argument, and pass in whatever else changes."
+            )
         self._last = {number: trace}
         return trace
 

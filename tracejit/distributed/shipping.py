@@ -1,0 +1,87 @@
+"""Keeps the workers' copy of a function the same as the caller's, and sends only what changes.
+
+Each call pickles the function without its arrays. A node's value never changes, so an array that
+has a node which was sent before needs neither reading nor sending. Start at `Shipper.current`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracejit.arrays.base import wrap
+from tracejit.arrays.trees import is_tracked
+from tracejit.distributed.parcels import Parcel, take_apart
+from tracejit.distributed.worker import Place, Resident, refuse_tracked
+from tracejit.ir.graph import Node
+
+
+def _evict(client: Any, name: str) -> None:
+    """A finaliser, which may run in any thread, and so must not wait."""
+
+    async def unregister() -> None:
+        with contextlib.suppress(Exception):  # The cluster may be closing.
+            await client.unregister_worker_plugin(name)
+
+    if client.status == "running":
+        client.loop.add_callback(unregister)
+
+
+class _Lease:
+    """The name of a plugin, which the workers keep for as long as this lives."""
+
+    def __init__(self, client: Any) -> None:
+        self.name = f"tracejit-{uuid.uuid4().hex}"
+        weakref.finalize(self, _evict, client, self.name).atexit = False
+
+
+class Version:
+    """A function as it was at one moment. Its plugin has the arrays that no earlier one had."""
+
+    def __init__(
+        self, client: Any, layout: bytes, arrays: Sequence[Any], earlier: Version | None
+    ) -> None:
+        self._lease, self._layout = _Lease(client), layout
+        self.name = self._lease.name
+        # Weak, or the caller could neither free its arrays nor update them in place.
+        self._sent = weakref.WeakKeyDictionary[Node, tuple[_Lease, int]]()
+        new: list[Any] = []
+        for array in arrays:
+            if (node := array._node) not in self._sent:
+                found = None if earlier is None else earlier._sent.get(node)
+                self._sent[node] = found or (self._lease, len(new))
+                new += [] if found else [wrap(type(array), node)]
+        self._leases = {lease for lease, _ in self._sent.values()}  # A pass may outlive the nodes.
+        self._places = self._places_of(arrays)
+        client.register_plugin(Resident(Parcel(new, layout), self._places), name=self.name)
+
+    def _places_of(self, arrays: Sequence[Any]) -> list[Place]:
+        found = [(x, self._sent.get(x._node)) for x in arrays]
+        return [Place(type(x), is_tracked(x), sent[0].name, sent[1]) for x, sent in found if sent]
+
+    def matches(self, layout: bytes, arrays: Sequence[Any]) -> bool:
+        return layout == self._layout and self._places_of(arrays) == self._places
+
+
+class Shipper:
+    def __init__(self, function: Callable[..., Any], client: Any) -> None:
+        self._function, self._client = function, client
+        self._version: Version | None = None
+        self._lock = threading.Lock()
+
+    def current(self, refuses_tracked: bool = False) -> Version:
+        """The function as it is now, which has reached the workers.
+
+        What holds it may come to hold an optimiser or a loss. The workers refuse to use those.
+        """
+        layout, arrays = take_apart(self._function)
+        if refuses_tracked:
+            refuse_tracked([x for x in arrays if is_tracked(x)])
+        with self._lock:
+            if self._version is None or not self._version.matches(layout, arrays):
+                self._version = Version(self._client, layout, arrays, self._version)
+            return self._version

@@ -49,6 +49,24 @@ def _as_arrays(tree: Any) -> Any:
         raise
 
 
+class _Resumed(set[int]):
+    """The exceptions to a suspension, and every vertex that is made from now on.
+
+    Those of other threads, and of `resume_grad` blocks, are never added one by one.
+    """
+
+    def __init__(self, outer: set[int], oldest: int) -> None:
+        super().__init__(outer)
+        self._outer, self._oldest = outer, oldest
+
+    def __contains__(self, serial: Any) -> bool:
+        return serial > self._oldest or serial in self._outer
+
+    def add(self, serial: int) -> None:
+        super().add(serial)
+        self._outer.add(serial)
+
+
 class _Call:
     """One call of a function, whose arguments have been given identities of their own."""
 
@@ -56,7 +74,10 @@ class _Call:
         require_callable(operation, function)
         self._operation, self._oldest = operation, next(tracking.serials)
         is_on = tracking.is_on()
-        self._attention = tracking.thread.attention if is_on else Attention(False, set())
+        self._attention = attention = tracking.thread.attention
+        if not attention.by_default:
+            outer = attention.exceptions if is_on else set()
+            self._attention = Attention(False, _Resumed(outer, self._oldest))
         with tracking.attending(self._attention):
             self.args = map_stored(self._input, _as_arrays(tuple(args)))
             self.inputs = [x._node.vertex for x in leaves(self.args) if x._dtype.is_float]

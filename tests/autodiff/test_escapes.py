@@ -48,6 +48,7 @@ READS = [
     lambda x: tj.slice(x, 0),
     lambda x: math.sin(tj.sum(x)),
     lambda x: np.sin(x),
+    lambda x: pytest.importorskip("scipy.special").erf(x),
     lambda x: auto.Float([tj.sum(x), 1]),
     lambda x: scalar.Array2f(TensorXf(x)),
     lambda x: float(xp.asarray(x)[1]),
@@ -139,11 +140,28 @@ def test_what_has_no_derivative_may_be_read(capsys):
     assert "4" in capsys.readouterr().out
 
 
+def test_the_shape_of_a_list_of_arrays_may_be_asked_for():
+    def use(x):
+        assert xp.shape([x, x]) == xp.zeros_like([x, x]).shape == (2, 2)
+
+    assert gradient_beside(use) == [2, 4]
+
+
 def test_anything_may_be_read_afterwards():
     kept = []
     _, aux = grad(lambda x: (kept.append(x * 3) or x, x * 2), has_aux=True)(1.0)
     assert (float(aux), float(kept[0])) == (2, 3)
     assert float(grad(lambda x: x * float(kept[0]))(1.0)) == 3
+
+
+def test_a_suspension_around_grad_hides_nothing_that_the_function_computes():
+    def function(x):
+        with tj.resume_grad():
+            cube = x * x * x
+        return x + cube + in_a_thread(tj.square, x)
+
+    with tj.suspend_grad():
+        assert list(grad(function)(Float(2))) == [17]
 
 
 def test_values_that_come_back_keep_their_derivatives():

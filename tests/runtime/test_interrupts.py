@@ -38,7 +38,6 @@ def test_the_source_has_no_finaliser_in_python():
     found = [
         f"{path.relative_to(root)}:{line}"
         for path in root.rglob("*.py")
-        if path.parent.name != "distributed"
         if re.search("__del__|weakref|yield", source := path.read_text())
         for line in python_finalisers(ast.parse(source))
     ]

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
-from functools import partial
 from typing import Any
 
 from tracejit.arrays.base import FlatBase, Shaped, describe
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.trees import entries
 from tracejit.ir.graph import Node
+from tracejit.runtime.interrupts import WeakTable
 
-# By the `id` of a node, while that lives. A `WeakKeyDictionary` could swallow Ctrl-C.
-_labels: dict[int, tuple[str, weakref.ref[Node]]] = {}
-
-
-def node_label(node: Node) -> str | None:
-    entry = _labels.get(id(node))
-    return None if entry is None else entry[0]
+_labels = WeakTable[Node, str]()
+node_label, labelled_nodes = _labels.find, _labels.pairs
 
 
 def label_node(node: Node, label: str | None) -> None:
@@ -25,12 +19,7 @@ def label_node(node: Node, label: str | None) -> None:
     if label is None:
         _labels.pop(id(node), None)
     else:
-        _labels[id(node)] = label, weakref.ref(node, partial(_labels.pop, id(node)))
-
-
-def labelled_nodes() -> list[tuple[Node, str]]:
-    found = [(reference(), label) for label, reference in list(_labels.values())]
-    return [(node, label) for node, label in found if node is not None]
+        _labels.put(node, label)
 
 
 def label_of(array: Any) -> str | None:

@@ -17,7 +17,7 @@ from importlib import import_module
 from itertools import chain
 from typing import Any
 
-from tracejit.arrays import scopes, tracking
+from tracejit.arrays import escapes, scopes, tracking
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.base import (
     common_shape,
@@ -307,11 +307,20 @@ def _run(
 ) -> dict[Vertex, Any]:
     _fill_rules()
     queued, _thread.queue = _thread.queue, set()
-    one = _Pass(members | queued, flags, seeds)
-    if mode is ADMode.Forward:
-        return one.forward()
-    one.backward()
-    return {}
+    if escapes.watches:
+        escapes.check(
+            members | queued,
+            "is met by backward() or forward(), which would clear or lose its derivative. Use "
+            "tracejit.functional inside too, or detach() the array.",
+        )
+    one, attention = _Pass(members | queued, flags, seeds), tracking.thread.attention
+    try:
+        if mode is ADMode.Forward:
+            return one.forward()
+        one.backward()
+        return {}
+    finally:
+        tracking.thread.attention = attention  # Ctrl-C can strike as a `with` block ends.
 
 
 def _direction(operation: str, mode: ADMode) -> ADMode:

@@ -11,7 +11,6 @@ import pickle
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from tracejit.distributed.packages import Pickler
 from tracejit.nd.strided import Strided
 from tracejit.numpy import core as numpy_core
 from tracejit.opt import Optimizer
+from tracejit.runtime.interrupts import WeakTable
 from tracejit.tensors import core as tensor_core
 
 PackClass = Callable[[type], tuple[Any, ...]]
@@ -88,32 +88,32 @@ class _Packer(Pickler):  # type: ignore[misc]
 # the caller's off from their globals, and make a worker's frozen function record again. So each has
 # a ticket, by which its own process knows it.
 
-_tickets: WeakKeyDictionary[type, str] = WeakKeyDictionary()
-_own: WeakValueDictionary[str, type] = WeakValueDictionary()
+_tickets = WeakTable[type, str]()
+_own = WeakTable[type, str]()  # Those that this process has given out.
 _loaded: dict[str | None, tuple[bytes, list[Any], type]] = {}  # What each was last loaded from.
 _MOST_LOADED = 256
 
 
 def _travels_by_value(cls: type) -> bool:
-    return cls in _tickets or cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+    return id(cls) in _tickets or cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
 
 
 def _sent(cls: type) -> tuple[Any, ...]:
-    ticket = _tickets.setdefault(cls, uuid.uuid4().hex)
-    _own[ticket] = cls
+    ticket = _own.put(cls, _tickets.find(cls) or _tickets.put(cls, uuid.uuid4().hex))
     return ticket, *take_apart(cls, pack_class=None)
 
 
 def returned(cls: type) -> tuple[Any, ...]:
     """How a worker packs a class: by its ticket alone, if it came from the caller."""
-    if cls in _tickets:
-        return _tickets[cls], b"", []
+    if (ticket := _tickets.find(cls)) is not None:
+        return ticket, b"", []
     return None, *take_apart(cls, pack_class=None)
 
 
 def _received(ticket: str | None, layout: bytes, arrays: list[Any]) -> type:
-    if ticket is not None and ticket in _own:
-        return _own[ticket]
+    for cls, own in _own.pairs():
+        if own == ticket:
+            return cls
     nodes, last = [x._node for x in arrays], _loaded.get(ticket)
     if last is not None and last[:2] == (layout, nodes):
         return last[2]
@@ -122,7 +122,7 @@ def _received(ticket: str | None, layout: bytes, arrays: list[Any]) -> type:
         _loaded.clear()
     _loaded[ticket] = layout, nodes, cls
     if ticket is not None:
-        _tickets[cls] = ticket
+        _tickets.put(cls, ticket)
     return cls
 
 

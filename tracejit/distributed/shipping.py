@@ -7,9 +7,11 @@ has a node which was sent before needs neither reading nor sending. Start at `Sh
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
+import queue
 import threading
 import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,25 +20,39 @@ from tracejit.arrays.trees import is_tracked
 from tracejit.distributed.parcels import Parcel, take_apart
 from tracejit.distributed.worker import Place, Resident, refuse_tracked
 from tracejit.ir.graph import Node
+from tracejit.runtime.interrupts import WeakTable
+
+_expired: queue.SimpleQueue[tuple[Any, str]] = queue.SimpleQueue()  # Clients and plugins' names.
 
 
-def _evict(client: Any, name: str) -> None:
-    """A finaliser, which may run in any thread, and so must not wait."""
+async def _unregister(client: Any, name: str) -> None:
+    with contextlib.suppress(Exception):  # The cluster may be closing.
+        await client.unregister_worker_plugin(name)
 
-    async def unregister() -> None:
-        with contextlib.suppress(Exception):  # The cluster may be closing.
-            await client.unregister_worker_plugin(name)
 
-    if client.status == "running":
-        client.loop.add_callback(unregister)
+def _evict() -> None:
+    while True:
+        client, name = _expired.get()
+        if client.status == "running":
+            client.loop.add_callback(_unregister, client, name)
+        del client
+
+
+@functools.cache
+def _start_evicting(process: int) -> None:
+    """A finaliser that did this itself could swallow Ctrl-C."""
+    threading.Thread(target=_evict, name="tracejit-evictor", daemon=True).start()
 
 
 class _Lease:
     """The name of a plugin, which the workers keep for as long as this lives."""
 
+    __slots__ = ("__del__", "name")
+
     def __init__(self, client: Any) -> None:
         self.name = f"tracejit-{uuid.uuid4().hex}"
-        weakref.finalize(self, _evict, client, self.name).atexit = False
+        self.__del__ = functools.partial(_expired.put, (client, self.name))
+        _start_evicting(os.getpid())
 
 
 class Version:
@@ -48,19 +64,19 @@ class Version:
         self._lease, self._layout = _Lease(client), layout
         self.name = self._lease.name
         # Weak, or the caller could neither free its arrays nor update them in place.
-        self._sent = weakref.WeakKeyDictionary[Node, tuple[_Lease, int]]()
+        self._sent = WeakTable[Node, tuple[_Lease, int]]()
         new: list[Any] = []
         for array in arrays:
-            if (node := array._node) not in self._sent:
-                found = None if earlier is None else earlier._sent.get(node)
-                self._sent[node] = found or (self._lease, len(new))
+            if id(node := array._node) not in self._sent:
+                found = None if earlier is None else earlier._sent.find(node)
+                self._sent.put(node, found or (self._lease, len(new)))
                 new += [] if found else [wrap(type(array), node)]
-        self._leases = {lease for lease, _ in self._sent.values()}  # A pass may outlive the nodes.
+        self._leases = {x for _, (x, _) in self._sent.pairs()}  # A pass may outlive the nodes.
         self._places = self._places_of(arrays)
         client.register_plugin(Resident(Parcel(new, layout), self._places), name=self.name)
 
     def _places_of(self, arrays: Sequence[Any]) -> list[Place]:
-        found = [(x, self._sent.get(x._node)) for x in arrays]
+        found = [(x, self._sent.find(x._node)) for x in arrays]
         return [Place(type(x), is_tracked(x), sent[0].name, sent[1]) for x, sent in found if sent]
 
     def matches(self, layout: bytes, arrays: Sequence[Any]) -> bool:

@@ -14,6 +14,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Shaped, describe, wrap
+from tracejit.arrays.copying import as_argument
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.escapes import Watch
 from tracejit.arrays.gradients import clear_grad, grad, map_stored, set_grad
@@ -42,7 +43,7 @@ SHARED_FLAGS = (
     | JitFlag.SymbolicLoops | JitFlag.SymbolicCalls | JitFlag.SymbolicConditionals
 )  # fmt: skip
 _PASS = ADFlag.Default | ADFlag.AllowNoGrad
-# Shards share their constants, which recording a frozen function swaps for stand-ins.
+# Shards share their constants, and each is checked for leaving those as they were.
 _one_at_a_time = threading.Lock()
 
 
@@ -173,11 +174,10 @@ class _Loaded:
 
     def _held(self) -> list[Any]:
         """The arrays that the function can reach, and the counters of its generators."""
-        survey = Snapshot(
-            Reach(self._function, is_keyed=False), [self._function, self._args, self._kwargs]
-        )
-        generators = [x for x in survey.objects if isinstance(x, Philox4x32Generator)]
-        return survey.arrays + [x._counter for x in generators]
+        roots = [self._function, self._args, self._kwargs]
+        found = Snapshot(Reach(self._function, is_keyed=False), roots)
+        generators = [x for x in found.objects if isinstance(x, Philox4x32Generator)]
+        return found.arrays + [x._counter for x in generators]
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
@@ -263,6 +263,8 @@ def run_shard(
     def task() -> Parcel:
         arrays = arguments.arrays()
         enable_grad([arrays[place] for place in tracked])
+        for place in tracked:
+            as_argument(arrays[place]._node)
         inputs = [_copy(arrays[place]) for place in tracked]  # The others may be assigned to.
         seeds = None if derivatives is None else derivatives.arrays()
         call = (*put_together(arguments.layout, arrays), is_watched)

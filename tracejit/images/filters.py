@@ -7,7 +7,6 @@ so that boxes side by side share no sample.
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from tracejit.arrays.base import describe
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.subclasses import require_plain
 from tracejit.ir.dtypes import HostArray
+from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lru import LruCache
 
 BOUNDARIES = ("zero", "nearest", "wrap", "reflect", "mirror")
@@ -49,7 +49,6 @@ class Table(NamedTuple):
 
 
 _tables: LruCache[Table] = LruCache(_MOST_CACHED)
-_tables_lock = threading.Lock()
 
 
 def _cubic(x: HostArray) -> HostArray:
@@ -174,7 +173,7 @@ def resampling_table(filter: Filter, size: int, new_size: int, boundary: str) ->
     key = (filter, size, new_size, boundary == "zero")
     if filter not in PRESETS.values():  # The user's function may answer otherwise next time.
         return _table(*key)
-    with _tables_lock:
+    with lock:
         table = _tables.get(key)
         if table is None:
             table = _table(*key)

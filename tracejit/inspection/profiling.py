@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from contextlib import ContextDecorator
 from importlib import import_module
 from typing import Any
@@ -12,6 +11,7 @@ from tracejit.arrays.base import describe
 from tracejit.arrays.errors import OperandError
 from tracejit.ir.text import printable
 from tracejit.runtime.cuda import CUDA
+from tracejit.runtime.evaluate import lock
 
 _DOMAIN = "tracejit"
 
@@ -55,12 +55,11 @@ class profile_range(ContextDecorator):
 class profile_enable(ContextDecorator):
     """A `with` block during which a CUDA profiler collects. Without a GPU it does nothing."""
 
-    _lock = threading.Lock()
     _open = 0  # The profiler has one switch for the process, so only the outermost block counts.
 
     @staticmethod
     def _count(change: int) -> None:
-        with profile_enable._lock:
+        with lock:
             count = profile_enable._open + change
             if not (count and profile_enable._open) and not CUDA.obstacle():
                 from tracejit.runtime.cuda.events import switch_profiler

@@ -24,13 +24,16 @@ from tracejit.arrays.create import zeros
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.exporting import Placement, copies, narrowed, to_jax
 from tracejit.autodiff.reruns import difference
-from tracejit.freezing.survey import Reach, Survey
 from tracejit.interop.packing import split, tensor_from
 from tracejit.interop.sides import jax_side
 from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
 from tracejit.ir.dtypes import BY_NAME
 from tracejit.numpy.dtypes import FAMILIES
 from tracejit.random.generator import Generator
+from tracejit.reflection.changes import Baseline
+from tracejit.reflection.facets import is_generator
+from tracejit.reflection.reach import Reach
+from tracejit.reflection.snapshot import Snapshot
 from tracejit.tensors.core import make
 
 jax: Any = import_module("jax")
@@ -61,15 +64,16 @@ def _blank(like: Any) -> Any:
 
 @contextmanager
 def _undone(function: Flattened) -> Iterator[None]:
-    """For a run that does not count. The arrays that it can reach get their values back."""
-    survey = Survey(Reach(function.function), [function.function, function.arguments.tree])
-    generators = [(x, dict(vars(x))) for x in survey.objects if isinstance(x, Generator)]
-    nodes = [(x, x._node) for x in survey.arrays]
+    """For a run that does not count. Arrays and generators that it can reach are put back."""
+    roots = [function.function, function.arguments.tree]
+    found = Snapshot(Reach(function.function, is_keyed=False), roots)
+    baseline, nodes = Baseline(found), [(x, x._node) for x in found.arrays]
     try:
         yield
     finally:
-        for generator, state in generators:
-            vars(generator).update(state)
+        for change in baseline.changes():
+            if is_generator(change.reading.facet) or isinstance(change.reading.holder, Generator):
+                change.undo()
         for array, node in nodes:
             array._node = node
 

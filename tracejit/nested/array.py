@@ -19,7 +19,7 @@ from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.families import Dynamic
 from tracejit.arrays.flat import MOST_PRINTED, VarState, as_text, printed
 from tracejit.arrays.methods import CommonMethods, exporting
-from tracejit.arrays.operators import Method, operate
+from tracejit.arrays.operators import Method, atomic, operate
 from tracejit.arrays.subclasses import plain_array
 from tracejit.arrays.trees import leaves
 from tracejit.ir import ops
@@ -57,7 +57,7 @@ def in_place(function: Method) -> Method:
         assign(self, result)
         return self
 
-    return method
+    return atomic(method)
 
 
 def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:

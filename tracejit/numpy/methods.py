@@ -15,6 +15,7 @@ from tracejit.arrays.copying import Memo, separate
 from tracejit.arrays.errors import SizeError
 from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.methods import Exportable
+from tracejit.arrays.operators import atomic
 from tracejit.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
 from tracejit.nd.strided import Strided
@@ -69,7 +70,12 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
             )
         return result if self._is_scalar else store(name, self, result)
 
-    return plain, reflected, in_place
+    def locked(self: Any, other: Any) -> Any:
+        is_ready = isinstance(other, _OPERANDS)  # Another library's may wait for a thread of ours.
+        return update(self, other if is_ready else asarray(other, device=self.device))
+
+    update = atomic(in_place)
+    return plain, reflected, locked
 
 
 def _spread(arguments: tuple[Any, ...]) -> Any:

@@ -79,9 +79,9 @@ class _Shaped(f.Attributes):
         if issubclass(type(holder), ArrayBase):
             shape = holder.shape
             return ((None, *shape[1:]) if has_free_rows(shape) else shape), (holder._stored(),)
-        view = holder._view
+        view, source = holder._view, holder._origin and holder._origin.source
         layout = (view.shape, view.strides, view.offset, view.base.shape, holder.dtype)
-        return (*layout, holder._is_boxed, holder._is_locked), (view.base,)
+        return (*layout, holder._is_boxed, holder._is_locked), (view.base, source)
 
     def save(self, holder: Any, state: State) -> State:
         return super().read(holder)

@@ -7,15 +7,17 @@ assigned by `completely`.
 An exception in a finaliser is printed and dropped. So no Python code may run when an object dies:
 no `def __del__`, no weak reference with a Python callback, which the containers of `weakref` and
 `weakref.finalize` all have, and no generator left suspended inside `try` or `with`. Use a
-`Finaliser`, or a callback that is written in C, such as `partial(table.pop, key)`.
+`Finaliser` or a `WeakTable`.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -26,6 +28,23 @@ class Finaliser:
 
     def __init__(self, dead: list[T], item: T) -> None:
         self.__del__ = partial(dead.append, item)
+
+
+class WeakTable(dict[int, tuple["weakref.ref[K]", T]], Generic[K, T]):
+    """Values for objects, by identity, for as long as those live."""
+
+    def find(self, key: K) -> T | None:
+        entry = self.get(id(key))
+        return None if entry is None else entry[1]
+
+    def put(self, key: K, value: T) -> T:
+        # The callback passes the dead reference as the default of `pop`.
+        self[id(key)] = weakref.ref(key, partial(self.pop, id(key))), value
+        return value
+
+    def pairs(self) -> list[tuple[K, T]]:
+        found = [(reference(), value) for reference, value in list(self.values())]
+        return [(key, value) for key, value in found if key is not None]
 
 
 def take_all(items: list[T]) -> list[T]:

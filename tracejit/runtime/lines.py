@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import weakref
-from functools import partial
 
 from tracejit.ir.graph import Location, Node
+from tracejit.runtime.interrupts import WeakTable
 from tracejit.runtime.settings import JitFlag, thread
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = (PACKAGE, contextlib.__file__)
 _DEBUG = int(JitFlag.Debug)
 
-# By the `id` of a node, while that lives. A plain dict, since hot paths ask whether it is empty.
-noted: dict[int, tuple[Location, object]] = {}
+noted = WeakTable[Node, Location]()
 
 
 def user_location() -> Location:
@@ -33,11 +31,9 @@ def at(location: Location) -> str:
 def note_line(node: Node) -> None:
     """Does nothing without `JitFlag.Debug`."""
     if thread.flags & _DEBUG:
-        # Once the node has died, the callback passes its reference as the default of `pop`.
-        noted[id(node)] = (user_location(), weakref.ref(node, partial(noted.pop, id(node))))
+        noted.put(node, user_location())
 
 
 def line_of(node: Node) -> Location | None:
     """None for an array in memory: the line that made it is no part of what reads it."""
-    entry = noted.get(id(node)) if node.operands else None
-    return None if entry is None else entry[0]
+    return noted.find(node) if node.operands else None

@@ -69,8 +69,10 @@ def set_item(tensor: Any, key: Any, value: Any) -> None:
     items = _key(operation, tensor._family.flat, key)
     value = convert(operation, type(tensor), value)
     if (mask := _mask(operation, tensor, items)) is not None:
-        chosen = select(mask, value._spread(operation, tensor.shape), tensor)
-        rebind(tensor._array, chosen._array._node)
+        with scopes.lock:
+            scopes.await_release(tensor._array)
+            chosen = select(mask, value._spread(operation, tensor.shape), tensor)
+            rebind(tensor._array, chosen._array._node)
     else:
         nd.write(operation, tensor._view, items, value._view, lanewise=bool(scopes.thread.scope))
 

@@ -40,7 +40,7 @@ def _in_place(function: Method) -> Method:
         self._shape = result._shape
         return self
 
-    return method
+    return operators.atomic(method)
 
 
 def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:

@@ -8,15 +8,15 @@ from typing import Any
 
 from tracejit.arrays.arithmetic import abs, copysign, floor, power, rsqrt
 from tracejit.arrays.convert import cast
-from tracejit.arrays.elementwise import select
+from tracejit.arrays.elementwise import apply, select
 from tracejit.arrays.tracking import Vertex
 from tracejit.arrays.transcendental import cos, cosh, exp, log, sin, sinh, tan
-from tracejit.autodiff.factors import result, saved, times, total
+from tracejit.autodiff.factors import at_least, at_most, result, saved, times, total, working_type
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.totals import Totals
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32
+from tracejit.ir.dtypes import FLOAT16, FLOAT32
 from tracejit.ir.ops import Op
 
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
@@ -104,23 +104,24 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
 
 
 def _factors(vertex: Vertex, used: list[bool]) -> list[Any]:
-    arguments = (result(vertex), *saved(vertex)) if vertex.saved else ()
-    is_widened = vertex.dtype is FLOAT16 and vertex.result is not None
-    if is_widened:  # So that each factor is rounded once.
-        arguments = tuple([cast(vertex.family[FLOAT32], x) for x in arguments])
-    factors = [
+    """Arrays among them have the working type, so that they neither overflow nor round early."""
+    arguments = [result(vertex), *saved(vertex)] if vertex.saved else []
+    if vertex.dtype is FLOAT16 and arguments:
+        arguments = [at_least(FLOAT32, x) for x in arguments]
+        if vertex.result is not None:
+            arguments[0] = apply(vertex.op.name, vertex.op, *arguments[1:])
+    return [
         None if not is_used else partial(*arguments) if callable(partial) else partial
         for partial, is_used in zip(PARTIALS[vertex.op], used, strict=True)
     ]
-    if is_widened:
-        return [x if x is None or x._dtype is BOOL else cast(vertex.cls, x) for x in factors]
-    return factors
 
 
 def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
     if vertex.op is ops.SELECT:
         return select(saved(vertex)[0], *[0 if x is None else x for x in tangents[1:]])
-    return total(map(times, tangents, _factors(vertex, [x is not None for x in tangents])))
+    factors = _factors(vertex, [x is not None for x in tangents])
+    factors = [x[::-1] if type(x) is tuple else x for x in factors]
+    return at_most(vertex.dtype, total(map(times, tangents, factors)))
 
 
 def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
@@ -136,8 +137,9 @@ def _cast_forward(vertex: Vertex, tangents: list[Any]) -> Any:
 def _cast_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
     (source,) = vertex.sources
     assert source is not None
-    totals.add(source, cast(source.cls, cotangent), vertex.shape)
+    dtype = source.dtype if cotangent._dtype is FLOAT16 else working_type(source.dtype)
+    totals.add(source, cast(source.family[dtype], cotangent), vertex.shape)
 
 
-RULES.update(dict.fromkeys(PARTIALS, Rules(_forward, _backward)))
-RULES[ops.CAST] = RULES[g.PARAMETER] = Rules(_cast_forward, _cast_backward)
+RULES.update(dict.fromkeys(PARTIALS, Rules(_forward, _backward, takes_wide=True)))
+RULES[ops.CAST] = RULES[g.PARAMETER] = Rules(_cast_forward, _cast_backward, takes_wide=True)

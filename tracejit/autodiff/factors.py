@@ -9,12 +9,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from tracejit.arrays.base import FlatBase, wrap
+from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import apply, select
 from tracejit.arrays.tracking import Vertex
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
 from tracejit.ir.graph import Node, make_node
+
+
+def working_type(dtype: DType) -> DType:
+    """The type in which the derivatives of an array are computed."""
+    return FLOAT32 if dtype is FLOAT16 else dtype
+
+
+def at_least(dtype: DType, x: Any) -> Any:
+    """A float array in that type, if its own is narrower. Anything else is left as it is."""
+    is_narrower = isinstance(x, FlatBase) and x._dtype.is_float and x._dtype.size < dtype.size
+    return cast(x._family[dtype], x) if is_narrower else x
+
+
+def at_most(dtype: DType, x: Any) -> Any:
+    """A float array in that type, if its own is wider. Anything else is left as it is."""
+    is_wider = isinstance(x, FlatBase) and x._dtype.size > dtype.size
+    return cast(x._family[dtype], x) if is_wider else x
 
 
 def _is_harmless(node: Node) -> bool:
@@ -26,9 +44,11 @@ def _is_harmless(node: Node) -> bool:
 
 
 def times(x: Any, factor: Any) -> Any:
-    """The factor is an array, a mask, a nonzero number or None."""
+    """The factor is an array, a mask, a nonzero number, None, or a tuple to apply in order."""
     if x is None or factor is None:
         return None
+    if type(factor) is tuple:
+        return functools.reduce(times, factor, x)
     if not isinstance(factor, FlatBase):
         return x if factor == 1 else -x if factor == -1 else x * factor
     if factor._dtype is BOOL:

@@ -14,7 +14,7 @@ from typing import Any
 
 from tracejit.arrays import evaluation, scopes, tracking
 from tracejit.arrays.tracking import Turn, Vertex
-from tracejit.autodiff.factors import total
+from tracejit.autodiff.factors import at_most, total
 from tracejit.autodiff.rules import RULES
 from tracejit.autodiff.totals import Totals
 from tracejit.control.scripts import NeedsValues
@@ -102,11 +102,14 @@ def backward(
         if (cotangent := totals.take(vertex)) is None:
             continue
         if vertex in keeps:
-            kept[vertex] = cotangent
+            kept[vertex] = at_most(vertex.dtype, cotangent)
         if vertex.is_cut:
             _warn_of_cut()
         if any(source in wanted for source in vertex.sources):
-            RULES[vertex.op].backward(vertex, cotangent, totals)
+            rules = RULES[vertex.op]
+            if not rules.takes_wide:
+                cotangent = at_most(vertex.dtype, cotangent)
+            rules.backward(vertex, cotangent, totals)
     return kept
 
 
@@ -115,15 +118,16 @@ def pull_back(
     seeds: Sequence[tuple[Vertex | None, Any]],
     oldest: int,
     sink: Callable[[Vertex], Any] | None,
+    rounds: bool = True,
 ) -> dict[Vertex, Any]:
-    """A whole reverse pass, which goes through nothing older than `oldest`."""
+    """A whole reverse pass, which goes through nothing older than `oldest`. See `take_all`."""
     ends = set(inputs)
     order = between(ends, [vertex for vertex, _ in seeds], oldest)
     totals = Totals({*order, *ends}, sink)
     for vertex, cotangent in seeds:
         totals.add(vertex, cotangent)
     backward(order, totals)
-    return dict(totals.take_all())
+    return dict(totals.take_all(rounds))
 
 
 def _warn_of_cut() -> None:

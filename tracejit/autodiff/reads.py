@@ -9,6 +9,7 @@ from tracejit.arrays.base import record
 from tracejit.arrays.create import empty, view
 from tracejit.arrays.gradients import widened
 from tracejit.arrays.tracking import Vertex
+from tracejit.autodiff.factors import at_least, working_type
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.totals import Site, Totals
 from tracejit.ir import graph as g
@@ -50,6 +51,8 @@ def _view_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
     if size % prod(extents) == 0:
         shape = (size // prod(extents), *extents)
         kept = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
+        if len(kept) < sum(extent > 1 for extent in shape):
+            values = at_least(working_type(vertex.dtype), values)
         x = folds.reduce(Strided(values, shape), ops.ADD, set(range(len(shape))) - set(kept))
         x, places = _in_memory_order(x, [strides[axis] for axis in kept], offset, source)
         if places.is_whole:
@@ -103,6 +106,6 @@ def _interleave_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None
             )
 
 
-RULES[g.GATHER] = Rules(_gather_forward, _gather_backward)
-RULES[g.VIEW] = Rules(_view_forward, _view_backward)
-RULES[g.INTERLEAVE] = Rules(_interleave_forward, _interleave_backward)
+RULES[g.GATHER] = Rules(_gather_forward, _gather_backward, takes_wide=True)
+RULES[g.VIEW] = Rules(_view_forward, _view_backward, takes_wide=True)
+RULES[g.INTERLEAVE] = Rules(_interleave_forward, _interleave_backward, takes_wide=True)

@@ -16,7 +16,7 @@ from tracejit.arrays.convert import literal
 from tracejit.arrays.ties import Rule, tie
 from tracejit.arrays.tracking import Vertex
 from tracejit.autodiff import passes
-from tracejit.autodiff.factors import array_of, total
+from tracejit.autodiff.factors import array_of, at_least, at_most, total, working_type
 from tracejit.autodiff.replay import Player, Rows, Target
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.totals import Site, Totals
@@ -25,7 +25,7 @@ from tracejit.autodiff.writes import Writes, region_writes
 from tracejit.control.building import choose, repeat
 from tracejit.control.scripts import NeedsValues, Script
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import BOOL, FLOAT32
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tracejit.ir.graph import Node
 
 
@@ -188,21 +188,31 @@ class _NotSummed(Exception):
 _Outcome = tuple[dict[int, Node], list[Node]]  # For a loop's first state, and for what it used.
 
 
+def _working(cotangent: Any) -> Node:
+    return at_least(working_type(cotangent._dtype), cotangent)._node
+
+
 class _Backward(_Derivative):
+    """The cotangents of state have its `working_type`, and sums over the turns are float64."""
+
     def __init__(self, hub: Vertex, cotangents: dict[int, Any], totals: Totals) -> None:
         super().__init__(hub, [~slot for slot in cotangents if slot < 0])
         self._totals = totals
         self._wanted = [x for x in dict.fromkeys(hub.sources) if x and x in totals.wanted]
-        self._seeds = {slot: x._node for slot, x in cotangents.items() if slot >= 0}
+        self._seeds = {slot: _working(x) for slot, x in cotangents.items() if slot >= 0}
         if self.token is not None:
             self._seeds[self.token] = self.zero(self.token)
         for slot, writes in self.writes.items():
             writes.start_backward(cotangents[~slot])
 
+    def zero(self, slot: int) -> Node:
+        return literal("derivative", working_type(super().zero(slot).dtype), 0)
+
     def run(self) -> None:
         found = self._loop() if self.is_loop else self.branch(self._arm)
         for vertex, node in zip(self._wanted, found, strict=True):
-            self._totals.add(vertex, array_of(self.family, node), self.hub.shape)
+            value = at_most(working_type(vertex.dtype), array_of(self.family, node))
+            self._totals.add(vertex, value, self.hub.shape)
         for slot, writes in self.writes.items():
             if (source := self.hub.sources[slot]) in self._totals.wanted:
                 self._totals.add(source, writes.end_backward())
@@ -218,13 +228,13 @@ class _Backward(_Derivative):
             (results[n].vertex, array_of(self.family, x)) for n, x in seeds.items() if results[n]
         ]
         inputs = [*identities.values(), *self._wanted]
-        found = passes.pull_back(inputs, outputs, oldest, self._totals.sink)
-        before = {slot: found[x]._node for slot, x in identities.items() if x in found}
+        found = passes.pull_back(inputs, outputs, oldest, self._totals.sink, rounds=False)
+        before = {slot: _working(found[x]) for slot, x in identities.items() if x in found}
         return results, before, [found.get(vertex) for vertex in self._wanted]
 
     def _arm(self, number: int) -> list[Node | None]:
         found = self._pull(number, self.player.first, self._seeds, self._seeds)[2]
-        return [None if x is None else x._node for x in found]
+        return [None if x is None else _working(x) for x in found]
 
     def _added(self, sums: list[Node], terms: list[Any]) -> list[Node]:
         return [
@@ -232,7 +242,7 @@ class _Backward(_Derivative):
         ]
 
     def _loop(self) -> list[Node | None]:
-        zeros = [literal("derivative", vertex.dtype, 0) for vertex in self._wanted]
+        zeros = [literal("derivative", FLOAT64, 0) for _ in self._wanted]
         first = self.first_state()
         before, sums = self._summed(first, zeros) or self._reversed(first, zeros)
         for slot, node in before.items():

@@ -17,6 +17,8 @@ class Rules(NamedTuple):
     forward: Callable[[Vertex, list[Any]], Any]
     # Sends the vertex's cotangent on to the sources, of which at least one is wanted.
     backward: Callable[[Vertex, Any, Totals], None]
+    # Whether the cotangent of a float16 may be a float32, which saves rounding it at every step.
+    takes_wide: bool = False
 
 
 class _Table(dict[Op, Rules]):

@@ -3,6 +3,9 @@
 An array of size 1 stands for that value in every lane, so each comes with its number of lanes.
 Nothing is reduced or scattered until it is needed: a vertex then takes one sum for each number of
 lanes, and the columns of a gathered row go back as one row.
+
+A running sum loses accuracy with each term, so a long one is kept in float64, and float16 is never
+added as such. A value may therefore be of a wider type than its vertex.
 """
 
 from __future__ import annotations
@@ -13,14 +16,19 @@ from typing import Any, NamedTuple
 
 from tracejit.arrays import evaluation, reads, reduce, scopes, sites, writes
 from tracejit.arrays.base import common_shape, wrap
+from tracejit.arrays.convert import cast
 from tracejit.arrays.create import zeros
 from tracejit.arrays.gradients import widened
 from tracejit.arrays.tracking import Vertex
-from tracejit.autodiff.factors import total
+from tracejit.autodiff.factors import at_least, at_most, working_type
+from tracejit.autodiff.sinks import claim, expect_sums
 from tracejit.ir import graph as g
 from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT64, DType
 from tracejit.ir.graph import Node, Shape, make_node
-from tracejit.ir.reductions import ReduceMode
+from tracejit.ir.reductions import DISTINCT, ReduceMode
+
+_FEW_TERMS = 64  # So many lose two or three bits of a running sum, and six at the worst.
 
 
 class Site(NamedTuple):
@@ -34,6 +42,12 @@ class Site(NamedTuple):
         shape = common_shape(self.access.operation, self.indices, self.mask, *lanes)
         moment = next(sites.moments)
         return replace(self.access, moment=moment, lanes=shape, ordered=False, **changes)
+
+    def is_distinct(self) -> bool:
+        """Whether it is certain that no two lanes have one index."""
+        indices = self.indices
+        is_whole = indices.shape == self.access.lanes and not self.access.wraps
+        return indices.op is g.IOTA and is_whole and indices.dtype.bits >= 32
 
     def read(self, source: Any, length: int = 1, column: int = 0) -> Any:
         access = self._again(row=(length, column), combine=None, mode=ReduceMode.Auto)
@@ -49,7 +63,8 @@ class Site(NamedTuple):
         mode: ReduceMode = ReduceMode.Auto,
     ) -> None:
         """Inside a symbolic body, the target must not be read there."""
-        row = [type(target)(0) if value is None else value for value in row]
+        cls = type(target)
+        row = [cls(0) if x is None else x if type(x) is cls else cast(cls, x) for x in row]
         if (scope := scopes.symbolic_scope()) is None:
             row[0] = widened(row[0], self.access.lanes)
         else:
@@ -60,17 +75,20 @@ class Site(NamedTuple):
         writes.commit(target, make_node(g.SCATTER, old.dtype, old.shape, operands, access))
 
 
-def claim(scope: scopes.Scope, target: Any) -> None:
-    """Makes it a target of the region, with no need to trace the body again."""
-    if id(target) not in scope.root.targets:
-        scopes.take_over(scope, target, target._node)
-
-
 @dataclass(slots=True)
 class _Total:
     dense: dict[Shape, Any] = field(default_factory=dict)  # By the number of lanes.
     rows: dict[Any, tuple[Site, ReduceMode, list[Any]]] = field(default_factory=dict)
     sink: Any = None
+    terms: int = 0  # The most that any one element may have been sent.
+
+    def sum_type(self, vertex: Vertex) -> DType:
+        if self.terms <= 1:
+            return vertex.dtype
+        return working_type(vertex.dtype) if self.terms <= _FEW_TERMS else FLOAT64
+
+    def plus(self, vertex: Vertex, partial: Any, value: Any) -> Any:
+        return value if partial is None else at_least(self.sum_type(vertex), partial) + value
 
 
 class Totals:
@@ -87,6 +105,8 @@ class Totals:
         self.scope = scopes.thread.scope
         self._totals: dict[Vertex, _Total] = {}
         self._results: dict[Vertex, dict[int, Any]] = {}
+        if sink is not None and (scope := scopes.symbolic_scope()) is not None:
+            expect_sums(scope)
 
     def _of(self, vertex: Vertex) -> _Total:
         return self._totals.get(vertex) or self._totals.setdefault(vertex, _Total())
@@ -94,9 +114,10 @@ class Totals:
     def add(self, vertex: Vertex | None, value: Any, lanes: Shape | None = None) -> None:
         """By default the value is for the vertex's own lanes."""
         if value is not None and vertex is not None and vertex in self.wanted:
-            dense = self._of(vertex).dense
+            found = self._of(vertex)
+            found.terms += 1
             lanes = vertex.shape if lanes is None or self.is_lanewise else lanes
-            dense[lanes] = dense[lanes] + value if lanes in dense else value
+            found.dense[lanes] = found.plus(vertex, found.dense.get(lanes), value)
 
     def add_at(
         self,
@@ -108,8 +129,11 @@ class Totals:
     ) -> None:
         length, column = row
         key = (site.indices, site.mask, length, site.access.wraps)
-        values = self._of(vertex).rows.setdefault(key, (site, mode, [None] * length))[2]
-        values[column] = total((values[column], value))
+        found = self._of(vertex)
+        values = found.rows.setdefault(key, (site, mode, [None] * length))[2]
+        if found.terms <= _FEW_TERMS:
+            found.terms += 1 if mode in DISTINCT or site.is_distinct() else site.access.lanes[0]
+        values[column] = found.plus(vertex, values[column], value)
 
     def add_result(self, hub: Vertex, slot: int, value: Any) -> None:
         self._results.setdefault(hub, {})[slot] = value
@@ -120,37 +144,50 @@ class Totals:
             return self._sink(vertex)
         found = self._of(vertex)
         if found.sink is None:
-            found.sink = zeros(vertex.cls, vertex.shape)
+            found.sink = zeros(vertex.family[FLOAT64], vertex.shape)
         return found.sink
 
-    def take(self, vertex: Vertex) -> Any:
-        """All that is for the vertex, or None. That of a hub is a dictionary by result."""
-        if (found := self._totals.pop(vertex, None)) is None:
-            return self._results.pop(vertex, None)
-        sums = (
-            value if lanes == vertex.shape else reduce.sum(widened(value, lanes))
-            for lanes, value in found.dense.items()
-        )
-        value = total([*sums, found.sink])
+    def _summed(self, vertex: Vertex, found: _Total) -> Any:
+        """In the type in which it was added up."""
+        value = None
+        for lanes, term in found.dense.items():
+            if lanes != vertex.shape:
+                term = reduce.sum(widened(at_least(working_type(vertex.dtype), term), lanes))
+            value = found.plus(vertex, value, term)
+        if found.sink is not None:
+            value = found.plus(vertex, value, found.sink)
         if not found.rows:
             return value
         if self.is_lanewise:
             target = self.sink(vertex)
         else:
-            start = vertex.cls(0) if value is None else value
-            target = value = wrap(vertex.cls, widened(start, vertex.shape)._node)
+            dtype = found.sum_type(vertex)
+            start = vertex.family[dtype](0) if value is None else at_least(dtype, value)
+            start = widened(start, vertex.shape)
+            target = value = wrap(type(start), start._node)
         for site, mode, row in found.rows.values():
             site.write(ops.ADD, target, row, mode)
         return value
 
-    def take_all(self) -> Iterator[tuple[Vertex, Any]]:
+    def take(self, vertex: Vertex) -> Any:
+        """All that is for the vertex, or None. That of a hub is a dictionary by result.
+
+        It has the vertex's type, or that type's `working_type`.
+        """
+        if (found := self._totals.pop(vertex, None)) is None:
+            return self._results.pop(vertex, None)
+        return at_most(working_type(vertex.dtype), self._summed(vertex, found))
+
+    def take_all(self, rounds: bool = True) -> Iterator[tuple[Vertex, Any]]:
+        """If it `rounds`, each value has the type of its vertex."""
         for vertex in list(self._totals):
             if (value := self.take(vertex)) is not None:
-                yield vertex, value
+                yield vertex, at_most(vertex.dtype, value) if rounds else value
 
     def evaluate(self) -> None:
         """Stores all that is outstanding, so that the work so far makes kernels of its own."""
-        values = dict(self.take_all())
-        evaluation.eval(values, self._results)
-        for vertex, value in values.items():
-            self.add(vertex, value)
+        for vertex in list(self._totals):
+            found = self._totals.pop(vertex)
+            if (value := self._summed(vertex, found)) is not None:
+                self._totals[vertex] = _Total({vertex.shape: value}, terms=found.terms)
+        evaluation.eval([x.dense for x in self._totals.values()], self._results)

@@ -33,7 +33,7 @@ from tracejit.arrays.gradients import derivatives, detached, fitted, matched, wi
 from tracejit.arrays.ties import TIE
 from tracejit.arrays.tracking import Vertex
 from tracejit.arrays.trees import leaves
-from tracejit.autodiff import isolation, passes
+from tracejit.autodiff import isolation, passes, sinks
 from tracejit.autodiff.factors import total
 from tracejit.autodiff.totals import Site, Totals
 from tracejit.compiler.terms import LARGE
@@ -93,7 +93,7 @@ def accumulate(vertex: Vertex, value: Any) -> None:
     elif totals is not None:
         totals.add(vertex, value, lanes)
     else:
-        vertex.grad = total((vertex.grad, fitted("accum_grad", vertex, value)))
+        vertex.grad = sinks.added(vertex.grad, fitted("accum_grad", vertex, value))
         settle(vertex)
 
 
@@ -105,7 +105,7 @@ def _sink(vertex: Vertex) -> Any:
         with scopes.lifted():
             start = zeros(vertex.cls) if vertex.grad is None else vertex.grad
             vertex.grad = wrap(vertex.cls, widened(start, vertex.shape)._node)
-    return vertex.grad
+    return sinks.sink_for(vertex.grad)
 
 
 def compute_soon(array: Any) -> None:

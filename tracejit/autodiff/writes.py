@@ -20,7 +20,8 @@ from tracejit.arrays.writes import scatter_exch
 from tracejit.autodiff.factors import result, saved, times, total
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.sharing import sharing
-from tracejit.autodiff.totals import Site, Totals, claim
+from tracejit.autodiff.sinks import claim
+from tracejit.autodiff.totals import Site, Totals
 from tracejit.control.scripts import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -11,7 +11,7 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tracejit.arrays.arguments import as_integer, listed, shown
@@ -19,6 +19,7 @@ from tracejit.arrays.arithmetic import abs, square
 from tracejit.arrays.base import (
     ArrayBase,
     Compound,
+    FlatBase,
     Nested,
     Shaped,
     Typed,
@@ -34,8 +35,9 @@ from tracejit.arrays.convert import NUMBERS, argument, convert, rounded
 from tracejit.arrays.create import arange, copy
 from tracejit.arrays.elementwise import apply, check_accepts, promote, select
 from tracejit.arrays.errors import OperandError, SizeError
+from tracejit.arrays.ranges import scale_for_squares
 from tracejit.arrays.sizes import width
-from tracejit.arrays.trees import leaves, map_arrays, map_leaves
+from tracejit.arrays.trees import is_tracked, leaves, map_arrays, map_leaves
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
@@ -243,6 +245,24 @@ def _variance(
     return _average(operation, square(deviation), axis, mode, keepdims, lost)
 
 
+def _root(
+    operation: str, value: Any, axis: Axis, keepdims: bool, squares_of: Callable[[Any, bool], Any]
+) -> Any:
+    """The square root of a quadratic reduction, which takes an array and `keepdims`.
+
+    Tracked values are rescaled, since the slope is in range even where their squares are not.
+    """
+    wide = _widened(operation, value)
+    squares = squares_of(wide, keepdims)
+    if not is_tracked(squares):
+        return _narrowed(operation, apply(operation, ops.SQRT, squares), value)
+    wide = plain(wide)
+    is_aligned = keepdims or isinstance(wide, FlatBase) or _is_outermost(wide, axis)
+    scale = scale_for_squares(squares if is_aligned else squares_of(wide, True))
+    root = apply(operation, ops.SQRT, squares_of(wide * scale, keepdims))
+    return _narrowed(operation, root / scale_for_squares(squares), value)
+
+
 def var(
     value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
 ) -> Typed:
@@ -254,8 +274,9 @@ def std(
     value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
 ) -> Typed:
     """The square root of `var`."""
-    variance = _variance("std", value, axis, mode, keepdims, ddof)
-    return _narrowed("std", apply("std", ops.SQRT, variance), value)
+    return _root(
+        "std", value, axis, keepdims, lambda x, keeps: _variance("std", x, axis, mode, keeps, ddof)
+    )
 
 
 def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool) -> Any:
@@ -326,8 +347,7 @@ def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     """The square root of `squared_norm`."""
     if not isinstance(value, ArrayBase):
         return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
-    squares = squared_norm(_widened("norm", value), axis, mode, keepdims)
-    return _narrowed("norm", apply("norm", ops.SQRT, squares), value)
+    return _root("norm", value, axis, keepdims, lambda x, keeps: squared_norm(x, axis, mode, keeps))
 
 
 def each_array(operation: str, function: Any, value: Any) -> Any:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tracejit.arrays.arithmetic import abs, copysign, floor, power, rsqrt
+from tracejit.arrays.arithmetic import abs, copysign, hypot, power, round, rsqrt
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import apply, select
+from tracejit.arrays.ranges import MAX_EXPONENT, PRECISION, safe_scale
 from tracejit.arrays.tracking import Vertex
-from tracejit.arrays.transcendental import cos, cosh, exp, log, sin, sinh, tan
+from tracejit.arrays.transcendental import cos, cosh, exp, exp2, log, sin, sinh, tan
 from tracejit.autodiff.factors import at_least, at_most, result, saved, times, total, working_type
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.totals import Totals
@@ -19,6 +20,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 from tracejit.ir.ops import Op
 
+_LN2 = math.log(2)
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
 # B(2k) / 2k, for the asymptotic series of the digamma function.
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
@@ -33,7 +35,7 @@ def digamma(x: Any) -> Any:
     square, series = 1 / (z * z), 0.0
     for coefficient in reversed(_DIGAMMA_SERIES):
         series = (series + coefficient) * square
-    turned = math.pi / tan(math.pi * select(is_reflected, x - floor(x), 0.25))
+    turned = math.pi / tan(math.pi * select(is_reflected, x - round(x), 0.25))
     return log(z) - 0.5 / z - series - steps - select(is_reflected, turned, 0)
 
 
@@ -51,10 +53,64 @@ def _sech_squared(x: Any) -> Any:
     return 4 * small / ((1 + small) * (1 + small))
 
 
+def _by_divisor(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """The reciprocal of a subnormal may overflow, so both factors are shifted."""
+    is_subnormal = abs(b) < 2.0 ** (1 - MAX_EXPONENT[b._dtype])
+    shift = select(is_subnormal, type(b)(2.0 ** PRECISION[b._dtype]), 1)
+    return y * shift, -1 / (b * shift)
+
+
+def _by_leg(y: Any, a: Any, b: Any) -> Any:
+    """`a / hypot(a, b)`, even if that hypotenuse `y` has overflowed or lost digits."""
+    scale = safe_scale(y)
+    return times(a * scale, 1 / hypot(a * scale, b * scale))
+
+
+def _by_height(a: Any, b: Any) -> Any:
+    """`b / (a*a + b*b)`, with no squares."""
+    scale = safe_scale(abs(a) + abs(b))
+    inverse = 1 / hypot(a * scale, b * scale)
+    return times(times(b * scale, inverse), inverse) * scale
+
+
+def _atan_slope(y: Any, x: Any) -> tuple[Any, Any]:
+    is_far = abs(x) > 2.0 ** PRECISION[x._dtype]
+    inverse = 1 / select(is_far, x, x * x + 1)
+    return inverse, select(is_far, inverse, 1)
+
+
+def _exp2_slope(y: Any, x: Any) -> Any:
+    """It overflows a little later than `y` does."""
+    is_high = x >= MAX_EXPONENT[x._dtype]
+    return exp2(select(is_high, x - 1, x)) * select(is_high, type(x)(2 * _LN2), _LN2)
+
+
+def _by_base(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """`b * a**(b - 1)`. Where that power alone may be out of range, it is taken in two halves.
+
+    So it is where `b - 1` rounds to `b`, which would give a negative base the wrong sign.
+    """
+    small = 2.0 ** -(MAX_EXPONENT[a._dtype] // 2)
+    is_hard = (abs(y) < small) | (abs(a) < small) | (abs(b) > 2.0 ** PRECISION[a._dtype])
+    is_halved = is_hard & (a != 0) & (y == y)
+    part = power(select(is_halved, abs(a), a), select(is_halved, (b - 1) * 0.5, b - 1))
+    return times(b, part), select(is_halved, part * copysign(1, y) * copysign(1, a), 1)
+
+
+def _by_exponent(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """`y * log(a)`. Where `y` is out of range, it is taken in two halves."""
+    logarithm = log(a)
+    is_halved = (y < 2.0 ** (1 - MAX_EXPONENT[y._dtype])) | (y == math.inf)
+    half = exp(logarithm * b * 0.5)
+    return times(select(is_halved, half, y), logarithm), select(is_halved, half, 1)
+
+
 _PRODUCT = (lambda y, a, b, *_: b, lambda y, a, b, *_: a)
 
 # For each operand: a number, None for zero, or a function of the result and the operands that gives
-# an array or a mask. A tie goes to the first operand of a minimum and the second of a maximum.
+# an array or a mask. Where a partial may be out of range while its product with a derivative is not,
+# the function gives a tuple of factors, which a cotangent meets first to last and a tangent last to
+# first. A tie goes to the first operand of a minimum and the second of a maximum.
 PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.ADD: (1, 1),
     ops.SUB: (1, -1),
@@ -65,7 +121,7 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.MULADD: (*_PRODUCT, 1),
     ops.MULSUB: (*_PRODUCT, -1),
     ops.SUBMUL: (lambda y, a, b, c: -b, lambda y, a, b, c: -a, 1),
-    ops.DIV: (lambda y, a, b: 1 / b, lambda y, a, b: times(-y, 1 / b)),
+    ops.DIV: (lambda y, a, b: 1 / b, _by_divisor),
     ops.ABS: (lambda y, x: _sign(x),),
     ops.MIN: _either(lambda a, b: a <= b),
     ops.MAX: _either(lambda a, b: a > b),
@@ -75,26 +131,23 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.SELECT: (None, lambda y, mask, a, b: mask, lambda y, mask, a, b: ~mask),
     ops.SQRT: (lambda y, x: 0.5 / y,),
     ops.CBRT: (lambda y, x: (1 / 3) / (y * y),),
-    ops.HYPOT: (lambda y, a, b: times(a, 1 / y), lambda y, a, b: times(b, 1 / y)),
+    ops.HYPOT: (_by_leg, lambda y, a, b: _by_leg(y, b, a)),
     ops.EXP: (lambda y, x: y,),
-    ops.EXP2: (lambda y, x: y * math.log(2),),
+    ops.EXP2: (_exp2_slope,),
     ops.LOG: (lambda y, x: 1 / x,),
     ops.LOG2: (lambda y, x: math.log2(math.e) / x,),
-    ops.POW: (lambda y, a, b: times(b, power(a, b - 1)), lambda y, a, b: times(y, log(a))),
+    ops.POW: (_by_base, _by_exponent),
     ops.SIN: (lambda y, x: cos(x),),
     ops.COS: (lambda y, x: -sin(x),),
     ops.TAN: (lambda y, x: y * y + 1,),
     ops.ASIN: (lambda y, x: rsqrt((1 - x) * (1 + x)),),
     ops.ACOS: (lambda y, x: -rsqrt((1 - x) * (1 + x)),),
-    ops.ATAN: (lambda y, x: 1 / (x * x + 1),),
-    ops.ATAN2: (
-        lambda y, a, b: times(b, 1 / (a * a + b * b)),
-        lambda y, a, b: times(-a, 1 / (a * a + b * b)),
-    ),
+    ops.ATAN: (_atan_slope,),
+    ops.ATAN2: (lambda y, a, b: _by_height(a, b), lambda y, a, b: _by_height(b, -a)),
     ops.SINH: (lambda y, x: cosh(x),),
     ops.COSH: (lambda y, x: sinh(x),),
     ops.TANH: (lambda y, x: _sech_squared(x),),
-    ops.ASINH: (lambda y, x: 1 / cosh(y),),
+    ops.ASINH: (lambda y, x: 1 / hypot(x, 1),),
     ops.ACOSH: (lambda y, x: rsqrt(abs(x - 1)) * rsqrt(x + 1),),
     ops.ATANH: (lambda y, x: 1 / ((1 - x) * (1 + x)),),
     ops.ERF: (lambda y, x: exp(-x * x) * (1 / _HALF_ROOT_PI),),

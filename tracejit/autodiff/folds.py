@@ -10,7 +10,7 @@ from tracejit.arrays.create import arange, view
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.gradients import widened
 from tracejit.arrays.tracking import Vertex
-from tracejit.autodiff.factors import result, saved, times, total
+from tracejit.autodiff.factors import at_least, at_most, result, saved, times, total, working_type
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.sharing import sharing
 from tracejit.autodiff.totals import Site, Totals
@@ -48,12 +48,12 @@ class _Groups:
             return padded
         return _view(padded, self._source.shape[0], (rows * width, 1), (block,))
 
-    def factors(self) -> list[tuple[Any, Any]]:
+    def factors(self, is_forward: bool) -> list[tuple[Any, Any]]:
         """Pairs of an own factor and a common one."""
-        rule, (x,) = sharing(self._fold.op), saved(self._vertex)
+        rule, (x,) = sharing(self._fold.op, self._vertex.dtype), saved(self._vertex)
         y = self.spread(result(self._vertex)) if rule.needs_result else None
         tallies = [self.collect(op, values) for op, values in rule.tallies(x, y)]
-        return list(zip(rule.own(x, y), rule.common(self._vertex.cls, tallies), strict=True))
+        return list(zip(rule.own(x, y, is_forward), rule.common(tallies, is_forward), strict=True))
 
     def leaders(self) -> Any:
         """Of a running extreme, where each element's is, or else a bad index."""
@@ -82,10 +82,13 @@ def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
     if _follows_leaders(vertex):
         source = widened(tangent, vertex.shape)
         return reads.read("scan", vertex.cls, source, groups.leaders(), checked=False)
-    return total(
+    if vertex.data.op is not ops.ADD:
+        tangent = at_least(working_type(vertex.dtype), tangent)
+    terms = [
         times(groups.collect(ops.ADD, times(tangent, own)), common)
-        for own, common in groups.factors()
-    )
+        for own, common in groups.factors(is_forward=True)
+    ]
+    return at_most(vertex.dtype, total(terms))
 
 
 def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
@@ -99,8 +102,10 @@ def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
         access, everyone = g.Access("scan", None, 0, vertex.shape), vertex.family[BOOL](True)
         totals.add_at(source, Site(access, groups.leaders()._node, everyone._node), cotangent)
         return
-    for own, common in groups.factors():
+    if vertex.op is g.SCAN:
+        cotangent = at_least(working_type(vertex.dtype), cotangent)
+    for own, common in groups.factors(is_forward=False):
         totals.add(source, times(groups.spread(times(cotangent, common)), own))
 
 
-RULES[g.REDUCE] = RULES[g.SCAN] = Rules(_forward, _backward)
+RULES[g.REDUCE] = RULES[g.SCAN] = Rules(_forward, _backward, takes_wide=True)

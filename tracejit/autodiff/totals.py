@@ -14,10 +14,10 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tracejit.arrays import evaluation, reads, reduce, scopes, sites, writes
+from tracejit.arrays import evaluation, reads, reduce, scopes, sites, tracking, writes
 from tracejit.arrays.base import common_shape, wrap
 from tracejit.arrays.convert import cast
-from tracejit.arrays.create import zeros
+from tracejit.arrays.create import empty, zeros
 from tracejit.arrays.gradients import widened
 from tracejit.arrays.tracking import Vertex
 from tracejit.autodiff.factors import at_least, at_most, working_type
@@ -29,6 +29,9 @@ from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.reductions import DISTINCT, ReduceMode
 
 _FEW_TERMS = 64  # So many lose two or three bits of a running sum, and six at the worst.
+_MOST_PATCHES = 16  # Each takes two more launches.
+_LEAST_PATCHED = 2**16  # Converting a smaller array costs less than those.
+_COPIED_PER_PATCH = 32  # So many elements are converted in the time that one is patched.
 
 
 class Site(NamedTuple):
@@ -54,6 +57,9 @@ class Site(NamedTuple):
         if length > 1:
             access.location = None  # A whole row is checked at once, by whoever came first.
         return reads.gathered(type(source), source, [self.indices, self.mask], access, False)
+
+    def read_row(self, source: Any, length: int) -> list[Any]:
+        return [self.read(source, length, column) for column in range(length)]
 
     def write(
         self,
@@ -89,6 +95,35 @@ class _Total:
 
     def plus(self, vertex: Vertex, partial: Any, value: Any) -> Any:
         return value if partial is None else at_least(self.sum_type(vertex), partial) + value
+
+    def scatter(self, target: Any) -> Any:
+        for site, mode, row in self.rows.values():
+            site.write(ops.ADD, target, row, mode)
+        return target
+
+    def is_sparse(self, vertex: Vertex) -> bool:
+        """Whether `patch` costs less than converting the whole array."""
+        if len(self.rows) > _MOST_PATCHES or vertex.shape[0] < _LEAST_PATCHED or tracking.is_on():
+            return False
+        updates = sum(site.access.lanes[0] * len(row) for site, _, row in self.rows.values())
+        return updates * _COPIED_PER_PATCH <= vertex.shape[0]
+
+    def patch(self, target: Any) -> Any:
+        """`scatter`, by way of float64. Only the elements that are named go there and back."""
+        wide = empty(target._family[FLOAT64], target.shape)
+        self._copy(target, wide)
+        self._copy(self.scatter(wide), target)
+        return target
+
+    def _copy(self, source: Any, target: Any) -> None:
+        for site, _, row in self.rows.values():
+            site.write(None, target, site.read_row(source, len(row)))
+
+
+def _own(vertex: Vertex, dtype: DType, value: Any) -> Any:
+    """A full array that may be scattered to, of that type or a wider one. None is zero."""
+    start = vertex.family[dtype](0) if value is None else at_least(dtype, value)
+    return wrap(type(start), widened(start, vertex.shape)._node)
 
 
 class Totals:
@@ -147,8 +182,8 @@ class Totals:
             found.sink = zeros(vertex.family[FLOAT64], vertex.shape)
         return found.sink
 
-    def _summed(self, vertex: Vertex, found: _Total) -> Any:
-        """In the type in which it was added up."""
+    def _summed(self, vertex: Vertex, found: _Total, is_final: bool) -> Any:
+        """In the type in which it was added up, unless nothing more will be added."""
         value = None
         for lanes, term in found.dense.items():
             if lanes != vertex.shape:
@@ -159,15 +194,13 @@ class Totals:
         if not found.rows:
             return value
         if self.is_lanewise:
-            target = self.sink(vertex)
-        else:
-            dtype = found.sum_type(vertex)
-            start = vertex.family[dtype](0) if value is None else at_least(dtype, value)
-            start = widened(start, vertex.shape)
-            target = value = wrap(type(start), start._node)
-        for site, mode, row in found.rows.values():
-            site.write(ops.ADD, target, row, mode)
-        return value
+            found.scatter(self.sink(vertex))
+            return value
+        dtype = found.sum_type(vertex)
+        if is_final and dtype is FLOAT64 and found.is_sparse(vertex):
+            target = _own(vertex, working_type(vertex.dtype), value)
+            return found.scatter(target) if target._dtype is dtype else found.patch(target)
+        return found.scatter(_own(vertex, dtype, value))
 
     def take(self, vertex: Vertex) -> Any:
         """All that is for the vertex, or None. That of a hub is a dictionary by result.
@@ -176,7 +209,7 @@ class Totals:
         """
         if (found := self._totals.pop(vertex, None)) is None:
             return self._results.pop(vertex, None)
-        return at_most(working_type(vertex.dtype), self._summed(vertex, found))
+        return at_most(working_type(vertex.dtype), self._summed(vertex, found, is_final=True))
 
     def take_all(self, rounds: bool = True) -> Iterator[tuple[Vertex, Any]]:
         """If it `rounds`, each value has the type of its vertex."""
@@ -188,6 +221,6 @@ class Totals:
         """Stores all that is outstanding, so that the work so far makes kernels of its own."""
         for vertex in list(self._totals):
             found = self._totals.pop(vertex)
-            if (value := self._summed(vertex, found)) is not None:
+            if (value := self._summed(vertex, found, is_final=False)) is not None:
                 self._totals[vertex] = _Total({vertex.shape: value}, terms=found.terms)
         evaluation.eval([x.dense for x in self._totals.values()], self._results)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tracejit.arrays import scopes, tracking
@@ -17,7 +18,7 @@ from tracejit.arrays.elementwise import select
 from tracejit.arrays.gradients import widened
 from tracejit.arrays.tracking import Vertex
 from tracejit.arrays.writes import scatter_exch
-from tracejit.autodiff.factors import result, saved, times, total
+from tracejit.autodiff.factors import at_least, at_most, result, saved, times, total
 from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.sharing import sharing
 from tracejit.autodiff.sinks import claim
@@ -25,7 +26,7 @@ from tracejit.autodiff.totals import Site, Totals
 from tracejit.control.scripts import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, INT64
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 
 Visitor = Callable[[Site, Sequence[Any]], None]
 
@@ -68,10 +69,6 @@ class Writes:
         return self._derivative
 
 
-def _read_row(site: Site, source: Any, length: int) -> list[Any]:
-    return [site.read(source, length, column) for column in range(length)]
-
-
 class _Distinct(Writes):
     """Plain writes, of which no two have one index."""
 
@@ -80,7 +77,7 @@ class _Distinct(Writes):
 
     def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
         self._written = site, len(row)
-        return _read_row(site, self._derivative, len(row))
+        return site.read_row(self._derivative, len(row))
 
     def end_backward(self) -> Any:
         site, length = self._written
@@ -95,7 +92,7 @@ class _Racing(Writes):
 
     def _survivors(self, site: Site, row: Sequence[Any]) -> list[tuple[Any, Any]]:
         """For each column, the indices of its elements, and the lanes that may have won."""
-        family, found = self._cls._family, _read_row(site, self._new, len(row))
+        family, found = self._cls._family, site.read_row(self._new, len(row))
         index = cast(family[INT64], wrap(family[site.indices.dtype], site.indices))
         if site.access.wraps:
             rows = argument(family[INT64], self._shape[0] // len(row))
@@ -128,13 +125,15 @@ class _Combining(Writes):
 
     def __init__(self, op: ops.Op, *args: Any) -> None:
         super().__init__(*args)
-        self._sharing = sharing(op)
+        self._sharing = sharing(op, self._cls._dtype)
+        # Tangents that are shared out afterwards must not be lost in their sum.
+        self._summed_in = self._cls if op is ops.ADD else self._cls._family[FLOAT64]
         self._tallies = [(op, self._own(x)) for op, x in self._sharing.tallies(*args[-2:])]
 
     def _members(self, site: Site, row: Sequence[Any], method: Callable[..., Any]) -> list[Any]:
         """What a method of the sharing gives, as a row for each of its items."""
         needs = self._sharing.needs_result
-        results = _read_row(site, self._new, len(row)) if needs else [None] * len(row)
+        results = site.read_row(self._new, len(row)) if needs else [None] * len(row)
         return list(zip(*map(method, row, results), strict=True))
 
     def tally(self) -> Visitor | None:
@@ -145,36 +144,37 @@ class _Combining(Writes):
 
         return visit if self._tallies else None
 
-    def _factors(self) -> tuple[list[Any], list[Any]]:
-        common = self._sharing.common(self._cls, [values for _, values in self._tallies])
-        return self._sharing.own(self._old, self._new), common
+    def _common(self, is_forward: bool) -> list[Any]:
+        return self._sharing.common([values for _, values in self._tallies], is_forward)
 
     def start_forward(self, tangent: Any) -> None:
-        self._parts = [self._own(times(tangent, own)) for own in self._factors()[0]]
+        cls, factors = self._summed_in, self._sharing.own(self._old, self._new, True)
+        tangent = at_least(cls._dtype, tangent)
+        self._parts = [self._own(cls(0) if tangent is None else times(tangent, x)) for x in factors]
 
     def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
         if any(tangent is not None for tangent in tangents):
-            factors = self._members(site, row, self._sharing.own)
+            factors = self._members(site, row, partial(self._sharing.own, is_forward=True))
             for part, own in zip(self._parts, factors, strict=True):
                 site.write(ops.ADD, part, list(map(times, tangents, own)), site.access.mode)
 
     def end_forward(self) -> Any:
-        return total(map(times, self._parts, self._factors()[1]))
+        return at_most(self._cls._dtype, total(map(times, self._parts, self._common(True))))
 
     def start_backward(self, cotangent: Any) -> None:
-        self._parts = [times(cotangent, common) for common in self._factors()[1]]
+        self._parts = [times(cotangent, common) for common in self._common(False)]
         self._whole = [widened(part, self._shape) for part in self._parts]
 
     def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
-        factors = self._members(site, row, self._sharing.own)
+        factors = self._members(site, row, partial(self._sharing.own, is_forward=False))
         terms = [
-            map(times, _read_row(site, part, len(row)), own)
+            map(times, site.read_row(part, len(row)), own)
             for part, own in zip(self._whole, factors, strict=True)
         ]
         return list(map(total, zip(*terms, strict=True)))
 
     def end_backward(self) -> Any:
-        return total(map(times, self._parts, self._factors()[0]))
+        return total(map(times, self._parts, self._sharing.own(self._old, self._new, False)))
 
 
 def region_writes(combine: ops.Op | None, cls: Any, shape: g.Shape, old: Any, new: Any) -> Writes:
@@ -210,4 +210,4 @@ def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
         totals.add(vertex.sources[0], writes.end_backward())
 
 
-RULES[g.SCATTER] = Rules(_forward, _backward)
+RULES[g.SCATTER] = Rules(_forward, _backward, takes_wide=True)

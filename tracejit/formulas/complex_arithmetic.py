@@ -11,9 +11,10 @@ from collections.abc import Callable
 from tracejit.arrays import arithmetic, checks
 from tracejit.arrays.arithmetic import copysign, hypot, maximum
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.ranges import safe_scale
 from tracejit.formulas.derivatives import with_partials
-from tracejit.formulas.floats import MAX_EXPONENT, PRECISION, Flat, either
 from tracejit.formulas.floats import Complex as Complex
+from tracejit.formulas.floats import Flat
 
 
 def choose(condition: Flat, z: Complex, w: Complex) -> Complex:
@@ -50,22 +51,19 @@ def multiply(z: Complex | Flat, w: Complex | Flat) -> Complex:
     return Complex(ac - bd, ad + bc)
 
 
-def _safe_scale(size: Flat) -> Flat:
-    """A power of four that brings `size` away from overflow, or well clear of the subnormals."""
-    top, precision = MAX_EXPONENT[size._dtype], PRECISION[size._dtype]
-    upwards = either(size < 2.0 ** (precision - top), size, 4.0**precision, 1)
-    return select(size > 2.0 ** (top - 2), 0.25, upwards)
-
-
 def _rescaled(z: Complex) -> tuple[Complex, Flat]:
-    scale = _safe_scale(maximum(abs(z.real), abs(z.imag)))
+    scale = safe_scale(maximum(abs(z.real), abs(z.imag)))
     return multiply(z, scale), scale
 
 
 def divide(z: Complex | Flat, w: Complex | Flat) -> Complex:
-    """Smith's method, on rescaled operands. As in NumPy, a zero divides each part by +0."""
-    if not isinstance(w, Complex):
-        return Complex(z.real / w, z.imag / w)
+    """As in NumPy, a zero divides each part by +0."""
+    return _quotient(z, w) if isinstance(w, Complex) else Complex(z.real / w, z.imag / w)
+
+
+@with_partials(lambda z, w: reciprocal(w), lambda z, w: divide(divide(z, w), multiply(w, -1)))
+def _quotient(z: Complex | Flat, w: Complex) -> Complex:
+    """Smith's method, on rescaled operands."""
     (c, d), w_scale = _rescaled(w)
     # Where the imaginary part is the larger, both operands are multiplied by -i.
     turned = abs(c) < abs(d)
@@ -79,7 +77,7 @@ def divide(z: Complex | Flat, w: Complex | Flat) -> Complex:
         a_ratio, b_ratio = a * ratio, b * ratio
         numerator = choose(by_zero, z, Complex(a + b_ratio, b - a_ratio))
     else:
-        z_scale = _safe_scale(abs(z))
+        z_scale = safe_scale(abs(z))
         a = z * z_scale
         cross = -(a * ratio)
         numerator = choose(turned, Complex(cross, -a), Complex(a, cross))

@@ -11,6 +11,7 @@ from tracejit.arrays.arithmetic import copysign, maximum, minimum, round, sqrt
 from tracejit.arrays.checks import isfinite, isinf
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.ranges import MAX_EXPONENT
 from tracejit.arrays.transcendental import atan2, sincos
 from tracejit.formulas import complex_arithmetic
 from tracejit.formulas.complex_arithmetic import (
@@ -24,7 +25,6 @@ from tracejit.formulas.complex_arithmetic import (
 from tracejit.formulas.derivatives import scaled, with_partials
 from tracejit.formulas.floats import (
     LN2,
-    MAX_EXPONENT,
     Flat,
     either,
     exact_product,
@@ -83,7 +83,7 @@ def exp(z: Complex) -> Complex:
     return _exponential(z.real, z.imag)
 
 
-@with_partials(lambda z: multiply(exp2(z), LN2))
+@with_partials(_in_float64(lambda z: multiply(exp2(subtract(z, 1)), 2 * LN2)))
 @_in_float64
 def exp2(z: Complex) -> Complex:
     return _exponential(z.real, z.imag * LN2, binary=True)
@@ -134,7 +134,8 @@ def _scaled(z: Complex, w: Complex) -> Complex:
 
 
 @with_partials(
-    lambda z, w: _scaled(w, power(z, subtract(w, 1))), lambda z, w: _scaled(power(z, w), log(z))
+    _in_float64(lambda z, w: _scaled(w, power(z, subtract(w, 1)))),
+    _in_float64(lambda z, w: _scaled(power(z, w), log(z))),
 )
 @_in_float64
 def power(z: Complex, w: Complex) -> Complex:
@@ -178,10 +179,10 @@ def cosh(z: Complex) -> Complex:
 
 
 def _sech_squared(z: Complex) -> Complex:
-    """From the exponential that cannot overflow."""
-    small = exp(multiply(z, either(z.real < 0, z.real, 2, -2)))
-    inverse = reciprocal(add(small, 1))
-    return multiply(multiply(small, 4), multiply(inverse, inverse))
+    """Far out, it is from the exponential that cannot overflow."""
+    far = multiply(exp(multiply(z, either(z.real < 0, z.real, 1, -1))), 2)
+    sech = choose(abs(z.real) > _ONE_SIDED, far, reciprocal(cosh(z)))
+    return multiply(sech, sech)
 
 
 @with_partials(_sech_squared)

@@ -11,6 +11,7 @@ import math
 from tracejit.arrays import arithmetic, transcendental
 from tracejit.arrays.arithmetic import copysign, hypot
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.ranges import PRECISION
 from tracejit.arrays.transcendental import atan2
 from tracejit.formulas.complex_arithmetic import (
     Complex,
@@ -22,7 +23,7 @@ from tracejit.formulas.complex_arithmetic import (
     subtract,
 )
 from tracejit.formulas.derivatives import with_partials
-from tracejit.formulas.floats import LN2, PRECISION, Flat
+from tracejit.formulas.floats import LN2, Flat
 from tracejit.formulas.real import log1p
 
 
@@ -48,7 +49,7 @@ def _arc(z: Complex) -> tuple[Flat, Flat]:
 
 def _over_roots(z: Complex, w: Complex) -> Complex:
     """Each root is taken apart, so that the derivative has the function's own branch cuts."""
-    return reciprocal(multiply(sqrt(z), sqrt(w)))
+    return multiply(reciprocal(sqrt(z)), reciprocal(sqrt(w)))
 
 
 def _asin_slope(z: Complex) -> Complex:

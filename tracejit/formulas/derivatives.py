@@ -31,23 +31,26 @@ def _weighted(weights: Sequence[Flat], values: Sequence[Flat]) -> Flat:
 
 
 class _Partials(Rule):
-    def __init__(self, partials: Sequence[Formula | None], is_complex: bool) -> None:
-        self._partials, self._is_complex = partials, is_complex
+    def __init__(self, partials: Sequence[Formula | None], are_complex: list[bool]) -> None:
+        self._partials, self._are_complex = partials, are_complex
+
+    def _grouped(self, flats: Sequence[Any]) -> list[Any]:
+        """An item for each operand."""
+        rest = iter(flats)
+        return [Complex(next(rest), next(rest)) if x else next(rest) for x in self._are_complex]
 
     def _columns(self, saved: list[Flat], used: list[bool]) -> list[list[Flat]]:
         """For each flat operand, the partial derivative of each part of the result."""
-        if not self._is_complex:
-            pairs = zip(self._partials, used, strict=True)
-            return [
-                [partial(*saved) if partial and is_used else None] for partial, is_used in pairs
-            ]
-        operands, columns = list(map(Complex, saved[::2], saved[1::2])), []
-        for place, partial in enumerate(self._partials):
-            if partial and any(used[2 * place : 2 * place + 2]):
-                real, imag = partial(*operands)
-                columns += [[real, imag], [-imag, real]]
+        operands, columns = self._grouped(saved), []
+        for partial, needs in zip(self._partials, self._grouped(used), strict=True):
+            is_complex = type(needs) is Complex
+            if not partial or not any(needs if is_complex else [needs]):
+                columns += [[None] * (1 + any(self._are_complex))] * (1 + is_complex)
+            elif not any(self._are_complex):
+                columns.append([partial(*operands)])
             else:
-                columns += [[None, None]] * 2
+                real, imag = partial(*operands)
+                columns += [[real, imag], [-imag, real]][: 1 + is_complex]
         return columns
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
@@ -61,19 +64,19 @@ class _Partials(Rule):
 def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
     """For each operand, a function of all of them, or None for zero.
 
-    The operands and the result are all real, or else all complex, with a holomorphic formula.
+    If an operand is complex then so is the result, and the formula must be holomorphic.
     """
 
     def decorate(formula: Formula) -> Formula:
         @functools.wraps(formula)
         def wrapper(*operands: Any) -> Any:
-            is_complex = type(operands[0]) is Complex
-            flats = sum(operands, ()) if is_complex else operands
+            flats = [y for x in operands for y in (x if type(x) is Complex else (x,))]
             for flat in flats:
                 if flat._node.vertex is not None:
                     with tracking.attending(tracking.NOTHING):
                         value = formula(*operands)
-                    rule = _Partials(partials, is_complex)
+                    rule = _Partials(partials, [type(x) is Complex for x in operands])
+                    is_complex = type(value) is Complex
                     found = tie(value if is_complex else [value], flats, rule)
                     return Complex(*found) if is_complex else found[0]
             return formula(*operands)

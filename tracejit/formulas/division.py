@@ -11,14 +11,13 @@ import math
 from tracejit.arrays.arithmetic import copysign, floor, round
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.ranges import decompose, power_of_two
 from tracejit.formulas.derivatives import with_partials
 from tracejit.formulas.floats import (
     Flat,
     Formula,
-    decompose,
     exact_fma,
     exact_product,
-    power_of_two,
     widened,
 )
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
@@ -53,9 +52,12 @@ def _floor_divide_floats(x: Flat, y: Flat) -> Flat:
 
 def _less_whole_multiples(formula: Formula) -> Formula:
     """The count comes from the result, since `x / y` may round to the next whole number."""
-    return with_partials(lambda x, y: type(x)(1), lambda x, y: round((formula(x, y) - x) / y))(
-        formula
-    )
+
+    @widened
+    def count(x: Flat, y: Flat) -> Flat:
+        return round(formula(x, y) / y - x / y)
+
+    return with_partials(lambda x, y: type(x)(1), count)(formula)
 
 
 @_less_whole_multiples

@@ -1,4 +1,4 @@
-"""What the formulas need to know about floats: their limits, their bits, and exact products."""
+"""What the formulas share: their types, exact products, and float16 computed as float32."""
 
 from __future__ import annotations
 
@@ -7,19 +7,15 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tracejit.arrays.bits import reinterpret_array
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import apply, select
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
+from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
 Flat = Any  # A typed flat array. Its class is only known when tracing.
 Formula = Callable[..., Flat]
 
 LN2 = math.log(2)
-
-PRECISION = {FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}  # The bits of a significand.
-MAX_EXPONENT = {FLOAT16: 15, FLOAT32: 127, FLOAT64: 1023}
 
 
 class Complex(NamedTuple):
@@ -60,24 +56,3 @@ def either(condition: Flat, like: Flat, a: float, b: Flat) -> Flat:
 
 def unless_nan(x: Flat, substitute: float) -> Flat:
     return select(x == x, x, substitute)
-
-
-def to_bits(x: Flat) -> Flat:
-    return reinterpret_array(x._family[x._dtype.signed], x)
-
-
-def decompose(x: Flat, least: float) -> tuple[Flat, Flat]:
-    """A positive finite `x` as `fraction * 2**exponent`, with `least <= fraction < 2 * least`."""
-    dtype = x._dtype
-    precision = PRECISION[dtype]
-    subnormal = x < 2.0 ** (1 - MAX_EXPONENT[dtype])
-    bits = to_bits(select(subnormal, x * 2.0**precision, x))
-    exponent = (bits - dtype.signed.decode(dtype.encode(least))) >> (precision - 1)
-    fraction = reinterpret_array(type(x), bits - (exponent << (precision - 1)))
-    return fraction, select(subnormal, exponent - precision, exponent)
-
-
-def power_of_two(cls: type[Flat], exponent: Flat) -> Flat:
-    """`2**exponent`, which must be normal, for integers as wide as `cls`."""
-    dtype = cls._dtype
-    return reinterpret_array(cls, (exponent + MAX_EXPONENT[dtype]) << (PRECISION[dtype] - 1))

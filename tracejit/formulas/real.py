@@ -8,15 +8,14 @@ from tracejit.arrays.arithmetic import copysign, fma, maximum, minimum, round
 from tracejit.arrays.bits import reinterpret_array
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.ranges import decompose, to_bits
 from tracejit.arrays.transcendental import cos, exp, exp2, log, sin
 from tracejit.formulas.derivatives import with_partials
 from tracejit.formulas.floats import (
     LN2,
     Flat,
     Formula,
-    decompose,
     either,
-    to_bits,
     unless_nan,
     widened,
 )
@@ -143,19 +142,25 @@ def logaddexp2(x: Flat, y: Flat) -> Flat:
     return _log_of_sum(x, y, exp2, LN2)
 
 
+def _half_turns(x: Flat) -> tuple[Flat, Flat]:
+    """The angle `pi * x` less its whole half turns, and the sign that those give a sine."""
+    whole = round(x)
+    half = whole * 0.5
+    return (x - whole) * math.pi, either(round(half) == half, x, 1, -1)
+
+
 def _sinc_slope(x: Flat) -> Flat:
     """Near zero the closed form cancels, so there it is Taylor's series."""
     angle, series = x * math.pi, 0.0
     for power in range(_SINC_DEGREE, 0, -2):
         series = series * angle * angle + (-1) ** (power // 2) * power / math.factorial(power + 1)
-    return select(abs(angle) < 1, series * angle * math.pi, (cos(angle) - sinc(x)) / x)
+    rest, sign = _half_turns(x)
+    return select(abs(angle) < 1, series * angle * math.pi, (cos(rest) * sign - sinc(x)) / x)
 
 
 @widened
 @with_partials(_sinc_slope)
 def sinc(x: Flat) -> Flat:
     """Whole turns are removed before the product with pi, so integers give exactly zero."""
-    whole = round(x)
-    half = whole * 0.5
-    sine = sin((x - whole) * math.pi) * either(round(half) == half, x, 1, -1)
-    return select(x == 0, 1, sine / (x * math.pi) + 0.0)
+    rest, sign = _half_turns(x)
+    return select(x == 0, 1, sin(rest) * sign / (x * math.pi) + 0.0)

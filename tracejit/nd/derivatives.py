@@ -75,3 +75,8 @@ def tied(
     bare = [detached(x) for x in _flats(outs, outputs)]
     rule = _OfViews(ins, outs, forward, backward)
     return _views(outs, tie(bare, _flats(ins, inputs), rule, bare if keeps_outputs else ()))
+
+
+def moving_as(value: Strided, other: Strided) -> Any:
+    """The values of one array, with the derivative of another of its shape."""
+    return tied([value], [other], lambda _, __, given: given, lambda _, __, given, ___: given)[0]

@@ -11,10 +11,12 @@ from tracejit.arrays.base import record, wrap
 from tracejit.arrays.bits import reinterpret_array
 from tracejit.arrays.convert import cast, literal
 from tracejit.arrays.elementwise import select
+from tracejit.arrays.trees import is_tracked
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, UINT32, UINT64
 from tracejit.ir.reductions import identity
+from tracejit.nd.derivatives import moving_as
 from tracejit.nd.strided import Strided, coordinate, inverse
 
 # Rows that a lane folds in one pass. With more, their lines would compete for one cache set.
@@ -45,7 +47,18 @@ def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
             flat = reduce_axis(flat, op, extent, inner) if folded else flat
             inner *= 1 if folded else extent
     result = Strided(cast(cls, flat), shape)
-    return result if kept == sorted(kept) else result.permute(inverse(kept))
+    result = result if kept == sorted(kept) else result.permute(inverse(kept))
+    if op is ops.MUL and x.size > result.size > 0 and is_tracked(x.base):
+        return moving_as(result, _product_at_once(x, axes))
+    return result
+
+
+def _product_at_once(x: Strided, axes: Collection[int]) -> Strided:
+    """Its derivative needs no partial products, which may be out of range where it is not."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    flat = x.permute([*kept, *[axis for axis in x.memory_order() if axis in axes]]).flat()
+    products = reduce_axis(flat, ops.MUL, prod([x.shape[axis] for axis in axes]), 1)
+    return Strided(products, tuple([x.shape[axis] for axis in kept]))
 
 
 def reduce_axis(flat: Any, op: ops.Op, length: int, inner: int, one_pass: bool = False) -> Any:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tracejit.arrays import tracking
 from tracejit.arrays.arguments import MOST_STEPS, require_few
 from tracejit.arrays.arithmetic import mulsign, rcp, rsqrt
-from tracejit.arrays.base import ArrayBase, Nested, describe, require_size, require_typed
+from tracejit.arrays.base import ArrayBase, Nested, describe, plain, require_size, require_typed
 from tracejit.arrays.create import copy, ones_like, zeros_like
 from tracejit.arrays.elementwise import apply, promote, select
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.families import SCALAR, TYPE_MODULES, Form
+from tracejit.arrays.gradients import map_stored
 from tracejit.arrays.operators import multiply_add
+from tracejit.arrays.ranges import scale_to_one
 from tracejit.arrays.reduce import dot, norm, squared_norm, sum
 from tracejit.arrays.transcendental import asin, atan2, sincos
+from tracejit.arrays.trees import is_tracked
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT32
+from tracejit.ir.dtypes import FLOAT16, FLOAT32
 from tracejit.nested.algebras import Algebra, Complex, Quaternion
 from tracejit.nested.conversion import component
 from tracejit.nested.core import related
@@ -61,6 +65,12 @@ def normalize(arg: Any, /) -> Any:
     """`arg / norm(arg)`."""
     if isinstance(arg, list | tuple | range):
         require_typed("normalize", "the vector", arg)
+    if isinstance(arg, ArrayBase) and arg._dtype is FLOAT16:  # Its squares overflow from 256 on.
+        return type(arg)(normalize(arg._family[FLOAT32](arg)))
+    if is_tracked(arg):  # The slope may be in range where the squares are not.
+        with tracking.attending(tracking.NOTHING):
+            scale = map_stored(scale_to_one, sum(abs(plain(arg))))
+        arg = arg * scale
     return arg * rsqrt(squared_norm(arg))
 
 

@@ -7,12 +7,13 @@ transpose.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit.arrays import tracking
+from tracejit.arrays.ranges import scale_for_squares
 from tracejit.arrays.ties import Refusal, tie
-from tracejit.arrays.trees import leaves
+from tracejit.arrays.trees import is_tracked, leaves
 from tracejit.ir import ops
 from tracejit.nd import derivatives as nd
 from tracejit.nd import folds
@@ -20,6 +21,7 @@ from tracejit.nd.derivatives import Backward, Forward
 from tracejit.nd.strided import Strided
 from tracejit.numpy.core import Array, as_reals, converted, each_part, make
 from tracejit.numpy.dtypes import Dtype
+from tracejit.numpy.elementwise import FUNCTIONS, lifted
 
 
 def _arrays(views: Sequence[Strided | None], dtypes: Sequence[Dtype]) -> list[Any]:
@@ -70,6 +72,18 @@ def tied(
 def moving_as(value: Array, other: Array) -> Any:
     """The values of one array, with the derivative of another that broadcasts to it."""
     return tied([value], [other], lambda _, __, given: given, lambda _, __, given, ___: given)[0]
+
+
+def root_of_squares(x: Array, squares_of: Callable[[Any, bool], Any], keepdims: bool) -> Any:
+    """The square root of a quadratic reduction, which takes an array and `keepdims`.
+
+    Tracked values are rescaled, since the slope is in range even where their squares are not.
+    """
+    if not is_tracked(x):
+        return FUNCTIONS["sqrt"](squares_of(x, keepdims))
+    scale = lifted("sqrt", scale_for_squares, [squares_of(x, True)])
+    root = FUNCTIONS["sqrt"](squares_of(x * scale, keepdims))
+    return root / scale.reshape(root.shape)
 
 
 def refused(result: Array, sources: Any, message: str) -> Any:

@@ -14,6 +14,8 @@ from numpy.linalg import LinAlgError
 
 from tracejit.arrays.arguments import require_number, shown
 from tracejit.arrays.errors import SizeError
+from tracejit.arrays.gradients import detached, map_stored
+from tracejit.arrays.trees import is_tracked
 from tracejit.ir.dtypes import INT64
 from tracejit.nd.strided import broadcast_shapes, coordinate
 from tracejit.numpy import contractions, factorisations
@@ -27,8 +29,9 @@ from tracejit.numpy.core import (
     make,
     parts,
 )
+from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, promote
-from tracejit.numpy.elementwise import FUNCTIONS
+from tracejit.numpy.elementwise import where
 from tracejit.numpy.products import matmul
 from tracejit.numpy.views import arrays_of, matrix_transpose
 
@@ -228,20 +231,37 @@ def _finished(result: Any, x: Any, axes: tuple[int, ...], keepdims: bool) -> Any
     return result.reshape(shape) if keepdims else result
 
 
+def _squared(x: Any) -> Any:
+    real, *imag = (make(part) ** 2 for part in parts(x))
+    return sum(imag, real)
+
+
+def _power_norm(sizes: Any, axes: tuple[int, ...], order: float) -> Any:
+    """Tracked values are rescaled, since the slope is in range even where their powers are not."""
+    powers = sizes**order
+    if not is_tracked(sizes) or not sizes.size:
+        return powers.sum(axes) ** (1 / order)
+    fixed, total = map_stored(detached, sizes), powers.sum(axes, keepdims=True)
+    leader = fixed.max(axes, keepdims=True) if order > 0 else fixed.min(axes, keepdims=True)
+    bound = float(np.finfo(sizes.dtype).max) ** 0.5
+    is_far = ((total > bound) | (total < 1 / bound)) & (leader > 0) & (leader < inf)
+    unit = where(is_far, leader, 1) ** 0.5  # Its square may have no reciprocal.
+    root = ((sizes / unit / unit) ** order).sum(axes) ** (1 / order)
+    return root * unit.reshape(root.shape) * unit.reshape(root.shape)
+
+
 def _vector_norm(operation: str, x: Any, axes: tuple[int, ...], order: Any) -> Any:
     if isinstance(order, str) or order is None:
         raise ValueError(f"{operation}(): ord is {shown(order)}. For vectors, use a number or inf.")
     if order == 2:
-        real, *imag = (make(part) ** 2 for part in parts(x))
-        return FUNCTIONS["sqrt"](sum(imag, real).sum(axes))
+        return root_of_squares(x, lambda y, keeps: _squared(y).sum(axes, keepdims=keeps), False)
     if order == 0:
         return (x != 0).sum(axes)
     if order == 1 or (order == inf and not prod([x.shape[axis] for axis in axes])):
         return abs(x).sum(axes)
     if order in (inf, -inf):
         return abs(x).max(axes) if order > 0 else abs(x).min(axes)
-    order = require_number(operation, "ord", order)
-    return (abs(x) ** order).sum(axes) ** (1 / order)
+    return _power_norm(abs(x), axes, require_number(operation, "ord", order))
 
 
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:

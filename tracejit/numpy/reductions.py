@@ -29,6 +29,7 @@ from tracejit.numpy.core import (
     make,
     parts,
 )
+from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.dtypes import DEFAULTS, Dtype, as_dtype
 from tracejit.numpy.elementwise import FUNCTIONS, imag, real, store
 from tracejit.numpy.elementwise import where as choose
@@ -246,11 +247,15 @@ def _variance(
     name: str, x: Any, axis: Any, dtype: Any, out: Any, lost: float, keepdims: bool, where: Any
 ) -> Any:
     wide, dtype = _averaged(name, x, dtype, out)
-    deviation = wide - _average(name, wide, axis, True, where)
-    squares = real(deviation) ** 2
-    squares = squares + imag(deviation) ** 2 if dtype.kind == "c" else squares
-    result = _average(name, squares, axis, keepdims, where, lost)
-    result = FUNCTIONS["sqrt"](result) if name == "std" else result
+
+    def variance(values: Any, keeps: bool) -> Any:
+        deviation = values - _average(name, values, axis, True, where)
+        squares = real(deviation) ** 2
+        squares = squares + imag(deviation) ** 2 if dtype.kind == "c" else squares
+        return _average(name, squares, axis, keeps, where, lost)
+
+    is_root = name == "std"
+    result = root_of_squares(wide, variance, keepdims) if is_root else variance(wide, keepdims)
     return delivered(name, result if dtype.kind == "c" else converted(result, dtype), out)
 
 

@@ -130,11 +130,11 @@ COMPLEX = {
 GROWING = {"exp", "expm1", "exp2", "sin", "cos", "tan", "sinh", "cosh", "tanh"}
 # The slopes of these are constants, masks or operands, or there are none.
 PLAIN = """
-    add sub subtract neg negative positive multiply scale fma muladd mulsub submul abs copysign select
+    add sub subtract neg negative positive multiply scale fma muladd mulsub submul abs copysign
     min max fmin fmax minimum maximum deg2rad rad2deg nextafter heaviside sign signbit floor_divide
     ceil floor rint round trunc equal not_equal greater greater_equal less less_equal isfinite isinf
     isnan bitwise_and bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift
-    logical_and logical_or logical_xor logical_not
+    logical_and logical_or logical_xor logical_not select
 """
 
 
@@ -177,7 +177,7 @@ def mismatches(name, got, expected, where, dtype):
 
 def both_modes(function, operands):
     """For each operand of an elementwise function, its slopes forward and in reverse."""
-    y, pull_back = functional.vjp(function, *operands)
+    pull_back = functional.vjp(function, *operands)[1]
     forward = [
         functional.jvp(lambda x, n=n: function(*operands[:n], x, *operands[n + 1 :]), [x], [1])[1]
         for n, x in enumerate(operands)
@@ -292,7 +292,7 @@ def test_products(dtype, how):
     x, expected = cls(rows.ravel()), list(map(products_of_the_others, rows))
     (reverse,) = functional.vjp(PRODUCTS[how], x)[1](1)
     forward = functional.jvp(PRODUCTS[how], [x], [cls(np.arange(rows.size) % 20 == 1)])[1]
-    wrong = mismatches(how, reverse.numpy(), sum(expected, []), range(rows.size), dtype)
+    wrong = mismatches(how, reverse.numpy(), itertools.chain(*expected), range(rows.size), dtype)
     second = [row[1] for row in expected]
     assert wrong + mismatches(how, forward.numpy(), second, range(len(rows)), dtype) == []
 
@@ -343,6 +343,13 @@ def test_lengths_and_directions_of_vectors(dtype):
     for length, turn, x, across in zip(lengths, turns, row, [8, 2, -2], strict=True):
         assert_allclose([y.numpy() for y in length], x / 3, TOLERANCES[dtype])
         assert_allclose([y.numpy() * scales for y in turn], across / 27, TOLERANCES[dtype])
+
+
+def test_large_values_may_have_no_deviation():
+    x = inputs([2.0**100] * 2)
+    deviations = [tj.std(x), ad.Float(xp.std(xp.asarray(x), keepdims=True))]
+    tj.backward(deviations)
+    assert [*deviations[0], *deviations[1], *x.grad] == [0, 0, 0, 0]
 
 
 def test_a_small_cotangent_meets_a_large_slope():

@@ -236,47 +236,47 @@ def _is_outermost(value: Any, axis: Axis) -> bool:
     return isinstance(value, Nested) and axis in (0, ..., None)
 
 
-def _variance(
-    operation: str, value: Any, axis: Axis, mode: str | None, keepdims: bool, ddof: int
-) -> Any:
+def _deviations(operation: str, value: Any, axis: Axis, mode: str | None) -> Any:
     wide = plain(_widened(operation, value))
-    deviation = wide - _average(operation, wide, axis, mode, not _is_outermost(wide, axis))
-    lost = require_size(operation, "ddof", ddof)
-    return _average(operation, square(deviation), axis, mode, keepdims, lost)
+    return wide - _average(operation, wide, axis, mode, not _is_outermost(wide, axis))
 
 
 def _root(
     operation: str, value: Any, axis: Axis, keepdims: bool, squares_of: Callable[[Any, bool], Any]
 ) -> Any:
-    """The square root of a quadratic reduction, which takes an array and `keepdims`.
+    """The square root of a reduction of squares, which takes an array and `keepdims`.
 
-    Tracked values are rescaled, since the slope is in range even where their squares are not.
+    Tracked values are rescaled, since the slope is in range even where their squares are not. An
+    inner axis of components cannot be kept, so no scale would broadcast along it.
     """
-    wide = _widened(operation, value)
-    squares = squares_of(wide, keepdims)
-    if not is_tracked(squares):
-        return _narrowed(operation, apply(operation, ops.SQRT, squares), value)
-    wide = plain(wide)
-    is_aligned = keepdims or isinstance(wide, FlatBase) or _is_outermost(wide, axis)
-    scale = scale_for_squares(squares if is_aligned else squares_of(wide, True))
-    root = apply(operation, ops.SQRT, squares_of(wide * scale, keepdims))
-    return _narrowed(operation, root / scale_for_squares(squares), value)
+    squares = squares_of(value, keepdims)
+    is_aligned = keepdims or isinstance(value, FlatBase) or _is_outermost(value, axis)
+    is_inner = not is_aligned and isinstance(value, Nested) and len(value._dims) > 1
+    if is_inner or not is_tracked(squares):
+        return apply(operation, ops.SQRT, squares)
+    scale = scale_for_squares(squares if is_aligned else squares_of(value, True))
+    root = apply(operation, ops.SQRT, squares_of(plain(value) * scale, keepdims))
+    return root / scale_for_squares(squares)
 
 
 def var(
     value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
 ) -> Typed:
     """The variance, in two passes. The divisor is the size less `ddof`."""
-    return _narrowed("var", _variance("var", value, axis, mode, keepdims, ddof), value)
+    squares, lost = square(_deviations("var", value, axis, mode)), require_size("var", "ddof", ddof)
+    return _narrowed("var", _average("var", squares, axis, mode, keepdims, lost), value)
 
 
 def std(
     value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
 ) -> Typed:
     """The square root of `var`."""
-    return _root(
-        "std", value, axis, keepdims, lambda x, keeps: _variance("std", x, axis, mode, keeps, ddof)
-    )
+    deviations, lost = _deviations("std", value, axis, mode), require_size("std", "ddof", ddof)
+
+    def variance(x: Any, keeps: bool) -> Any:
+        return _average("std", square(x), axis, mode, keeps, lost)
+
+    return _narrowed("std", _root("std", deviations, axis, keepdims, variance), value)
 
 
 def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool) -> Any:
@@ -347,7 +347,9 @@ def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     """The square root of `squared_norm`."""
     if not isinstance(value, ArrayBase):
         return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
-    return _root("norm", value, axis, keepdims, lambda x, keeps: squared_norm(x, axis, mode, keeps))
+    wide = _widened("norm", value)
+    root = _root("norm", wide, axis, keepdims, lambda x, keeps: squared_norm(x, axis, mode, keeps))
+    return _narrowed("norm", root, value)
 
 
 def each_array(operation: str, function: Any, value: Any) -> Any:

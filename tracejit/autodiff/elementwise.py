@@ -108,9 +108,9 @@ def _by_exponent(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 _PRODUCT = (lambda y, a, b, *_: b, lambda y, a, b, *_: a)
 
 # For each operand: a number, None for zero, or a function of the result and the operands that gives
-# an array or a mask. Where a partial may be out of range while its product with a derivative is not,
-# the function gives a tuple of factors, which a cotangent meets first to last and a tangent last to
-# first. A tie goes to the first operand of a minimum and the second of a maximum.
+# an array or a mask. Where a partial may be out of range while its product with a derivative is
+# not, the function gives a tuple of factors. A cotangent meets them first to last, and a tangent
+# last to first. A tie goes to the first operand of a minimum and the second of a maximum.
 PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.ADD: (1, 1),
     ops.SUB: (1, -1),

@@ -67,7 +67,8 @@ def normalize(arg: Any, /) -> Any:
         require_typed("normalize", "the vector", arg)
     if isinstance(arg, ArrayBase) and arg._dtype is FLOAT16:  # Its squares overflow from 256 on.
         return type(arg)(normalize(arg._family[FLOAT32](arg)))
-    if is_tracked(arg):  # The slope may be in range where the squares are not.
+    # The slope may be in range where the squares are not.
+    if is_tracked(arg) and not isinstance(arg, Matrix):
         with tracking.attending(tracking.NOTHING):
             scale = map_stored(scale_to_one, sum(abs(plain(arg))))
         arg = arg * scale

@@ -75,7 +75,7 @@ def moving_as(value: Array, other: Array) -> Any:
 
 
 def root_of_squares(x: Array, squares_of: Callable[[Any, bool], Any], keepdims: bool) -> Any:
-    """The square root of a quadratic reduction, which takes an array and `keepdims`.
+    """The square root of a reduction of squares, which takes an array and `keepdims`.
 
     Tracked values are rescaled, since the slope is in range even where their squares are not.
     """

@@ -247,15 +247,15 @@ def _variance(
     name: str, x: Any, axis: Any, dtype: Any, out: Any, lost: float, keepdims: bool, where: Any
 ) -> Any:
     wide, dtype = _averaged(name, x, dtype, out)
+    spread = wide - _average(name, wide, axis, True, where)
 
-    def variance(values: Any, keeps: bool) -> Any:
-        deviation = values - _average(name, values, axis, True, where)
+    def variance(deviation: Any, keeps: bool) -> Any:
         squares = real(deviation) ** 2
         squares = squares + imag(deviation) ** 2 if dtype.kind == "c" else squares
         return _average(name, squares, axis, keeps, where, lost)
 
     is_root = name == "std"
-    result = root_of_squares(wide, variance, keepdims) if is_root else variance(wide, keepdims)
+    result = root_of_squares(spread, variance, keepdims) if is_root else variance(spread, keepdims)
     return delivered(name, result if dtype.kind == "c" else converted(result, dtype), out)
 
 

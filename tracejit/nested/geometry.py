@@ -66,7 +66,8 @@ def normalize(arg: Any, /) -> Any:
     if isinstance(arg, list | tuple | range):
         require_typed("normalize", "the vector", arg)
     if isinstance(arg, ArrayBase) and arg._dtype is FLOAT16:  # Its squares overflow from 256 on.
-        return type(arg)(normalize(arg._family[FLOAT32](arg)))
+        unit = normalize(arg._family[FLOAT32](arg))
+        return unit._family[FLOAT16](unit)
     # The slope may be in range where the squares are not.
     if is_tracked(arg) and not isinstance(arg, Matrix):
         with tracking.attending(tracking.NOTHING):

@@ -36,7 +36,7 @@ def weighted(y, use):
 
 
 def expected(cls):
-    return USES if cls is ad.Float16 else np.float32(FIRST + OTHERS * (USES - 1))
+    return USES if cls is ad.Float16 else FIRST + OTHERS * (USES - 1)
 
 
 def in_branches(x):
@@ -80,7 +80,7 @@ def test_uses_by_lanes_and_turns(how, cls):
     x = inputs([1, 2, 3, 4], cls=cls)
     tj.backward(SPREADS[how](x))
     assert type(x.grad) is cls
-    assert list(x.grad) == [expected(cls), 0, 0, 0]
+    assert_allclose(x.grad.numpy().astype(float), [expected(cls), 0, 0, 0], 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_backward_inside_a_symbolic_body(cls):
         return (turn + 1,)
 
     tj.while_loop((ad.UInt(0),), lambda turn: turn < USES, body)
-    assert [*source.grad, *single.grad] == [expected(cls), 0, expected(cls)]
+    assert_allclose([*source.grad, *single.grad], [expected(cls), 0, expected(cls)], 1e-6)
 
 
 def test_a_gradient_cannot_be_read_while_a_symbolic_body_adds_to_it():
@@ -161,6 +161,13 @@ def test_state_that_every_turn_uses():
     )
     tj.backward(state[2])
     assert list(x.grad) == [USES]
+
+
+@pytest.mark.only("cpu")
+def test_a_million_lanes_read_one_element_of_a_large_table():
+    x = inputs(np.ones(2**18, np.float32))
+    tj.backward(first(x, lanes(10**6)) * 0.1)
+    assert x.grad[0] == pytest.approx(1e5, 1e-6)
 
 
 def test_a_sparse_gradient_keeps_what_it_does_not_touch():

@@ -126,7 +126,7 @@ def test_a_cleared_computation_is_reported():
     x = inputs(3)
     square = x * x
     tj.backward(square * 2)
-    with pytest.warns(RuntimeWarning, match="ClearVertices") as caught:
+    with pytest.raises(RuntimeError, match="ClearVertices") as caught:
         tj.backward(square * 5)
     assert caught[0].filename == __file__
 

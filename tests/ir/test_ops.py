@@ -25,7 +25,7 @@ from tracejit.compiler.math import EXPANSIONS
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BY_NAME
 
-SPECIAL = (ops.SELECT, ops.CAST, ops.BITCAST, ops.MULADD, ops.MULSUB, ops.SUBMUL)
+SPECIAL = (ops.SELECT, ops.CAST, ops.BITCAST, ops.MULADD, ops.MULSUB)
 EXACT = [op for op in ops.ELEMENTWISE if op not in EXPANSIONS and op not in SPECIAL]
 
 

@@ -3,12 +3,123 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
 import tracejit as tj
-from tests.support.bodies import iterate
+import tracejit.numpy as xp
+from tests.support.bodies import iterate, repeat
 from tests.support.scripts import drawing, running
-from tracejit.auto import UInt32, ad
+from tracejit.auto import Float, TensorXf, UInt32, ad
+
+
+@pytest.fixture
+def in_threads(request):
+    """Call it with a function of the thread's number. The threads take turns very often."""
+
+    def run(work, count=4):
+        start = threading.Barrier(count)
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(lambda number: [start.wait(), work(number)][1], range(count)))
+
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    return run
+
+
+def _add_in_a_loop(x, i):
+    repeat(UInt32(1, 0), lambda _: tj.scatter_add(x, 1, i))
+
+
+@tj.syntax
+def _add_under_syntax(x, i):
+    turns = UInt32(1, 0)
+    while turns > 0:
+        tj.scatter_add(x, 1, i)
+        turns -= 1
+
+
+def _add_to_item(x, i):
+    x[i] += 1
+
+
+def _set_by_mask(x, i):
+    x[tj.arange(UInt32, 40) == i] = 1
+
+
+_add_frozen = tj.freeze(lambda x, i: tj.scatter_add(x, 1, i), auto_opaque=False)
+WRITES = {
+    "rows": (lambda: xp.zeros((40, 2)), lambda x, i: x.__setitem__(i, xp.ones(2))),
+    "views": (lambda: xp.zeros((40, 2)), _add_to_item),
+    "tensor": (lambda: tj.zeros(TensorXf, (40, 2)), _add_to_item),
+    "mask": (lambda: tj.zeros(Float, 40), _set_by_mask),
+    "whole": (lambda: tj.zeros(Float, 40), lambda x, i: x.__iadd__(Float(np.arange(40) == i))),
+    "whole numpy": (lambda: xp.zeros(40), lambda x, i: x.__iadd__(xp.arange(40) == i)),
+    "scatter": (lambda: tj.zeros(Float, 40), lambda x, i: tj.scatter_add(x, 1, i)),
+    "loop": (lambda: tj.zeros(Float, 40), _add_in_a_loop),
+    "syntax": (lambda: tj.zeros(Float, 40), _add_under_syntax),
+    "frozen": (lambda: tj.zeros(Float, 40), lambda x, i: _add_frozen(x, UInt32(i))),
+}
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("name", WRITES)
+def test_no_threads_write_is_lost(name, in_threads):
+    make, write = WRITES[name]
+    for _ in range(3):
+        x = make()
+        in_threads(lambda number: [write(x, i) for i in range(number, 40, 4)])  # noqa: B023
+        assert (np.asarray(x) == 1).all()
+
+
+def _backward_in_a_loop(x):
+    repeat(UInt32(1, 1), lambda i: tj.backward(tj.gather(ad.Float, x, UInt32(0, 1)) * 2))
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: tj.backward(x * 2),
+        lambda x: tj.backward(tj.gather(ad.Float, x, UInt32(0, 1, 1, 0))),
+        lambda x: tj.accum_grad(x, 2),
+        _backward_in_a_loop,
+        tj.freeze(lambda x: tj.backward(x * 2)),
+    ],
+)
+def test_no_threads_gradient_is_lost(step, in_threads):
+    x = ad.Float(1, 2)
+    tj.enable_grad(x)
+    in_threads(lambda _: [step(x) for _ in range(15)])
+    assert list(x.grad) == [120, 120]
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda x, pause: tj.if_stmt((x,), x > 1, lambda y: pause(y * 2), lambda y: y * 2),
+        lambda x, pause: iterate(UInt32(1, 1), lambda i, y: pause(y * 2), x),
+        lambda x, pause: tj.freeze(lambda y: pause(y * 2))(x),
+    ],
+)
+def test_another_thread_uses_an_array_that_is_being_traced(trace, monkeypatch):
+    x, seen = ad.Float(1, 2), []
+    tj.enable_grad(x)
+
+    def use():
+        tj.backward(x * x)
+        seen.append((list(x + 0), type(x.shape[0])))
+
+    def pause(value):
+        thread = threading.Thread(target=use, daemon=True)
+        thread.start()
+        thread.join()
+        return value
+
+    monkeypatch.setattr(tj, "pause", pause, raising=False)  # Where nothing looks at its code.
+    assert list(trace(x, lambda value: tj.pause(value))) == [2, 4]
+    assert seen == [([1, 2], int)] * len(seen) and list(x.grad) == [2 * len(seen), 4 * len(seen)]
 
 
 def test_threads_have_their_own_flags_effects_and_errors():

@@ -63,6 +63,8 @@ class Construct:
     # The outermost symbolic one has what each loop changed outside its state, by its location.
     captures: dict[Location, Any] = field(default_factory=dict)
     rewritten: set[int] = field(default_factory=set)  # Arrays of its own that changed in place.
+    # The outermost one has a float64 sum for each gradient that it adds to: see `autodiff.sinks`.
+    sums: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     followers: list[Callable[[], None]] = field(default_factory=list)  # Called once it is closed.
     knows_targets: bool = False  # A loop that has been traced before, and has met them all.
     found_target: bool = False
@@ -272,13 +274,20 @@ def note_write(array: Any) -> None:
         scope.scattered.add(id(array))
 
 
+def is_taken(array: Any) -> bool:
+    """Whether another thread is tracing a body that scatters to it."""
+    node = array._node
+    return node.op is g.MEMORY and node.data.thread != threading.get_ident()
+
+
 def await_release(array: Any) -> None:
-    """Call it with the `lock` before changing an array, which another thread's body may have."""
-    while (node := array._node).op is g.MEMORY and node.data.thread != threading.get_ident():
+    """Call it with the `lock` before changing an array, in case that `is_taken`."""
+    while is_taken(array):
+        construct = array._node.data
         if not _released.wait(_PATIENCE):
             raise ScopeError(
                 f"This {type(array).__name__} cannot be changed while another thread traces "
-                f"{node.data}, which scatters to it. That has gone on for {_PATIENCE} s, so the "
+                f"{construct}, which scatters to it. That has gone on for {_PATIENCE} s, so the "
                 "threads may be waiting for each other. Give each an array of its own."
             )
 

@@ -120,7 +120,6 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.FMA: (*_PRODUCT, 1),
     ops.MULADD: (*_PRODUCT, 1),
     ops.MULSUB: (*_PRODUCT, -1),
-    ops.SUBMUL: (lambda y, a, b, c: -b, lambda y, a, b, c: -a, 1),
     ops.DIV: (lambda y, a, b: 1 / b, _by_divisor),
     ops.ABS: (lambda y, x: _sign(x),),
     ops.MIN: _either(lambda a, b: a <= b),

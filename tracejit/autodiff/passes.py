@@ -6,7 +6,6 @@ themselves tracked.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -19,7 +18,6 @@ from tracejit.autodiff.rules import RULES
 from tracejit.autodiff.totals import Totals
 from tracejit.control.scripts import NeedsValues
 from tracejit.ir import graph as g
-from tracejit.runtime.lines import user_location
 
 
 def in_order(vertices: Iterable[Vertex]) -> list[Vertex]:
@@ -104,7 +102,11 @@ def backward(
         if vertex in keeps:
             kept[vertex] = at_most(vertex.dtype, cotangent)
         if vertex.is_cut:
-            _warn_of_cut()
+            raise RuntimeError(
+                "backward(): an earlier pass has already gone through this part of the computation "
+                "and cleared it, so this gradient would stop short. Give the earlier one "
+                "flags=ADFlag.ClearVertices, or detach() the value if stopping there is intended."
+            )
         if any(source in wanted for source in vertex.sources):
             rules = RULES[vertex.op]
             if not rules.takes_wide:
@@ -128,15 +130,3 @@ def pull_back(
         totals.add(vertex, cotangent)
     backward(order, totals)
     return dict(totals.take_all(rounds))
-
-
-def _warn_of_cut() -> None:
-    message = (
-        "backward(): an earlier pass has already gone through this part of the computation and "
-        "cleared it, so this gradient stops short. Give the earlier one "
-        "flags=ADFlag.ClearVertices, or detach() the value if stopping there is intended."
-    )
-    warnings.warn_explicit(message, RuntimeWarning, *user_location(), registry=_warned)
-
-
-_warned: dict[Any, Any] = {}

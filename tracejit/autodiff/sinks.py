@@ -7,16 +7,13 @@ beside it, which takes the additions.
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tracejit.arrays import scopes
 from tracejit.arrays.convert import cast
 from tracejit.arrays.create import zeros
+from tracejit.arrays.tracking import Vertex
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.runtime.pending import add_effect
-
-# By the gradient's `id`, it and its sum. They outlast an attempt at tracing, as targets do.
-_sums: WeakKeyDictionary[scopes.Construct, dict[int, tuple[Any, Any]]] = WeakKeyDictionary()
 
 
 def claim(scope: scopes.Scope, target: Any) -> None:
@@ -29,13 +26,23 @@ class _Delivery:
     """Adds each sum to its gradient, once a symbolic construct is closed."""
 
     def __init__(self, construct: scopes.Construct) -> None:
-        self._sums = _sums.setdefault(construct, {})
+        self._sums = construct.sums
 
     def __call__(self) -> None:
         while self._sums:
-            gradient, wide = self._sums.popitem()[1]
-            gradient._node = cast(type(gradient), wide + gradient)._node
-            add_effect(gradient._family.device, gradient._node)
+            vertex, wide = self._sums.popitem()[1]
+            with scopes.lock:  # Another thread may have replaced the gradient by now.
+                await_gradient(vertex)
+                vertex.grad = cast(vertex.cls, wide if vertex.grad is None else wide + vertex.grad)
+            add_effect(vertex.family.device, vertex.grad._node)
+
+
+def await_gradient(vertex: Vertex) -> None:
+    """Call it with the lock before adding to a gradient, which another thread's body may have."""
+    while (gradient := vertex.grad) is not None:
+        scopes.await_release(gradient)
+        if vertex.grad is gradient:
+            return
 
 
 def expect_sums(scope: scopes.Scope) -> None:
@@ -44,16 +51,17 @@ def expect_sums(scope: scopes.Scope) -> None:
         scope.root.followers.append(_Delivery(scope.root))
 
 
-def sink_for(gradient: Any) -> Any:
+def sink_for(vertex: Vertex) -> Any:
     """What the present symbolic body scatters to, in order to add to a gradient of full size."""
-    scope = scopes.symbolic_scope()
+    scope, gradient = scopes.symbolic_scope(), vertex.grad
     assert scope is not None
     if gradient._dtype is FLOAT64:
+        claim(scope, gradient)
         return gradient
     expect_sums(scope)
-    sums = _sums[scope.root]
+    sums = scope.root.sums
     if id(gradient) not in sums:
-        sums[id(gradient)] = gradient, zeros(gradient._family[FLOAT64], gradient.shape)
+        sums[id(gradient)] = vertex, zeros(gradient._family[FLOAT64], gradient.shape)
         claim(scope, gradient)  # It is incomplete inside the body, so reading it there must raise.
     return sums[id(gradient)][1]
 
@@ -64,7 +72,7 @@ def added(gradient: Any, value: Any) -> Any:
         return value if gradient is None else gradient
     if (scope := scopes.thread.scope) is None or scope.depth or gradient._dtype is FLOAT64:
         return gradient + value
-    sums = _sums.setdefault(scope.outwards()[-1].construct, {})
+    sums = scope.outwards()[-1].construct.sums
     _, wide = sums.pop(id(gradient), (None, cast(gradient._family[FLOAT64], gradient)))
     wide = wide + value
     add_effect(wide._family.device, wide._node)

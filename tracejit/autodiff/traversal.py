@@ -34,7 +34,7 @@ from tracejit.arrays.ties import TIE
 from tracejit.arrays.tracking import Vertex
 from tracejit.arrays.trees import leaves
 from tracejit.autodiff import isolation, passes, sinks
-from tracejit.autodiff.factors import total
+from tracejit.autodiff.factors import at_most, total
 from tracejit.autodiff.totals import Site, Totals
 from tracejit.compiler.terms import LARGE
 from tracejit.control.scripts import NeedsValues
@@ -93,7 +93,9 @@ def accumulate(vertex: Vertex, value: Any) -> None:
     elif totals is not None:
         totals.add(vertex, value, lanes)
     else:
-        vertex.grad = sinks.added(vertex.grad, fitted("accum_grad", vertex, value))
+        with scopes.lock:
+            sinks.await_gradient(vertex)
+            vertex.grad = sinks.added(vertex.grad, fitted("accum_grad", vertex, value))
         settle(vertex)
 
 
@@ -101,11 +103,13 @@ def _sink(vertex: Vertex) -> Any:
     """What a symbolic body scatters a gradient to."""
     if (totals := isolation.catcher(vertex)) is not None:
         return totals.sink(vertex)
-    if vertex.grad is None or vertex.grad._node.op is not g.MEMORY:
-        with scopes.lifted():
-            start = zeros(vertex.cls) if vertex.grad is None else vertex.grad
-            vertex.grad = wrap(vertex.cls, widened(start, vertex.shape)._node)
-    return sinks.sink_for(vertex.grad)
+    with scopes.lock:
+        sinks.await_gradient(vertex)
+        if vertex.grad is None or vertex.grad._node.op is not g.MEMORY:
+            with scopes.lifted():
+                start = zeros(vertex.cls) if vertex.grad is None else vertex.grad
+                vertex.grad = wrap(vertex.cls, widened(start, vertex.shape)._node)
+        return sinks.sink_for(vertex)
 
 
 def compute_soon(array: Any) -> None:
@@ -244,13 +248,13 @@ class _Pass:
     @staticmethod
     def _add_to_inputs(inputs: set[Vertex], totals: Totals) -> None:
         with scopes.lock:
-            for vertex in inputs:
-                if vertex.grad is not None:
-                    scopes.await_release(vertex.grad)
-            for vertex in inputs:
+            while busy := [x for x in inputs if x.grad is not None and scopes.is_taken(x.grad)]:
+                sinks.await_gradient(busy[0])
+            gradients = {}
+            for vertex in passes.in_order(inputs)[::-1]:
                 if (old := vertex.grad) is not None:
                     totals.add(vertex, old, None if old._size == 1 else old.shape)
-            gradients = {vertex: totals.take(vertex) for vertex in passes.in_order(inputs)[::-1]}
+                gradients[vertex] = at_most(vertex.dtype, totals.take(vertex))
             completely(partial(_set_gradients, gradients))
 
     def _masked(self, value: Any, vertex: Vertex) -> Any:

@@ -108,7 +108,6 @@ _COMPOSITES: dict[Op, Callable[..., Value]] = {
     ops.FMAX: _ignoring_nan(ops.MAX),
     ops.MULADD: lambda b, x, y, z: b.apply(ops.FMA, x, y, z) if b.target.fma else x * y + z,
     ops.MULSUB: lambda b, x, y, z: b.apply(ops.MULADD, x, y, -z),
-    ops.SUBMUL: lambda b, x, y, z: b.apply(ops.MULADD, -x, y, z),
     ops.SCALE: lambda b, x, y: b.select(x.ne(0) & y.ne(0), x * y, 0),
     ops.REMAINDER: lambda b, x, y: remainder(x, y, x // y),
 }

@@ -65,7 +65,6 @@ FMA = _row("fma", 3, REALS, reference.fma)
 # `a * b - c` and `c - a * b` in the same way.
 MULADD = _row("muladd", 3, FLOATS, reference.fma, primitive=False)
 MULSUB = _row("mulsub", 3, FLOATS, lambda a, b, c: reference.fma(a, b, -c), primitive=False)
-SUBMUL = _row("submul", 3, FLOATS, lambda a, b, c: reference.fma(-a, b, c), primitive=False)
 # A product in which zero beats infinity and NaN, for the chain rule.
 SCALE = _row("scale", 2, FLOATS, reference.scale, primitive=False, cost=2)
 SQRT = _row("sqrt", 1, FLOATS, np.sqrt, cost=4)

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.differences import inputs
-from tracejit import ADFlag, ADMode, auto
+from tracejit import ADFlag, ADMode, auto, functional
 from tracejit.arrays import tracking
 from tracejit.auto import ad
 
@@ -126,9 +126,23 @@ def test_a_cleared_computation_is_reported():
     x = inputs(3)
     square = x * x
     tj.backward(square * 2)
-    with pytest.raises(RuntimeError, match="ClearVertices") as caught:
+    with pytest.raises(RuntimeError, match="ClearVertices"):
         tj.backward(square * 5)
-    assert caught[0].filename == __file__
+    assert list(x.grad) == [12]
+
+
+def test_a_forward_pass_leaves_what_another_input_needs():
+    a, b = inputs(3), inputs(5)
+    y = tj.square(a * b) + 1
+    for x, slope in ((a, 150), (b, 90)):
+        tj.clear_grad(y)
+        tj.forward(x)
+        assert list(y.grad) == [slope]
+
+
+def test_a_pass_cannot_clear_what_grad_is_using():
+    with pytest.raises(TypeError, match="backward"):
+        functional.grad(lambda x: (tj.backward(y := x * x), y)[1])(ad.Float(1))
 
 
 @pytest.mark.parametrize("run", [tj.backward, tj.forward, tj.backward_to, tj.forward_to])

@@ -96,7 +96,7 @@ def test_each_lane_makes_one_wide_access():
     for instruction in (r"ld\.global\.nc\.v4", r"st\.global\.v4", r"red\.\S+\.v4"):
         assert re.search(instruction, ptx[ptx.index("_main") :])
     tj.eval()
-    tj.scatter(written, row, index)
+    tj.scatter(written, row, index, mode=tj.ReduceMode.NoConflicts)
     tj.scatter_add(added, row, index, mode=tj.ReduceMode.Expand)
     text = tj.kernel_source(target="avx2")
     assert "load <4 x float>" in text and "store <4 x float>" in text and "fadd <4 x float>" in text

@@ -213,6 +213,31 @@ def test_structures_components_flags_and_generators(mode):
 
 
 @both_modes
+def test_an_array_is_changed_in_place_and_then_moved(mode):
+    pair = [UInt(5), UInt(1)]
+
+    def action(_):
+        pair[0] += 1
+        pair[0], pair[1] = pair[1], pair[0]
+
+    repeat(UInt(0, 1, 2), action, mode)
+    assert lists(*pair) == [[5, 1, 6], [1, 6, 2]]
+
+
+def test_syntax_leaves_a_global_that_it_only_reads_in_place(monkeypatch):
+    @tj.syntax
+    def loop(n):
+        while n > 0:
+            seen.append(hits is first)
+            n -= hits
+
+    seen, first = [], UInt(1)
+    monkeypatch.setitem(globals(), "hits", first)
+    loop(UInt(1, 2))
+    assert seen == [True]
+
+
+@both_modes
 def test_a_number_may_be_replaced_by_an_array(mode):
     one = UInt(1)
     for run, counts in constructs(mode):

@@ -10,8 +10,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tracejit as tj
+from tests.support.bodies import when
 from tracejit import scalar
 from tracejit.arrays import trees
+from tracejit.arrays.trees import leaves
 from tracejit.auto import Array2f, Array3f, ArrayXf, Bool, Complex2f, Float, Int, UInt32
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -139,3 +141,20 @@ def test_structures():
 def test_mistakes_are_explained(attempt, message):
     with pytest.raises(TypeError, match=message):
         attempt(Float(1, 2))
+
+
+@pytest.mark.parametrize("mode", [None, "symbolic", "evaluated"])
+@pytest.mark.parametrize("make", [lambda x: Array3f(x), lambda x: {"a": +x, "b": [x + 0]}])
+def test_an_element_comes_whole_from_one_lane(make, mode, machine):
+    places = np.random.default_rng(0).integers(0, 50, 700)
+    target, rows = make(tj.zeros(Float, 50)), tj.zeros(Float, 150)
+    lanes, index = tj.arange(Float, 700), UInt32(places)
+
+    def write():
+        tj.scatter(target, make(lanes), index)
+        tj.scatter(rows, Array3f(lanes), index)
+
+    write() if mode is None else when(lanes >= 0, write, mode)
+    for parts in ([x.numpy() for x in leaves(target)], rows.numpy().reshape(50, 3).T):
+        assert (np.array(parts) == parts[0]).all()
+        assert (places[parts[0].astype(int)] == np.arange(50)).all()

@@ -17,6 +17,7 @@ from tracejit.arrays.base import (
     require_size,
     require_type,
 )
+from tracejit.arrays.claims import sole_writers
 from tracejit.arrays.convert import convert
 from tracejit.arrays.create import copy
 from tracejit.arrays.errors import OperandError, SizeError
@@ -25,7 +26,7 @@ from tracejit.arrays.reads import read_broadcasting, read_rows
 from tracejit.arrays.trees import entries, leaves, map_leaves, pairs
 from tracejit.arrays.writes import write
 from tracejit.ir import ops
-from tracejit.ir.reductions import COMBINE, ReduceMode, ReduceOp
+from tracejit.ir.reductions import COMBINE, DISTINCT, ReduceMode, ReduceOp
 
 T = TypeVar("T")
 
@@ -119,6 +120,17 @@ def _from_tree(dtype: Any, source: Any, index: Any, active: Any) -> Any:
     return map_leaves(read, source)
 
 
+def _whole(operation: str, target: Any, value: Any, index: Any, active: Any) -> tuple[Any, Any]:
+    """An index and a mask with which the parts of one element all come from the same lane."""
+    parts = leaves(target)
+    row = len(leaves(value)) if isinstance(target, FlatBase) else 1
+    if len(parts) * row < 2 or not parts[0]._family.is_traced:
+        return index, active
+    return sole_writers(
+        operation, parts[0], max(x._size for x in parts) // row, value, index, active
+    )
+
+
 def _scatter_tree(
     operation: str,
     combine: ops.Op | None,
@@ -134,6 +146,8 @@ def _scatter_tree(
         require_array(operation, "the target", None if isinstance(target, Nested) else target)
     # The target changes leaf by leaf, and these may be among its leaves.
     value, index, active = copy((value, index, active))
+    if combine is None and require_member(operation, ReduceMode, mode) not in DISTINCT:
+        index, active = _whole(operation, target, value, index, active)
     stack = [(target, value)]
     while stack:
         target, value = stack.pop()
@@ -154,8 +168,8 @@ def scatter(
 ) -> None:
     """`target[index] = value` where `active` holds. Of lanes with one index, any one wins.
 
-    A nested array or a structure is written leaf by leaf. To a flat target, a nested value writes
-    rows, as `gather` reads them.
+    A nested array or a structure comes whole from that lane. To a flat target, a nested value
+    writes rows, as `gather` reads them.
     """
     _scatter_tree("scatter", None, target, value, index, active, mode)
 

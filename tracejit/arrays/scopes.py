@@ -44,7 +44,7 @@ class Target:
     memory: Node
     accesses: list[g.Access] = field(default_factory=list)  # Its reads too.
     is_read: bool = False
-    owners: Any = None  # See `control.claims`.
+    owners: Any = None  # See `arrays.claims`.
 
 
 @dataclass(eq=False)

@@ -174,13 +174,20 @@ class _Pass:
         return vertex.op not in (g.REGION, TIE) and not (goes_on and self._flags & cleared)
 
     def _cut(self, vertices: Iterable[Vertex]) -> None:
-        """A body's vertices may be needed by a later turn, or by the derivative of the whole."""
-        if self._flags & ADFlag.ClearEdges and self._scope is None:
-            for vertex in filter(self._follows_edge, vertices):
-                vertex.sources = tuple([None if x in self._members else x for x in vertex.sources])
-                vertex.is_cut = True
-                if not any(vertex.sources):
-                    vertex.saved, vertex.data = (), None
+        """A body's vertices may be needed by a later turn, or by the derivative of the whole.
+
+        An edge stays if it also carries the derivative by an input that is not in this pass.
+        """
+        if not self._flags & ADFlag.ClearEdges or self._scope is not None:
+            return
+        spent: set[Vertex | None] = set(self._members)
+        for vertex in filter(self._follows_edge, vertices):
+            vertex.is_cut |= not spent.isdisjoint(vertex.sources)
+            vertex.sources = tuple([None if x in spent else x for x in vertex.sources])
+            if any(vertex.sources):
+                spent.discard(vertex)
+            else:
+                vertex.saved, vertex.data = (), None
 
     def forward(self) -> dict[Vertex, Any]:
         """Returns the tangents, cleared or not."""

@@ -9,10 +9,10 @@ import numpy as np
 
 from tracejit.arrays import access, scopes, writes
 from tracejit.arrays.base import wrap
+from tracejit.arrays.claims import lane_numbers
 from tracejit.arrays.convert import argument, host_view
 from tracejit.arrays.create import empty, zeros
 from tracejit.arrays.tracking import detached
-from tracejit.control.claims import lane_numbers
 from tracejit.ir.dtypes import UINT64, HostArray
 from tracejit.runtime.pending import add_follower
 from tracejit.runtime.settings import JitFlag, scoped_set_flag

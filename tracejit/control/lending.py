@@ -17,6 +17,7 @@ from tracejit.arrays.base import ArrayBase, wrap
 from tracejit.arrays.convert import NUMBERS, convert
 from tracejit.arrays.scopes import Scope
 from tracejit.arrays.tracking import track_state
+from tracejit.arrays.trees import leaves
 from tracejit.control.effects import Effects, Watch
 from tracejit.control.state import Tree
 from tracejit.ir.graph import MEMORY, Node
@@ -32,7 +33,9 @@ class Captures:
         self._types: dict[Place, Any] = {}  # Of the arrays that replace Python numbers.
 
     def add(self, effects: Effects) -> None:
-        self.arrays |= effects.arrays
+        # An array in such a place goes round with it, unless it proves to have another name too.
+        held = {id(x) for place in effects.places for x in leaves(place.get())}
+        self.arrays |= {key: x for key, x in effects.arrays.items() if key not in held}
         self.places |= effects.places
         for place in effects.places:
             if isinstance(new := effects.values[place][1], ArrayBase):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import reads, scopes, sites, writes
+from tracejit.arrays import reads, scopes, writes
 from tracejit.arrays.arithmetic import hypot, rcp, sqrt
-from tracejit.arrays.base import Family, FlatBase, describe, wrap
+from tracejit.arrays.base import FlatBase, describe
+from tracejit.arrays.claims import running_lanes
 from tracejit.arrays.convert import NUMBERS, convert
-from tracejit.arrays.create import full
-from tracejit.arrays.elementwise import as_mask, check_accepts, select
+from tracejit.arrays.elementwise import check_accepts, select
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.flat import abridged
 from tracejit.arrays.operators import multiply_add
@@ -21,10 +21,8 @@ from tracejit.arrays.sizes import width
 from tracejit.arrays.transcendental import exp, log
 from tracejit.arrays.trees import is_tracked
 from tracejit.autodiff.state import replace_grad
-from tracejit.control.claims import sole_writers
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, HostArray
-from tracejit.ir.graph import IOTA
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import DISTINCT, ReduceMode
 from tracejit.nested import indexing
@@ -102,36 +100,7 @@ class Algebra(NestedArray[Component]):
                 f"{operation}(): values of {describe(self)} cannot be combined by {combine}. To "
                 "combine the components, use an array of vectors."
             )
-        # The parts are written one by one, so only one lane may write each number.
-        if combine is None and mode not in DISTINCT:
-            active = _one_for_each(operation, self, target, index, active)
         return super()._scatter(operation, combine, target, index, active, mode)
-
-
-def _one_for_each(operation: str, value: Any, target: Any, index: Any, active: Any) -> Any:
-    """A mask that leaves at most one lane for each index."""
-    family, is_flat = target._family.flat, isinstance(target, FlatBase)
-    size = len(target) // len(value) if is_flat else width(target)
-    index = sites.as_address(operation, family, index)
-    if (scope := scopes.symbolic_scope()) is not None:
-        if index._node.op is IOTA and index._size > 1 and index._dtype.bits >= 32:
-            return active
-        part, active = target if is_flat else target[0], as_mask(operation, family, active)
-        return sole_writers(operation, scope, part, size, index, active)
-    if width(value) == 1:
-        return active
-    index, active = _running(operation, family, value, index, active)
-    wide = family[UINT64](index)
-    return writes.last_lanes(operation, size, wide, active, len(wide), wraps=False)
-
-
-def _running(operation: str, family: Family, value: Any, index: Any, active: Any) -> list[Any]:
-    """An index for each lane, and a mask that a loop or branch around the scatter has narrowed."""
-    index, active = sites.as_address(operation, family, index), as_mask(operation, family, active)
-    if (scope := scopes.thread.scope) is not None:
-        lanes = (width(value, index, active),)
-        active = wrap(type(active), scope.restrict(active._node, lanes))
-    return [full(type(index), index, width(value, index, active)), active]
 
 
 def _multiply_at(
@@ -149,7 +118,7 @@ def _multiply_at(
                 f"{operation}(): a product of complex numbers sorts its lanes, which a symbolic "
                 "loop or branch cannot do. Move it out, or pass mode='evaluated' to that."
             )
-        index, active = _running(operation, family, value, index, active)
+        index, active = running_lanes(operation, family, width(value), index, active)
         keys = family[INT64](index)
         if index._dtype.is_signed or index._dtype is UINT64:
             # Grouping drops the lanes with negative keys, so this reports them.

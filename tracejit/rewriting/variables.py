@@ -63,8 +63,9 @@ class State:
             return Variable(
                 name, place, value, name in site.used and value is not Unset, True, live
             )
-        if leaves(value):
-            return Variable(name, place, value, True, name not in site.own)
+        # Other threads may be reading a variable that is not the function's own.
+        if name in site.own and leaves(value):
+            return Variable(name, place, value, True, False)
         return None
 
 

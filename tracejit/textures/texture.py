@@ -16,6 +16,7 @@ from tracejit.arrays import reads, writes
 from tracejit.arrays.arguments import bound_arguments, listed
 from tracejit.arrays.arithmetic import fma, power
 from tracejit.arrays.base import ArrayBase, describe, require_member, require_size
+from tracejit.arrays.claims import sole_writers
 from tracejit.arrays.convert import cast, convert
 from tracejit.arrays.create import zeros
 from tracejit.arrays.elementwise import as_mask, select
@@ -360,6 +361,8 @@ class Texture:
         width(offset, values, active)
         # Otherwise a texel past the end of a row would land in the next one, and not raise.
         offset = select(inside, offset, stride)
+        if len(values) > 1:
+            offset, active = sole_writers("write", self.value(), stride, values, offset, active)
         writes.write("write", None, self.value(), values, offset, active, ReduceMode.Auto)
 
     def _encoded(self, channel: int, value: Any) -> Any:

@@ -27,6 +27,12 @@ def within(low, high, slope):
     return lambda x: [slope(x) if low < x < high else None]
 
 
+def quotient_slopes(a, b):
+    """The rule multiplies by `1 / b`, which a subnormal of float32 or float64 may not have."""
+    is_subnormal = abs(b) < 2.0**-1024 or 2.0**-150 < abs(b) < 2.0**-128
+    return [1 / b, None if is_subnormal else -a / b**2]
+
+
 def power_slopes(a, b):
     if a < 0 and b != int(b):
         return [None, None]
@@ -53,7 +59,7 @@ def moderate(slope):
 
 # The slopes by each operand. None is where there is none to check.
 OPERATIONS = {
-    "div": lambda a, b: [1 / b, -a / b**2],
+    "div": quotient_slopes,
     "mul": lambda a, b: [b, a],
     "hypot": lambda a, b: [a / mp.hypot(a, b), b / mp.hypot(a, b)],
     "atan2": lambda a, b: [b / (a**2 + b**2), -a / (a**2 + b**2)],

@@ -9,7 +9,7 @@ from typing import Any
 from tracejit.arrays.arithmetic import abs, copysign, hypot, power, round, rsqrt
 from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import apply, select
-from tracejit.arrays.ranges import MAX_EXPONENT, PRECISION, safe_scale
+from tracejit.arrays.ranges import MAX_EXPONENT, PRECISION, decompose, safe_scale
 from tracejit.arrays.tracking import Vertex
 from tracejit.arrays.transcendental import cos, cosh, exp, exp2, log, sin, sinh, tan
 from tracejit.autodiff.factors import at_least, at_most, result, saved, times, total, working_type
@@ -17,7 +17,7 @@ from tracejit.autodiff.rules import RULES, Rules
 from tracejit.autodiff.totals import Totals
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, FLOAT32
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32
 from tracejit.ir.ops import Op
 
 _LN2 = math.log(2)
@@ -53,13 +53,6 @@ def _sech_squared(x: Any) -> Any:
     return 4 * small / ((1 + small) * (1 + small))
 
 
-def _by_divisor(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """The reciprocal of a subnormal may overflow, so both factors are shifted."""
-    is_subnormal = abs(b) < 2.0 ** (1 - MAX_EXPONENT[b._dtype])
-    shift = select(is_subnormal, type(b)(2.0 ** PRECISION[b._dtype]), 1)
-    return y * shift, -1 / (b * shift)
-
-
 def _by_leg(y: Any, a: Any, b: Any) -> Any:
     """`a / hypot(a, b)`, even if that hypotenuse `y` has overflowed or lost digits."""
     scale = safe_scale(y)
@@ -88,13 +81,14 @@ def _exp2_slope(y: Any, x: Any) -> Any:
 def _by_base(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """`b * a**(b - 1)`. Where that power alone may be out of range, it is taken in two halves.
 
-    So it is where `b - 1` rounds to `b`, which would give a negative base the wrong sign.
+    Its sign then comes from `b` itself, since `b - 1` may have rounded to an even number.
     """
-    small = 2.0 ** -(MAX_EXPONENT[a._dtype] // 2)
-    is_hard = (abs(y) < small) | (abs(a) < small) | (abs(b) > 2.0 ** PRECISION[a._dtype])
-    is_halved = is_hard & (a != 0) & (y == y)
+    bits = cast(type(a), cast(a._family[INT32], abs(decompose(abs(a), 1)[1]) + 1))
+    is_real = (a > 0) | ((a < 0) & (round(b) == b))
+    is_halved = is_real & (bits * abs(b - 1) >= MAX_EXPONENT[a._dtype])
     part = power(select(is_halved, abs(a), a), select(is_halved, (b - 1) * 0.5, b - 1))
-    return times(b, part), select(is_halved, part * copysign(1, y) * copysign(1, a), 1)
+    is_negative = (a < 0) & (round(b * 0.5) == b * 0.5)
+    return times(b, part), select(is_halved, select(is_negative, -part, part), 1)
 
 
 def _by_exponent(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -108,9 +102,9 @@ def _by_exponent(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 _PRODUCT = (lambda y, a, b, *_: b, lambda y, a, b, *_: a)
 
 # For each operand: a number, None for zero, or a function of the result and the operands that gives
-# an array or a mask. Where a partial may be out of range while its product with a derivative is
-# not, the function gives a tuple of factors. A cotangent meets them first to last, and a tangent
-# last to first. A tie goes to the first operand of a minimum and the second of a maximum.
+# a factor for `times`. A tuple is for a partial that may be out of range while its
+# product with a derivative is not. A tie goes to the first operand of a minimum and the second of a
+# maximum.
 PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.ADD: (1, 1),
     ops.SUB: (1, -1),
@@ -120,7 +114,7 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.FMA: (*_PRODUCT, 1),
     ops.MULADD: (*_PRODUCT, 1),
     ops.MULSUB: (*_PRODUCT, -1),
-    ops.DIV: (lambda y, a, b: 1 / b, _by_divisor),
+    ops.DIV: (lambda y, a, b: 1 / b, lambda y, a, b: (-y, 1 / b)),
     ops.ABS: (lambda y, x: _sign(x),),
     ops.MIN: _either(lambda a, b: a <= b),
     ops.MAX: _either(lambda a, b: a > b),
@@ -172,7 +166,6 @@ def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
     if vertex.op is ops.SELECT:
         return select(saved(vertex)[0], *[0 if x is None else x for x in tangents[1:]])
     factors = _factors(vertex, [x is not None for x in tangents])
-    factors = [x[::-1] if type(x) is tuple else x for x in factors]
     return at_most(vertex.dtype, total(map(times, tangents, factors)))
 
 

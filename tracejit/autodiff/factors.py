@@ -47,9 +47,9 @@ def times(x: Any, factor: Any) -> Any:
     """The factor is an array, a mask, a nonzero number, None, or a tuple to apply in order."""
     if x is None or factor is None:
         return None
-    if type(factor) is tuple:
-        return functools.reduce(times, factor, x)
     if not isinstance(factor, FlatBase):
+        if type(factor) is tuple:
+            return functools.reduce(times, factor, x)
         return x if factor == 1 else -x if factor == -1 else x * factor
     if factor._dtype is BOOL:
         return select(factor, x, 0)

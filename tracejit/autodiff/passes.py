@@ -18,6 +18,7 @@ from tracejit.autodiff.rules import RULES
 from tracejit.autodiff.totals import Totals
 from tracejit.control.scripts import NeedsValues
 from tracejit.ir import graph as g
+from tracejit.ir.dtypes import FLOAT16
 
 
 def in_order(vertices: Iterable[Vertex]) -> list[Vertex]:
@@ -109,7 +110,7 @@ def backward(
             )
         if any(source in wanted for source in vertex.sources):
             rules = RULES[vertex.op]
-            if not rules.takes_wide:
+            if vertex.dtype is FLOAT16 and not rules.takes_wide:
                 cotangent = at_most(vertex.dtype, cotangent)
             rules.backward(vertex, cotangent, totals)
     return kept

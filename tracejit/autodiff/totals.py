@@ -24,7 +24,7 @@ from tracejit.autodiff.factors import at_least, at_most, working_type
 from tracejit.autodiff.sinks import claim, expect_sums
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT64, DType
+from tracejit.ir.dtypes import FLOAT16, FLOAT64, DType
 from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.reductions import DISTINCT, ReduceMode
 
@@ -94,7 +94,12 @@ class _Total:
         return working_type(vertex.dtype) if self.terms <= _FEW_TERMS else FLOAT64
 
     def plus(self, vertex: Vertex, partial: Any, value: Any) -> Any:
-        return value if partial is None else at_least(self.sum_type(vertex), partial) + value
+        if partial is None:
+            return value
+        if self.terms > _FEW_TERMS or vertex.dtype is FLOAT16:
+            dtype = self.sum_type(vertex)
+            return at_least(dtype, partial) + at_least(dtype, value)
+        return partial + value
 
     def scatter(self, target: Any) -> Any:
         for site, mode, row in self.rows.values():
@@ -209,7 +214,10 @@ class Totals:
         """
         if (found := self._totals.pop(vertex, None)) is None:
             return self._results.pop(vertex, None)
-        return at_most(working_type(vertex.dtype), self._summed(vertex, found, is_final=True))
+        value = self._summed(vertex, found, is_final=True)
+        if value is None or value._dtype is vertex.dtype:
+            return value
+        return at_most(working_type(vertex.dtype), value)
 
     def take_all(self, rounds: bool = True) -> Iterator[tuple[Vertex, Any]]:
         """If it `rounds`, each value has the type of its vertex."""

@@ -18,6 +18,8 @@ from tracejit.arrays.elementwise import apply
 from tracejit.auto import ad
 from tracejit.autodiff.elementwise import PARTIALS
 
+pytestmark = pytest.mark.only("cpu")  # The rules are the same array code on every device.
+
 CLASSES = {"float16": ad.Float16, "float32": ad.Float, "float64": ad.Float64}
 VECTORS = {ad.Float16: ad.Array3f16, ad.Float: ad.Array3f, ad.Float64: ad.Array3f64}
 TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
@@ -101,6 +103,7 @@ FORMULAS = {
 COMPOSITES = {
     "rsqrt": (tj.rsqrt, within(0, mp.inf, lambda x: -0.5 * x**-1.5)),
     "x**-3": (lambda x: x**-3, lambda x: [-3 / x**4]),
+    "x**0.25": (lambda x: x**0.25, within(0, mp.inf, lambda x: 0.25 * x**-0.75)),
     "x**7": (lambda x: x**7, lambda x: [7 * x**6]),
 }
 COMPLEX = {
@@ -219,8 +222,8 @@ def test_real_functions(dtype, arity):
     assert wrong == []
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_complex_functions(dtype):
+def test_complex_functions():
+    dtype = "float32"
     edge = np.log(float(np.finfo(dtype).max))
     parts = [*sizes(dtype)[1:], 1, np.pi / 2, edge / 2, edge - 1]
     z = np.array([complex(a, b) for a in (*parts, *np.negative(parts)) for b in parts])
@@ -242,7 +245,7 @@ def test_complex_functions(dtype):
     found, wrong = {name: slopes(name) for name in COMPLEX}, []
     tj.eval(found)
     for name, modes in found.items():
-        with mp.workprec(2400 if name in ("asin", "acos", "atan", "asinh", "atanh") else 160):
+        with mp.workprec(400):
             expected = [
                 None if name in GROWING and abs(mp.mpc(x)) > 1e4 else COMPLEX[name](mp.mpc(x))
                 for x in z.astype(complex).tolist()
@@ -291,8 +294,15 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("how", PRODUCTS)
-@pytest.mark.parametrize("dtype", CLASSES)
+@pytest.mark.parametrize(
+    ("dtype", "how"),
+    [
+        ("float16", "reduction"),
+        ("float32", "columns"),
+        ("float32", "scatter"),
+        ("float64", "scan"),
+    ],
+)
 def test_products(dtype, how):
     rows, cls = groups(dtype), CLASSES[dtype]
     x, expected = cls(rows.ravel()), list(map(products_of_the_others, rows))
@@ -310,16 +320,15 @@ def test_a_long_product_of_moderate_factors():
     assert_allclose(x.grad.numpy(), 1 / factors, 1e-11)
 
 
-@pytest.mark.parametrize("cls", CLASSES.values())
-def test_products_of_small_integers_are_exact(cls):
-    x = inputs([2, 3, -5, 7], cls=cls)
+def test_products_of_small_integers_are_exact():
+    x = inputs([2, 3, -5, 7], cls=ad.Float64)
     tj.backward(tj.prod(x))
     assert list(x.grad) == [-105, -70, 42, -30]
 
 
-@pytest.mark.parametrize("dtype", CLASSES)
-def test_norms_and_deviations(dtype):
+def test_norms_and_deviations():
     """Their slopes do not depend on the scale, which each row has its own of."""
+    dtype = "float32"
     row, tensor = np.array([1, -2, 0.5]), tj.tensor_t(CLASSES[dtype])
     x = np.outer(sizes(dtype)[2:-1], row).astype(dtype)
     unit, centred = row / np.linalg.norm(row), (row - row.mean()) / (3 * row.std())

@@ -18,6 +18,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import SINGLE, Location, Node, Shape, make_node
 from tracejit.runtime.evaluate import lock as lock
 from tracejit.runtime.faults import ScopeError
+from tracejit.runtime.interrupts import WeakTable
 from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.settings import JitFlag, set_flag
 
@@ -63,8 +64,8 @@ class Construct:
     # The outermost symbolic one has what each loop changed outside its state, by its location.
     captures: dict[Location, Any] = field(default_factory=dict)
     rewritten: set[int] = field(default_factory=set)  # Arrays of its own that changed in place.
-    # The outermost one has a float64 sum for each gradient that it adds to: see `autodiff.sinks`.
-    sums: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # For each vertex that it adds to, the gradient and a float64 sum: see `autodiff.sinks`.
+    sums: WeakTable[Any, tuple[Any, Any]] = field(default_factory=WeakTable)
     followers: list[Callable[[], None]] = field(default_factory=list)  # Called once it is closed.
     knows_targets: bool = False  # A loop that has been traced before, and has met them all.
     found_target: bool = False

@@ -78,11 +78,18 @@ def _exp2_slope(y: Any, x: Any) -> Any:
     return exp2(select(is_high, x - 1, x)) * select(is_high, type(x)(2 * _LN2), _LN2)
 
 
-def _by_base(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _is_moderate(exponent: float) -> bool:
+    """Whether `a**(exponent - 1)` is in range wherever its product with the exponent is."""
+    return 0.25 <= exponent <= 16 or -16 <= exponent <= -1
+
+
+def _by_base(y: Any, a: Any, b: Any) -> Any:
     """`b * a**(b - 1)`. Where that power alone may be out of range, it is taken in two halves.
 
     Its sign then comes from `b` itself, since `b - 1` may have rounded to an even number.
     """
+    if b._node.op is g.LITERAL and _is_moderate(b._dtype.decode(b._node.data)):
+        return times(b, power(a, b - 1))
     bits = cast(type(a), cast(a._family[INT32], abs(decompose(abs(a), 1)[1]) + 1))
     is_real = (a > 0) | ((a < 0) & (round(b) == b))
     is_halved = is_real & (bits * abs(b - 1) >= MAX_EXPONENT[a._dtype])
@@ -114,7 +121,7 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
     ops.FMA: (*_PRODUCT, 1),
     ops.MULADD: (*_PRODUCT, 1),
     ops.MULSUB: (*_PRODUCT, -1),
-    ops.DIV: (lambda y, a, b: 1 / b, lambda y, a, b: (-y, 1 / b)),
+    ops.DIV: (lambda y, a, b: 1 / b, lambda y, a, b: (1 / b, -y)),
     ops.ABS: (lambda y, x: _sign(x),),
     ops.MIN: _either(lambda a, b: a <= b),
     ops.MAX: _either(lambda a, b: a > b),

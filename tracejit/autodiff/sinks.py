@@ -29,8 +29,8 @@ class _Delivery:
         self._sums = construct.sums
 
     def __call__(self) -> None:
-        while self._sums:
-            vertex, wide = self._sums.popitem()[1]
+        for vertex, (_, wide) in self._sums.pairs():
+            del self._sums[id(vertex)]
             with scopes.lock:  # Another thread may have replaced the gradient by now.
                 await_gradient(vertex)
                 vertex.grad = cast(vertex.cls, wide if vertex.grad is None else wide + vertex.grad)
@@ -59,23 +59,22 @@ def sink_for(vertex: Vertex) -> Any:
         claim(scope, gradient)
         return gradient
     expect_sums(scope)
-    sums = scope.root.sums
-    if id(gradient) not in sums:
-        sums[id(gradient)] = vertex, zeros(gradient._family[FLOAT64], gradient.shape)
+    if (found := scope.root.sums.find(vertex)) is None:
+        wide = zeros(gradient._family[FLOAT64], gradient.shape)
+        found = scope.root.sums.put(vertex, (gradient, wide))
         claim(scope, gradient)  # It is incomplete inside the body, so reading it there must raise.
-    return sums[id(gradient)][1]
+    return found[1]
 
 
-def added(gradient: Any, value: Any) -> Any:
-    """A new gradient. Either may be None. An evaluated body may read it after any turn."""
+def added(vertex: Vertex, value: Any) -> Any:
+    """Its gradient plus a value, or None for zero. An evaluated body may read it after any turn."""
+    gradient, scope = vertex.grad, scopes.thread.scope
     if gradient is None or value is None:
         return value if gradient is None else gradient
-    if (scope := scopes.thread.scope) is None or scope.depth or gradient._dtype is FLOAT64:
+    if scope is None or scope.depth or gradient._dtype is FLOAT64:
         return gradient + value
     sums = scope.outwards()[-1].construct.sums
-    _, wide = sums.pop(id(gradient), (None, cast(gradient._family[FLOAT64], gradient)))
-    wide = wide + value
-    add_effect(wide._family.device, wide._node)
-    result = cast(type(gradient), wide)
-    sums[id(result)] = result, wide
-    return result
+    rounded, wide = sums.find(vertex) or (None, None)
+    wide = (wide if rounded is gradient else cast(vertex.family[FLOAT64], gradient)) + value
+    add_effect(vertex.family.device, wide._node)
+    return sums.put(vertex, (cast(type(gradient), wide), wide))[0]

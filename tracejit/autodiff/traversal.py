@@ -95,7 +95,7 @@ def accumulate(vertex: Vertex, value: Any) -> None:
     else:
         with scopes.lock:
             sinks.await_gradient(vertex)
-            vertex.grad = sinks.added(vertex.grad, fitted("accum_grad", vertex, value))
+            vertex.grad = sinks.added(vertex, fitted("accum_grad", vertex, value))
         settle(vertex)
 
 

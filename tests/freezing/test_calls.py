@@ -10,10 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tracejit as tj
 import tracejit.numpy as xp
+from tests.support.interrupts import interrupt
 from tracejit.arrays.trees import leaves
 from tracejit.auto.ad import PCG32, Array2f, Array3f, Float, TensorXf, Texture1f, UInt
 from tracejit.freezing import function as frozen_function
 from tracejit.freezing import replays
+from tracejit.opt import SGD
 from tracejit.runtime.settings import process
 
 GAIN = 1.0
@@ -325,19 +327,54 @@ def test_reading_a_value_is_refused_and_changes_nothing():
     assert (list(x + 1), items) == ([2, 3], [3])
 
 
-def test_an_array_that_it_cannot_see_is_refused(monkeypatch):
+def test_an_array_that_it_cannot_see_makes_it_run_unfrozen(monkeypatch):
     hidden = SimpleNamespace(secret=Float(1, 2))
     monkeypatch.setattr(tj, "hidden", hidden, raising=False)  # Our own modules are not read.
 
     def add(x):
         return x + tj.hidden.secret
 
-    with pytest.raises(RuntimeError, match="state_fn"):
-        tj.freeze(add)(Float(1, 1))
+    def bump(x):
+        tj.hidden.secret += x
+
+    with pytest.warns(RuntimeWarning, match="state_fn"):
+        tj.freeze(bump)(Float(1, 1))
+    assert list(hidden.secret) == [2, 3]
     frozen = tj.freeze(add, state_fn=lambda x: hidden.secret)
     frozen(Float(1, 1))
     hidden.secret = Float(5, 6)
     assert (list(frozen(Float(1, 1))), frozen.n_recordings) == ([6, 7], 1)
+
+
+def test_garbage_may_hold_what_was_traced(monkeypatch):
+    monkeypatch.setattr(tj, "kept", [], raising=False)  # As a profiler or a debugger might.
+    frozen = tj.freeze(lambda x: [tj.kept.append(y := x + 1), y][1])
+    assert (list(frozen(Float(1, 2))), frozen.n_recordings) == ([2, 3], 1)
+    with pytest.raises(RuntimeError, match="has no values"):
+        list(tj.kept[0])
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("warm", [0, 12])
+def test_ctrl_c_leaves_a_step_done_or_not_begun(warm):
+    def step(optimiser):
+        tj.backward(tj.sum(optimiser["a"]) + tj.sum(optimiser["b"]))
+        optimiser.step()
+
+    def run(at):
+        frozen = tj.freeze(step) if not warm else warmed
+        optimiser = SGD(1, {"a": Float(0, 0), "b": Float(0, 0, 0)})
+        for _ in range(warm):
+            frozen(optimiser)
+        count = interrupt(lambda: frozen(optimiser), at)
+        assert optimiser["a"][0] == optimiser["b"][0] in (-warm, -warm - 1)
+        assert not tj.flag(tj.JitFlag.FreezingScope) and tj.grad_enabled(optimiser["a"])
+        return count
+
+    warmed, _ = tj.freeze(step), tj.freeze(step)(SGD(1, {"a": Float(0, 0), "b": Float(0, 0, 0)}))
+    count = [run(None), run(None)][1]
+    for at in {*range(0, count, count // 25), *range(count - 40, count)}:
+        run(at)
 
 
 def test_what_needs_values_runs_unfrozen():

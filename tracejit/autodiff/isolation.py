@@ -37,7 +37,8 @@ def isolated(totals: Totals | None = None, hub: Vertex | None = None) -> Iterato
     try:
         yield isolation
     finally:
-        thread.isolations.pop()
+        if isolation in thread.isolations:  # After Ctrl-C, someone else may have seen to it.
+            thread.isolations.remove(isolation)
     for follower in isolation.followers:
         follower()
 

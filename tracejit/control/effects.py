@@ -270,7 +270,7 @@ def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapsh
     if (reach := _reaches.get(key)) is not None:
         found = Snapshot(reach, roots, arguments)
         # A verdict must not depend on what an earlier body was given.
-        if len(found.codes) == len(reach.codes) and len(reach.layouts) < _MOST_REACHES:
+        if len(found.codes) == len(reach.codes):
             return found
     if len(_reaches) >= _MOST_REACHES:
         _reaches.clear()

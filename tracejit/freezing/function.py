@@ -17,7 +17,7 @@ from tracejit.freezing.guards import Guard, guard_for
 from tracejit.freezing.inputs import Inputs
 from tracejit.freezing.recording import Overtaken, Recording
 from tracejit.freezing.writing import WORTH_WRITING
-from tracejit.ir.graph import BUFFER, SCALARS
+from tracejit.ir.graph import BUFFER, MEMORY, SCALARS
 from tracejit.reflection.reach import Reach
 from tracejit.reflection.snapshot import Snapshot
 from tracejit.runtime.evaluate import lock
@@ -42,6 +42,7 @@ class _Shortcut:
     recording: Recording
     sizes: tuple[int, ...]
     key: tuple[Any, ...]
+    relations: list[Any] | None  # What `Inputs` adds to the key, if the guard does not test that.
     was_taken: bool = False
 
 
@@ -126,9 +127,16 @@ class FrozenFunction:
             and tracking.thread.attention is shortcut.attention
         ):
             with lock:  # No other thread may change the arrays between the test and the launch.
-                if (found := shortcut.guard(roots)) is not None:
+                found, recording, vertices = shortcut.guard(roots), shortcut.recording, None
+                if found is not None and shortcut.relations is None:
                     shortcut.was_taken = True
-                    return shortcut.recording.run(found[0], found[1], shortcut.sizes, ())
+                    return recording.run(found[0], found[1], shortcut.sizes, ())
+                if found is not None and (inputs := _alike(shortcut, found[1])) is not None:
+                    shortcut.was_taken, vertices = True, list(inputs.vertices)
+                    result = recording.run(found[0], inputs.arrays, shortcut.sizes, vertices)
+            if vertices is not None:
+                recording.resume(vertices)
+                return result
         return self._look_up([self.f, *roots], args, kwargs)
 
     def _look_up(self, roots: list[Any], args: Any, kwargs: Any) -> Any:
@@ -142,9 +150,11 @@ class FrozenFunction:
             return call()
         for may_record in (True, False):
             with lock:
-                for array in snapshot.arrays:
-                    scopes.await_release(array)
-                key, inputs = _key_of(snapshot, len(roots))
+                inputs = Inputs(snapshot.arrays)
+                while taken := list(filter(scopes.is_taken, inputs.arrays)):
+                    scopes.await_release(taken[0])
+                    inputs = Inputs(snapshot.arrays)
+                key = _key_of(snapshot, inputs, len(roots))
                 kind = self._kind(key)
                 recording = _matching(kind, inputs)
                 if recording is not None and _are_ready(recording, inputs):
@@ -179,12 +189,11 @@ class FrozenFunction:
         sizes = tuple(inputs.sizes)
         self._repeats = self._repeats + 1 if self._last == (recording, sizes) else 0
         self._last = (recording, sizes)
-        if self._repeats == WORTH_WRITING and not inputs.vertices:
-            guard, attention = (
-                guard_for(count, snapshot, inputs, recording.opaque),
-                tracking.thread.attention,
-            )
-            self._shortcut = _Shortcut(thread.flags, attention, guard, recording, sizes, key)
+        if self._repeats == WORTH_WRITING:
+            guard = guard_for(count, snapshot, inputs, recording.opaque)
+            relations = inputs.relations if inputs.vertices else None
+            setting = thread.flags, tracking.thread.attention
+            self._shortcut = _Shortcut(*setting, guard, recording, sizes, key, relations)
 
     def _begin(self, kind: _Kind, inputs: Inputs) -> Recording:
         self._shortcut = None
@@ -251,17 +260,18 @@ class FrozenFunction:
         warnings.warn_explicit(f"freeze(): {name} {text}", RuntimeWarning, *user_location())
 
 
-def _key_of(snapshot: Snapshot, count: int) -> tuple[tuple[Any, ...], Inputs]:
+def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
     attention = tracking.thread.attention
-    key = [
-        count,
-        thread.flags & _TRACED,
-        attention is tracking.NOTHING,
-        attention[0],
-        *snapshot.key,
-    ]
-    inputs = Inputs(snapshot.arrays, key)
-    return tuple(key), inputs
+    setting = thread.flags & _TRACED, attention is tracking.NOTHING, attention.by_default
+    return count, *setting, *snapshot.key, *inputs.relations
+
+
+def _alike(shortcut: _Shortcut, arrays: list[Any]) -> Inputs | None:
+    """The inputs, if they are like those of the call that the shortcut was written for."""
+    inputs, recording = Inputs(arrays), shortcut.recording
+    is_alike = inputs.relations == shortcut.relations and tuple(inputs.sizes) == shortcut.sizes
+    is_alike = is_alike and not _changed_literals(recording, inputs)
+    return inputs if is_alike and _are_ready(recording, inputs) else None
 
 
 def _is_named(function: FrozenFunction, name: str) -> bool:
@@ -303,6 +313,8 @@ def _are_ready(recording: Recording, inputs: Inputs) -> bool:
         if node.op in SCALARS:
             buffer = upload(type(arrays[place]), constant_view(arrays[place]))._node.data
             node.op, node.data = BUFFER, buffer
+        elif node.op is MEMORY:
+            return False
         elif node.op is not BUFFER:
             evaluation.eval(arrays)
         if node.data.failure is not None:

@@ -81,7 +81,7 @@ def _has_only_cells(reading: Reading) -> bool:
 
 
 def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) -> Guard:
-    """For a snapshot of so many roots. None of the inputs may be tracked."""
+    """For a snapshot of so many roots. If an input is tracked, it leaves the arrays untested."""
     writer, reach = _Writer(snapshot), snapshot.reach
     writer.require(
         f"len(roots) == {count - 1}", f"{writer.constant(reach)}.version == {reach.version}"
@@ -93,7 +93,11 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
     names = {key: f"v{position}" for key, position in snapshot.positions.items()}
     fixed = {id(x.holder) for x in snapshot.readings if x.facet is IDENTITY}
     writer.differ([name for key, name in names.items() if key not in fixed])
-    arrays: list[str] = []
+    objects, arrays = ", ".join(names.values()), list[str]()
+    if inputs.vertices:
+        found = ", ".join(names[id(array)] for array in snapshot.arrays)
+        writer.lines.append(f"return [{objects}], [{found}]")
+        return writer.function("roots")
     for array, place in zip(snapshot.arrays, inputs.places, strict=True):
         name, node = names[id(array)], array._node
         if place < len(arrays):
@@ -106,5 +110,5 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
         data = ".failure is None" if place in opaque else f" == {writer.constant(node.data)}"
         writer.require(*same, f"n{place}.data{data}")
     writer.differ([f"n{place}" for place in range(len(arrays))])
-    writer.lines.append(f"return [{', '.join(names.values())}], [{', '.join(arrays)}]")
+    writer.lines.append(f"return [{objects}], [{', '.join(arrays)}]")
     return writer.function("roots")

@@ -18,10 +18,11 @@ from tracejit.runtime.recorder import INPUT
 class Inputs:
     """`arrays` has one for each distinct node, gradients included. It holds no node itself."""
 
-    __slots__ = ("arrays", "places", "sizes", "vertices")
+    __slots__ = ("arrays", "places", "relations", "sizes", "vertices")
 
-    def __init__(self, found: list[Any], key: list[Any]) -> None:
-        """Adds to the key which are the same, and which have one size. A hot path."""
+    def __init__(self, found: list[Any]) -> None:
+        """A hot path."""
+        self.relations = key = list[Any]()  # Which are the same, have one size, or are tracked.
         self.arrays: list[Any] = []
         self.places: list[int] = []  # In `arrays`, of each that was found and then each gradient.
         self.vertices: dict[Vertex, int] = {}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from sys import getrefcount
@@ -12,7 +10,7 @@ from typing import Any
 
 from tracejit.arrays import scopes, tracking
 from tracejit.arrays.base import FlatBase
-from tracejit.autodiff.isolation import isolated
+from tracejit.autodiff import isolation
 from tracejit.autodiff.traversal import Postponed
 from tracejit.freezing.derivatives import Derivatives
 from tracejit.freezing.inputs import Inputs, StandIns
@@ -32,11 +30,12 @@ from tracejit.runtime.extents import Ledger
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.recorder import Cut, FreezeError, Unrecordable
-from tracejit.runtime.settings import JitFlag, process, scoped_set_flag
+from tracejit.runtime.settings import JitFlag, process, scoped_set_flag, thread
 from tracejit.tensors.core import TensorBase
 
 Sizes = tuple[int, ...]
 
+_SCOPE = int(JitFlag.FreezingScope)
 _MOST_REPLAYS = 32  # For one recording, each for other sizes.
 
 
@@ -55,17 +54,24 @@ class _Left:
         )
 
 
-@contextmanager
-def _recording(ledger: Ledger) -> Iterator[list[Cut]]:
+def _recorded(
+    ledger: Ledger, attention: tracking.Attention, action: Callable[[], None]
+) -> list[Cut]:
+    """Where it evaluates. A context manager would not do: Ctrl-C can strike as it ends."""
     cuts: list[Cut] = []
+    before, isolations = tracking.thread.attention, len(isolation.thread.isolations)
     try:
         recorder.recordings.add(ledger)
-        recorder.thread.cuts = cuts
+        recorder.thread.cuts, tracking.thread.attention = cuts, attention
+        thread.flags |= _SCOPE
         row_major.cache_clear()  # An extent and the number that it holds are equal as keys.
-        with scoped_set_flag(JitFlag.FreezingScope):
-            yield cuts
+        action()
+        return cuts
     finally:
         ledger.owner = recorder.thread.cuts = None
+        thread.flags &= ~_SCOPE
+        tracking.thread.attention = before
+        del isolation.thread.isolations[isolations:]
         recorder.recordings.discard(ledger)
         row_major.cache_clear()
 
@@ -96,49 +102,37 @@ class Recording:
             and has_free_rows(x.shape)
             and id(x._stored()) in nodes
         }
+        gradients = [x.grad for x in self._stand_ins.vertices if x.grad is not None]
         try:
-            overlaid(partial(self._trace, function, snapshot, inputs), nodes, shapes)
-        except BaseException:
-            self._end(self._stand_ins.nodes)
-            raise
+            overlaid(partial(self._trace, function, snapshot, inputs), nodes, shapes, gradients)
         finally:
             for device in pending.devices():
                 pending.take(device)
-        del self._stand_ins, nodes
+            stand_ins = [x for x in self._stand_ins.nodes if x.op is recorder.INPUT]
+            scopes.end(stand_ins, _Left)  # type: ignore[arg-type]
+            del self._stand_ins
         self._is_plain = not self._aliased and not self._derivatives
-        references = self._template.seal()
-        if any(reference() for reference in references):
-            gc.collect()
-        if left := [node for reference in references if (node := reference()) is not None]:
-            kinds = sorted({f"{x.dtype} of size {int(x.shape[0])}" for x in left})
-            self._end(left)
-            raise FreezeError(
-                f"freeze(): the function uses or leaves behind arrays ({', '.join(kinds[:3])}) in "
-                "a place that a replay cannot follow. Make them arguments or results, or list "
-                "what holds them in state_fn."
-            )
-
-    @staticmethod
-    def _end(nodes: list[Node]) -> None:
-        scopes.end([x for x in nodes if x.op is recorder.INPUT], _Left)  # type: ignore[arg-type]
 
     def _trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
-        """No node outlives this, unless something that the snapshot missed holds it."""
         stand_ins, baseline = self._stand_ins, Baseline(snapshot)
         gradients = [None if x.grad is None else x.grad._node for x in stand_ins.vertices]
         self._outline = outline = Outline(snapshot.objects, self.ledger)
         self._template = template = Template(self.ledger, stand_ins.nodes)
+        rebound: dict[int, list[int | None]] = {}
+
+        def run() -> None:
+            with isolation.isolated() as boundary:
+                result = function()
+                postponed = Postponed.among(boundary.followers)
+                boundary.followers.clear()
+            rebound.update(self._outline_changes(snapshot, inputs, baseline))
+            outline.finish(result)
+            self._derivatives = Derivatives(
+                outline, stand_ins.vertices, gradients, stand_ins.nodes, postponed
+            )
+
         try:
-            with _recording(self.ledger) as cuts:
-                with tracking.attending(stand_ins.attention), isolated() as isolation:
-                    result = function()
-                    postponed = Postponed.among(isolation.followers)
-                    isolation.followers.clear()
-                rebound = self._outline_changes(snapshot, inputs, baseline)
-                outline.finish(result)
-                self._derivatives = Derivatives(
-                    outline, stand_ins.vertices, gradients, stand_ins.nodes, postponed
-                )
+            cuts = _recorded(self.ledger, stand_ins.attention, run)
         finally:
             completely(baseline.restore)
         self._cuts = [(device, template.add(roots)) for device, roots in cuts]
@@ -146,6 +140,7 @@ class Recording:
         for device in pending.devices():
             template.add(pending.take(device))
         self._note_results(stand_ins.nodes, rebound)
+        template.seal()
 
     def _outline_changes(
         self, snapshot: Snapshot, inputs: Inputs, baseline: Baseline

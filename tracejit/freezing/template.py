@@ -62,13 +62,10 @@ class Template:
             self.held_bytes += int(node.shape[0]) * node.dtype.size
         return self._count + len(self._steps) - 1
 
-    def seal(self) -> list[g.Reference]:
-        """Lets go of the traced nodes. Those that live on are held by something else."""
+    def seal(self) -> None:
         for node in self.slots:
             node.vertex = None
-        references: list[g.Reference] = list(map(weakref.ref, self.slots))
         self.slots = {}
-        return references
 
     def is_computed(self, slot: int) -> bool:
         return slot >= self._count and self._steps[slot - self._count].op not in _CONSTANTS

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.reflection.bytecode import ANY_DATA, ANY_MEMBER
+from tracejit.runtime.interrupts import WeakTable
 
 # A token, which is compared by equality, and the objects that are held, which are walked in turn.
 State = tuple[Any, Sequence[Any]]
@@ -33,22 +34,19 @@ class _Missing:
 MISSING: Any = _Missing()  # What an empty place holds.
 
 
-_known_slots: dict[int, tuple[type, tuple[str, ...]]] = {}
-_MOST_CLASSES = 1024
+_known_slots = WeakTable[type, tuple[str, ...]]()
 
 
 def _slots(kind: type) -> tuple[str, ...]:
-    if (known := _known_slots.get(id(kind))) is None:
-        members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
-        names = [
-            name
-            for name, x in members.items()
-            if type(x) is MemberDescriptorType or hasattr(type(x), "is_slot")
-        ]
-        if len(_known_slots) >= _MOST_CLASSES:
-            _known_slots.clear()
-        known = _known_slots[id(kind)] = (kind, tuple([x for x in names if x[:2] != "__"]))
-    return known[1]
+    if (known := _known_slots.get(id(kind))) is not None:
+        return known[1]
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    names = [
+        name
+        for name, x in members.items()
+        if type(x) is MemberDescriptorType or hasattr(type(x), "is_slot")
+    ]
+    return _known_slots.put(kind, tuple([x for x in names if not x.startswith("__")]))
 
 
 def has_attributes(kind: type) -> bool:

@@ -26,6 +26,7 @@ from tracejit.reflection import facets as f
 from tracejit.reflection import libraries
 from tracejit.reflection.facets import Facet, State
 from tracejit.reflection.libraries import Owner, module_of
+from tracejit.runtime.interrupts import WeakTable
 
 
 class Role(enum.Enum):
@@ -192,8 +193,7 @@ class Reach:
         self.usage = b.Usage()  # Of all the code.
         self.codes: dict[int, types.CodeType] = {}
         self.namespaces: dict[int, Namespace] = {}
-        self.layouts: dict[int, Layout] = {}  # By the identity of each of the `_kinds`.
-        self._kinds: list[type] = []
+        self.layouts = WeakTable[type, Layout]()
         self._owners: dict[str, Owner] = {}
         self.members = f.Members(self._is_member)
         self.constructors = f.Members(lambda name, _: name in b.CONSTRUCTORS)
@@ -259,10 +259,7 @@ class Reach:
         return not is_generated and (name not in _TEXT_METHODS or b.TEXT in names)
 
     def layout(self, kind: type) -> Layout:
-        if id(kind) not in self.layouts:
-            self._kinds.append(kind)
-            self.layouts[id(kind)] = self._layout(kind)
-        return self.layouts[id(kind)]
+        return self.layouts.find(kind) or self.layouts.put(kind, self._layout(kind))
 
     def _layout(self, kind: Any) -> Layout:
         if issubclass(kind, FlatBase):

@@ -16,7 +16,7 @@ from tracejit.reflection import facets as f
 from tracejit.reflection import libraries
 from tracejit.reflection.facets import MISSING, Facet, Place
 from tracejit.reflection.libraries import Owner, module_of
-from tracejit.reflection.reach import IDENTITY, Namespace, Reach, Role, full_name
+from tracejit.reflection.reach import IDENTITY, Identity, Namespace, Reach, Role, full_name
 from tracejit.reflection.trail import Reading, Trail
 from tracejit.runtime.extents import Extent
 
@@ -77,14 +77,15 @@ class Snapshot(Trail):
         while (position := position + 1) < len(found):
             value = found[position]
             kind = type(value)
-            key.append(kind if type(kind) is type else id(kind))  # Others need not be hashable.
+            key.append(kind if type(kind) is type else Identity(kind))  # It may be unhashable.
             if id(kind) in _ATOM_IDS:
                 key.append(value)
                 continue
             if kind is Extent:  # One that an earlier recording left behind.
                 key.append(int(value))
                 continue
-            facets, role, has_methods = layouts.get(id(kind)) or reach.layout(kind)
+            known = layouts.get(id(kind))
+            facets, role, has_methods = reach.layout(kind) if known is None else known[1]
             if role is not None and role is not Role.ARRAY:
                 if _HANDLERS[role](self, value, position):
                     continue
@@ -195,9 +196,10 @@ class Snapshot(Trail):
             self._obstruct(f"what it may use of the module {name}")
 
     def _class(self, kind: type, position: int) -> None:
-        if self.reach.owner(module_of(kind)) is Owner.STANDARD:
-            self._note_call(module_of(kind), kind.__name__)
-        else:
+        owner = self.reach.owner(module := module_of(kind))
+        if owner is Owner.STANDARD:
+            self._note_call(module, kind.__name__)
+        elif owner is not Owner.OURS:
             self._read_class(kind, self._is_passed(position))
 
     def _read_class(self, kind: type, is_called: bool) -> None:

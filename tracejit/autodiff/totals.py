@@ -70,6 +70,7 @@ class Site(NamedTuple):
     ) -> None:
         """Inside a symbolic body, the target must not be read there."""
         cls = type(target)
+        is_narrow = cls._dtype is FLOAT64 and all(x is None or x._dtype.size < 8 for x in row)
         row = [cls(0) if x is None else x if type(x) is cls else cast(cls, x) for x in row]
         if (scope := scopes.symbolic_scope()) is None:
             row[0] = widened(row[0], self.access.lanes)
@@ -77,6 +78,7 @@ class Site(NamedTuple):
             claim(scope, target)
         nodes, old = [value._node for value in row], target._node
         access = self._again(*nodes, row=(1, 0), combine=combine, mode=mode)
+        access.narrow = is_narrow and combine is ops.ADD
         operands = (old, self.indices, self.mask, *nodes)
         writes.commit(target, make_node(g.SCATTER, old.dtype, old.shape, operands, access))
 

@@ -106,12 +106,15 @@ def _column(f: Function, value: Value) -> None:
 
 def _store(f: Function, value: Value) -> None:
     dtype, columns = value.operands[0].dtype, list(map(f.operand, value.operands[3:]))
-    kind, length = scalar_type(dtype), len(columns)
+    kind, length = scalar_type(value.operands[3].dtype), len(columns)
     padding = [Text(columns[0].type, "poison")] * (CPU_ROW - length)
     packets = _transposed(f, kind, columns + padding)
     for lane, address in enumerate(_addresses(f, value)):
         packet, start = packets[lane % CPU_ROW], lane - lane % CPU_ROW
         row = _shuffle(f, kind, packet, packet, range(start, start + length))
+        if value.operands[3].dtype is not dtype:
+            wide = vector_type(scalar_type(dtype), length)
+            row = f.step("row", wide, f"fpext {row} to {wide}")
         place = f"{address}, align {dtype.size}"
         if value.op is k.ADD_ROWS:
             old = f.step("old", row.type, f"load {row.type}, {place}")

@@ -112,6 +112,7 @@ def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Wri
         ordered=access.ordered,
         affine=_is_affine(node),
         slot=access.slot,
+        narrow=access.narrow,
         dense=dense and size * (threads + 3) <= _PADDED_PER_UPDATE * lanes,
     )
 
@@ -132,7 +133,7 @@ def statement(node: g.Node, is_ordered: bool) -> Writing:
         elif not is_ordered:
             mode = _with_atomics(access)
     checked, huge = access.location is not None, node.shape[0] >= HUGE
-    return Writing(checked, huge, access.wraps, access.combine, mode, prefetches=False)
+    return Writing(checked, huge, access.wraps, access.combine, mode, False, narrow=access.narrow)
 
 
 def _needs_no_atomics(access: g.Access) -> bool:

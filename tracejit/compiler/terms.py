@@ -137,6 +137,7 @@ class Writing(NamedTuple):
     affine: bool = False  # Its index is a view of the target's own indices, so none is bad.
     slot: int = 0  # Which of a region's targets it is.
     dense: bool = False  # It has so many updates that a CPU can afford further copies.
+    narrow: bool = False  # As in `Access`.
     # The scheduler sets these two.
     in_place: bool = False  # The target's buffer becomes the result's.
     like: int | None = None  # If it is dense, the fusion's first such effect of the same size.

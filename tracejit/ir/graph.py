@@ -134,6 +134,8 @@ class Access:
     aggregate: bool = True  # Whether `Auto` may combine the lanes of a packet.
     wraps: bool = False  # Negative indices count from the end.
     ordered: bool = False  # Of a plain scatter's lanes with one index, the last wins. CPU only.
+    # It adds float32 values to float64, and may first sum a packet of them as float32.
+    narrow: bool = False
     fetched: Reference | None = None
     # The length of the rows that a gather counts, and its column. The columns may leave their check
     # to a guard, which is their mask: a gather from a literal with a True for each row.

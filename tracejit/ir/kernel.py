@@ -71,7 +71,7 @@ PREFETCH = Op("prefetch", 2)  # The index may be anything. attribute: "read", if
 LOAD_ROWS = Op("load_rows", 2)  # attribute: the length
 COLUMN = Op("column", 1)  # rows. attribute: which element of each
 STORE_ROWS = Op("store_rows", -1)  # ..., mask, a value for each column
-ADD_ROWS = Op("add_rows", -1)  # The same. On a GPU, each addition is atomic.
+ADD_ROWS = Op("add_rows", -1)  # The same, atomic on a GPU. A CPU adds float32 to float64 too.
 
 # Memory that a GPU's lanes share. These are varying, and give the old value.
 LANE_ATOMIC = Op("lane_atomic", 4)  # ..., mask, value. attribute: as for `ATOMIC`

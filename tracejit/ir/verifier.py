@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT32
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32
 from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kernel, Value
 from tracejit.ir.printer import print_kernel
 from tracejit.ir.target import Target
@@ -129,7 +129,7 @@ def _matches(value: Value, signature: str) -> bool:
     types = {
         "i": (INT32, INT64),
         "m": (BOOL,),
-        "v": (element,),
+        "v": (element, FLOAT32) if value.op is k.ADD_ROWS and element is FLOAT64 else (element,),
         "b": (element.unsigned,),
         "l": (UINT32,),
     }

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from tracejit.compiler import rows
-from tracejit.compiler.cpu.private import PrivateScatter, links_of, row_length
+from tracejit.compiler.cpu.private import PrivateScatter, is_narrow, links_of, row_length
 from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
@@ -52,7 +52,8 @@ def _key(values: Values, position: int) -> Hashable:
         (*[values.indices.firsts[x] for x in link.operands[1:3]], link.attribute.wraps)
         for link in links_of(values, position)
     ]
-    return term.dtype, term.attribute.like, row_length(values, position), *reached
+    layout = row_length(values, position), is_narrow(values, position)
+    return term.dtype, term.attribute.like, layout, *reached
 
 
 class _Member(Effect[ChunkTiling]):

@@ -17,7 +17,7 @@ from tracejit.compiler.terms import Term
 from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, INT32, INT64
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from tracejit.ir.kernel import Value
 from tracejit.ir.reductions import identity
 from tracejit.ir.sizes import Size, size_of
@@ -37,6 +37,10 @@ def row_length(values: Values, position: int) -> int | None:
     return lengths.pop() if adds and len(lengths) == 1 else None
 
 
+def is_narrow(values: Values, position: int) -> bool:
+    return all(link.attribute.narrow for link in links_of(values, position))
+
+
 class PrivateScatter(Effect[ChunkTiling]):
     def __init__(self, values: Values, tiling: ChunkTiling, position: int) -> None:
         super().__init__(values, tiling, position)
@@ -45,6 +49,7 @@ class PrivateScatter(Effect[ChunkTiling]):
         self.packets_per_run = packets_per_run(self._pushes, self.term.attribute.prefetches)
         widest = max(values.terms[link.operands[1]].dtype.bits for link in links)
         self._index_type = INT64 if self.term.attribute.huge or widest == 64 else INT32
+        self._queued_type = FLOAT32 if is_narrow(values, position) else self.output.dtype
         self._lay_out(length or 1)
 
     def _lay_out(self, length: int) -> None:
@@ -74,7 +79,7 @@ class PrivateScatter(Effect[ChunkTiling]):
 
     def start_span(self, span: Span) -> None:
         self._own, prefetches = self._own_copy().named("own"), self.term.attribute.prefetches
-        layout = (self._index_type, self._shape, self._pushes, prefetches)
+        layout = (self._index_type, self._shape, self._pushes, prefetches, self._queued_type)
         self._queue = Queue(self.tiling, self._own, self.combine, *layout)
 
     def _is_usually_whole(self, link: int, place: Place) -> bool:

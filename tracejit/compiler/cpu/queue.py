@@ -45,7 +45,9 @@ class Queue:
         shape: tuple[int, int],
         pushes: int,
         prefetches: bool,
+        dtype: DType,
     ) -> None:
+        """Updates wait as `dtype`, which may be narrower than the target's."""
         self.b = b = target.builder
         self._target, self._combine = target, combine
         columns, self._width = shape
@@ -56,15 +58,19 @@ class Queue:
         # An odd number of packets, or the columns would compete for the same cache sets.
         capacity = ((self._full // b.lanes + (LONGEST_RUN + 1) * pushes + 1) | 1) * b.lanes
         self._indices = workspace(b, tiling, "queued_indices", index_type, capacity)
-        values = workspace(b, tiling, "queued_values", target.dtype, capacity * columns)
+        values = workspace(b, tiling, "queued_values", dtype, capacity * columns)
         starts = [b.constant(number * capacity, INT64) for number in range(1, columns)]
         self._columns = [values, *[b.offset(values, x).named(values.name) for x in starts]]
         self._length = b.variable("queued", b.constant(0, INT64))
+        # Narrow updates are joined only once, or the first would become a running sum.
+        self._is_narrow = dtype is not target.dtype
+        self._settled = b.variable("settled", b.constant(0, INT64))
 
     def push(
         self, index: Value, mask: Value, values: Sequence[Value], usually_all: bool = False
     ) -> None:
-        b, entries = self.b, [index.cast(self._indices.dtype), *values]
+        b, entries = self.b, [index.cast(self._indices.dtype)]
+        entries += [value.cast(self._columns[0].dtype) for value in values]
 
         def put(mask: Value) -> None:
             self._length.set(append(self._length.get(), mask, self._placed(entries)))
@@ -85,9 +91,10 @@ class Queue:
     def _join_runs(self) -> None:
         """Shortens the queue in place. Doing it here keeps each push to a few instructions."""
         b, length = self.b, self._length.get()
-        whole = (length & -b.lanes).named("whole")
-        end = b.variable("joined", b.constant(0, INT64))
-        with b.range("entry", 0, whole, b.lanes) as first:
+        settled = self._settled.get() if self._is_narrow else b.constant(0, INT64)
+        whole = (((length - settled) & -b.lanes) + settled).named("whole")
+        end = b.variable("joined", settled)
+        with b.range("entry", settled, whole, b.lanes) as first:
             index, start = b.load_packet(self._indices, first).named("index"), end.get()
             # The lanes that have the index of the one before them.
             repeats = (b.ballot(index.eq(shift_lanes(index, 1, 0))) & 2**b.lanes - 2).named("runs")
@@ -148,6 +155,8 @@ class Queue:
                         b.statement(k.PREFETCH, self._target, coming)
                     self._apply(first + number)
         self._length.set(length - due)
+        if self._is_narrow:
+            self._settled.set(length - due)
         with b.range("kept", 0, length - due, b.lanes) as entry:
             self._move(due + entry, entry)
 
@@ -159,7 +168,7 @@ class Queue:
         b, target = self.b, self._target
         first = b.load(self._indices, entry).named("index") * self._width
         for number, column in enumerate(self._columns):
-            value = b.load(column, entry).named("update")
+            value = b.load(column, entry).cast(target.dtype).named("update")
             old = b.load(target, first + number)
             b.store(target, first + number, b.apply(self._combine, old, value))
 

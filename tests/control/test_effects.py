@@ -244,6 +244,9 @@ def test_a_number_may_be_replaced_by_an_array(mode):
         counter = Counter(0)
         run(lambda: setattr(counter, "count", counter.count + one))  # noqa: B023
         assert list(counter.count) == counts
+        counter = Counter((one, 0))
+        run(lambda: setattr(counter, "count", (one, counter.count[1] + one)))  # noqa: B023
+        assert list(counter.count[1]) == counts
 
 
 @both_modes

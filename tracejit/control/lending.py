@@ -11,13 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 from tracejit.arrays.base import ArrayBase, wrap
 from tracejit.arrays.convert import NUMBERS, convert
 from tracejit.arrays.scopes import Scope
 from tracejit.arrays.tracking import track_state
-from tracejit.arrays.trees import leaves
+from tracejit.arrays.trees import entries, leaves, rebuilt
 from tracejit.control.effects import Effects, Watch
 from tracejit.control.state import Tree
 from tracejit.ir.graph import MEMORY, Node
@@ -30,7 +31,7 @@ class Captures:
     def __init__(self) -> None:
         self.arrays: dict[int, tuple[Any, str]] = {}
         self.places: dict[Place, str] = {}
-        self._types: dict[Place, Any] = {}  # Of the arrays that replace Python numbers.
+        self._types: dict[Place, Any] = {}  # Of what the body assigns: see `_types_of`.
 
     def add(self, effects: Effects) -> None:
         # An array in such a place goes round with it, unless it proves to have another name too.
@@ -38,8 +39,7 @@ class Captures:
         self.arrays |= {key: x for key, x in effects.arrays.items() if key not in held}
         self.places |= effects.places
         for place in effects.places:
-            if isinstance(new := effects.values[place][1], ArrayBase):
-                self._types[place] = type(new)
+            self._types[place] = _types_of(effects.values[place][1])
 
     def within_reach(self, watch: Watch) -> Captures:
         """Those that still apply when the same loop is met again."""
@@ -54,11 +54,7 @@ class Captures:
 
     def values(self) -> list[Any]:
         values = [array for array, _ in self.arrays.values()]
-        for place in self.places:
-            value, cls = place.get(), self._types.get(place)
-            is_number = cls is not None and isinstance(value, NUMBERS)
-            values.append(convert("while_loop", cls, value) if is_number else value)
-        return values
+        return values + [_as_arrays(x.get(), self._types[x]) for x in self.places]
 
     def assign(self, values: Sequence[Any]) -> None:
         for place, value in zip(self.places, values[len(self.arrays) :], strict=True):
@@ -73,6 +69,22 @@ class Captures:
         finally:
             for place, value in before.items():
                 place.set(value)
+
+
+def _types_of(value: Any) -> Any:
+    """The class of an array, or for a container, a dictionary of the same for its children."""
+    if isinstance(value, ArrayBase):
+        return type(value)
+    return {key: _types_of(child) for key, child in entries(value) or ()}
+
+
+def _as_arrays(value: Any, types: Any) -> Any:
+    """The value, with arrays for the Python numbers that a body replaces by arrays."""
+    if not isinstance(types, dict):
+        return convert("while_loop", types, value) if isinstance(value, NUMBERS) else value
+    old = () if isinstance(value, ArrayBase) else entries(value) or ()
+    new = [_as_arrays(child, types.get(key, {})) for key, child in old]
+    return value if all(map(is_, new, [child for _, child in old])) else rebuilt(value, new)
 
 
 class Lender:

@@ -1,16 +1,21 @@
 """What a body does outside its state happens lane by lane, or else is refused and undone."""
 
+import contextvars
+import ctypes
 import functools
 import heapq
 import importlib
+import io
 import itertools
 import queue
 import random
 import re
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict, UserDict, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType, ModuleType, SimpleNamespace
@@ -130,6 +135,16 @@ def by_match(counter):
             counter.count = count + 1
 
 
+def _add_at(address):
+    count = ctypes.cast(address, ctypes.py_object).value
+    count += 1
+
+
+def _delegate(counter):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(counter.step).result()
+
+
 WAYS = {
     "deep": lambda c: partial(
         lambda s: bump(s.films[0]["main"]), SimpleNamespace(films=[{"main": c}])
@@ -146,6 +161,8 @@ WAYS = {
     "in place": lambda c: lambda: c.count.__iadd__(1),
     "weak": lambda c: partial(lambda r: r().step(), weakref.ref(c)),
     "proxy": lambda c: partial(lambda r: r.step(), weakref.proxy(c)),
+    "another thread": lambda c: partial(_delegate, c),
+    "unseen": lambda c: partial(_add_at, id(c.count)),
     "cached": lambda c: partial(lambda get: get().step(), functools.cache(lambda: c)),
 }
 HOLDERS = {
@@ -250,6 +267,62 @@ def test_a_number_may_be_replaced_by_an_array(mode):
 
 
 @both_modes
+def test_so_may_one_in_the_state(mode):
+    @tj.syntax
+    def triangle(n):
+        total, pair = 0, (1, 2.0)
+        while tj.hint(n > 0, mode=mode):
+            total, pair, n = total + n, (pair[0] + n, pair[1] * Float(2)), n - 1
+        return total, *pair
+
+    assert lists(*triangle(UInt(3, 0, 1))) == [[6, 0, 1], [7, 1, 2], [16, 2, 4]]
+    with pytest.raises(RuntimeError, match="type must stay"):
+        iterate(UInt(1, 2), lambda i, x: i, 0.5, mode)
+
+
+@both_modes
+def test_a_class_has_the_value_for_the_other_lanes(mode):
+    class Film:
+        count, depth = UInt(5), 0
+
+    def action():
+        film.depth += 1
+        bump(film)
+        film.depth -= 1
+
+    for run, counts in constructs(mode):
+        film = Film()
+        run(action)
+        assert lists(film.count - 5, Film.count) == [counts, [5]]
+
+
+@both_modes
+def test_a_constructor_and_the_hook_of_a_module(mode):
+    class Ray:
+        def __init__(self):
+            counter.step()
+
+    counter, module = Counter(), ModuleType("lazy")
+    module.__file__, module.__getattr__ = __file__, partial(getattr, counter)
+    for action in (partial(lambda x: type(x)(), Ray()), lambda: module.step()):
+        assert_by_lane(action, lambda: counter.count, mode)
+
+
+@both_modes
+def test_an_array_that_starts_a_variable_and_is_changed_by_its_own_name(mode):
+    def step(_, best):
+        counter.count += 1
+        return best + 2
+
+    counter = Counter()
+    if mode == "symbolic":
+        with pytest.raises(RuntimeError, match=r"'counter.count' is in the state under another"):
+            iterate(UInt(3, 2, 1), step, counter.count, mode)
+    iterate(UInt(3, 2, 1), step, counter.count if mode == "evaluated" else UInt(0), mode)
+    assert list(counter.count) == [3, 2, 1]
+
+
+@both_modes
 def test_every_arm_may_fill_a_place(mode):
     hit = SimpleNamespace()
     arms = [partial(setattr, hit, "t", Float(value)) for value in (1, 2)]
@@ -304,6 +377,13 @@ def _accumulate(s):
     s.best = s.x if s.best is None else s.best + s.x
 
 
+def _mark_first_visit(s):
+    if s.best is None:
+        s.best = 1
+        return True
+    return False
+
+
 REFUSED = {
     "assigns to 's.calls' a Python int": _count,
     "assigns to 's.best', which has no value": _fill,
@@ -315,11 +395,16 @@ REFUSED = {
     "changes the ndarray 's.grid'": lambda s: s.grid.fill(1),
     "changes 's.image' from outside it, an array of tracejit.numpy": lambda s: s.image.__iadd__(1),
     "changes the deque": lambda s: s.jobs.get(),
-    "draws from a generator": lambda s: s.python.random(),
+    "draws from another": lambda s: s.python.random(),
     "draws from a": lambda s: s.numpy.random(),
     "advances the iterator 's.steps'": lambda s: next(s.steps),
     "advances the iterator 's.numbers'": lambda s: next(s.numbers),
     "advances the iterator": lambda s: next(s.lazy),
+    "advances the iterator 's.cycle'": lambda s: next(s.cycle),
+    "advances the iterator 's.file'": lambda s: next(s.file),
+    "'s.simple": lambda s: s.simple.get(),
+    "changes the ContextVar": lambda s: s.variable.set(1),
+    "assigns to 's.best', which": _mark_first_visit,
 }
 
 
@@ -335,7 +420,13 @@ def test_what_cannot_differ_by_lane_is_refused_and_undone(words, mode):
         s.x, s.image, s.jobs = Float(1, 2, 3), xp.zeros(3), queue.Queue()
         s.python, s.numpy = random.Random(0), np.random.default_rng(0)
         s.steps, s.numbers, s.lazy = iter([1, 2]), itertools.count(), (x for x in range(9))
-        s.jobs.put(1)
+        s.cycle, s.file, s.simple = (
+            itertools.cycle([1, 2]),
+            io.StringIO("\n" * 9),
+            queue.SimpleQueue(),
+        )
+        s.variable = contextvars.ContextVar("variable")
+        s.jobs.put(1), s.simple.put(1), next(s.cycle), next(s.cycle), next(s.cycle)
         before = plain(s)
         with pytest.raises(RuntimeError, match=re.escape(words)):
             run(lambda s_=None: REFUSED[words](s))  # noqa: B023
@@ -387,6 +478,63 @@ def test_caches_may_be_filled(mode):
     step = lambda _, x: x * scene.scale() * scene.table(1) * one() + scene.bias  # noqa: E731
     assert list(iterate(UInt(0, 2), step, Float(1), mode)) == [1, 13]
     assert list(step(0, Float(1))) == [2, 4]
+
+
+class Lazy:
+    table = other = None
+
+    def build(self):
+        self.table = Float(2)
+
+    def by_method(self):
+        if self.table is None:
+            self.build()
+        return self.table
+
+    def two_at_once(self):
+        if self.table is None:
+            self.table, self.other = Float(1), Float(2)
+        return self.table * self.other
+
+    def by_truth(self):
+        if not self.other:
+            self.other = [2]
+        return Float(self.other[0])
+
+    def by_default(self):
+        return self.tables.setdefault("key", Float(2))
+
+    def beside_an_iterator(self):
+        return Float(self.tables.get("scale", 2))
+
+
+@both_modes
+@pytest.mark.parametrize("way", [x for x in vars(Lazy) if x.startswith(("by", "two", "beside"))])
+def test_other_ways_to_write_a_cache(way, mode):
+    lazy = Lazy()
+    lazy.tables = {"colours": itertools.cycle("rgb")}
+    result = tj.if_stmt((), Bool(False, True), getattr(lazy, way), lambda: Float(0), mode=mode)
+    assert list(result) == [0, 2]
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_cache_that_is_filled_and_then_changed_is_no_cache(is_function):
+    class Film:
+        @functools.cached_property
+        def count(self):
+            return UInt(0)
+
+    film, cached = Film(), functools.cache(lambda: UInt(0))
+    with pytest.raises(RuntimeError, match=r"'film.count'|the cache of"):
+        repeat(UInt(3, 2, 1), lambda i: (cached() if is_function else film.count).__iadd__(1))
+
+
+@both_modes
+def test_any_entry_of_a_log_counts_for_its_own_lanes(mode):
+    terms, x = [], Float(1, 1, 1)
+    when(Bool(False, True, True), lambda: terms.append(Float(5)), mode)
+    when(Bool(True, True, False), lambda: terms.append(x), mode)
+    assert lists(sum(terms), x) == [[1, 6, 5], [1, 1, 1]]
 
 
 @both_modes
@@ -483,6 +631,29 @@ def test_another_thread_may_change_what_the_body_only_reads(mode):
     threading.Thread(target=elsewhere).start()
     result = tj.if_stmt((x,), x > 1, arm, lambda y: Float(0), mode=mode)
     assert (lists(result, x), scene.frames) == ([[0, 4], [11, 12]], 1)
+
+
+@both_modes
+def test_threads_each_change_their_own_part_of_one_scene(mode):
+    class Tile(Counter):
+        def step(self):
+            self.count = self.count + len(list(tiles)) // 4
+            time.sleep(0.001)
+
+    def work(n):
+        def add(_):
+            rows[n]["count"] = rows[n]["count"] + 1
+            tile.step()
+
+        tile = tiles[n]
+        repeat(UInt(3, 2, 1), add, mode)
+
+    tiles, rows = [Tile() for _ in range(4)], [{"count": UInt(0)} for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+        assert lists(*[x.count for x in tiles], *[x["count"] for x in rows]) == [[3, 2, 1]] * 8
+        list(pool.map(lambda tile: tj.freeze(tile.step)(), tiles))
+        assert lists(*[x.count for x in tiles]) == [[4, 3, 2]] * 4
 
 
 def test_syntax_follows_such_places_by_lane():

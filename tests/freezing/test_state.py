@@ -16,7 +16,7 @@ import time
 import warnings
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque, namedtuple
 from pathlib import Path
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,6 +79,15 @@ def set_first(items):
     items[0] = 3.0
 
 
+def _copying():
+    class Copy:
+        def __init__(self):
+            self.gain = original.gain
+
+    original = Thing()
+    return SimpleNamespace(change=lambda: set_gain(original), copy=Copy())
+
+
 # How to make the state, read a number from it, and change that in place.
 READS = {
     "vars": (Thing, lambda x: sum(vars(x).values()), set_gain),
@@ -110,6 +119,12 @@ READS = {
         lambda: np.ma.array([2.0, 3.0]),
         lambda x: float(x.sum()),
         lambda x: x.__setitem__(0, np.ma.masked),
+    ),
+    "own class": (_copying, lambda x: type(x.copy)().gain, lambda x: x.change()),
+    "level": (
+        lambda: logging.getLogger("levels"),
+        lambda x: 2 + x.isEnabledFor(logging.INFO),
+        lambda x: x.setLevel(logging.INFO),
     ),
     "the last of many": (
         lambda: [Thing() for _ in range(300)],
@@ -196,6 +211,40 @@ def test_what_it_does_not_use_does_not_matter():
         options.rng.random()
         assert list(trainer.scale(Float(1, 2), options)) == [12, 24]
     assert trainer.scale.n_recordings == 1
+
+
+def test_a_path_that_it_does_not_take_does_not_matter():
+    def function(x, is_timed):
+        if is_timed:
+            return x + time.perf_counter()
+        return x + len(os.path.splitext("a.b"))
+
+    frozen = tj.freeze(function)
+    assert [frozen(Float(1, 2), False)[0] for _ in range(3)] == [3] * 3
+    with pytest.warns(RuntimeWarning, match="perf_counter.*not frozen"):
+        assert frozen(Float(0, 0), True)[0] > 0
+    assert frozen.n_recordings == 1
+
+
+def test_a_first_import_inside_has_its_effects_once(tmp_path, monkeypatch):
+    (tmp_path / "frozen_tally.py").write_text("calls = 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @tj.freeze
+    def function(x):
+        import frozen_tally
+
+        frozen_tally.calls += 1
+        return x + frozen_tally.calls
+
+    assert [function(Float(0, 0))[0] for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("make", [lambda: ModuleType("made"), lambda: type("Made", (), {})])
+def test_a_new_module_or_class_that_holds_arrays(make):
+    frozen = tj.freeze(lambda x: with_attribute(make(), x + 1))
+    with pytest.warns(RuntimeWarning, match="not frozen"):
+        assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
 
 
 def _count():

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from tracejit.arrays.arguments import shown
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.families import Family as Family
-from tracejit.arrays.scopes import Scope, across_lanes, note_change, opened
+from tracejit.arrays.scopes import Scope, across_lanes, births, note_change, opened
 from tracejit.arrays.tracking import track
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
@@ -40,8 +40,9 @@ class ArrayBase:
 class FlatBase(ArrayBase):
     """A typed array of one dimension. Nothing else has a node, or can be taken for one."""
 
-    __slots__ = ("_node",)
+    __slots__ = ("_birth", "_node")
 
+    _birth: tuple[object, int]  # See `scopes.births`.
     _node: Node
 
     def __len__(self) -> int:
@@ -168,6 +169,8 @@ Typed = TypeVar("Typed", bound=ArrayBase)
 def wrap(cls: type[A], node: Node) -> A:
     array = object.__new__(cls)
     array._node = node
+    if opened:
+        array._birth = births.stamp
     return array
 
 
@@ -183,9 +186,11 @@ def record(
 ) -> A:
     array = object.__new__(cls)
     array._node = make_node(op, cls._dtype, shape, operands, data)
-    if operands:
-        if opened and op in _ACROSS_LANES:
+    if opened:
+        array._birth = births.stamp
+        if operands and op in _ACROSS_LANES:
             across_lanes(array._node)
+    if operands:
         for operand in operands:
             if operand.vertex is not None:
                 track(array._node)

@@ -14,6 +14,7 @@ from typing import Any
 from tracejit.arrays import scopes, tracking
 from tracejit.arrays.base import FlatBase, Nested
 from tracejit.arrays.labels import label_node, node_label
+from tracejit.arrays.scopes import births
 from tracejit.arrays.tracking import Vertex
 from tracejit.ir import ops
 from tracejit.ir.graph import Node
@@ -108,7 +109,7 @@ def deep_copy(array: Any, memo: Memo) -> Any:
     """The `__deepcopy__` of typed arrays."""
     twin = memo[id(array)] = object.__new__(type(array))
     if isinstance(array, FlatBase):
-        twin._node = array._node
+        twin._node, twin._birth = array._node, births.stamp
         separate(twin, memo)
     elif isinstance(array, Nested):
         twin._items = deepcopy(array._items, memo)

@@ -34,6 +34,7 @@ from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.arrays.methods import CommonMethods, exporting
 from tracejit.arrays.operators import binary, forms
 from tracejit.arrays.reduce import dot
+from tracejit.arrays.scopes import births, opened
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, HostArray
@@ -74,6 +75,8 @@ class FlatArray(FlatBase, CommonMethods):
     def __init__(self, *values: Any) -> None:
         cls = type(self)
         require_type(cls.__name__, cls)
+        if opened:
+            self._birth = births.stamp
         value: Any = values[0] if len(values) == 1 else values
         if type(value) is cls and value._node.vertex is None:
             self._node = value._node

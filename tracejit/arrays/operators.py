@@ -13,7 +13,7 @@ from typing import Any
 from tracejit.arrays.base import ArrayBase, FlatBase, Nested, common_shape, rebind, record, wrap
 from tracejit.arrays.convert import convert, encode
 from tracejit.arrays.elementwise import OPERANDS, apply, family_of, promoted_type, select
-from tracejit.arrays.scopes import await_release, lock, note_change, opened
+from tracejit.arrays.scopes import await_release, births, lock, note_change, opened
 from tracejit.arrays.tracking import track
 from tracejit.arrays.trees import leaves
 from tracejit.ir import ops
@@ -69,11 +69,14 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             result = _new(cls)
         elif in_place:
             result = self
-            if opened:
-                note_change(self)
         else:
             node.dtype = BOOL
             result = _new(cls._family[BOOL])
+        if opened:
+            if in_place:
+                note_change(self)
+            else:
+                result._birth = births.stamp
         if a.vertex is not None or b.vertex is not None:
             track(node)
         result._node = node

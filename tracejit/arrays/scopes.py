@@ -34,7 +34,18 @@ class _Thread(threading.local):
     scope: Scope | None = None
 
 
-thread = _Thread()
+class _Births(threading.local):
+    """While any scope is `opened`, each new flat array gets its thread's `stamp` as `_birth`."""
+
+    def __init__(self) -> None:
+        self.stamp = (object(), 0)  # The thread, and the number of scopes that it has begun.
+
+
+thread, births = _Thread(), _Births()
+
+
+def is_from_other_thread(array: Any) -> bool:
+    return getattr(array, "_birth", births.stamp)[0] is not births.stamp[0]
 
 
 @dataclass
@@ -117,6 +128,7 @@ class Scope:
                 f"is {_DEEPEST}. Every arm is traced, so a function cannot call itself under a "
                 "mask: use a loop with a stack from alloc_local(), or switch() for many arms."
             )
+        self._birth = births.stamp = (births.stamp[0], births.stamp[1] + 1)
         self.parameters: list[Node] = []
         self.mask = self.parameter(condition) if construct.symbolic else condition
         self.statements: list[Node] = []
@@ -145,6 +157,11 @@ class Scope:
         if self in opened:
             opened.remove(self)
         set_flag(JitFlag.SymbolicScope, self.depth > self.construct.symbolic)
+
+    def has_made(self, array: Any) -> bool:
+        """Whether this thread has made a flat array since the scope began."""
+        maker, number = getattr(array, "_birth", (None, 0))
+        return maker is self._birth[0] and number >= self._birth[1]
 
     def outwards(self) -> list[Scope]:
         """This scope and those around it."""

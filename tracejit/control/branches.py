@@ -137,11 +137,12 @@ class Instances:
             hasattr(x, name) for x in self.__dict__.get("objects", ())
         ):
             raise AttributeError(f"None of these instances has a method {name!r}.")
-        return partial(dispatch, self, partial(_call_method, name))
+        return partial(_call_methods, self, name)
 
 
-def _call_method(name: str, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(instance, name)(*args, **kwargs)
+def _call_methods(inst: Instances, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    methods = [None if x is None else getattr(x, name) for x in inst.objects]
+    return _switch("dispatch", inst.index, methods, args, kwargs)
 
 
 def dispatch(inst: Instances, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,24 +12,23 @@ compares all that the body can reach, before and after. Each difference is one o
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from tracejit.arrays import reduce, scopes
-from tracejit.arrays.base import ArrayBase, Nested, Shaped, wrap
+from tracejit.arrays.base import ArrayBase, Nested, Shaped, describe, wrap
 from tracejit.arrays.scopes import Construct, Scope
-from tracejit.arrays.trees import leaves
+from tracejit.arrays.trees import entries, leaves, map_leaves
 from tracejit.control import tracing
 from tracejit.control.merging import Merger
 from tracejit.control.state import Tree, is_traced, snapshot, zero_like
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
-from tracejit.ir.graph import MEMORY, SINGLE, Node
+from tracejit.ir.graph import EFFECTS, MEMORY, SCALARS, SINGLE, Node
 from tracejit.reflection import facets, libraries
 from tracejit.reflection.changes import Baseline, Change
 from tracejit.reflection.facets import MISSING, Place
@@ -40,7 +39,6 @@ from tracejit.reflection.trail import Reading
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import is_recording, need_values
 
-_PARTS = (list, tuple, dict, set, deque, CellType, Nested, Iterator)  # Of whatever holds them.
 _MOST_REACHES = 512
 
 
@@ -98,23 +96,43 @@ class Watch:
             functions = self._managed.code
         others = [x.value for x in state.children if x.node is None]
         self._snapshot = _walk(functions, others, len(state.children[:count]))
-        self._baseline = Baseline(self._snapshot)
+        self._function_count = len(functions)
+        self._baseline = Baseline(self._snapshot, partial(_is_foreign, self._snapshot, state))
 
     def reaches(self, value: Any) -> bool:
         return id(value) in self._snapshot.positions
+
+    def other_name(self, array: Any) -> str | None:
+        """If code can get at an array of the state by a way of its own, the name of that."""
+        snapshot, variables = self._snapshot, self._managed.variables if self._managed else ()
+        for position in snapshot.positions_of(array) if self.reaches(array) else ():
+            top = position
+            while (origin := snapshot.origin_at(top)) and origin.position >= 0:
+                if Place(origin.holder) in variables:
+                    break
+                top = origin.position
+            else:
+                is_global = (
+                    origin is not None
+                    and Place(origin.holder, snapshot.name_at(top), True) not in variables
+                )
+                if is_global or (origin is None and top < self._function_count):
+                    return snapshot.path_at(position)
+        return None
 
     def covers(self, place: Place) -> bool:
         return self._baseline.covers(place.holder)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """If the body raises, the arrays that it has put outside are taken back."""
+        """If the body raises, the arrays and flags that it has put outside are taken back."""
         try:
             yield
         except BaseException:
             for change in self._baseline.changes():
                 for place, old, new in change.places() or ():
-                    if self._baseline.may_assign(change.reading, place) and self._arrays(new):
+                    is_ours = self._baseline.may_assign(change.reading, place, old, new)
+                    if is_ours and (self._arrays(new) or type(old) is type(new) is bool):
                         place.set(old)
             raise
 
@@ -142,81 +160,106 @@ class Watch:
         return rest
 
     def _sort_arrays(self, effects: Effects, scope: Scope) -> None:
-        own, positions = {id(x.value) for x in self._state.leaves()}, self._snapshot.positions
+        """An array reports its own changes, so this does not depend on the walk having found it."""
+        own, snapshot = {id(x.value) for x in self._state.leaves()}, self._snapshot
         for key, (array, old) in scope.changed.items():
-            if key not in own and key not in positions:
-                continue  # The body made it.
+            is_unseen = key not in own and key not in snapshot.positions
+            if is_unseen and (scope.has_made(array) or scopes.is_from_other_thread(array)):
+                continue
             effects.nodes.append((array, old, array._node))
-            name = self._snapshot.path_at(positions[key]) if key not in own else "its state"
+            position = snapshot.positions.get(key, -1)
+            name = "its state" if key in own else describe(array)
+            name = name if key in own or position < 0 else snapshot.path_at(position)
             if key in scope.scattered:
                 effects.refusals.append((None, f"both scatters to {name!r} and changes it by lane"))
             elif key in own:
                 continue
             elif array._node.op is MEMORY:
                 raise scopes.rewritten_target(scope.root)
-            elif (reason := self._why_not_by_lane(array, old, scope)) is None:
+            elif not (reason := _why_not_by_lane(array, old, snapshot.origin_at(position), scope)):
                 effects.arrays[key] = (array, name)
             elif self._strict or scope.depth:
                 effects.refusals.append((None, f"changes {name!r} from outside it, {reason}"))
             else:
                 effects.nodes.pop()
 
-    def _why_not_by_lane(self, array: Any, old: Node, scope: Scope) -> str | None:
-        new, origin = array._node, self._snapshot.origin_at(self._snapshot.positions[id(array)])
-        if (
-            origin
-            and isinstance(origin.holder, Shaped)
-            and not isinstance(origin.holder, ArrayBase)
-        ):
-            return "an array of tracejit.numpy"
-        if array._family.device is not scope.construct.family.device:
-            return "an array of the other back end"
-        if new.vertex is not None and new.vertex.op is ops.CAST and old.vertex is None:
-            return None if any(new.vertex.sources) else "by enable_grad()"
-        return None
-
     def _sort_change(
         self, effects: Effects, change: Change, scope: Scope, own: dict[int, Any]
     ) -> None:
         reading, places = change.reading, change.places()
         if reading.facet is facets.LOG:
-            for array in self._made(reading.holder[change.old[0] :]):
-                _clear_other_lanes(array, scope)
+            self._clear_log(reading.holder, change.old[0], scope)
         elif reading.facet is facets.CACHE:
-            if self._strict and _depends_on_lanes(self._made(change.new[1]), self._state, scope):
+            if self._strict and self._depends_on_lanes(change.new[1], scope):
                 name = self._snapshot.path_at(reading.position)
                 effects.refusals.append((None, f"leaves its own arrays in the cache of {name!r}"))
         elif places is None and id(reading.holder) not in own:
             values = [*change.old[1], *change.new[1]]
-            if not self._may_stand(reading, values):
+            if self._baseline.may_have_made(change) and not self._may_stand(reading, values):
                 effects.wholes.append(change)
                 effects.refusals.append((None, self._described(reading)))
         for place, old, new in places or ():
-            if place.key in own.get(id(reading.holder), ()) or (
-                id(reading.holder) in own and place.is_item
-            ):
+            keys = own.get(id(reading.holder))
+            if keys is not None and (place.is_item or place.key in keys):
                 effects.values[place] = (old, new)
             elif self._concerns_lanes(reading, place, old, new, scope):
-                effects.values[place] = (old, new)
-                effects.places[place] = name = self._snapshot.path_of(reading, place)
-                if not _can_be_merged(old, new):
-                    effects.refusals.append((place, f"assigns to {name!r}{_explained(old, new)}"))
+                self._add_place(effects, reading, place, old, new)
+
+    def _add_place(
+        self, effects: Effects, reading: Reading, place: Place, old: Any, new: Any
+    ) -> None:
+        effects.values[place] = (old, new)
+        effects.places[place] = name = self._snapshot.path_of(reading, place)
+        first = place.default() if old is MISSING else old
+        if first is None or first is MISSING:
+            reason = f"assigns to {name!r}, which has no value for the other lanes"
+            effects.refusals.append((place, reason))
+        elif not _can_be_merged(first, new):
+            reason = f"assigns to {name!r} a Python {describe(new)}, which cannot differ by lane"
+            effects.refusals.append((place, reason))
 
     def _concerns_lanes(
         self, reading: Reading, place: Place, old: Any, new: Any, scope: Scope
     ) -> bool:
-        managed = self._managed
-        if not self._strict or place in self._followed:
+        managed, first = self._managed, place.default() if old is MISSING else old
+        if not self._strict or place in self._followed or _is_equal(first, new):
             return False
-        if type(old) is type(new) and type(old) in (int, float, str) and repr(old) == repr(new):
+        if not self._baseline.may_assign(reading, place, old, new):
             return False
-        if not self._baseline.may_assign(reading, place):
-            return False
-        if (old is None or old is MISSING) and self._baseline.is_memo(reading, place):
-            return _depends_on_lanes(self._arrays(new), self._state, scope)
+        if (first is None or first is MISSING) and self._baseline.is_memo(reading, place, new):
+            return self._depends_on_lanes(new, scope)
         if managed is not None and place in managed.excluded:
             return _has_lanes(new)
         return _has_lanes(new) or not self._may_stand(reading, [new])
+
+    def _depends_on_lanes(self, value: Any, scope: Scope) -> bool:
+        """Whether it would have been different if other lanes had been running.
+
+        Scatters to it do not count, since they see to their own lanes.
+        """
+        sources, stack = {scope.mask, *[leaf.node for leaf in self._state.leaves()]}, []
+        for array in self._arrays(value):
+            if id(array) in scope.changed:
+                return True
+            node = array._node
+            while node.op is MEMORY or (node.op in EFFECTS and id(array) in scope.scattered):
+                node = node.operands[0]
+            stack.append(node)
+        seen = set(stack)
+        while stack:
+            if (node := stack.pop()) in sources or scopes.depth_of(node):
+                return True
+            stack += (fresh := set(node.operands) - seen)
+            seen |= fresh
+        return False
+
+    def _clear_log(self, log: list[Any], start: int, scope: Scope) -> None:
+        """The arrays in its new entries become copies, with zeros in the other lanes."""
+        for number, entry in enumerate(log[start:], start):
+            if set(map(id, leaves(entry))) - set(map(id, self._made(entry))):
+                entry = log[number] = map_leaves(lambda x: x.__copy__(), entry)
+            for array in self._made(entry):
+                _clear_other_lanes(array, scope)
 
     def _arrays(self, value: Any) -> list[Any]:
         return [*leaves(value), *self._made(value)]
@@ -235,31 +278,62 @@ class Watch:
         excluded = {id(x.get()) for x in self._managed.excluded} if self._managed else ()
         while id(reading.holder) not in excluded:
             outer = self._snapshot.origin_at(reading.position)
-            if outer is None or not _is_part(reading.holder):
-                return self._is_private(reading)
+            module = _module_of(reading)
+            owner = self._snapshot.reach.owner(module)
+            is_part = isinstance(reading.holder, Nested | Iterator) or (
+                owner is Owner.STANDARD
+                and type(reading.holder) is not FunctionType
+                and _is_data(module)
+            )
+            if outer is None or not is_part:
+                return owner in (Owner.INSTALLED, Owner.UNREAD) or (
+                    owner is Owner.STANDARD and not is_part
+                )
             reading = outer
         return True
-
-    def _is_private(self, reading: Reading) -> bool:
-        holder = reading.holder
-        if isinstance(holder, FunctionType | ModuleType):
-            module = holder.__module__ if isinstance(holder, FunctionType) else holder.__name__
-        elif reading.position < 0 and type(holder) is dict:
-            module = holder.get("__name__", "sys")
-        else:
-            module = libraries.module_of(holder if isinstance(holder, type) else type(holder))
-        owner = self._snapshot.reach.owner(module)
-        if owner is Owner.STANDARD:
-            return not libraries.is_pure_module(module) and module not in ("queue", "_queue")
-        return owner in (Owner.INSTALLED, Owner.UNAWARE)
 
     def _described(self, reading: Reading) -> str:
         name = self._snapshot.path_at(reading.position)
         if facets.is_generator(reading.facet):
-            return "draws from a generator of Python or NumPy, where tracejit.rng() would serve"
-        if reading.facet is facets.ITERATOR:
+            return "draws from another library's generator, where tracejit.rng() would serve"
+        if isinstance(reading.holder, Iterator):
             return f"advances the iterator {name!r}"
-        return f"changes the {type(reading.holder).__name__} {name!r}"
+        return f"changes the {describe(reading.holder)} {name!r}"
+
+
+def _is_foreign(snapshot: Snapshot, state: Tree, old: Any, new: Any) -> bool:
+    """Whether a place has gained an array that the body has neither made nor been able to reach."""
+    strange = arrays_in(new, {*snapshot.positions, *[id(x.value) for x in state.leaves()]})
+    if any(map(scopes.is_from_other_thread, strange)):
+        return True
+    # Or another thread's body has been undone, which brings back an array from before all scopes.
+    is_old = any(not hasattr(x, "_birth") for x in strange)
+    return is_old and any(map(scopes.is_from_other_thread, leaves(old)))
+
+
+def _why_not_by_lane(array: Any, old: Node, origin: Reading | None, scope: Scope) -> str | None:
+    new, holder = array._node, origin and origin.holder
+    if isinstance(holder, Shaped) and not isinstance(holder, ArrayBase):
+        return "an array of tracejit.numpy"
+    if array._family.device is not scope.construct.family.device:
+        return "an array of the other back end"
+    if new.vertex is not None and new.vertex.op is ops.CAST and old.vertex is None:
+        return None if any(new.vertex.sources) else "by enable_grad()"
+    return None
+
+
+def _module_of(reading: Reading) -> str:
+    """That whose code the holder belongs to."""
+    holder = reading.holder
+    if type(holder) is FunctionType or (reading.position < 0 and type(holder) is dict):
+        variables: Any = getattr(holder, "__globals__", holder)
+        return variables.get("__name__") or ""
+    return libraries.module_of(holder if isinstance(holder, type) else type(holder))
+
+
+def _is_data(module: str) -> bool:
+    """Whether the standard library's classes there belong to whatever holds them."""
+    return libraries.is_pure_module(module) or module.lstrip("_") in ("queue", "contextvars")
 
 
 _reaches: dict[Any, Reach] = {}  # What has been learnt of some bodies, which saves walking twice.
@@ -270,7 +344,7 @@ def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapsh
     if (reach := _reaches.get(key)) is not None:
         found = Snapshot(reach, roots, arguments)
         # A verdict must not depend on what an earlier body was given.
-        if len(found.codes) == len(reach.codes):
+        if len(found.codes) == reach.learnt:
             return found
     if len(_reaches) >= _MOST_REACHES:
         _reaches.clear()
@@ -288,10 +362,6 @@ def _signature(function: Any) -> Any:
     return tuple(map(_signature, (function.func, *function.args))) if kind is partial else id(kind)
 
 
-def _is_part(holder: Any) -> bool:
-    return issubclass(type(holder), _PARTS) or isinstance(holder, facets.BUFFERS)
-
-
 def _keys_by_container(tree: Tree) -> dict[int, tuple[Any, ...]]:
     trees = [tree]
     for each in trees:
@@ -303,29 +373,24 @@ def _has_lanes(value: Any) -> bool:
     return any(map(is_traced, leaves(value, stored=False)))
 
 
+def _is_equal(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is tuple:
+        return len(old) == len(new) and all(map(_is_equal, old, new))
+    is_plain = type(old) is type(new) and type(old) in (int, float, str)
+    return old is new or (is_plain and repr(old) == repr(new))
+
+
 def _can_be_merged(old: Any, new: Any) -> bool:
-    if any(x is None or x is MISSING for x in (old, new)):
+    """If so, the merger sees to the details."""
+    if new is None or new is MISSING:
         return False
-    return _has_lanes(old) or _has_lanes(new) or type(old) is type(new) is bool
+    is_structure = entries(old) is not None and type(old) is type(new)
+    return _has_lanes(old) or _has_lanes(new) or is_structure or type(old) is type(new) is bool
 
 
-def _explained(old: Any, new: Any) -> str:
-    if old is None or old is MISSING:
-        return ", which has no value for the other lanes"
-    return f" a Python {type(new).__name__}, which cannot differ from lane to lane"
-
-
-def _depends_on_lanes(arrays: list[Any], state: Tree, scope: Scope) -> bool:
-    """Whether they would have been different if other lanes had been running."""
-    sources = {scope.mask, *[leaf.node for leaf in state.leaves()]}
-    stack = [array._node for array in arrays]
-    seen = set(stack)
-    while stack:
-        if (node := stack.pop()) in sources or scopes.depth_of(node):
-            return True
-        stack += (fresh := set(node.operands) - seen)
-        seen |= fresh
-    return False
+def seen_in(place: Place) -> Any:
+    """What code gets from it."""
+    return place.default() if (value := place.get()) is MISSING else value
 
 
 def _clear_other_lanes(array: Any, scope: Scope) -> None:
@@ -333,7 +398,8 @@ def _clear_other_lanes(array: Any, scope: Scope) -> None:
     node, condition = array._node, scope.condition
     is_own = bool(scope.depth) and scopes.depth_of(node) >= scope.depth
     is_alike = array._family.device is scope.construct.family.device
-    if node.shape == condition.shape != SINGLE and is_alike and not is_own:
+    has_lanes = node.shape == condition.shape or (node.shape == SINGLE and node.op in SCALARS)
+    if has_lanes and is_alike and not is_own:
         operands = (condition, node, zero_like(node))
         array._node = tracing.lanewise(scope.construct.operation, ops.SELECT, *operands)
 
@@ -372,7 +438,7 @@ def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, Any]:
     for run in runs:
         try:
             run.show(is_after=True)
-            arms.append([snapshot(x) for x, _ in arrays] + [snapshot(x.get()) for x in places])
+            arms.append([snapshot(x) for x, _ in arrays] + [snapshot(seen_in(x)) for x in places])
         finally:
             run.show(is_after=False)
     names: Iterable[str] = [name for _, name in arrays] + list(places.values())

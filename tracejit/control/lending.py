@@ -11,15 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import is_
 from typing import Any
 
-from tracejit.arrays.base import ArrayBase, wrap
-from tracejit.arrays.convert import NUMBERS, convert
+from tracejit.arrays.base import wrap
 from tracejit.arrays.scopes import Scope
 from tracejit.arrays.tracking import track_state
-from tracejit.arrays.trees import entries, leaves, rebuilt
-from tracejit.control.effects import Effects, Watch
+from tracejit.arrays.trees import leaves
+from tracejit.control.effects import Effects, Watch, seen_in
 from tracejit.control.state import Tree
 from tracejit.ir.graph import MEMORY, Node
 from tracejit.reflection.facets import Place
@@ -31,22 +29,18 @@ class Captures:
     def __init__(self) -> None:
         self.arrays: dict[int, tuple[Any, str]] = {}
         self.places: dict[Place, str] = {}
-        self._types: dict[Place, Any] = {}  # Of what the body assigns: see `_types_of`.
 
     def add(self, effects: Effects) -> None:
         # An array in such a place goes round with it, unless it proves to have another name too.
-        held = {id(x) for place in effects.places for x in leaves(place.get())}
+        held = {id(x) for place in effects.places for x in leaves(seen_in(place))}
         self.arrays |= {key: x for key, x in effects.arrays.items() if key not in held}
         self.places |= effects.places
-        for place in effects.places:
-            self._types[place] = _types_of(effects.values[place][1])
 
     def within_reach(self, watch: Watch) -> Captures:
         """Those that still apply when the same loop is met again."""
         found = Captures()
         found.arrays = {key: x for key, x in self.arrays.items() if watch.reaches(x[0])}
         found.places = {x: name for x, name in self.places.items() if watch.covers(x)}
-        found._types = self._types
         return found
 
     def names(self) -> list[str]:
@@ -54,7 +48,7 @@ class Captures:
 
     def values(self) -> list[Any]:
         values = [array for array, _ in self.arrays.values()]
-        return values + [_as_arrays(x.get(), self._types[x]) for x in self.places]
+        return values + list(map(seen_in, self.places))
 
     def assign(self, values: Sequence[Any]) -> None:
         for place, value in zip(self.places, values[len(self.arrays) :], strict=True):
@@ -71,22 +65,6 @@ class Captures:
                 place.set(value)
 
 
-def _types_of(value: Any) -> Any:
-    """The class of an array, or for a container, a dictionary of the same for its children."""
-    if isinstance(value, ArrayBase):
-        return type(value)
-    return {key: _types_of(child) for key, child in entries(value) or ()}
-
-
-def _as_arrays(value: Any, types: Any) -> Any:
-    """The value, with arrays for the Python numbers that a body replaces by arrays."""
-    if not isinstance(types, dict):
-        return convert("while_loop", types, value) if isinstance(value, NUMBERS) else value
-    old = () if isinstance(value, ArrayBase) else entries(value) or ()
-    new = [_as_arrays(child, types.get(key, {})) for key, child in old]
-    return value if all(map(is_, new, [child for _, child in old])) else rebuilt(value, new)
-
-
 class Lender:
     def __init__(self, scope: Scope, shared: set[int]) -> None:
         """`shared` has the identities of the flat arrays that are not to be copied."""
@@ -94,9 +72,7 @@ class Lender:
         self._copied: set[int] = set()
         self._repeated: set[int] = set()  # Those that are in the state twice.
         self._bound: set[int] = set()
-        self._containers: dict[
-            int, Tree
-        ] = {}  # Each that was copied, by its own and its copy's id.
+        self._containers: dict[int, Tree] = {}  # Those copied, by their own and their copies' ids.
 
     def lend(self, tree: Tree) -> Any:
         if tree.node is not None:

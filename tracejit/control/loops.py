@@ -87,6 +87,23 @@ def _turn(body: Callable[..., State], state: State) -> State:
     return tuple(result)
 
 
+def _twice(name: str) -> ScopeError:
+    return ScopeError(
+        f"while_loop(): {name} is in the state under another name too, and is both changed in "
+        "place and replaced. Pass a copy for one of them."
+    )
+
+
+def _changed_and_replaced(
+    watch: Watch, merger: Merger, before: Tree, scope: scopes.Scope
+) -> dict[int, tuple[Any, str]]:
+    """Arrays of the state that the body changes through another name, and does not return."""
+    kept = {id(slot.array) for slot in merger.slots}
+    lost = scope.changed.keys() - kept
+    arrays = [x.value for x in before.leaves() if id(x.value) in lost]
+    return {id(x): (x, name) for x in arrays if (name := watch.other_name(x)) is not None}
+
+
 class _Loop:
     def __init__(
         self,
@@ -143,6 +160,7 @@ class _Loop:
             if merger.has_widened:
                 before = snapshot(state)
             state = merger.follow(before, before, after, ("state",))
+            outside.arrays |= _changed_and_replaced(watch, merger, before, scope)
             assigned = effects.merge(merger, [Effects(), outside])
             nodes = [_node(ops.SELECT, active, *slot.nodes[::-1]) for slot in merger.slots]
             merger.commit(nodes)
@@ -202,6 +220,10 @@ class _Loop:
         first = snapshot(merger.widened(before, after))
         if not retries and not merger.has_widened:
             result = merger.follow(before, given, after, ("state",))
+            moved = {id(x.value) for x in left.leaves() if x.node.op not in (g.PARAMETER, g.MEMORY)}
+            for key, (_, name) in _changed_and_replaced(watch, merger, before, scope).items():
+                if key in moved and key not in captures.arrays:
+                    raise _twice(repr(name))
             if not self._finds_derivatives(merger):
                 self._close(scope, merger, again)
                 return result, True
@@ -225,10 +247,7 @@ class _Loop:
             if parameter.op is g.MEMORY:
                 raise scopes.rewritten_target(self._construct)
             if following.setdefault(parameter, new) is not new:
-                raise ScopeError(
-                    f"while_loop(): {merger.name(slot.path)} is in the state twice, and is both "
-                    "changed in place and replaced. Pass a copy for one of them."
-                )
+                raise _twice(merger.name(slot.path))
         tracing.check_assumptions(
             scope, [(slot.nodes[0], partial(merger.name, slot.path)) for slot in merger.slots]
         )

@@ -38,6 +38,16 @@ def _kind(value: Any) -> str:
     return repr(value) if isinstance(value, _COMPARED) or value is None else f"a {describe(value)}"
 
 
+def _fits(number: Any, tree: Tree) -> bool:
+    """Whether it is a Python number that can become an array like the other."""
+    is_array = isinstance(tree.value, ArrayBase) and any(tree.leaves())
+    if not is_array or not isinstance(number, NUMBERS):
+        return False
+    dtype = tree.value._dtype
+    is_lossy = isinstance(number, float) and not dtype.is_float
+    return not is_lossy and (dtype is not BOOL or isinstance(number, bool))
+
+
 class Merger:
     def __init__(
         self, construct: Construct, strict: bool, labels: dict[str, Sequence[Any]]
@@ -100,10 +110,8 @@ class Merger:
     def _alike(self, model: Tree, other: Tree, path: Path) -> Tree:
         """`other`, once it is known to have the type and the keys of `model`."""
         a, b = model.value, other.value
-        if isinstance(b, NUMBERS) and isinstance(a, ArrayBase) and any(model.leaves()):
-            is_lossy = isinstance(b, float) and not a._dtype.is_float
-            if not is_lossy and (a._dtype is not BOOL or isinstance(b, bool)):
-                other = snapshot(b := convert(self.construct.operation, type(a), b))
+        if _fits(b, model):
+            other = snapshot(b := convert(self.construct.operation, type(a), b))
         if type(a) is not type(b) and (self._strict or any(model.leaves()) or any(other.leaves())):
             way_out = "Its type must stay the same: make it an array of that type from the start."
             raise self._mismatch(path, _kind(a), _kind(b), way_out)
@@ -143,7 +151,7 @@ class Merger:
         return array
 
     def widened(self, before: Tree, after: Tree) -> Any:
-        """A loop's first state, with arrays for what was `Unset` and for flags that change."""
+        """A loop's first state, with arrays for what was `Unset`, a flag or a number."""
         old, new = before.value, after.value
         if old is Unset:
             return after.zeros()
@@ -152,6 +160,8 @@ class Merger:
             return (
                 (self._family[BOOL] if after.node is None else type(new))(old) if is_flag else old
             )
+        if _fits(old, after):
+            return convert(self.construct.operation, type(new), old)
         if before.keys is None or before.keys != after.keys or type(old) is not type(new):
             return old
         children = list(map(self.widened, before.children, after.children))

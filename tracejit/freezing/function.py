@@ -145,9 +145,6 @@ class FrozenFunction:
         if self._limit == 0:
             return call()
         snapshot = Snapshot(self._reach, roots)
-        if snapshot.obstacle is not None:
-            self._explain(snapshot.obstacle)
-            return call()
         for may_record in (True, False):
             with lock:
                 inputs = Inputs(snapshot.arrays)

@@ -19,8 +19,8 @@ from tracejit.ir.graph import Node
 from tracejit.reflection import facets
 from tracejit.reflection.changes import Change
 from tracejit.reflection.facets import Entries, Facet
-from tracejit.reflection.reach import IDENTITY, Reach, Role
-from tracejit.reflection.snapshot import is_atom
+from tracejit.reflection.reach import IDENTITY, Layout, Reach, Role
+from tracejit.reflection.snapshot import arrays_in, is_atom
 from tracejit.runtime.extents import Extent, Ledger
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.recorder import Unrecordable
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 Maker = Callable[[Call], Any]
 
-_IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, type, ModuleType)
+_IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, slice)
 _EMPTY: facets.State = ((), ())
 
 
@@ -118,11 +118,7 @@ class Outline:
                 model.clear()
             return lambda call: copy.copy(model)
         layout = self._data.layout(kind)
-        if isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE):
-            return None
-        if layout.facets == (IDENTITY,) or kind is slice:
-            return None
-        if kind is FunctionType and not value.__closure__ and not value.__defaults__:
+        if self._can_be_shared(value, layout):
             return None
         new: Any = object.__new__ if isinstance(value, Shaped) else kind.__new__
         if layout.role is Role.OPAQUE or (
@@ -130,6 +126,14 @@ class Outline:
         ):
             raise Unrecordable(f"a new {describe(value)}, of which each call would need its own")
         return lambda call: new(kind)
+
+    def _can_be_shared(self, value: Any, layout: Layout) -> bool:
+        if isinstance(value, type | ModuleType):
+            return not arrays_in(list(vars(value).values()), self._known)
+        if type(value) is FunctionType:
+            return not value.__closure__ and not value.__defaults__
+        is_fixed = isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE)
+        return is_fixed or layout.facets[:1] == (IDENTITY,)
 
     def apply(
         self, objects: list[Any], nodes: list[Node], sizes: Sequence[int], also: Any = None

@@ -71,6 +71,11 @@ def overlaid(
         completely(partial(_install, {}, {}, None))
 
 
+def is_stranger(array: Any) -> bool:
+    """Whether this thread's recording has neither a stand-in for an array, nor made it."""
+    return id(array) not in _NODES.own and id(array) not in (_NODES.made or ())
+
+
 def _install(nodes: dict[int, Any], shapes: dict[int, Any], made: set[int] | None) -> None:
     with lock:
         (_users.discard if made is None else _users.add)(threading.get_ident())

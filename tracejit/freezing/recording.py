@@ -15,16 +15,17 @@ from tracejit.autodiff.traversal import Postponed
 from tracejit.freezing.derivatives import Derivatives
 from tracejit.freezing.inputs import Inputs, StandIns
 from tracejit.freezing.outline import Outline
-from tracejit.freezing.overlay import overlaid
+from tracejit.freezing.overlay import is_stranger, overlaid
 from tracejit.freezing.replays import Replay
 from tracejit.freezing.template import Template
+from tracejit.freezing.tripwire import guarded
 from tracejit.ir import graph as g
 from tracejit.ir.graph import Node
 from tracejit.nd.strided import row_major
 from tracejit.reflection import facets
 from tracejit.reflection.changes import Baseline
 from tracejit.reflection.reach import has_free_rows
-from tracejit.reflection.snapshot import Snapshot
+from tracejit.reflection.snapshot import Snapshot, arrays_in
 from tracejit.runtime import evaluate, pending, recorder
 from tracejit.runtime.extents import Ledger
 from tracejit.runtime.interrupts import completely
@@ -114,7 +115,10 @@ class Recording:
         self._is_plain = not self._aliased and not self._derivatives
 
     def _trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
-        stand_ins, baseline = self._stand_ins, Baseline(snapshot)
+        def is_foreign(old: Any, new: Any) -> bool:
+            return any(map(is_stranger, arrays_in(new, snapshot.positions)))
+
+        stand_ins, baseline = self._stand_ins, Baseline(snapshot, is_foreign)
         gradients = [None if x.grad is None else x.grad._node for x in stand_ins.vertices]
         self._outline = outline = Outline(snapshot.objects, self.ledger)
         self._template = template = Template(self.ledger, stand_ins.nodes)
@@ -122,7 +126,7 @@ class Recording:
 
         def run() -> None:
             with isolation.isolated() as boundary:
-                result = function()
+                result = guarded(function, snapshot)
                 postponed = Postponed.among(boundary.followers)
                 boundary.followers.clear()
             rebound.update(self._outline_changes(snapshot, inputs, baseline))

@@ -14,6 +14,7 @@ from tracejit.arrays.base import Nested, wrap
 from tracejit.arrays.convert import literal
 from tracejit.arrays.elementwise import apply, select
 from tracejit.arrays.operators import Method, binary
+from tracejit.arrays.scopes import births, opened
 from tracejit.arrays.tracking import copied
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -101,6 +102,8 @@ class Vector(NestedArray[Component]):
             given = values[0]._items if type(values[0]) is type(self) else values * self._dims[0]
         for value in given:
             item = _new(flat)
+            if opened:
+                item._birth = births.stamp
             if type(value) is flat:
                 node = value._node
                 item._node = node if node.vertex is None else copied(node, flat._family)

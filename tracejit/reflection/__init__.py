@@ -4,7 +4,7 @@ Tracing runs a function once, and its graph then stands for many calls, iteratio
 is right only if the function's Python state is accounted for. `freeze` and the loops and branches
 both ask a `Snapshot`, which walks that state:
 
-- `bytecode` says which variables and attributes some code names.
+- `bytecode` finds a function's `usage`: the variables and attributes that it names.
 - `libraries` says whose code is read, and what is known of the rest.
 - `facets` read and write each kind of container.
 - `reach` chooses the facets for each type, as the code that has been met demands.

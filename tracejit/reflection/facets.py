@@ -7,6 +7,7 @@ one gives a `State`. Each read is one step for Python, so other threads cannot d
 from __future__ import annotations
 
 import array
+import ctypes
 import gc
 import hashlib
 import itertools
@@ -19,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.reflection.bytecode import ANY_DATA, ANY_MEMBER
+from tracejit.reflection.usage import ANY_DATA, ANY_MEMBER
 from tracejit.runtime.interrupts import WeakTable
 
 # A token, which is compared by equality, and the objects that are held, which are walked in turn.
@@ -106,6 +107,16 @@ class Place:
         if isinstance(holder, dict):
             return dict.get(holder, key, MISSING)
         return _base(holder).__getitem__(holder, key)
+
+    def default(self) -> Any:
+        """What an attribute is while it is empty: that of its object's class, or else `MISSING`."""
+        if self.is_item or type(self.holder) is CellType:
+            return MISSING
+        kinds = (
+            self.holder.__mro__[1:] if isinstance(self.holder, type) else type(self.holder).__mro__
+        )
+        value = next((vars(x)[self.key] for x in kinds if self.key in vars(x)), MISSING)
+        return MISSING if hasattr(type(value), "__get__") else value
 
     def set(self, value: Any) -> None:
         holder, key, kind = self.holder, self.key, type(self.holder)
@@ -207,14 +218,16 @@ class Attributes(_Assignable):
 class Members(Attributes):
     """Those attributes of a class or a module that a function of the name and the value accepts."""
 
-    def __init__(self, accepts: Callable[[str, Any], bool]) -> None:
-        self._accepts = accepts
+    def __init__(self, accepts: Callable[[str, Any], bool], is_item: bool = False) -> None:
+        """If it `is_item`, the holder is the dictionary of a module's variables."""
+        self._accepts, self.is_item = accepts, is_item
 
     def is_whole(self) -> bool:
         return False
 
     def read(self, holder: Any) -> State:
-        found = [x for x in list(vars(holder).items()) if self._accepts(*x)]
+        variables = holder if self.is_item else vars(holder)
+        found = [x for x in list(variables.items()) if self._accepts(*x)]
         return tuple([name for name, _ in found]), [value for _, value in found]
 
 
@@ -386,6 +399,10 @@ def generator_facet(kind: type) -> Facet | None:
         return _Generator(lambda x: x.get_state(legacy=False), lambda x, to: x.set_state(to))
     if "numpy.random.bit_generator.BitGenerator" in names:
         return _Generator(lambda x: x.state, lambda x, to: setattr(x, "state", to))
+    if "torch._C.Generator" in names:
+        return _Generator(
+            lambda x: x.get_state().numpy(), lambda x, to: x.set_state(x.get_state().new_tensor(to))
+        )
     if "numpy.random._generator.Generator" in names:
         return Facet(lambda x: (None, (x.bit_generator,)))
     return None
@@ -401,8 +418,20 @@ def referents(holder: Any) -> list[Any]:
     return [x for x in gc.get_referents(holder) if x is not kind]
 
 
-class _Iterator(_Saved):
-    """One of C code, or a generator. It cannot be put back."""
+# These only move on when an iterator that they hold does.
+_WRAPPERS = (itertools.chain, itertools.islice, itertools.starmap, itertools.zip_longest)
+_COUNTING_MODULES = ("builtins", "_collections", "collections", "array")
+
+
+class Unwritable(_Saved):
+    """State of C code that can be compared, and cannot be put back."""
+
+    def write(self, holder: Any, entries: Entries) -> None:
+        pass
+
+
+class _Iterator(Unwritable):
+    """One of C code, or a generator."""
 
     def read(self, holder: Any) -> State:
         kind = type(holder)
@@ -411,26 +440,24 @@ class _Iterator(_Saved):
             progress = holder.gi_frame and holder.gi_frame.f_lasti
         elif kind is itertools.count:
             progress = repr(holder)
-        elif kind.__module__ in ("builtins", "_collections", "collections", "array"):
+        elif kind is itertools.cycle:  # Only its C structure, past the header, shows the position.
+            progress = ctypes.string_at(id(holder), kind.__basicsize__)[object.__basicsize__ :]
+        elif kind.__module__ in _COUNTING_MODULES or kind is itertools.repeat:
             progress = operator.length_hint(holder)
+        elif kind in _WRAPPERS:
+            progress = None
         else:
             progress = object()  # There is no telling, so it counts as having moved.
         return progress, referents(holder)
 
-    def write(self, holder: Any, entries: Entries) -> None:
-        pass
 
-
-class _Cache(_Saved):
+class _Cache(Unwritable):
     """What an `lru_cache` has, in an order that using it does not change. It is left as it is."""
 
     def read(self, holder: Any) -> State:
         held = [x for x in referents(holder) if x is not vars(holder) and not isinstance(x, type)]
         held = [y for x in held for y in (x.values() if type(x) is dict else [x])]
         return None, sorted([x for x in held if type(x).__name__ != "_lru_list_elem"], key=id)
-
-    def write(self, holder: Any, entries: Entries) -> None:
-        pass
 
 
 CACHE = _Cache()

@@ -6,37 +6,46 @@ give the same result for the same arguments. Whatever they do not list is taken 
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import enum
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from tracejit.reflection import bytecode as b
+from tracejit.reflection import usage as u
 
 
 class Owner(enum.Enum):
     USER = enum.auto()
-    INSTALLED = enum.auto()  # A package that imports tracejit.
-    UNAWARE = enum.auto()  # One that does not, and so has no arrays but those that it is given.
-    STANDARD = enum.auto()  # NumPy too.
+    INSTALLED = enum.auto()  # A package that imports tracejit, or is small. Its code is read.
+    UNREAD = enum.auto()  # Any other, such as PyTorch. It may do anything with what it is given.
+    STANDARD = enum.auto()  # NumPy too, and the pure parts of SciPy.
     OURS = enum.auto()
 
 
 _PURE_MODULES = frozenset({
     "abc", "argparse", "array", "base64", "binascii", "bisect", "builtins", "cmath", "collections",
-    "colorsys", "contextlib", "copy", "dataclasses", "decimal", "enum", "fractions", "functools",
+    "colorsys", "contextlib", "copy", "dataclasses", "enum", "fractions", "functools",
     "heapq", "itertools", "json", "math", "numbers", "numpy", "operator", "pprint", "re",
     "reprlib", "statistics", "string", "struct", "textwrap", "types", "typing", "unicodedata",
     "weakref", "zlib",
 })  # fmt: skip
+_PURE_PARTS = (
+    "scipy.constants", "scipy.fft", "scipy.integrate", "scipy.interpolate", "scipy.linalg",
+    "scipy.ndimage", "scipy.signal", "scipy.spatial", "scipy.special", "scipy._lib", "configparser",
+)  # fmt: skip
+_PATH_FUNCTIONS = {"basename", "dirname", "join", "split", "splitext", "normpath"}
+_PURE_FUNCTIONS = {"posixpath": _PATH_FUNCTIONS, "ntpath": _PATH_FUNCTIONS, "time": {"sleep"}}
 _IMPURE_FUNCTIONS = {
-    "builtins": {"open", "input", "id", "hash", "eval", "exec", "breakpoint", "__import__"},
+    "builtins": {"open", "input", "id", "eval", "exec", "breakpoint", "__import__"},
     "numpy": {
         "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap", "save",
-        "savez", "savez_compressed", "savetxt",
+        "savez", "savez_compressed", "savetxt", "datetime64",
     },
 }  # fmt: skip
 # Their objects only carry messages out, as `print` does.
@@ -52,26 +61,32 @@ OUTWARD_METHODS = frozenset({
 # These use the state of a generator of random numbers, and may leave it as it was.
 PEEKS = frozenset({"state", "getstate", "get_state", "spawn", "jumped", "seed", "setstate"})
 
-_ANYTHING = (b.ANY_MEMBER, b.ANY_DATA, b.ANY_STORE, b.ANY_GLOBAL)
+DELEGATES = ("start", "submit", "map", "apply_async", "put")  # These hand work to other threads.
+ADVANCES = "<next>"
+READS = (ADVANCES, "read", "readline", "readlines")  # These move on in a file.
+_MOST_READ_MODULES = 24  # Reading a package of more would take seconds.
+
+_ANYTHING = (u.ANY_MEMBER, u.ANY_DATA, u.ANY_STORE, u.ANY_GLOBAL)
 # What functions get at that no code names, by their module and their name.
 _REFLECTIVE: dict[str, dict[str, tuple[str, ...]]] = {
     "builtins": {
-        "getattr": (b.ANY_MEMBER,), "hasattr": (b.ANY_DATA,), "dir": (b.ANY_DATA,),
-        "vars": (b.ANY_DATA, b.ANY_STORE), "setattr": (b.ANY_MEMBER, b.ANY_STORE),
-        "delattr": (b.ANY_DATA, b.ANY_STORE), "globals": (b.ANY_GLOBAL, b.ANY_STORE),
+        "getattr": (u.ANY_MEMBER,), "hasattr": (u.ANY_MEMBER,), "dir": (u.ANY_MEMBER,),
+        "next": (ADVANCES,),
+        "vars": (u.ANY_DATA, u.ANY_STORE), "setattr": (u.ANY_MEMBER, u.ANY_STORE),
+        "delattr": (u.ANY_DATA, u.ANY_STORE), "globals": (u.ANY_GLOBAL, u.ANY_STORE),
         "eval": _ANYTHING, "exec": _ANYTHING,
-        "str": (b.TEXT,), "repr": (b.TEXT,), "format": (b.TEXT,), "ascii": (b.TEXT,),
+        "str": (u.TEXT,), "repr": (u.TEXT,), "format": (u.TEXT,), "ascii": (u.TEXT,),
     },
-    "operator": {"attrgetter": (b.ANY_MEMBER,), "methodcaller": (b.ANY_MEMBER,)},
+    "operator": {"attrgetter": (u.ANY_MEMBER,), "methodcaller": (u.ANY_MEMBER,)},
     "dataclasses": {
-        "asdict": (b.ANY_DATA,), "astuple": (b.ANY_DATA,), "replace": (b.ANY_DATA, b.OWN_CLASS),
+        "asdict": (u.ANY_DATA,), "astuple": (u.ANY_DATA,), "replace": (u.ANY_DATA, u.OWN_CLASS),
     },
     "copy": {
-        "copy": (b.ANY_DATA,), "deepcopy": (b.ANY_DATA,), "replace": (b.ANY_DATA, b.OWN_CLASS),
+        "copy": (u.ANY_DATA,), "deepcopy": (u.ANY_DATA,), "replace": (u.ANY_DATA, u.OWN_CLASS),
     },
-    "pickle": {"dumps": (b.ANY_DATA,), "dump": (b.ANY_DATA,)},
-    "inspect": {"getmembers": (b.ANY_MEMBER,), "getattr_static": (b.ANY_MEMBER,)},
-    "pprint": {"pformat": (b.TEXT,)},
+    "pickle": {"dumps": (u.ANY_DATA,), "dump": (u.ANY_DATA,)},
+    "inspect": {"getmembers": (u.ANY_MEMBER,), "getattr_static": (u.ANY_MEMBER,)},
+    "pprint": {"pformat": (u.TEXT,)},
 }  # fmt: skip
 NOTABLE_BUILTINS = frozenset({*_IMPURE_FUNCTIONS["builtins"], *_REFLECTIVE["builtins"]})
 _IMMUTABLE_TYPE = 1 << 8
@@ -116,20 +131,23 @@ def owner_of(module: str, own_package: str) -> Owner:
         return Owner.STANDARD
     if not is_installed or package == own_package:
         return Owner.USER
-    return Owner.INSTALLED if _imports_us(package, len(sys.modules)) else Owner.UNAWARE
+    if module.startswith(_PURE_PARTS):
+        return Owner.STANDARD
+    return Owner.INSTALLED if _is_read(package, len(sys.modules)) else Owner.UNREAD
 
 
 @functools.lru_cache(256)
-def _imports_us(package: str, module_count: int) -> bool:
+def _is_read(package: str, module_count: int) -> bool:
     modules = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] == package]
     found = [x for module in modules for x in getattr(module, "__dict__", {}).copy().values()]
     names = {x.__name__ for x in found if type(x) is ModuleType}
     names |= {str(x.__module__) for x in found if issubclass(type(x), type)}
-    return any(name.partition(".")[0] == "tracejit" for name in names)
+    return len(modules) <= _MOST_READ_MODULES or "tracejit" in map(package_of, names)
 
 
 def is_pure_module(module: str) -> bool:
-    return package_of(module) in _PURE_MODULES and not module.startswith("numpy.random")
+    is_listed = package_of(module) in _PURE_MODULES or module.startswith(_PURE_PARTS)
+    return is_listed and not module.startswith("numpy.random")
 
 
 def is_output(module: str) -> bool:
@@ -145,8 +163,21 @@ def is_pure(module: str, name: str) -> bool:
     """For a function or a class that is not read."""
     if name in _IMPURE_FUNCTIONS.get(package_of(module), ()):
         return False
-    return is_pure_module(module) or is_output(module)
+    return name in _PURE_FUNCTIONS.get(module, ()) or is_pure_module(module) or is_output(module)
 
 
 def names_implied_by(module: str, name: str) -> tuple[str, ...]:
-    return _REFLECTIVE.get(package_of(module), {}).get(name, ())
+    """For a function or a class that is not read."""
+    package = package_of(module)
+    is_harmless = name in vars(builtins) if package == "builtins" else is_inert(module)
+    return *_REFLECTIVE.get(package, {}).get(name, ()), *(() if is_harmless else (u.ITEM_STORE,))
+
+
+def import_early(name: str) -> None:
+    """A module that a function imports has state too. Other packages may take long, and wait."""
+    with contextlib.suppress(Exception):  # The function meets that itself, if it gets there.
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        if spec is not None and (
+            "site-packages" not in (spec.origin or "") or spec.name == "numpy"
+        ):
+            importlib.import_module(name)

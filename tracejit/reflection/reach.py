@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import enum
 import functools
+import logging
 import operator
 import types
 import weakref
@@ -21,9 +22,10 @@ import numpy as np
 from tracejit.arrays.base import ArrayBase, FlatBase, Nested, Shaped
 from tracejit.arrays.convert import host_view
 from tracejit.arrays.trees import field_names
-from tracejit.reflection import bytecode as b
 from tracejit.reflection import facets as f
 from tracejit.reflection import libraries
+from tracejit.reflection import usage as u
+from tracejit.reflection.bytecode import usage_of
 from tracejit.reflection.facets import Facet, State
 from tracejit.reflection.libraries import Owner, module_of
 from tracejit.runtime.interrupts import WeakTable
@@ -124,6 +126,12 @@ def _referent(proxy: Any) -> State:
         return None, ()
 
 
+def _native_callable(function: Any) -> State:
+    """One from `numpy.frompyfunc` holds a function of the user's."""
+    held = f.referents(function) if type(function) is np.ufunc else ()
+    return Identity(function), [x for x in held if type(x) is types.FunctionType]
+
+
 def _named_as(base: Any) -> Facet:
     return Facet(lambda x: (base.__repr__(x), ()))  # Unlike `==`, this tells -0.0 from 0.0.
 
@@ -131,6 +139,8 @@ def _named_as(base: Any) -> Facet:
 IDENTITY = Facet(lambda x: (Identity(x), ()))
 _ITSELF = Facet(lambda x: (x, ()))
 _REFERENTS = Facet(lambda x: (None, f.referents(x)))
+_NATIVE_CALLABLE = Facet(_native_callable)
+_LEVEL = Facet(lambda x: ((x.getEffectiveLevel(), x.disabled, x.manager.disable), ()))
 _SURVEYED = Facet(lambda x: (None, x._surveyed()))
 _SHAPED = _Shaped({"_array", "_shape", "_view", "dtype"})
 _BOUND = Facet(lambda x: (x.__name__, (x.__self__,)))
@@ -190,15 +200,16 @@ class Reach:
         module = getattr(function, "__module__", None) or ""
         self.is_keyed, self._package = is_keyed, None if function is None else module.split(".")[0]
         self.version = 0  # Rises whenever a value could be read differently from before.
-        self.usage = b.Usage()  # Of all the code.
-        self.codes: dict[int, types.CodeType] = {}
+        self.usage = u.Usage()  # Of all the code.
+        self.codes = WeakTable[types.CodeType, None]()
+        self.learnt = 0  # How many those have been.
         self.namespaces: dict[int, Namespace] = {}
         self.layouts = WeakTable[type, Layout]()
         self._owners: dict[str, Owner] = {}
         self.members = f.Members(self._is_member)
-        self.constructors = f.Members(lambda name, _: name in b.CONSTRUCTORS)
-        self.variables = f.Members(self._is_variable)
-        self.named_variables = f.Members(lambda name, _: name in self.usage.names)
+        self.constructors = f.Members(lambda name, _: name in u.CONSTRUCTORS)
+        self.variables = f.Members(self._is_variable, is_item=True)
+        self.named_variables = f.Members(lambda name, _: name in self.usage.names, is_item=True)
         self._named = f.Attributes(self.usage.names)
 
     def owner(self, module: str) -> Owner:
@@ -209,13 +220,14 @@ class Reach:
     def is_read(self, module: str) -> bool:
         """Whether the code of this module is."""
         owner = self.owner(module) if self._package is not None else None
-        return owner in (Owner.USER, Owner.INSTALLED) or (owner is Owner.UNAWARE and self.is_keyed)
+        return owner in (Owner.USER, Owner.INSTALLED)
 
-    def learn(self, code: types.CodeType) -> b.Usage:
-        usage = b.usage_of(code)
+    def learn(self, code: types.CodeType) -> u.Usage:
+        usage = usage_of(code)
         if id(code) not in self.codes:
             self.usage.include(usage)
-            self.codes[id(code)] = code
+            self.codes.put(code, None)
+            self.learnt += 1
             self.version += 1
         return usage
 
@@ -224,12 +236,12 @@ class Reach:
             self.usage.names.update(names)
             self.version += 1
 
-    def namespace(self, variables: dict[str, Any], chains: b.Chains) -> Namespace:
+    def namespace(self, variables: dict[str, Any], chains: u.Chains) -> Namespace:
         found = self.namespaces.get(id(variables))
         if found is None:
-            found = self.namespaces[id(variables)] = Namespace(variables)
+            found = self.namespaces[id(variables)] = Namespace(variables if self.is_keyed else None)
         if id(chains) not in found.merged:
-            if b.merge_chains(found.chains, chains):
+            if u.merge_chains(found.chains, chains):
                 found.chosen = tuple(found.chains)
                 self.version += 1
             found.merged[id(chains)] = (self.version, chains)
@@ -240,15 +252,15 @@ class Reach:
 
     def _is_variable(self, name: str, value: Any) -> bool:
         names = self.usage.names
-        is_any = not names.isdisjoint((b.ANY_DATA, b.ANY_MEMBER, b.ANY_GLOBAL))
-        return name in names or (is_any and not name.startswith("__"))
+        is_any = self.usage.is_reflective and not name.startswith("__")
+        return is_any or name in names or name == "__getattr__"
 
     def _is_member(self, name: str, value: Any) -> bool:
         """Special methods are called without being named."""
         names = self.usage.names
         if not name.startswith("__"):
-            return name in names or b.ANY_MEMBER in names
-        if name in b.CONSTRUCTORS or name in _NEVER_CALLED:
+            return name in names or u.ANY_MEMBER in names
+        if name in u.CONSTRUCTORS or name in _NEVER_CALLED:
             return False
         if type(value) is not types.FunctionType:
             return name in names or name == "__call__"
@@ -256,7 +268,7 @@ class Reach:
         is_generated = value.__code__.co_filename == "<string>" and "__create_fn__" in (
             value.__code__.co_qualname
         )
-        return not is_generated and (name not in _TEXT_METHODS or b.TEXT in names)
+        return not is_generated and (name not in _TEXT_METHODS or u.TEXT in names)
 
     def layout(self, kind: type) -> Layout:
         return self.layouts.find(kind) or self.layouts.put(kind, self._layout(kind))
@@ -277,6 +289,8 @@ class Reach:
             return Layout(())
         if hasattr(kind, "_surveyed"):
             return Layout((_SURVEYED,))
+        if issubclass(kind, logging.Logger):
+            return Layout((IDENTITY, _LEVEL))
         is_output = any(libraries.is_output(module_of(base)) for base in kind.__mro__)
         if is_output or is_shared(kind) or kind is object or full_name(kind) in _LOCKS:
             return Layout((IDENTITY,))
@@ -286,29 +300,31 @@ class Reach:
         facets = [own] if own else []
         if self.is_keyed and hasattr(kind, "_prepare_for_freezing"):
             facets.append(Facet(lambda x: (x._prepare_for_freezing(), ())))
-        if role is None and kind in (list, tuple, dict):
+        if role is None and kind in (list, tuple, dict, np.ndarray):
             role = Role.CONTAINER
-        if own is not IDENTITY or issubclass(kind, enum.Enum):
+        if own not in (IDENTITY, _NATIVE_CALLABLE) or issubclass(kind, enum.Enum):
             facets += self._attributes(kind)
         if role is None and field_names(kind) is not None and not self.is_keyed:
             role = Role.STRUCT
-        bases = [x for x in kind.__mro__ if self.owner(module_of(x)) is Owner.STANDARD]
-        if role is None and own is None:
-            is_pure = all(libraries.is_pure_module(module_of(x)) or _is_local(x) for x in bases)
-            role = None if is_pure else Role.OPAQUE
-        if (
-            any(self.owner(module_of(x)) is Owner.UNAWARE for x in kind.__mro__)
-            and not self.is_keyed
-        ):
-            self.imply(b.ANY_DATA, b.ANY_STORE)  # Its methods are not read.
+        owners = [(x, self.owner(module_of(x))) for x in kind.__mro__]
+        if any(owner is Owner.UNREAD for _, owner in owners) and role is not Role.GENERATOR:
+            role = Role.OPAQUE
+            self.imply(*() if self.is_keyed else (u.ANY_DATA, u.ANY_STORE))
+        elif role is None and own is None:
+            bases = [x for x, owner in owners if owner is Owner.STANDARD and not _is_local(x)]
+            role = (
+                None if all(libraries.is_pure_module(module_of(x)) for x in bases) else Role.OPAQUE
+            )
+        if role is Role.OPAQUE and self.is_keyed:  # A recording that uses it is not kept.
+            return Layout((), role)
         return Layout(tuple(facets), role, any(self.is_read(module_of(x)) for x in kind.__mro__))
 
     def _native(self, kind: Any) -> tuple[Facet | None, Role | None]:
         """For the state that C code keeps."""
         if issubclass(kind, operator.attrgetter | operator.methodcaller):
-            self.imply(b.ANY_MEMBER)
+            self.imply(u.ANY_MEMBER)
         elif kind is classmethod:
-            self.imply(b.OWN_CLASS)
+            self.imply(u.OWN_CLASS)
         if issubclass(kind, f.BUFFERS):
             return (f.KEYED_BUFFER if self.is_keyed else f.BUFFER), None
         if (facet := f.generator_facet(kind)) is not None:
@@ -323,20 +339,32 @@ class Reach:
         if not natives:
             return None, None
         module = module_of(natives[0])
-        if issubclass(kind, Iterator) and libraries.package_of(module) != "io":
+        if libraries.package_of(module) == "io":
+            return f.Unwritable(self._position_in_file), Role.OPAQUE
+        if issubclass(kind, Iterator):
             return f.ITERATOR, Role.OPAQUE
         if kind is contextvars.ContextVar:
-            return Facet(lambda x: (None, (x.get(None),))), Role.OPAQUE
+            return f.Unwritable(lambda x: (None, (x.get(None),))), Role.OPAQUE
         if "__call__" in vars(natives[0]) and kind is natives[0]:
-            return IDENTITY, Role.CALLABLE
-        return (IDENTITY, None) if libraries.is_pure_module(module) else (_REFERENTS, Role.OPAQUE)
+            return _NATIVE_CALLABLE, Role.CALLABLE
+        if libraries.is_pure_module(module):
+            return IDENTITY, None
+        return f.Unwritable(_REFERENTS.read), Role.OPAQUE
+
+    def _position_in_file(self, file: Any) -> State:
+        """Writing to one is like `print`, so it only counts if some code reads."""
+        try:
+            is_read = not self.usage.names.isdisjoint(libraries.READS) and file.readable()
+            return file.tell() if is_read else None, ()
+        except (OSError, ValueError) as error:  # A text file does not tell while it is iterated.
+            return object() if type(error) is OSError else None, ()
 
     def _attributes(self, kind: Any) -> list[Facet]:
         if not f.has_attributes(kind) or kind in (functools._lru_cache_wrapper, *_TRANSPARENT):
             return []
         unread = [x for x in kind.__mro__ if not self.is_read(module_of(x))]
         if any(full_name(x) in _NAMESPACES for x in unread):  # These compare and print them all.
-            return [f.Attributes(self.usage.names, (b.TEXT, b.EQUALITY))]
+            return [f.Attributes(self.usage.names, (u.TEXT, u.EQUALITY))]
         is_whole = any(module_of(x) not in _STATELESS_MODULES for x in unread)
         if is_whole or (self.is_keyed and field_names(kind) is not None):
             return [f.EVERY_ATTRIBUTE]
@@ -349,7 +377,7 @@ class Reach:
         if not self.is_read(variables.get("__name__") or ""):
             return token, [f.CELL.read(cell)[1][0] for cell in cells]
         values: list[Any] = [
-            None if name.startswith(b.GENERATED) else cell
+            None if name.startswith(u.GENERATED) else cell
             for name, cell in zip(code.co_freevars, cells, strict=True)
         ]
         if function.__defaults__ or function.__kwdefaults__:
@@ -374,8 +402,9 @@ _BOUND_OR_FREE = Facet(_builtin)
 class Namespace(f.Chosen):
     """The variables of a module that code names, with what it takes of those that are modules."""
 
-    def __init__(self, variables: dict[str, Any]) -> None:
+    def __init__(self, kept: dict[str, Any] | None) -> None:
+        """A key has the identity of the variables, which must then be `kept` alive."""
         super().__init__(has_names=True)
-        self.variables = variables
-        self.chains: b.Chains = {}
-        self.merged: dict[int, tuple[int, b.Chains]] = {}
+        self._kept = kept
+        self.chains: u.Chains = {}
+        self.merged: dict[int, tuple[int, u.Chains]] = {}

@@ -8,12 +8,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tracejit.arrays.trees import field_names
-from tracejit.reflection import bytecode as b
 from tracejit.reflection import facets as f
 from tracejit.reflection import libraries
+from tracejit.reflection import usage as u
+from tracejit.reflection.bytecode import usage_of
 from tracejit.reflection.facets import MISSING, Facet, Place
 from tracejit.reflection.libraries import Owner, module_of
 from tracejit.reflection.reach import IDENTITY, Identity, Namespace, Reach, Role, full_name
@@ -23,6 +26,13 @@ from tracejit.runtime.extents import Extent
 _ATOM_IDS = frozenset(map(id, (int, bool, str, bytes, type(None), range, type(...), type(MISSING))))
 
 
+_MANY = 16  # So many values are worth a quick look at their types.
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    return set(map(id, map(type, values))) <= _ATOM_IDS | {id(float)}
+
+
 def is_atom(value: Any) -> bool:
     return id(type(value)) in _ATOM_IDS
 
@@ -30,12 +40,18 @@ def is_atom(value: Any) -> bool:
 _new_reading = functools.partial(tuple.__new__, Reading)
 
 
+class Obstacle(NamedTuple):
+    position: int
+    name: str | None  # What code has to load in order to use it, if not the value at that position.
+    reason: str
+
+
 class Snapshot(Trail):
     """The state that some roots lead to, at one moment.
 
     `objects` has each object once, and `arrays` the flat traced ones among those. If the reach is
-    keyed, `key` is equal for states that would be traced alike, unless there is an `obstacle`:
-    something that was met whose results cannot be foreseen. The walk then stops there.
+    keyed, `key` is equal for states that would be traced alike, as long as the code does not
+    use any of the `obstacles`: things whose state or results cannot be foreseen.
     """
 
     def __init__(
@@ -61,12 +77,12 @@ class Snapshot(Trail):
         self.objects: list[Any] = []
         self.arrays: list[Any] = []
         self.positions = dict.fromkeys(self._known, -1)  # By identity, where each was first met.
-        self.obstacle: str | None = None
+        self.obstacles: list[Obstacle] = []
         self._parts: set[tuple[int, Any]] = set()
         self._keys: defaultdict[str, set[Any]] = defaultdict(set)  # That index each name.
         self._indexed: list[tuple[int, str, set[Any]]] = []  # With the keys that have been read.
         done = 0
-        while done < len(self.found) and self.obstacle is None:
+        while done < len(self.found):
             done = self._visit(done)
             self._read_indexed()
 
@@ -86,11 +102,12 @@ class Snapshot(Trail):
                 continue
             known = layouts.get(id(kind))
             facets, role, has_methods = reach.layout(kind) if known is None else known[1]
-            if role is not None and role is not Role.ARRAY:
-                if _HANDLERS[role](self, value, position):
-                    continue
-                if self.obstacle is not None:
-                    break
+            if (
+                role is not None
+                and role is not Role.ARRAY
+                and _HANDLERS[role](self, value, position)
+            ):
+                continue
             if kind is not float and kind is not tuple:  # Their identities make no difference.
                 if positions.setdefault(id(value), position) != position:
                     key += (MISSING, positions[id(value)])
@@ -99,7 +116,7 @@ class Snapshot(Trail):
                 if role is Role.ARRAY:
                     self.arrays.append(value)
             if has_methods:
-                self._read_class(kind, b.OWN_CLASS in reach.usage.names)
+                self._read_class(kind, u.OWN_CLASS in reach.usage.names)
             for facet in facets:
                 self._read(value, facet, position, False)
         return position
@@ -109,7 +126,7 @@ class Snapshot(Trail):
         reading = _new_reading((holder, facet, state, position, len(self.found), is_fixed))
         self.readings.append(reading)
         self.key.append(token)
-        if values:
+        if values and (len(values) < _MANY or self.reach.is_keyed or not _are_plain(values)):
             self.found += values
             self._origins += [reading] * len(values)
 
@@ -123,47 +140,50 @@ class Snapshot(Trail):
     def _function(self, function: FunctionType, position: int) -> bool:
         reach, variables = self.reach, function.__globals__
         module = variables.get("__name__") or ""
-        if id(function) in self.positions:
-            return False
         if not reach.is_read(module):
-            self._read_library_function(function, module)
+            self._read_library_function(function, module, position)
             if is_bare := not function.__closure__ and not vars(function):
                 self._read(function, IDENTITY, position, False)
             return is_bare
+        if id(function) in self.positions:
+            return False
         usage = reach.learn(function.__code__)
         self.codes.add(id(function.__code__))
         if usage.globals:
             self._read_once(variables, reach.namespace(variables, usage.globals))
         for name in libraries.NOTABLE_BUILTINS.intersection(usage.globals):
             if name not in variables:
-                self._note_call("builtins", name)
+                self._note_call("builtins", name, position, name)
+        if "__subclasses__" in usage.names:
+            self._obstruct(position, "__subclasses__", "__subclasses__")
         for name, level in sorted(usage.imports):
             self._read_import(name, level, variables.get("__package__"))
-        if b.ANY_GLOBAL in reach.usage.names and (module := sys.modules.get(module)) is not None:
-            self._read_once(module, reach.variables)
+        if u.ANY_GLOBAL in reach.usage.names:
+            self._read_once(variables, reach.variables)
         if not reach.is_keyed:
             for name, indices in usage.indexed.items():
                 self._keys[name].update([self._value_of(x, function, position) for x in indices])
         return False
 
-    def _read_library_function(self, function: FunctionType, module: str) -> None:
+    def _read_library_function(self, function: FunctionType, module: str, position: int) -> None:
         owner, variables = self.reach.owner(module), function.__globals__
-        if owner is Owner.STANDARD:
-            self._note_call(module, function.__name__)
-        elif owner is Owner.UNAWARE:
-            # It may do anything to its arguments, and to data that the user has put in its module.
-            self.reach.imply(b.ANY_DATA, b.ANY_STORE)
-            names = b.usage_of(function.__code__).globals
+        if owner is not Owner.OURS:
+            self._note_call(module, function.__name__, position)
+        if owner is Owner.UNREAD and not self.reach.is_keyed and id(function) not in self.positions:
+            # The user may have put arrays in its module.
+            names = usage_of(function.__code__).globals
             data = [x for x in names if not _is_code(variables.get(x, len))]
             self._read(variables, f.Chosen(data, has_names=True), -1, True)
 
     def _read_import(self, name: str, level: int, package: str | None) -> None:
         if level and package:
             name = importlib.util.resolve_name("." * level + name, package)
+        if name not in sys.modules:
+            libraries.import_early(name)
         for each in dict.fromkeys((name.partition(".")[0], name)):
             self._read_once(sys.modules, _import_of(each))
 
-    def _value_of(self, index: b.Index, function: FunctionType, position: int) -> Any:
+    def _value_of(self, index: u.Index, function: FunctionType, position: int) -> Any:
         """`MISSING` if it is not known."""
         code, (kind, value) = function.__code__, index
         if kind != "constant" and value in self.reach.usage.stores:
@@ -175,7 +195,8 @@ class Snapshot(Trail):
         elif kind == "local":
             unfilled = code.co_varnames[: code.co_argcount][self._arguments :][::-1]
             defaults = dict(zip(unfilled, (function.__defaults__ or ())[::-1], strict=False))
-            value = defaults.get(value, MISSING) if position < self._root_count else MISSING
+            is_root = position < self._root_count and code.co_name not in self.reach.usage.passed
+            value = defaults.get(value, MISSING) if is_root else MISSING
         return value if type(value) in (int, str) else MISSING
 
     def _module(self, module: ModuleType, position: int) -> None:
@@ -183,24 +204,37 @@ class Snapshot(Trail):
         owner = reach.owner(name)
         if owner is Owner.OURS or (owner is Owner.STANDARD and libraries.is_inert(name)):
             return
+        variables, is_read = vars(module), reach.is_read(name)
+        if name == "torch" and not reach.is_keyed:
+            self._read_once(variables, _TORCH_GENERATOR)
+        chains = None
         if origin is not None and isinstance(origin.facet, Namespace):
             chains = origin.facet.chains[self.name_at(position)]
-            if chains is not None:
-                self._read_once(vars(module), reach.namespace(vars(module), chains))
-                return
-        if reach.is_read(name):
-            self._read_once(module, reach.variables)
+        if chains is None:
+            self._read_once(variables, reach.variables if is_read else reach.named_variables)
+            if u.ANY_MEMBER in reach.usage.names and not (
+                is_read or libraries.is_pure_module(name)
+            ):
+                self._obstruct(position, f"what it may use of the module {name}")
             return
-        self._read_once(module, reach.named_variables)
-        if b.ANY_MEMBER in reach.usage.names and not libraries.is_pure_module(name):
-            self._obstruct(f"what it may use of the module {name}")
+        if "__getattr__" in variables and not chains.keys() <= variables.keys():
+            if is_read:
+                reach.namespace(variables, _MODULE_HOOK)
+            for attribute in () if is_read else chains.keys() - variables.keys():
+                getattr(module, attribute, None)  # It may be a module that is imported lazily.
+        self._read_once(variables, reach.namespace(variables, chains))
 
     def _class(self, kind: type, position: int) -> None:
         owner = self.reach.owner(module := module_of(kind))
-        if owner is Owner.STANDARD:
-            self._note_call(module, kind.__name__)
+        if owner in (Owner.STANDARD, Owner.UNREAD):
+            self._note_call(module, kind.__name__, position)
         elif owner is not Owner.OURS:
             self._read_class(kind, self._is_passed(position))
+            for base in kind.__mro__:
+                if self.reach.owner(name := module_of(base)) is Owner.UNREAD or (
+                    self.reach.is_read(name) and libraries.is_native(base)
+                ):
+                    self._note_call(name, base.__name__, position)
 
     def _read_class(self, kind: type, is_called: bool) -> None:
         reach = self.reach
@@ -209,44 +243,58 @@ class Snapshot(Trail):
         self._parts.add(part)
         unread = [x for x in kind.__mro__[:-1] if not reach.is_read(module_of(x))]
         for base in (*kind.__mro__, *type(kind).__mro__):
-            if reach.is_read(module_of(base)):
+            if reach.is_read(module_of(base)) and not libraries.is_native(base):
                 # Code that is not read calls the methods that take the place of its own.
-                own = [x for x in vars(base) if not x.startswith("__")]
+                own = [
+                    x
+                    for x, member in vars(base).items()
+                    if x[:2] != "__" and hasattr(type(member), "__get__")
+                ]
                 reach.imply(*[x for x in own if any(x in vars(other) for other in unread)])
                 self._read_once(base, reach.members)
                 if is_called:
                     self._read_once(base, reach.constructors)
-                if is_called and libraries.is_native(base):
-                    self._obstruct(full_name(base))
-            elif reach.owner(module_of(base)) is Owner.UNAWARE:
-                reach.imply(b.ANY_DATA, b.ANY_STORE)
 
     def _callable(self, function: Any, position: int) -> None:
-        owner = getattr(function, "__self__", None)
-        if owner is None or isinstance(owner, ModuleType):  # Or else its object decides.
-            self._note_call(module_of(function), getattr(function, "__name__", ""))
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        if owner is None or isinstance(owner, ModuleType):
+            self._note_call(module_of(function), name, position)
+        else:  # Its object decides.
+            self.reach.imply(name, u.ITEM_STORE)
 
-    def _note_call(self, module: str, name: str) -> None:
-        self.reach.imply(*libraries.names_implied_by(module, name))
+    def _note_call(self, module: str, name: str, position: int, gate: str | None = None) -> None:
+        reach = self.reach
+        reach.imply(*libraries.names_implied_by(module, name))
+        if reach.owner(module) is Owner.UNREAD and not reach.is_keyed:
+            reach.imply(u.ANY_DATA, u.ANY_STORE)
+        if name in ("import_module", "__import__"):
+            self._read_named_modules()
         if not libraries.is_pure(module, name):
-            self._obstruct(
-                f"{module.removeprefix('_')}.{name}, which may act differently in each call"
-            )
+            reason = f"{module.removeprefix('_')}.{name}, which may act differently in each call"
+            self._obstruct(position, reason, gate)
+
+    def _read_named_modules(self) -> None:
+        for name in sorted(self.reach.usage.names & sys.modules.keys()):
+            self._read_once(sys.modules, _import_of(name))
 
     def _container(self, container: Any, position: int) -> bool:
         if container is sys.modules:
-            self._obstruct("sys.modules")
-            self._read_once(container, f.Chosen(sorted(self.reach.usage.names & container.keys())))
+            self._obstruct(position, "sys.modules")
+            self._read_named_modules()
             return True
         if self.reach.is_keyed or (name := self.name_at(position)) is None:
             return False
         usage = self.reach.usage
         if name in usage.passed or name in usage.opened:
             return False
-        if name in usage.appended and name not in usage.indexed and type(container) is list:
+        if name not in usage.appended and name not in usage.indexed:
+            return name in usage.measured and not usage.is_reflective
+        if type(container) is np.ndarray:
+            return False
+        if name not in usage.indexed and name not in usage.measured and type(container) is list:
             self._read_once(container, f.LOG, position)
             return True
-        if name in usage.appended or name not in usage.indexed or self._is_reflective():
+        if name in usage.appended or name not in usage.indexed or usage.is_reflective:
             return False
         self._indexed.append((position, name, set()))
         return True
@@ -272,30 +320,26 @@ class Snapshot(Trail):
     def _value(self, value: Any, position: int) -> None:
         for name in sorted(libraries.OUTWARD_METHODS & self.reach.usage.names):
             if hasattr(type(value), name):
-                self._obstruct(f"{type(value).__name__}.{name}")
+                self._obstruct(position, f"{type(value).__name__}.{name}", name)
 
     def _generator(self, value: Any, position: int) -> None:
-        if self._is_reflective() or not self.reach.usage.names.isdisjoint(libraries.PEEKS):
+        usage = self.reach.usage
+        if usage.is_reflective or not usage.names.isdisjoint(libraries.PEEKS):
             self._opaque(value, position)
 
     def _opaque(self, value: Any, position: int) -> None:
-        origin, name = self._origins[position], self.name_at(position)
-        is_field = origin is not None and name in (field_names(type(origin.holder)) or ())
-        if not is_field or name in self.reach.usage.names or self._is_reflective():
+        if self.reach.is_keyed and value is not sys.stdout and value is not sys.stderr:
             kind = "an iterator" if isinstance(value, Iterator) else f"a {full_name(type(value))}"
-            self._obstruct(f"{self.path_at(position)!r}, which is {kind}")
+            self._obstruct(position, f"{self.path_at(position)!r}, which is {kind}")
 
-    def _obstruct(self, reason: str) -> None:
+    def _obstruct(self, position: int, reason: str, name: str | None = None) -> None:
         if self.reach.is_keyed:
-            self.obstacle = self.obstacle or reason
-
-    def _is_reflective(self) -> bool:
-        return not self.reach.usage.names.isdisjoint((b.ANY_DATA, b.ANY_MEMBER, b.ANY_GLOBAL))
+            self.obstacles.append(Obstacle(position, name, reason))
 
     def _is_passed(self, position: int) -> bool:
         """Whether code may do more with the value than take its attributes."""
         name, origin, usage = self.name_at(position), self.origin_at(position), self.reach.usage
-        if origin is None or name is None or name in usage.passed or self._is_reflective():
+        if origin is None or name is None or name in usage.passed or usage.is_reflective:
             return True
         return name not in usage.names and origin.facet is f.EVERY_ATTRIBUTE
 
@@ -319,6 +363,8 @@ def _fields(names: tuple[str, ...]) -> Facet:
     return f.Attributes(frozenset(names))
 
 
+_TORCH_GENERATOR = f.Chosen(["default_generator"], has_names=True)
+_MODULE_HOOK: u.Chains = {"__getattr__": None}
 _HANDLERS: dict[Role, Any] = {
     Role.FUNCTION: Snapshot._function,
     Role.MODULE: Snapshot._module,

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
-from types import CellType, FunctionType
+from functools import cached_property
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from tracejit.reflection.facets import CELL, Facet, Place, State
+from tracejit.arrays.trees import field_names
+from tracejit.reflection.facets import CELL, EVERY_ATTRIBUTE, Facet, Place, State
 
 
 class Reading(NamedTuple):
@@ -46,6 +50,44 @@ class Trail:
         keys = facet.keys(state) if facet.has_names else None
         return None if keys is None else keys[position - start]
 
+    @cached_property
+    def _occurrences(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for position, value in enumerate(self.found):
+            found[id(value)].append(position)
+        return found
+
+    def positions_of(self, value: Any) -> list[int]:
+        return self._occurrences.get(id(value), [])
+
+    def gates_of(self, position: int) -> set[str] | None:
+        """Names of which code must load one to get at a value. None if it need not."""
+        gates, pending, seen = set(), [position], set[int]()
+        while pending:
+            for each in set(self.positions_of(self.found[pending.pop()])) - seen:
+                seen.add(each)
+                origin, name = self.origin_at(each), self.name_at(each)
+                if origin is None:
+                    return None
+                if name is not None and not name.startswith("__") and not _is_library(origin):
+                    gates.add(name)
+                elif origin.position >= 0:
+                    pending.append(origin.position)
+                elif origin.holder is not sys.modules:
+                    return None
+        return gates
+
+    def is_shown_to_library(self, position: int) -> bool:
+        """Whether a value is held, at any depth, by an object whose code is not read."""
+        while (origin := self.origin_at(position)) is not None:
+            holder, kind = origin.holder, type(origin.holder)
+            is_plain = origin.facet.is_replayable or kind in (tuple, MethodType)
+            is_plain |= kind is FunctionType and id(holder.__code__) in self.codes
+            if _is_library(origin) or not is_plain:
+                return True
+            position = origin.position
+        return False
+
     def path_at(self, position: int) -> str:
         """How the user might write a value. It starts from a variable, or else from a type."""
         path = ""
@@ -73,6 +115,12 @@ class Trail:
             return self.path_at(reading.position) + _spelled(place.key, place.is_item)
         owner = getattr(reading.holder, "__name__", None)
         return place.key if owner is None else f"{owner}.{place.key}"
+
+
+def _is_library(reading: Reading) -> bool:
+    """Whether code that is not read may use these attributes."""
+    is_whole = reading.facet is EVERY_ATTRIBUTE
+    return is_whole and field_names(type(reading.holder)) is None
 
 
 def _spelled(key: Any, is_item: bool) -> str:

@@ -3,7 +3,7 @@
 import random
 import re
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,6 +67,11 @@ class Script:
     is_exact: bool
     frozen: range  # Which of the lines are in a frozen function.
 
+    def without(self, number):
+        ends = [end - (number < end) for end in (self.frozen.start, self.frozen.stop)]
+        lines = self.lines[:number] + self.lines[number + 1 :]
+        return replace(self, lines=lines, frozen=range(*ends))
+
 
 class UnfitError(Exception):
     pass
@@ -102,7 +107,7 @@ class Writer:
         if depth > 6 or set(marks) & set(unfit + "." * (script.dtype == "int64")):
             raise UnfitError
 
-        def replace(match):
+        def filled(match):
             if match[0] not in chosen:
                 name = match[1]
                 if name in grammar.RULES:
@@ -112,7 +117,7 @@ class Writer:
                     chosen[match[0]] = self.variable(name)
             return chosen[match[0]]
 
-        return PLACEHOLDER.sub(replace, text)
+        return PLACEHOLDER.sub(filled, text)
 
     def variable(self, kind):
         if kind.isupper():

@@ -286,8 +286,9 @@ EVALUATION = _lines("""
     tj.eval()
     tj.schedule({any})
     tj.make_opaque({f})
-    !seen.append(np.array({any}))
-    !seen.append(borrow({x}))
+    !=seen.append(np.array({any}))
+    !~seen.append(np.array(tj.detach({any})))
+    !=seen.append(borrow({x}))
     {x} = {x'}
     {f} = {f'}
 """)

@@ -45,7 +45,7 @@ def flat(data, dtype=None):
 
 
 class Vector:
-    """Its components stay the same objects."""
+    """An update changes its components in place, and an assignment to one replaces it."""
 
     def __init__(self, *parts):
         self.parts = [flat(x) for x in np.broadcast_arrays(*parts)]
@@ -56,10 +56,14 @@ class Vector:
     )
     zyx = property(lambda self: Vector(*self.parts[::-1]))
 
-    def assign(self, number, new):
+    def fitting(self, number, new):
         if np.shape(new) != self.parts[number].shape:
             raise ValueError("a component would change its size")
-        self.parts[number][:] = new
+        return flat(new)
+
+    def assign(self, number, new):
+        if new is not self.parts[number]:
+            self.parts[number] = self.fitting(number, new)
 
     def apply(self, function, other):
         others = other.parts if isinstance(other, Vector) else [other] * 3
@@ -67,7 +71,7 @@ class Vector:
 
     def update(self, function, other):
         for number, part in enumerate(self.apply(function, other).parts):
-            self.assign(number, part)
+            self.parts[number][:] = self.fitting(number, part)
         return self
 
     def __setitem__(self, mask, new):
@@ -93,7 +97,7 @@ class Functions:
 
     ReduceOp = SimpleNamespace(Add=np.add, Mul=np.multiply, Min=np.minimum, Max=np.maximum)
     sin, tanh, abs, minimum, maximum = np.sin, np.tanh, np.abs, np.minimum, np.maximum
-    width, copy = len, staticmethod(value)
+    width, copy, detach = len, staticmethod(value), staticmethod(np.array)
 
     def __init__(self):
         self.running = EVERY_LANE

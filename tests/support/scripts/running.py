@@ -2,7 +2,6 @@
 
 import re
 from copy import deepcopy
-from dataclasses import replace
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
@@ -166,10 +165,8 @@ def shortest(script, seed, check):
             return type(error)
 
     failure = outcome(script)
-    for number in reversed(range(len(script.lines))):
-        ends = [end - (number < end) for end in (script.frozen.start, script.frozen.stop)]
-        lines = script.lines[:number] + script.lines[number + 1 :]
-        shorter = replace(script, lines=lines, frozen=range(*ends))
-        if lines and outcome(shorter) is failure:
+    for number in reversed(range(len(script.lines) if failure else 0)):  # Threads may pass now.
+        shorter = script.without(number)
+        if shorter.lines and outcome(shorter) is failure:
             script = shorter
     return script

@@ -1,0 +1,55 @@
+"""Stops a recording just before it does something that a replay could not repeat.
+
+A function may be able to reach a clock or a file, and never do so, as behind `if self.debug`. Its
+Python takes the same path in every call with the same key, so only the recording's path counts.
+To get at an obstacle, code has to load one of its names, and a tracer watches those lines.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from tracejit.reflection.instructions import lines_that_load
+from tracejit.reflection.snapshot import Snapshot
+from tracejit.runtime.recorder import Unrecordable
+
+
+def guarded(function: Callable[[], Any], snapshot: Snapshot) -> Any:
+    """What the function returns, unless it comes to an obstacle."""
+    if not snapshot.obstacles:
+        return function()
+    reasons, wires = _reasons_by_name(snapshot), dict[int, dict[int | None, str]]()
+    codes = [code for code, _ in snapshot.reach.codes.pairs()]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+        loads = lines_that_load(code)
+        for name in loads.keys() & reasons.keys():
+            wires.setdefault(id(code), {}).update(dict.fromkeys(loads[name], reasons[name]))
+    other = sys.gettrace()  # A debugger's or a coverage tool's, which only misses the recording.
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        return on_line if id(frame.f_code) in wires else None
+
+    def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line" and (reason := wires[id(frame.f_code)].get(frame.f_lineno)):
+            raise Unrecordable(reason)
+        return on_line
+
+    try:
+        sys.settrace(on_call)
+        return function()
+    finally:
+        sys.settrace(other)
+
+
+def _reasons_by_name(snapshot: Snapshot) -> dict[str, str]:
+    reasons = {}
+    for position, name, reason in snapshot.obstacles:
+        names = [name] if name is not None else snapshot.gates_of(position)
+        if names is None or snapshot.reach.usage.is_reflective:
+            raise Unrecordable(reason)
+        reasons.update(dict.fromkeys(names, reason))
+    return reasons

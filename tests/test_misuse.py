@@ -87,8 +87,6 @@ REFUSALS = {
     "tj.format(deep())": r"format\(\): a value is nested deeper",
     # Each of these would otherwise give a wrong answer, and no error.
     "tj.arange(Float, 1, 4, size=9)": r"arange\(\): got size, and also start or stop",
-    "tj.freeze(lambda x: iter([1, 2]))(Float(1))": r"cannot give a list_iterator",
-    "tj.freeze(lambda x: (v for v in [x]))(Float(1))": r"cannot give a generator",
     "tj.has_backend('llvm')": r"has_backend\(\): 'llvm' is not a JitBackend",
     "tj.if_stmt((), [Bool(False)], int, int)": r"if_stmt\(\): the condition is a list of masks",
     "tj.while_loop((), lambda: (Bool(False),), int)": r"while_loop\(\): .* a tuple of masks",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 import signal
 
@@ -97,8 +98,10 @@ def test_a_frozen_function_is_traced_once_for_each_shard_and_mode(processes, tmp
 
     @tj.freeze
     def render(shard, albedo, gain):
-        with open(log, "a") as file:
-            file.write(f"{os.getpid()} {shard} {tj.grad_enabled(albedo)}\n")
+        handler = logging.FileHandler(log)  # It only writes while the function is traced.
+        handler.setFormatter(logging.Formatter("%(process)d %(message)s"))
+        handler.emit(logging.makeLogRecord({"msg": f"{shard} {tj.grad_enabled(albedo)}"}))
+        handler.close()
         return gain.apply(splat(constants, shard, albedo))
 
     render(0, Float(ALBEDO), Gain(Float(1)))  # This recording stays behind.

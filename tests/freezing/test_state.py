@@ -26,6 +26,7 @@ from tracejit.auto import Float
 from tracejit.freezing import function as frozen_function
 
 pytestmark = pytest.mark.only("cpu")
+CLOCKS = SimpleNamespace(a=time.time)
 LOGGER = logging.getLogger(__name__)
 
 
@@ -215,6 +216,7 @@ def test_what_it_does_not_use_does_not_matter():
 
 def test_a_path_that_it_does_not_take_does_not_matter():
     def function(x, is_timed):
+        assert getattr(x, "SHAPE".lower())[0] > 1
         if is_timed:
             return x + time.perf_counter()
         return x + len(os.path.splitext("a.b"))
@@ -308,6 +310,9 @@ def test_what_a_replay_cannot_repeat_runs_unfrozen_and_says_why_once(words):
         lambda path: int(path.read_text()),
         lambda path: np.loadtxt(path).item(),
         lambda path: os.urandom(1)[0],
+        lambda path: getattr(time, "TIME".lower())(),
+        lambda path: sum(time.time() for _ in range(2)),
+        lambda path: vars(CLOCKS)["A".lower()](),
     ],
 )
 def test_the_world_is_read_in_each_call(read, tmp_path):

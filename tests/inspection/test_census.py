@@ -138,11 +138,11 @@ def test_loops_can_be_inspected_from_inside_and_after():
     tj.enable_grad(x)
 
     def body(i, y):
-        leaked.append(y * x)
-        tj.set_label(inner=leaked[-1])
+        leaked.append(inner := y * x)
+        tj.set_label(inner=inner)
         assert row(tj.whos(True), "inner")["State"] == "mul"
         assert row(tj.whos_ad(True), "inner")["Operation"] == "mul"
-        return i + 1, leaked[-1]
+        return i + 1, inner
 
     _, y = tj.while_loop((UInt(0, 0), Float(x)), lambda i, y: i < 2, body)
     tj.set_label(outer=y)

@@ -186,7 +186,7 @@ def test_an_array_from_a_bad_index_is_not_exported():
 def test_a_frozen_function_never_keeps_a_tensor(torch):
     weights = torch.ones(2)
     frozen = tj.freeze(lambda x: x * Float(weights))
-    with pytest.warns(RuntimeWarning, match="another library"):
+    with pytest.warns(RuntimeWarning, match="which is a torch.Tensor"):
         frozen(Float(1, 2))
     weights += 1
     assert list(frozen(Float(1, 2))) == [2, 4]

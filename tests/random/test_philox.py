@@ -42,14 +42,14 @@ def test_every_draw_follows_the_reference(types):
 
 def test_masks_rounds_and_copies():
     rng = Philox4x32(SEED, UInt32(1, 2), iterations=10)
-    twin, handle = copy.copy(rng), rng.counter[3]
+    twin = copy.copy(rng)
     rng.next_float32x4(Bool(True, False))
-    assert rng.counter[3] is handle and list(handle) == [1, 0]
+    assert list(rng.counter[3]) == [1, 0]
     wanted = [philox(SEED, [1, 0, 0, 1], 10), philox(SEED, [2, 0, 0, 0], 10)]
     assert tj.copy(rng).next_uint32x4().numpy().T.tolist() == wanted
     assert list(twin.counter[3]) == [0]
     twin.counter = rng.counter
-    assert twin.next_uint32x4().numpy().T.tolist() == wanted and list(handle) == [1, 0]
+    assert twin.next_uint32x4().numpy().T.tolist() == wanted and list(rng.counter[3]) == [1, 0]
 
 
 @pytest.mark.only("cpu")

@@ -17,6 +17,7 @@ from tracejit.control.closing import Body
 from tracejit.control.merging import Merger
 from tracejit.control.scripts import NeedsValues
 from tracejit.control.state import Tree, Unset, snapshot
+from tracejit.control.watching import Watch
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node
@@ -210,7 +211,7 @@ def _run(
 ) -> tuple[Tree, Tree, effects.Effects]:
     """What one arm returns, makes of its arguments, and does outside. The last two are undone."""
     before = attempt.before
-    watch = effects.Watch([function], before, strict)
+    watch = Watch([function], before, strict)
     with attempt.scope(condition) as scope, watch.running():
         arguments = list(before.leaves())
         scope.originals = {id(x.value): (x.value, x.value) for x in arguments}

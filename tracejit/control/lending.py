@@ -17,8 +17,9 @@ from tracejit.arrays.base import wrap
 from tracejit.arrays.scopes import Scope
 from tracejit.arrays.tracking import track_state
 from tracejit.arrays.trees import leaves
-from tracejit.control.effects import Effects, Watch, seen_in
+from tracejit.control.effects import Effects, seen_in
 from tracejit.control.state import Tree
+from tracejit.control.watching import Watch
 from tracejit.ir.graph import MEMORY, Node
 from tracejit.reflection.facets import Place
 

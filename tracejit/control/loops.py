@@ -7,17 +7,19 @@ from functools import partial
 from typing import Any
 
 from tracejit.arrays import evaluation, reduce, scopes, tracking
+from tracejit.arrays.arguments import listed
 from tracejit.arrays.base import count_operation, describe, wrap
 from tracejit.arrays.convert import convert
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.scopes import Construct
 from tracejit.control import effects, tracing
 from tracejit.control.closing import Body
-from tracejit.control.effects import Effects, Managed, Watch
+from tracejit.control.effects import Effects
 from tracejit.control.lending import Captures, Lender
 from tracejit.control.merging import Merger
 from tracejit.control.scripts import NeedsValues
 from tracejit.control.state import Tree, snapshot
+from tracejit.control.watching import Managed, Watch
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -52,7 +54,7 @@ def while_loop(
     tracing.check_options(_OPERATION, mode, label, cond, body)
     if not isinstance(state, tuple | list):
         raise OperandError(f"while_loop(): the state is a {describe(state)}. Pass a tuple: (x,).")
-    state = tuple(state)
+    state, labels = tuple(state), listed(_OPERATION, "labels", labels)
     while True:
         going = cond(*state)
         shape = getattr(going, "shape", ())

@@ -14,7 +14,7 @@ from tracejit.arrays import evaluation, scopes, tracking
 from tracejit.arrays.base import describe
 from tracejit.arrays.convert import constant_view, upload
 from tracejit.freezing.guards import Guard, guard_for
-from tracejit.freezing.inputs import Inputs
+from tracejit.freezing.inputs import Inputs, are_readable
 from tracejit.freezing.recording import Overtaken, Recording
 from tracejit.freezing.writing import WORTH_WRITING
 from tracejit.ir.graph import BUFFER, MEMORY, SCALARS
@@ -144,9 +144,11 @@ class FrozenFunction:
         call = functools.partial(self.f, *args, **kwargs)
         if self._limit == 0:
             return call()
-        snapshot = Snapshot(self._reach, roots)
+        snapshot, vertices = Snapshot(self._reach, roots), None
         for may_record in (True, False):
             with lock:
+                if not are_readable(snapshot.arrays):  # It may not use those, or else it raises.
+                    break
                 inputs = Inputs(snapshot.arrays)
                 while taken := list(filter(scopes.is_taken, inputs.arrays)):
                     scopes.await_release(taken[0])
@@ -163,7 +165,8 @@ class FrozenFunction:
                 recording = self._begin(kind, inputs) if is_new else None
             if recording is None or not self._record(kind, recording, call, snapshot, inputs):
                 return call()
-        assert recording is not None
+        if vertices is None or recording is None:
+            return call()
         recording.resume(vertices)
         return result
 
@@ -265,6 +268,8 @@ def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
 
 def _alike(shortcut: _Shortcut, arrays: list[Any]) -> Inputs | None:
     """The inputs, if they are like those of the call that the shortcut was written for."""
+    if not are_readable(arrays):
+        return None
     inputs, recording = Inputs(arrays), shortcut.recording
     is_alike = inputs.relations == shortcut.relations and tuple(inputs.sizes) == shortcut.sizes
     is_alike = is_alike and not _changed_literals(recording, inputs)

@@ -7,6 +7,7 @@ from typing import Any
 from tracejit.arrays import tracking
 from tracejit.arrays.base import wrap
 from tracejit.arrays.copying import ARGUMENT
+from tracejit.arrays.escapes import watches
 from tracejit.arrays.tracking import Attention, Vertex
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -44,14 +45,19 @@ class Inputs:
                     queue.append(vertex.grad)
                 number = self.vertices.setdefault(vertex, len(self.vertices))
                 counts = tracking.counted(vertex) is not None
-                key.append(
-                    (
-                        number,
-                        counts,
-                        any(vertex.sources) or vertex.data is ARGUMENT,
-                        vertex.grad is None,
-                    )
-                )
+                key.append((number, counts, _origin(vertex), vertex.grad is None))
+
+
+def are_readable(arrays: list[Any]) -> bool:
+    """False if one only means something to a tracing that has ended, or is another thread's."""
+    stack, seen = [array._node for array in arrays], set[int]()
+    while stack:
+        if type(node := stack.pop()) is not Node or node.op is INPUT or node.op is g.PARAMETER:
+            return False
+        if node.operands and id(node) not in seen:
+            seen.add(id(node))
+            stack += node.operands
+    return True
 
 
 class StandIns:
@@ -76,10 +82,8 @@ class StandIns:
             if (real := array._node.vertex) is None:
                 continue
             if inputs.vertices[real] == len(vertices):
-                is_computed = any(real.sources) or real.data is ARGUMENT
-                data = tracking.OUTSIDE if is_computed else None
                 vertices.append(
-                    tracking.make_vertex(ops.CAST, node, real.family, (None,), (), data)
+                    tracking.make_vertex(ops.CAST, node, real.family, (None,), (), _origin(real))
                 )
                 if real.grad is not None:
                     vertices[-1].grad = wrap(real.cls, self.nodes[next(gradients)])
@@ -94,6 +98,13 @@ class StandIns:
         pairs = zip(self.vertices, map(tracking.counted, real), strict=True)
         default = attention.by_default
         return Attention(default, {own.serial for own, counts in pairs if bool(counts) != default})
+
+
+def _origin(vertex: Vertex) -> str | None:
+    """The `data` of its stand-in. One that is being differentiated by counts as computed."""
+    if vertex.data is ARGUMENT:
+        return tracking.OUTSIDE if any(x.inputs_behind([vertex]) for x in watches) else ARGUMENT
+    return tracking.OUTSIDE if any(vertex.sources) else None
 
 
 def _gradients(inputs: Inputs) -> int:

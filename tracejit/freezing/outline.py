@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -130,6 +131,8 @@ class Outline:
     def _can_be_shared(self, value: Any, layout: Layout) -> bool:
         if isinstance(value, type | ModuleType):
             return not arrays_in(list(vars(value).values()), self._known)
+        if type(value) is weakref.ref:  # One to a node only asks whether an array has changed.
+            return value() is None or type(value()) is Node
         if type(value) is FunctionType:
             return not value.__closure__ and not value.__defaults__
         is_fixed = isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from tracejit.reflection.instructions import lines_that_load
+from tracejit.reflection.instructions import loads_in
 from tracejit.reflection.snapshot import Snapshot
 from tracejit.runtime.recorder import Unrecordable
 
@@ -21,18 +21,13 @@ def guarded(function: Callable[[], Any], snapshot: Snapshot) -> Any:
     """What the function returns, unless it comes to an obstacle."""
     if not snapshot.obstacles:
         return function()
-    reasons, wires = _reasons_by_name(snapshot), dict[int, dict[int | None, str]]()
-    codes = [code for code, _ in snapshot.reach.codes.pairs()]
-    for code in codes:
-        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
-        loads = lines_that_load(code)
-        for name in loads.keys() & reasons.keys():
-            wires.setdefault(id(code), {}).update(dict.fromkeys(loads[name], reasons[name]))
+    wires = _wires(snapshot)
     other = sys.gettrace()  # A debugger's or a coverage tool's, which only misses the recording.
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         return on_line if id(frame.f_code) in wires else None
 
+    # Events for single instructions would be more exact, but they crash Python 3.12.
     def on_line(frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" and (reason := wires[id(frame.f_code)].get(frame.f_lineno)):
             raise Unrecordable(reason)
@@ -45,11 +40,23 @@ def guarded(function: Callable[[], Any], snapshot: Snapshot) -> Any:
         sys.settrace(other)
 
 
+def _wires(snapshot: Snapshot) -> dict[int, dict[int | None, str]]:
+    """By the identity of the code, the lines that must not run, and why."""
+    reasons, wires = _reasons_by_name(snapshot), dict[int, dict[int | None, str]]()
+    codes = [code for code, _ in snapshot.reach.codes.pairs()]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+        for name, line in loads_in(code):
+            if name in reasons:
+                wires.setdefault(id(code), {})[line] = reasons[name]
+    return wires
+
+
 def _reasons_by_name(snapshot: Snapshot) -> dict[str, str]:
-    reasons = {}
+    reasons, is_reflective = {}, snapshot.reach.usage.is_reflective
     for position, name, reason in snapshot.obstacles:
-        names = [name] if name is not None else snapshot.gates_of(position)
-        if names is None or snapshot.reach.usage.is_reflective:
+        names = [name] if name is not None else snapshot.gates_of(position, is_reflective)
+        if names is None:
             raise Unrecordable(reason)
         reasons.update(dict.fromkeys(names, reason))
     return reasons

@@ -5,8 +5,10 @@ Every answer errs towards more: a pattern that is not recognised counts as any u
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from types import CodeType
 
@@ -250,7 +252,7 @@ class _Reader:
 
     def _guards(self) -> Iterator[range]:
         """The places that run only if something is None, false or missing."""
-        places = {step.offset: place for place, step in enumerate(self._steps)}
+        place_at = partial(bisect_left, [step.offset for step in self._steps])
         for place, (test, jump) in enumerate(pairwise(self._steps), 1):
             is_test = test.name in _EMPTINESS_TESTS or "NONE" in jump.name
             is_test |= test.name == "CALL" and "hasattr" in self._code.co_names
@@ -262,9 +264,9 @@ class _Reader:
                 self._usage.tested.update(self._loaded)
             elif subject.name in NAMED_LOADS:
                 self._usage.tested.add(subject.value)
-            end = places.get(jump.value, place)
+            end = place_at(jump.value)
             last = self._steps[end - 1]  # What follows an early return, or an `else`, counts too.
-            end = places[last.value] if last.name == "JUMP_FORWARD" else end
+            end = place_at(last.value) if last.name == "JUMP_FORWARD" else end
             yield range(place, len(self._steps) if last.name.startswith("RETURN") else end)
 
     def _updates_variable(self, guard: range) -> bool:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dis
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import pairwise
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -28,18 +31,16 @@ END = Step("", None)
 
 
 def steps_of(code: CodeType) -> Iterator[Step]:
-    effect, offset, is_joined = 0, None, False
+    effect, is_joined = 0, False
     for each in dis.get_instructions(code):
         name, value = each.opname.replace("_BORROW", "").replace("_CHECK", ""), each.argval
         effect += dis.stack_effect(each.opcode, each.arg, jump=False)
-        offset = each.offset if offset is None else offset
         is_joined |= each.is_jump_target
         if name in _IGNORED:
             continue
-        step = Step(
-            name, value, effect, offset, each.positions and each.positions.lineno, is_joined
-        )
-        effect, offset, is_joined = 0, None, False
+        line = each.positions and each.positions.lineno
+        step = Step(name, value, effect, each.offset, line, is_joined)
+        effect, is_joined = 0, False
         if name.endswith(("_LOAD_FAST", "_STORE_FAST")):  # Two in one.
             second = "LOAD_FAST" if name.endswith("_LOAD_FAST") else "STORE_FAST"
             own = 1 if second == "LOAD_FAST" else -1
@@ -65,13 +66,20 @@ def strings_in(constant: Any) -> Iterator[str]:
             yield from strings_in(item)
 
 
-def lines_that_load(code: CodeType) -> dict[str, set[int | None]]:
-    """For each name of a variable or an attribute. Strings count if `getattr` may get them."""
-    lines: dict[str, set[int | None]] = {}
+def loads_in(code: CodeType) -> Iterator[tuple[str, int | None]]:
+    """Each name of a variable or an attribute that it loads, with the line.
+
+    Strings count if `getattr` may get them. What only goes into an error's message does not.
+    """
     steps = list(steps_of(code))
     has_strings = "getattr" in code.co_names or any(x.name == "MATCH_CLASS" for x in steps)
-    for step in steps:
-        if step.name in NAMED_LOADS or (has_strings and step.name == "LOAD_CONST"):
-            for name in strings_in(step.value):
-                lines.setdefault(name, set()).add(step.line)
-    return lines
+    raising: set[int] = set()  # The offsets from which every path raises, on the same line.
+    for following, step in pairwise([END, *reversed(steps)]):
+        falls = following.offset in raising and following.line == step.line
+        if "JUMP" in step.name:
+            target = steps[bisect_left(steps, step.value, key=attrgetter("offset"))]
+            falls = target.offset in raising and (falls or step.name == "JUMP_FORWARD")
+        if step.name == "RAISE_VARARGS" or (falls and not step.name.startswith("RETURN")):
+            raising.add(step.offset)
+        elif step.name in NAMED_LOADS or (has_strings and step.name == "LOAD_CONST"):
+            yield from [(name, step.line) for name in strings_in(step.value)]

@@ -10,7 +10,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from tracejit.arrays.trees import field_names
-from tracejit.reflection.facets import CELL, EVERY_ATTRIBUTE, Facet, Place, State
+from tracejit.reflection.facets import CELL, EVERY_ATTRIBUTE, Attributes, Facet, Place, State
 
 
 class Reading(NamedTuple):
@@ -60,8 +60,11 @@ class Trail:
     def positions_of(self, value: Any) -> list[int]:
         return self._occurrences.get(id(value), [])
 
-    def gates_of(self, position: int) -> set[str] | None:
-        """Names of which code must load one to get at a value. None if it need not."""
+    def gates_of(self, position: int, is_reflective: bool) -> set[str] | None:
+        """Names of which code must load one to get at a value. None if it need not.
+
+        Code that `is_reflective` can take any attribute, so then only variables count.
+        """
         gates, pending, seen = set(), [position], set[int]()
         while pending:
             for each in set(self.positions_of(self.found[pending.pop()])) - seen:
@@ -69,7 +72,8 @@ class Trail:
                 origin, name = self.origin_at(each), self.name_at(each)
                 if origin is None:
                     return None
-                if name is not None and not name.startswith("__") and not _is_library(origin):
+                is_open = isinstance(origin.facet, Attributes) and is_reflective
+                if name and not (name.startswith("__") or is_open or _is_library(origin)):
                     gates.add(name)
                 elif origin.position >= 0:
                     pending.append(origin.position)

@@ -1,6 +1,6 @@
 """The state of a traced branch or loop: the variables that it names. An empty one holds `Unset`.
 
-What it changes in other objects is found as for any body, by `control.effects`.
+What it changes in other objects is found as for any body, by `control.watching`.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from tracejit.arrays.trees import leaves
-from tracejit.control.effects import Managed
 from tracejit.control.state import Unset
+from tracejit.control.watching import Managed
 from tracejit.reflection.facets import Place
 from tracejit.rewriting.sites import RESULT, Site
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import threading
 from importlib import import_module
 
 import numpy as np
@@ -225,10 +226,10 @@ def deep():
 
 def tiring(body):
     """A function that gives up after some calls, since a condition may well be true for ever."""
-    turns = iter(range(20))
+    turns = threading.Semaphore(20)  # A counter of our own would have to differ by lane.
 
     def limited(*state):
-        if next(turns, None) is None:
+        if not turns.acquire(blocking=False):
             raise TimeoutError("The loop does not end.")
         return body(*state)
 

@@ -15,6 +15,7 @@ import random
 import time
 import warnings
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType, ModuleType, SimpleNamespace
 
@@ -247,6 +248,25 @@ def test_a_new_module_or_class_that_holds_arrays(make):
     frozen = tj.freeze(lambda x: with_attribute(make(), x + 1))
     with pytest.warns(RuntimeWarning, match="not frozen"):
         assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
+
+
+def test_a_call_that_meets_new_code_does_not_disturb_a_recording():
+    class Late:
+        def read(self, thing):
+            return thing.late
+
+    @tj.freeze
+    def function(x, other):
+        time.sleep(0.1 if other is None else 0)
+        return x * (shared.gain if other is None else other.read(shared))
+
+    shared = Thing()
+    shared.late = 5
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(function, Float(1, 2), None)
+        time.sleep(0.03)
+        assert (function(Float(1, 2), Late())[0], slow.result()[0]) == (5, 2)
+    assert (vars(shared), function.n_recordings) == ({"gain": 2.0, "late": 5}, 2)
 
 
 def _count():

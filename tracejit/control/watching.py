@@ -314,12 +314,14 @@ def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapsh
     if (reach := _reaches.get(key)) is not None:
         found = Snapshot(reach, roots, arguments)
         # A verdict must not depend on what an earlier body was given.
-        if len(found.codes) == reach.learnt:
+        if len(found.codes) == found.reach.learnt:
+            _reaches[key] = found.reach
             return found
     if len(_reaches) >= _MOST_REACHES:
         _reaches.clear()
-    reach = _reaches[key] = Reach(functions[0], is_keyed=False)
-    return Snapshot(reach, roots, arguments)
+    found = Snapshot(Reach(functions[0], is_keyed=False), roots, arguments)
+    _reaches[key] = found.reach
+    return found
 
 
 def _signature(function: Any) -> Any:

@@ -72,6 +72,7 @@ class FrozenFunction:
         self._state_fn, self._limit, self._warn_after = state_fn, limit, warn_after
         self._auto_opaque = auto_opaque
         self._reach = Reach(f, is_keyed=True)
+        self._reach.is_sealed = True  # Several threads may make the first call.
         self._said: set[str] = set()
         self.clear()
 
@@ -145,6 +146,7 @@ class FrozenFunction:
         if self._limit == 0:
             return call()
         snapshot, vertices = Snapshot(self._reach, roots), None
+        self._reach = snapshot.reach
         for may_record in (True, False):
             with lock:
                 if not are_readable(snapshot.arrays):  # It may not use those, or else it raises.

@@ -52,7 +52,7 @@ class _Writer(Writer):
         name = self.constant(holder) if is_fixed else f"v{position}"
         if facet is IDENTITY:
             self.require(f"{name} is {self.constant(holder)}")
-        elif isinstance(facet, Chosen):  # What it chooses only changes with the reach's version.
+        elif isinstance(facet, Chosen):
             absent = self.constant(MISSING)
             items = "".join(f"{name}.get({self.constant(key)}, {absent}), " for key in token)
             self.unpack(start, len(values), f"({items})")
@@ -82,10 +82,8 @@ def _has_only_cells(reading: Reading) -> bool:
 
 def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) -> Guard:
     """For a snapshot of so many roots. If an input is tracked, it leaves the arrays untested."""
-    writer, reach = _Writer(snapshot), snapshot.reach
-    writer.require(
-        f"len(roots) == {count - 1}", f"{writer.constant(reach)}.version == {reach.version}"
-    )
+    writer = _Writer(snapshot)
+    writer.require(f"len(roots) == {count - 1}")
     writer.lines.append(f"v0 = {writer.constant(snapshot.found[0])}")
     writer.unpack(1, count - 1, "roots")
     for reading in snapshot.readings:

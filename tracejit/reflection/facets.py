@@ -264,9 +264,12 @@ class Items(_Assignable):
         return list(enumerate(new[1]))
 
     def write(self, holder: Any, entries: Entries) -> None:
-        base = _base(holder)
-        base.clear(holder)
-        base.extend(holder, [value for _, value in entries])
+        values = [value for _, value in entries]
+        if isinstance(holder, list):
+            list.__setitem__(holder, slice(None), values)
+        else:
+            deque.clear(holder)
+            deque.extend(holder, values)
 
 
 class _Log(Facet):
@@ -304,7 +307,14 @@ class _Mapping(_Assignable):
         return list(zip(self.keys(new), new[1], strict=False))
 
     def write(self, holder: Any, entries: Entries) -> None:
-        _base(holder).clear(holder)
+        """Other threads may be reading it, so what stays in its place is never taken out."""
+        base, keys = _base(holder), [key for key, _ in entries]
+        kept = 0
+        for key in list(base.keys(holder)):
+            if kept < len(keys) and type(key) is type(keys[kept]) and key == keys[kept]:
+                kept += 1
+            else:
+                base.pop(holder, key, None)
         super().write(holder, entries)
 
 

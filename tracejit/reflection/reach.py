@@ -188,8 +188,12 @@ def is_shared(kind: type) -> bool:
     return module_of(kind).startswith(_INTERNALS)
 
 
+class SealedError(Exception):
+    """A reach would have to grow, and others may be relying on what it reads."""
+
+
 class Reach:
-    """It grows as code is met, and may serve many walks.
+    """It grows as one walk meets code. Then it is sealed, and may serve many, in any thread.
 
     If `is_keyed`, they make a key that is equal only for states that would be traced alike.
     Otherwise they only have to find whatever the code may change.
@@ -200,6 +204,7 @@ class Reach:
         module = getattr(function, "__module__", None) or ""
         self.is_keyed, self._package = is_keyed, None if function is None else module.split(".")[0]
         self.version = 0  # Rises whenever a value could be read differently from before.
+        self.is_sealed = False
         self.usage = u.Usage()  # Of all the code.
         self.codes = WeakTable[types.CodeType, None]()
         self.learnt = 0  # How many those have been.
@@ -211,6 +216,21 @@ class Reach:
         self.variables = f.Members(self._is_variable, is_item=True)
         self.named_variables = f.Members(lambda name, _: name in self.usage.names, is_item=True)
         self._named = f.Attributes(self.usage.names)
+
+    def unsealed(self) -> Reach:
+        """A copy that may grow."""
+        twin = Reach(None, self.is_keyed)
+        twin._package, twin._owners, twin.learnt = self._package, dict(self._owners), self.learnt
+        twin.usage.include(self.usage)
+        for code, _ in self.codes.pairs():
+            twin.codes.put(code, None)
+        twin.namespaces = {key: x.copy() for key, x in self.namespaces.items()}
+        return twin
+
+    def _grow(self) -> None:
+        if self.is_sealed:
+            raise SealedError
+        self.version += 1
 
     def owner(self, module: str) -> Owner:
         if module not in self._owners:
@@ -225,29 +245,25 @@ class Reach:
     def learn(self, code: types.CodeType) -> u.Usage:
         usage = usage_of(code)
         if id(code) not in self.codes:
+            self._grow()
             self.usage.include(usage)
             self.codes.put(code, None)
             self.learnt += 1
-            self.version += 1
         return usage
 
     def imply(self, *names: str) -> None:
         if not self.usage.names.issuperset(names):
+            self._grow()
             self.usage.names.update(names)
-            self.version += 1
 
     def namespace(self, variables: dict[str, Any], chains: u.Chains) -> Namespace:
         found = self.namespaces.get(id(variables))
         if found is None:
+            self._grow()
             found = self.namespaces[id(variables)] = Namespace(variables if self.is_keyed else None)
-        if id(chains) not in found.merged:
-            if u.merge_chains(found.chains, chains):
-                found.chosen = tuple(found.chains)
-                self.version += 1
-            found.merged[id(chains)] = (self.version, chains)
-        elif found.merged[id(chains)][0] != self.version:  # Those of a namespace grow too.
-            del found.merged[id(chains)]
-            return self.namespace(variables, chains)
+        if not u.includes(found.chains, chains):
+            self._grow()
+            found.add(chains)
         return found
 
     def _is_variable(self, name: str, value: Any) -> bool:
@@ -407,4 +423,12 @@ class Namespace(f.Chosen):
         super().__init__(has_names=True)
         self._kept = kept
         self.chains: u.Chains = {}
-        self.merged: dict[int, tuple[int, u.Chains]] = {}
+
+    def add(self, chains: u.Chains) -> None:
+        u.merge_chains(self.chains, chains)
+        self.chosen = tuple(self.chains)
+
+    def copy(self) -> Namespace:
+        twin = Namespace(self._kept)
+        twin.add(self.chains)
+        return twin

@@ -19,7 +19,15 @@ from tracejit.reflection import usage as u
 from tracejit.reflection.bytecode import usage_of
 from tracejit.reflection.facets import MISSING, Facet, Place
 from tracejit.reflection.libraries import Owner, module_of
-from tracejit.reflection.reach import IDENTITY, Identity, Namespace, Reach, Role, full_name
+from tracejit.reflection.reach import (
+    IDENTITY,
+    Identity,
+    Namespace,
+    Reach,
+    Role,
+    SealedError,
+    full_name,
+)
 from tracejit.reflection.trail import Reading, Trail
 from tracejit.runtime.extents import Extent
 
@@ -64,12 +72,17 @@ class Snapshot(Trail):
         """The roots that are functions get at most so many `arguments`, all by position.
 
         The objects whose identities are `known` are left out, with all that is behind them.
+        Its `reach` is the given one, or a copy that has grown.
         """
         self.reach, self._arguments, version = reach, arguments, -1
         self._root_count, self._known = len(roots), known
-        while version != reach.version:
-            version = reach.version
-            self._walk(roots)
+        while version != self.reach.version:
+            version = self.reach.version
+            try:
+                self._walk(roots)
+            except SealedError:
+                self.reach, version = reach.unsealed(), -1
+        self.reach.is_sealed = True
 
     def _walk(self, roots: Sequence[Any]) -> None:
         super().__init__(roots)

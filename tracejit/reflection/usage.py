@@ -68,16 +68,20 @@ class Usage:
         return not self.names.isdisjoint(REFLECTIVE)
 
 
-def merge_chains(chains: Chains, more: Chains) -> bool:
-    """Adds to `chains`, and says whether that changed them."""
-    has_grown = False
-    for name, further in list(more.items()):
+def includes(chains: Chains, others: Chains) -> bool:
+    for name, further in others.items():
         if name not in chains:
-            chains[name], has_grown = {}, True
-        if (known := chains[name]) is None:
-            continue
+            return False
+        known = chains[name]
+        if known is not None and (further is None or not includes(known, further)):
+            return False
+    return True
+
+
+def merge_chains(chains: Chains, more: Chains) -> None:
+    for name, further in list(more.items()):
+        known = chains.setdefault(name, {})
         if further is None:
-            chains[name], has_grown = None, True
-        else:
-            has_grown |= merge_chains(known, further)
-    return has_grown
+            chains[name] = None
+        elif known is not None:
+            merge_chains(known, further)

@@ -243,9 +243,17 @@ def test_a_first_import_inside_has_its_effects_once(tmp_path, monkeypatch):
     assert [function(Float(0, 0))[0] for _ in range(3)] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("make", [lambda: ModuleType("made"), lambda: type("Made", (), {})])
-def test_a_new_module_or_class_that_holds_arrays(make):
-    frozen = tj.freeze(lambda x: with_attribute(make(), x + 1))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: with_attribute(ModuleType("made"), x),
+        lambda x: with_attribute(lambda: 0, x),
+        lambda x: type("Made", (), {"gain": x}),
+        lambda x: type("Made", (), {"gain": x})(),
+    ],
+)
+def test_a_new_module_function_or_class_that_holds_arrays(make):
+    frozen = tj.freeze(lambda x: make(x + 1))
     with pytest.warns(RuntimeWarning, match="not frozen"):
         assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
 

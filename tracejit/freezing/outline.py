@@ -15,6 +15,7 @@ import numpy as np
 
 from tracejit.arrays.base import FlatBase, Shaped, describe, wrap
 from tracejit.arrays.trees import require_shallow
+from tracejit.freezing.overlay import is_stranger
 from tracejit.freezing.template import Resolver
 from tracejit.ir.graph import Node
 from tracejit.reflection import facets
@@ -122,19 +123,26 @@ class Outline:
         if self._can_be_shared(value, layout):
             return None
         new: Any = object.__new__ if isinstance(value, Shaped) else kind.__new__
-        if layout.role is Role.OPAQUE or (
-            new is not object.__new__ and kind is not SimpleNamespace
-        ):
+        is_plain = new is object.__new__ or kind is SimpleNamespace
+        if layout.role is Role.OPAQUE or not is_plain or self._holds_own_arrays(kind):
             raise Unrecordable(f"a new {describe(value)}, of which each call would need its own")
         return lambda call: new(kind)
 
+    def _holds_own_arrays(self, holder: type | ModuleType) -> bool:
+        """Whether a class or a module has arrays that the function has made, and so is new."""
+        owners = holder.__mro__[:-1] if isinstance(holder, type) else [holder]
+        values = [x for owner in owners for x in vars(owner).values()]
+        return not all(map(is_stranger, arrays_in(values, self._known)))
+
     def _can_be_shared(self, value: Any, layout: Layout) -> bool:
         if isinstance(value, type | ModuleType):
-            return not arrays_in(list(vars(value).values()), self._known)
+            return not self._holds_own_arrays(value)
         if type(value) is weakref.ref:  # One to a node only asks whether an array has changed.
             return value() is None or type(value()) is Node
         if type(value) is FunctionType:
-            return not value.__closure__ and not value.__defaults__
+            return not (
+                value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
+            )
         is_fixed = isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE)
         return is_fixed or layout.facets[:1] == (IDENTITY,)
 

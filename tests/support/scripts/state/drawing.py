@@ -110,6 +110,8 @@ class Writer:
         self.modes = self.pick([["symbolic"], ["symbolic"], ["symbolic", "evaluated"]])
         self.has_threads = self.chance(0.2)
         self.holders = self.random.sample(grammar.HOLDERS, 4)
+        if any(x.make == "new_class({a}, {b})()" for x in self.holders):  # It would bind one.
+            self.holders = [x for x in self.holders if not x.make.startswith("new_function")]
 
     def chance(self, probability):
         return self.random.random() < probability

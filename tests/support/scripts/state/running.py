@@ -15,7 +15,7 @@ from tests.support.scripts.state import model, things
 from tracejit.auto import Array2i, Int, UInt32
 
 LANES = 5
-REFUSAL = re.compile("strict=False|type must stay the same")
+REFUSAL = re.compile("strict=False|(type|structure) must stay the same")
 MODULES = "array collections dataclasses functools itertools operator random types"
 
 

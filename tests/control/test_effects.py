@@ -323,6 +323,19 @@ def test_an_array_that_starts_a_variable_and_is_changed_by_its_own_name(mode):
 
 
 @both_modes
+def test_one_array_in_the_state_and_outside_is_replaced_in_both(mode):
+    def body(i, given):
+        table["count"] = given["count"] + 2
+        bump(counter)
+        return i + 1, given
+
+    counter = Counter()
+    table = {"count": counter.count}
+    tj.while_loop((UInt(0), table), lambda i, _: i < UInt(2, 0, 1), body, mode=mode)
+    assert lists(table["count"], counter.count) == [[4, 0, 2], [2, 0, 1]]
+
+
+@both_modes
 def test_every_arm_may_fill_a_place(mode):
     hit = SimpleNamespace()
     arms = [partial(setattr, hit, "t", Float(value)) for value in (1, 2)]

@@ -258,6 +258,12 @@ def test_a_new_module_function_or_class_that_holds_arrays(make):
         assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("kind", [SimpleNamespace, argparse.Namespace, Thing])
+def test_a_new_object_has_all_its_attributes(kind):
+    frozen = tj.freeze(lambda x: kind(gain=x + 1))
+    assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
+
+
 def test_a_call_that_meets_new_code_does_not_disturb_a_recording():
     class Late:
         def read(self, thing):

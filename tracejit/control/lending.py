@@ -67,23 +67,26 @@ class Captures:
 
 
 class Lender:
-    def __init__(self, scope: Scope, shared: set[int]) -> None:
-        """`shared` has the identities of the flat arrays that are not to be copied."""
+    def __init__(self, scope: Scope, shared: dict[int, bool]) -> None:
+        """`shared` has the identities of the flat arrays that are not to be copied.
+
+        False marks one that is only shared as part of a container, which is changed in place.
+        """
         self._scope, self._shared = scope, shared
         self._copied: set[int] = set()
         self._repeated: set[int] = set()  # Those that are in the state twice.
         self._bound: set[int] = set()
         self._containers: dict[int, Tree] = {}  # Those copied, by their own and their copies' ids.
 
-    def lend(self, tree: Tree) -> Any:
+    def lend(self, tree: Tree, is_shared: bool = False) -> Any:
         if tree.node is not None:
-            return self._lend_array(tree.value, tree.node)
+            is_shared |= self._shared.get(id(tree.value), False)
+            return self._lend_array(tree.value, tree.node, is_shared)
         if tree.keys is None:
             return tree.value
         if self._shared and tree.is_mutable:
-            inside = {id(leaf.value) for leaf in tree.leaves()}
-            self._shared |= inside if inside & self._shared else set()
-        children = [self.lend(child) for child in tree.children]
+            is_shared |= any(id(leaf.value) in self._shared for leaf in tree.leaves())
+        children = [self.lend(child, is_shared) for child in tree.children]
         if all(x is child.value for x, child in zip(children, tree.children, strict=True)):
             return tree.value
         copy = tree.holding(children)
@@ -91,13 +94,13 @@ class Lender:
             self._containers[id(getattr(container, "_items", container))] = tree
         return copy
 
-    def _lend_array(self, array: Any, node: Node) -> Any:
+    def _lend_array(self, array: Any, node: Node, is_shared: bool) -> Any:
         key = id(array)
-        if node.op is MEMORY or key in self._bound:
+        if node.op is MEMORY or (is_shared and key in self._bound):
             return array
         parameter = self._scope.parameter(node)
         track_state(parameter, array._family, self._scope.construct.tracks_state)
-        if key in self._shared:
+        if is_shared:
             self._scope.changed[key] = (array, node)
             array._node = parameter
             self._bound.add(key)
@@ -112,17 +115,23 @@ class Lender:
         self, before: Tree, given: Tree, left: Tree, watch: Watch, effects: Effects
     ) -> bool:
         """Whether more has to be shared. `left` is what has become of the `given` objects."""
-        count = len(self._shared)
-        self._shared |= effects.arrays.keys() & self._copied
+        shared, known = self._shared, dict(self._shared)
+        shared |= dict.fromkeys(effects.arrays.keys() & self._copied, True)
         for place in effects.places:
             if (tree := self._containers.get(id(place.holder))) is not None:
-                self._shared.update(id(leaf.value) for leaf in tree.leaves())
+                for leaf in tree.leaves():
+                    shared.setdefault(id(leaf.value), False)
         for old, lent, now in _aligned(before, given, left):
             key = id(old.value)
             is_changed = now.node is not lent.node and getattr(now.node, "op", None) is not MEMORY
-            if is_changed and (key in self._repeated or watch.reaches(old.value)):
-                self._shared.add(key)
-        return len(self._shared) > count
+            is_twice = key in self._repeated or (key in self._bound and key in self._copied)
+            if is_changed and (is_twice or watch.reaches(old.value)):
+                is_in_place = (
+                    now.value is lent.value
+                    or id(lent.value) in self._scope.changed.keys() - self._bound
+                )
+                shared[key] = shared.get(key, False) or is_in_place
+        return shared != known
 
 
 def _aligned(first: Tree, *others: Tree) -> list[tuple[Tree, ...]]:

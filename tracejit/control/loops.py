@@ -119,7 +119,7 @@ class _Loop:
         self._construct, self._cond, self._body = construct, cond, body
         self._mask, self._first = type(going), going._node
         self._labels, self._strict = labels, strict
-        self._shared: set[int] = set()
+        self._shared: dict[int, bool] = {}
         self._captures = Captures()
 
     def _watch(self, state: Tree) -> Watch:
@@ -181,7 +181,7 @@ class _Loop:
             self._captures = earlier[construct.location].within_reach(self._watch(snapshot(state)))
         state = (*state, *self._captures.values())
         while True:
-            self._shared.update(self._captures.arrays)
+            self._shared |= dict.fromkeys(self._captures.arrays, True)
             with tracing.attempt(construct, snapshot(state)) as attempt:
                 state, is_final = self._attempt(attempt, count)
             if is_final:

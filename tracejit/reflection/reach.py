@@ -379,6 +379,8 @@ class Reach:
         if not f.has_attributes(kind) or kind in (functools._lru_cache_wrapper, *_TRANSPARENT):
             return []
         unread = [x for x in kind.__mro__ if not self.is_read(module_of(x))]
+        if self._package is None:
+            return [f.EVERY_ATTRIBUTE]
         if any(full_name(x) in _NAMESPACES for x in unread):  # These compare and print them all.
             return [f.Attributes(self.usage.names, (u.TEXT, u.EQUALITY))]
         is_whole = any(module_of(x) not in _STATELESS_MODULES for x in unread)

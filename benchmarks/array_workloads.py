@@ -4,6 +4,7 @@ It takes the library's namespace, then the arrays. JAX and PyTorch compile it.
 """
 
 import numpy as np
+from row_programs import PROGRAMS, softmax
 from workloads import floats, formula, rng
 
 
@@ -34,11 +35,6 @@ def take(m, x, places):
     return m.take(x, places)
 
 
-def softmax(m, x):
-    weights = m.exp(x - m.amax(x, axis=1, keepdims=True))
-    return weights / m.sum(weights, axis=1, keepdims=True)
-
-
 def stencil(m, u):
     return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + 4 * u[1:-1, 1:-1]
 
@@ -65,3 +61,4 @@ for shape in [(4096, 4096), (100_003, 100), (250_001, 17), (4_000_003, 3), (3, 4
         f"softmax_{name}": shaped(softmax, shape),
         f"transposed_{name}": shaped(lambda m, x, y: x.T + y, shape, shape[::-1]),
     }
+ARRAY_WORKLOADS |= {name: shaped(*program) for name, program in PROGRAMS.items()}

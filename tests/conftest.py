@@ -1,4 +1,4 @@
-"""Every kernel that a test builds is verified. `--device` and the fixtures choose what runs them.
+"""Every graph and kernel of a test is verified. `--device` and the fixtures choose what runs them.
 
 Tests take their types from `tracejit.auto`, and run on every device unless marked `only`.
 """
@@ -15,11 +15,15 @@ from tests.support import devices
 from tests.support.interpreted import InterpretedExecutable
 from tracejit.codegen_llvm.machines import LEVELS
 from tracejit.codegen_ptx.machines import TARGETS
+from tracejit.compiler.nests.forming import form_nests
+from tracejit.compiler.schedule import schedule
+from tracejit.compiler.verifying import verify_graph, verify_steps
 from tracejit.ir.verifier import verify
-from tracejit.runtime import programs
+from tracejit.runtime import plans, programs
 from tracejit.runtime.cpu import CPU, jit
 from tracejit.runtime.cuda import CUDA, assembler
 from tracejit.runtime.settings import process, thread
+from tracejit.runtime.walk import Walk
 
 FOLDERS = {
     "codegen_llvm": {"cpu"},
@@ -74,6 +78,22 @@ def private_cache(tmp_path_factory):
     os.environ["TRACEJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
 
 
+def checked_graph(walk, graph_of=Walk.graph):
+    verify_graph(graph := graph_of(walk), walk.sizes)
+    return graph
+
+
+def checked_nests(graph, sizes, target):
+    graph, numbers = form_nests(graph, sizes, target)
+    verify_graph(graph, [*sizes, *numbers])
+    return graph, numbers
+
+
+def checked_steps(graph):
+    verify_steps(graph, steps := schedule(graph))
+    return steps
+
+
 @pytest.fixture(autouse=True)
 def verified_and_isolated(request, monkeypatch):
     if request.path.parent.name == "simulator":
@@ -93,6 +113,9 @@ def verified_and_isolated(request, monkeypatch):
         return kernel
 
     monkeypatch.setattr(programs, "lower", checked)
+    monkeypatch.setattr(Walk, "graph", checked_graph)
+    monkeypatch.setattr(plans, "form_nests", checked_nests)
+    monkeypatch.setattr(plans, "schedule", checked_steps)
     monkeypatch.setattr(CUDA, "allocate", devices.poisoned)
     monkeypatch.setattr(thread, "flags", thread.flags)
     for name, value in vars(process).items():

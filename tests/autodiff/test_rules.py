@@ -29,7 +29,7 @@ def test_every_operation_has_a_rule():
     with_operands = {x for x in vars(g).values() if isinstance(x, ops.Op) and x.arity}
     # Tracing leaves none of these with a vertex, or their rule is an error.
     others = {g.COMPRESS, g.UPDATED, g.MEMORY, g.INCREMENT, g.EXCHANGE, g.COMPARE_SWAP, g.FETCHED}
-    assert with_operands - set(RULES) == others
+    assert with_operands - set(RULES) == others | {g.DOT, g.CALL, g.NEST}
 
 
 def domain(op):

@@ -20,7 +20,7 @@ from tracejit.runtime.extents import Extent
 from tracejit.runtime.ticks import ticks
 
 MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
-_ACROSS_LANES = frozenset({g.VIEW, g.REDUCE, g.SCAN, g.COMPRESS, g.INTERLEAVE})
+_ACROSS_LANES = frozenset({g.VIEW, g.ROLL, g.CALL, g.COMPRESS, g.INTERLEAVE, *g.FOLDS})
 
 
 class ArrayBase:

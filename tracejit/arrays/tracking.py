@@ -26,7 +26,7 @@ from tracejit.ir.ops import Op
 
 # Their derivative is zero wherever they have one, so their results are not tracked.
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
-_LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.INTERLEAVE})
+_LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.ROLL, g.INTERLEAVE})
 _PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
 _LEAST_TAPE = 1024
 REACHED = "reached"  # The `data` of a parameter's vertex, once a pass inside the body has met it.

@@ -1,4 +1,4 @@
-"""The rules of what only moves elements about: gathers, views and interleaving."""
+"""The rules of what only moves elements about: gathers, views, rolls and interleaving."""
 
 from __future__ import annotations
 
@@ -92,6 +92,22 @@ def _are_distinct(places: Strided) -> bool:
     return True
 
 
+def _rolled(values: Any, vertex: Vertex, rotation: g.Rotation) -> Any:
+    if values._size == 1:
+        return values
+    return record(type(values), g.ROLL, vertex.shape, (values._node,), rotation)
+
+
+def _roll_forward(vertex: Vertex, tangents: list[Any]) -> Any:
+    return _rolled(tangents[0], vertex, vertex.data)
+
+
+def _roll_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
+    extents, shifts = vertex.data
+    back = tuple([(extent - shift) % extent for extent, shift in zip(extents, shifts, strict=True)])
+    totals.add(_source(vertex), _rolled(cotangent, vertex, g.Rotation(extents, back)))
+
+
 def _interleave_forward(vertex: Vertex, tangents: list[Any]) -> Any:
     real, imag = (vertex.cls(0) if x is None else x for x in tangents)
     return interleave(real, imag, vertex.shape[0] // 2)
@@ -108,4 +124,5 @@ def _interleave_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None
 
 RULES[g.GATHER] = Rules(_gather_forward, _gather_backward, takes_wide=True)
 RULES[g.VIEW] = Rules(_view_forward, _view_backward, takes_wide=True)
+RULES[g.ROLL] = Rules(_roll_forward, _roll_backward, takes_wide=True)
 RULES[g.INTERLEAVE] = Rules(_interleave_forward, _interleave_backward, takes_wide=True)

@@ -12,8 +12,10 @@ from tracejit.compiler.terms import (
     HUGE,
     LONGEST_RUN,
     PLAIN_STRIDES,
+    SHORT_BLOCK,
     Folding,
     Reading,
+    Rolling,
     Viewing,
     Writing,
 )
@@ -24,10 +26,9 @@ from tracejit.ir.reductions import DISTINCT, ReduceMode
 
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
-SHORT_BLOCK = {False: 129, True: 33}  # On a CPU, and on a GPU.
 _TINY_BLOCK = 9
 _NARROW_EXTENTS = {(1, 0): 256, (0, 1): 8}  # The most, by strides.
-_LONG_ROW = 32  # A transposed operand with shorter rows is gathered from a few streams.
+_LONG_ROW = 32  # An operand with shorter rows is gathered, and not read in tiles or in pieces.
 _WORTH_TILES = 2**15
 _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
@@ -60,7 +61,17 @@ def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> View
         crosses=crosses,
         is_transpose=crosses == 0 and strides[:-1] == (1,),
         narrow=len(strides) == 2 and extents[0] <= _NARROW_EXTENTS.get(strides, 0),
+        is_long=not extents or extents[-1] >= _LONG_ROW,
     )
+
+
+def rolling(node: g.Node) -> Rolling:
+    return _rolling(node.data.extents)
+
+
+@functools.lru_cache(1024)
+def _rolling(extents: g.Shape) -> Rolling:
+    return Rolling(len(extents), 2 * prod(extents) >= HUGE, extents[-1] >= _LONG_ROW)
 
 
 def reading(node: g.Node, is_in_region: bool = False) -> Reading:

@@ -81,9 +81,23 @@ class Indices:
         """Whether the index of a gather or a scatter is the lane's own, plus one number for all."""
         return self._is_plain(self._terms[access]) and self._varying(access) == [(g.IOTA, 1)]
 
+    def has_rows(self, access: int) -> bool:
+        """Whether a gather's index mostly counts up, as where whole rows of a matrix are taken."""
+        term, terms = self._terms[access], self._terms
+        if term.op is not g.GATHER or term.row_length != 1:
+            return False
+        found = [(terms[x], factor) for x, factor in self.sum_of(term.operands[1]).factors]
+        found = [(terms[x.operands[0]] if x.op is ops.CAST else x, factor) for x, factor in found]
+        moving = [(x, n) for x, n in found if x.op is not g.VIEW or x.attribute.stride != 0]
+        if len(moving) != 1 or moving[0][0].op is not g.VIEW:
+            return False
+        view, factor = moving[0]
+        is_range = terms[view.operands[0]].op is g.IOTA and view.attribute.stride == factor == 1
+        return is_range and not view.attribute.narrow
+
     def is_scattered(self, access: int) -> bool:
         """Whether each lane of a gather or a scatter needs an address of its own."""
-        return bool(self._varying(access)) and not self.counts_up(access)
+        return bool(self._varying(access)) and not (self.counts_up(access) or self.has_rows(access))
 
     def _varying(self, access: int) -> list[tuple[Op, int]]:
         factors = self.sum_of(self._terms[access].operands[1]).factors

@@ -1,4 +1,4 @@
-"""Turns a fusion into a kernel: one loop over its elements, with a sink for each output."""
+"""Turns a fusion into a kernel: a loop nest, or one flat loop with a sink for each output."""
 
 from __future__ import annotations
 
@@ -21,8 +21,21 @@ from tracejit.ir.target import Target
 def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Kernel:
     """`constants` gives the scalar terms to compile in. The others become parameters."""
     machine = _strategies(target)
-    b = ExpandingBuilder(target)
-    values = Values(b, fusion, constants)
+    target = target if target.gpu else machine.widened(fusion, target)
+    values = Values(ExpandingBuilder(target), fusion, constants)
+    if fusion.outputs_of(Output.NEST):
+        from tracejit.compiler.nests.lowering import lower_nest
+
+        kernel = lower_nest(values)
+    else:
+        kernel = _lower_flat(values, machine)
+    for stage in kernel.stages if any(values.lines) else ():
+        annotate(stage.body)
+    return kernel
+
+
+def _lower_flat(values: Values, machine: ModuleType) -> Kernel:
+    b, fusion = values.b, values.fusion
     tiling: Tiling = machine.choose_tiling(values)
     sinks = []
     for position in fusion.outputs:
@@ -47,9 +60,7 @@ def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Ker
         sink.after()
     kernel = b.finish(tiling.workers)
     for stage in kernel.stages:
-        machine.polish(stage.body, target)
-        if any(values.lines):
-            annotate(stage.body)
+        machine.polish(stage.body, b.target)
     return kernel
 
 

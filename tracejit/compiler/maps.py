@@ -1,4 +1,4 @@
-"""Takes a place through an affine map of any rank, with no division.
+"""Takes a place through an affine map or a roll, of any rank, with no division.
 
 A flat index is split into coordinates by multiplying with reciprocals, which the host works out.
 A CPU does that once for the packet, and lane by lane only if the packet crosses a row's end.
@@ -18,6 +18,7 @@ from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import Size
 
 _FRACTION_BITS = 20
+_NAMES = ("extent", "shift")
 
 
 class Map(NamedTuple):
@@ -73,6 +74,42 @@ def _ramp_through(b: Builder, ramp: Ramp | None, m: Map) -> Ramp | None:
         last = point[-1] + ramp.stride * (b.lanes - 1)
         holds = holds & (last >= 0 if ramp.stride < 0 else last < b.size("extent", m.extents[-1]))
     return Ramp(_position(m, point).named("start"), stride, holds)
+
+
+def piece(index: Value, m: Map) -> tuple[Value, Value]:
+    """For a map with contiguous rows: the source's index, and how many elements follow on there."""
+    point = coordinates(index.cast(m.counter), m.extents)
+    length = index.builder.size("extent", m.extents[-1]) - point[-1].cast(INT64)
+    return _position(m, [x.cast(INT64) for x in point]), length
+
+
+class Roll(NamedTuple):
+    """See `ir.graph.Rotation`."""
+
+    extents: Sequence[Size]
+    shifts: Sequence[Size]
+    counter: DType
+
+    def piece(self, index: Value) -> tuple[Value, Value]:
+        """The source's index, and how many elements follow on before either row ends."""
+        b, position = index.builder, index.builder.constant(0, self.counter)
+        point = coordinates(index.cast(self.counter), self.extents[1:])
+        for own, *sizes in zip(point, self.extents, self.shifts, strict=True):
+            extent, shift = (
+                b.size(x, y).cast(self.counter) for x, y in zip(_NAMES, sizes, strict=True)
+            )
+            moved = b.select(own + shift < extent, own + shift, own + shift - extent)
+            position = position * extent + moved
+        return position, extent - b.maximum(own, moved)
+
+    def through(self, b: Builder, place: Place) -> Place:
+        ramp = place.ramp if place.ramp and place.ramp.stride == 1 and not b.target.gpu else None
+        if ramp is not None:
+            start, length = self.piece(ramp.start)
+            ramp = Ramp(start.cast(INT64).named("start"), 1, ramp.holds & (length >= b.lanes))
+        result = Place(lambda: self.piece(place.index_as(self.counter))[0], place.mask, ramp)
+        result.whole = place.whole
+        return result
 
 
 def window(start: Value, m: Map, size: Value) -> Window:

@@ -192,7 +192,9 @@ class Nesting:
             return self._terms[term.operands[0]].op in g.SYMBOLS
         if term.op is g.RESULT:
             return term.attribute >= len(self._controls[term.operands[0]].blocks[0].results)
-        return term.op is g.FETCHED or (term.op in (g.BUFFER, g.IOTA, g.VIEW) and not term.single)
+        return term.op is g.FETCHED or (
+            term.op in (g.BUFFER, g.IOTA, g.VIEW, g.ROLL) and not term.single
+        )
 
     def _carried(self, region: int) -> Iterator[tuple[int, int]]:
         """Pairs of a term and one that takes its value from it, or at a time that it decides."""

@@ -31,6 +31,37 @@ class Window(NamedTuple):
     offsets: Value
 
 
+class Pieces(NamedTuple):
+    """Lane n is at `locate(start + n)`, which also says how many go on in order from there."""
+
+    start: Value
+    locate: Callable[[Value], tuple[Value, Value]]
+    size: Value  # Of the array.
+
+    def load(self, pointer: Value, mask: Value) -> Value:
+        """One packet for each piece. Masked loads can be slow, so only an array's ends get them."""
+        b = pointer.builder
+        value = b.variable("pieces", b.constant(0, pointer.dtype, VARYING))
+        done = b.variable("lane", b.constant(0, INT64))
+        with b.loop("piece"):
+            b.loop_while((lane := done.get()) < b.lanes)
+            first, length = (x.cast(INT64) for x in self.locate(self.start + lane))
+            length = b.select(length > 0, length, b.lanes)  # Past the end, all lanes are off.
+            start, stop = first - lane, b.minimum(lane + length, b.lanes)
+            numbers = b.lane_numbers(pointer.dtype.signed)
+            own = (
+                (numbers >= lane.cast(numbers.dtype)) & (numbers < stop.cast(numbers.dtype)) & mask
+            )
+
+            def take(mask: Value | bool) -> None:
+                value.set(b.select(own, b.load_packet(pointer, start, mask), value.get()))
+
+            is_inside = (start >= 0) & (start + b.lanes <= self.size)
+            b.branch(is_inside, "inside", lambda: take(True), lambda: take(own))
+            done.set(stop)
+        return value.get()
+
+
 class Row:
     """A few places at which each lane has consecutive indices, and so needs only one access."""
 
@@ -63,6 +94,7 @@ class Place:
         self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
         self.is_occupied = False  # `mask` is known to have a lane.
         self.window: Window | None = None
+        self.pieces: Pieces | None = None  # For where the ramp does not hold.
         self.slot = 0  # Which copy of an unrolled body this is.
         self.row: tuple[Row, int] | None = None  # With the column.
         self.known: dict[int, Value] = {}
@@ -108,13 +140,18 @@ class Place:
         b.branch(
             ~ramp.holds,
             "across_rows",
-            lambda: value.set(b.load(pointer, self.index, self.mask)),
+            lambda: value.set(self._load_across_rows(pointer)),
             lambda: value.set(self._load_ramp(pointer, ramp)),
             rare=True,
         )
         return value.get()
 
-    def prefetch(self, pointer: Value, distance: int) -> None:
+    def _load_across_rows(self, pointer: Value) -> Value:
+        if self.pieces is None:
+            return pointer.builder.load(pointer, self.index, self.mask)
+        return self.pieces.load(pointer, self.mask)
+
+    def prefetch(self, pointer: Value, distance: Value | int) -> None:
         """Of as much as this loads, so many elements on, if the lanes are in a ramp."""
         b, ramp = pointer.builder, self.ramp
         if ramp is not None and ramp.stride > 0:

@@ -10,10 +10,10 @@ Start at `schedule`, which lists the reasons for storing a term.
 from __future__ import annotations
 
 from tracejit.compiler.steps import Decisions, Step, make_step
-from tracejit.compiler.terms import Graph, Term
+from tracejit.compiler.terms import Graph, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir.reductions import ReduceMode
-from tracejit.ir.sizes import BLOCK, COLUMN_LANES, LANES
+from tracejit.ir.sizes import BLOCK, COLUMN_LANES, LANES, NEST_ARGUMENTS
 
 # Costs, in the units of `Op.cost`.
 _LOAD = 12  # At a random index.
@@ -27,7 +27,7 @@ _MOST_BRANCHES, _BRANCHES_IN_LOOP = 1024, 8
 
 _Group = tuple[int, tuple[int, ...]]  # level, domain
 _SEVERAL: _Group = (-1, ())
-_BACKWARDS = -1
+_BACKWARDS, _ALONE = -1, -2
 _BYPRODUCTS = (g.FETCHED, g.RESULT, g.UPDATED)  # Made by the kernel that stores their last operand.
 
 
@@ -43,28 +43,12 @@ def schedule(graph: Graph) -> list[Step]:
     return scheduler.steps()
 
 
-def _operands_first(terms: list[Term], roots: list[int], weight: list[float] | None) -> list[int]:
-    """A topological order. Given weights, the heaviest operand goes first, to spare registers."""
-    order, seen = [], [False] * len(terms)
-    stack = roots[::-1]
-    while stack:
-        position = stack.pop()
-        if position < 0:
-            order.append(~position)
-        elif not seen[position]:
-            seen[position] = True
-            stack.append(~position)
-            operands = terms[position].operands[::-1]
-            stack += operands if weight is None else sorted(operands, key=weight.__getitem__)
-    return order
-
-
 class _Scheduler:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.terms = terms = list(graph.terms)
         self.users: list[list[int]] = [[] for _ in terms]
-        time, order = [0] * len(terms), _operands_first(terms, graph.roots, None)
+        time, order = [0] * len(terms), operands_first(terms, graph.roots)
         for moment, position in enumerate(graph.accesses, 1):
             time[position] = moment
         for position in order:
@@ -78,13 +62,17 @@ class _Scheduler:
             for operand in terms[position].operands:
                 weight[position] += (weight[operand] + 1) / len(self.users[operand])
         # Two topological orders: one for code, and one that keeps accesses in program order.
-        self.code_order = _operands_first(terms, graph.roots, weight)
+        self.code_order = operands_first(terms, graph.roots, weight)
         self.order = sorted(self.code_order, key=time.__getitem__)
         self.stored = {p for p in graph.roots if terms[p].op is not g.BUFFER}
         self.stored.update(p for p in self.order if terms[p].op in g.BARRIERS)
         for position in self.order:
             if terms[position].op is g.REGION and terms[position].attribute.memories:
                 self.store(position)
+            elif terms[position].op is g.CALL:
+                self.stored.update(
+                    p for p in terms[position].operands if terms[p].op is not g.BUFFER
+                )
         self.follows: dict[int, int] = {}  # Scatters that run in the kernel of the next one.
         self.after: dict[int, list[int]] = {}  # Terms that must be in earlier kernels.
         self.earliest: dict[int, int] = {}
@@ -101,7 +89,11 @@ class _Scheduler:
         term, sizes = self.terms[position], self.graph.sizes
         if term.op in g.EFFECTS:
             return (sizes[position][LANES],)
-        if term.op in (g.REDUCE, g.SCAN) and term.attribute.columns:
+        if term.op is g.CALL:
+            return (sizes[position][0], _ALONE, position)
+        if term.op is g.NEST:
+            return (sizes[position][0], _ALONE, _ALONE, sizes[position][NEST_ARGUMENTS])
+        if term.op in g.FOLDS and term.attribute.columns:
             return (sizes[position][COLUMN_LANES],)
         if term.op is g.REDUCE and not term.attribute.short:
             return (sizes[term.operands[0]][0], *sizes[position][BLOCK:])
@@ -233,9 +225,9 @@ class _Scheduler:
     def _reads_once(self, position: int) -> bool:
         """Whether a term that reads through indices repeats none of its source's work."""
         term = self.terms[position]
-        if term.op is g.VIEW:
-            return not term.attribute.repeats and len(self.users[term.operands[0]]) == 1
-        return term.op in (g.REDUCE, g.SCAN)
+        if term.op is g.ROLL or (term.op is g.VIEW and not term.attribute.repeats):
+            return len(self.users[term.operands[0]]) == 1
+        return term.op in g.FOLDS
 
     def update_in_place(self) -> None:
         """Gives an effect its target's buffer, if the target's other readers can finish first."""

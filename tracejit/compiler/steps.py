@@ -12,6 +12,9 @@ from tracejit.ir.sizes import STRIDES
 _NOUNS = {
     g.REDUCE: "reduction",
     g.SCAN: "scan",
+    g.DOT: "matrix product",
+    g.CALL: "library call",
+    g.NEST: "loop nest",
     g.COMPRESS: "compress",
     g.INTERLEAVE: "complex array's interleaving",
 }

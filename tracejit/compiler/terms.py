@@ -21,6 +21,7 @@ HUGE = 2**31
 LOOP_COST = 1024  # What a loop adds to the cost of its body: too much ever to repeat.
 PLAIN_STRIDES = (-1, 0, 1, 2)  # Reversed, broadcast, contiguous, and one part of complex numbers.
 LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
+SHORT_BLOCK = {False: 129, True: 33}  # From here on a block takes all lanes, on a CPU and a GPU.
 
 
 class Output(Enum):
@@ -31,6 +32,8 @@ class Output(Enum):
     ROW_REDUCE = auto()
     SHORT_REDUCE = auto()
     COLUMN_REDUCE = auto()
+    DOT = auto()
+    NEST = auto()
     SCAN = auto()
     COLUMN_SCAN = auto()
     INTERLEAVE = auto()
@@ -45,6 +48,8 @@ class Output(Enum):
 _OUTPUTS = {
     g.REDUCE: Output.REDUCE,
     g.SCAN: Output.SCAN,
+    g.DOT: Output.DOT,
+    g.NEST: Output.NEST,
     g.COMPRESS: Output.COMPRESS,
     g.INTERLEAVE: Output.INTERLEAVE,
 }
@@ -71,7 +76,9 @@ class Term(NamedTuple):
             return int(self.attribute.short or self.attribute.columns)
         if self.op is g.REGION:
             return self.attribute.indexed
-        return int(self.op in (g.GATHER, g.VIEW, g.MEMORY) or self.op in g.EFFECTS)
+        if self.op in (g.DOT, g.CALL, g.NEST):
+            return len(self.operands)
+        return int(self.op in (g.GATHER, g.VIEW, g.ROLL, g.MEMORY) or self.op in g.EFFECTS)
 
     @property
     def cost(self) -> int:
@@ -109,7 +116,16 @@ class Viewing(NamedTuple):
     crosses: int | None  # If it steps over memory, an outer axis along which it does not.
     is_transpose: bool  # Of a matrix with contiguous rows.
     narrow: bool  # It repeats elements or a row so that a packet's are all in one packet.
+    is_long: bool  # Its last axis has many packets' worth of elements.
     like: int | None = None  # Set by the scheduler: the fusion's first view of the same extents.
+
+
+class Rolling(NamedTuple):
+    """The attribute of a roll. The fields are as for a view."""
+
+    rank: int
+    huge: bool
+    is_long: bool
 
 
 class Reading(NamedTuple):
@@ -239,3 +255,21 @@ class Fusion(NamedTuple):
         ):
             chain.insert(0, terms[chain[0]].operands[0])
         return chain
+
+
+def operands_first(
+    terms: list[Term], roots: list[int], weight: list[float] | None = None
+) -> list[int]:
+    """A topological order. Given weights, the heaviest operand goes first, to spare registers."""
+    order, seen = [], [False] * len(terms)
+    stack = roots[::-1]
+    while stack:
+        position = stack.pop()
+        if position < 0:
+            order.append(~position)
+        elif not seen[position]:
+            seen[position] = True
+            stack.append(~position)
+            operands = terms[position].operands[::-1]
+            stack += operands if weight is None else sorted(operands, key=weight.__getitem__)
+    return order

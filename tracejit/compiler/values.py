@@ -7,15 +7,16 @@ loads. That is all there is to fusing them.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tracejit.compiler import division, neighbours, rows
 from tracejit.compiler.annotating import lines_of
 from tracejit.compiler.expand import remainder
 from tracejit.compiler.indices import Indices
-from tracejit.compiler.maps import Map, through, window
+from tracejit.compiler.maps import Map, Roll, piece, through, window
 from tracejit.compiler.nesting import Nesting
-from tracejit.compiler.places import Place, Ramp
+from tracejit.compiler.places import Pieces, Place, Ramp
 from tracejit.compiler.reports import Reports
 from tracejit.compiler.terms import Fusion
 from tracejit.ir import graph as g
@@ -23,7 +24,7 @@ from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
 from tracejit.ir.kernel import UNIFORM, Role, Value
-from tracejit.ir.sizes import OFFSET, STRIDES, Size, size_of
+from tracejit.ir.sizes import EXTENTS, OFFSET, STRIDES, Size, size_of
 
 if TYPE_CHECKING:
     from tracejit.compiler.regions import Regions
@@ -145,6 +146,8 @@ class Values:
             return place.known[term.operands[0]][term.attribute]  # type: ignore[index]
         if term.op is g.VIEW:
             return self.at(term.operands[0], self.through_view(position, place))
+        if term.op is g.ROLL:
+            return self.at(term.operands[0], self._through_roll(position, place))
         assert term.op is g.GATHER
         return self._gather(position, place)
 
@@ -163,11 +166,18 @@ class Values:
         return b.select(where.mask, value, 0)
 
     def as_ramp(self, position: int, place: Place, where: Place) -> Place:
-        """Where an access goes, with a `ramp` if its lanes are known to be consecutive."""
-        if self.b.target.gpu or place.start is None or not self.indices.counts_up(position):
+        """Where an access goes, with a `ramp` if its lanes are likely to be consecutive."""
+        b, is_certain = self.b, self.indices.counts_up(position)
+        if (
+            b.target.gpu
+            or place.start is None
+            or not (is_certain or self.indices.has_rows(position))
+        ):
             return where
-        start = self.b.extract(where.index, 0).cast(INT64).named("first")
-        return Place(where.index, where.mask, Ramp(start, 1, self.b.constant(True, BOOL)))
+        start, holds = b.extract(where.index, 0), b.constant(True, BOOL)
+        if not is_certain:
+            holds = ~b.any(where.index.ne(start + b.lane_numbers(start.dtype)) & where.mask)
+        return Place(where.index, where.mask, Ramp(start.cast(INT64).named("first"), 1, holds))
 
     def _scalar(
         self, position: int, name: str, derive: Callable[[DType, bytes], bytes] | None = None
@@ -198,7 +208,30 @@ class Values:
         result = through(b, place, m)
         if view.narrow and place.start is not None and b.target.permute and not b.target.gpu:
             result.window = window(place.start, m, self.size(self.terms[position].operands[0]))
+        elif view.stride == 1 and view.rank > 1 and self.terms[position].dtype.size < 4:
+            self._offer_pieces(
+                position, place, result, partial(piece, m=m)
+            )  # Nothing gathers those.
         return result
+
+    def _through_roll(self, position: int, place: Place) -> Place:
+        rank, is_huge, _ = self.terms[position].attribute
+        sizes = [size_of(position, EXTENTS + number) for number in range(2 * rank)]
+        roll = Roll(sizes[:rank], sizes[rank:], INT64 if is_huge else INT32)
+        result = roll.through(self.b, place)
+        self._offer_pieces(position, place, result, roll.piece)
+        return result
+
+    def _offer_pieces(
+        self,
+        position: int,
+        place: Place,
+        result: Place,
+        locate: Callable[[Value], tuple[Value, Value]],
+    ) -> None:
+        term = self.terms[position]
+        if term.attribute.is_long and place.start is not None:
+            result.pieces = Pieces(place.start, locate, self.size(term.operands[0]))
 
     def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
         """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""

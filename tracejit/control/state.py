@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tracejit.arrays.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit.arrays.errors import OperandError
+from tracejit.arrays.scopes import is_taken, lock
 from tracejit.arrays.trees import entries, rebuilt, set_entry
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
 from tracejit.reflection.facets import MISSING
@@ -103,7 +104,8 @@ def snapshot(value: Any, depth: int = 0) -> Tree:
     if isinstance(value, FlatBase | Shaped) and not is_traced(value):
         return Tree(value)
     if isinstance(value, FlatBase):
-        return Tree(value, value._node)
+        with lock:  # Another thread's body may be scattering to it, and is soon over.
+            return Tree(value, value._node.operands[0] if is_taken(value) else value._node)
     if isinstance(value, Shaped):
         return Tree(value, None, ("array",), (snapshot(value._stored()),), value.shape)
     if isinstance(value, Opaque) or (found := entries(value)) is None:

@@ -13,6 +13,7 @@ from tracejit.runtime import batches
 from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
 
 if TYPE_CHECKING:
+    from tracejit.runtime.calls import Call
     from tracejit.runtime.launches import Launch
     from tracejit.runtime.walk import Walk
 
@@ -27,7 +28,7 @@ class _Frame:
 
 
 # A launch, its frame, its outputs, the slots that it uses, and those that no later one needs.
-_Step = tuple["Launch", Any, list[tuple[int, DType, Shape]], list[int], list[int]]
+_Step = tuple[Any, Any, list[tuple[int, DType, Shape]], list[int], list[int]]
 
 
 class Replay:
@@ -48,7 +49,7 @@ class Replay:
             self._rest.append(None if is_made else node)
         return self._slots[key]
 
-    def note(self, launch: Launch, walk: Walk) -> None:
+    def note(self, launch: Launch | Call, walk: Walk) -> None:
         nodes = walk.nodes
         slots = {position: self._slot(nodes[position]) for position in launch.inputs}
         slots |= {position: self._slot(nodes[position], True) for position in launch.outputs}

@@ -111,7 +111,7 @@ class Resolver:
             return value_of(value.formula, self._sizes) if is_own else value.value
         if kind is tuple:
             return value if value is g.SINGLE else tuple(map(self, value))
-        if kind is g.AffineMap or kind is g.Fold:
+        if kind in (g.AffineMap, g.Rotation, g.Fold):
             return kind(*map(self, value))
         if kind is g.Access:
             inner = [(access, self(shape)) for access, shape in value.inner]

@@ -33,6 +33,7 @@ UNDEFINED = Op("undefined", 0)  # zero bytes, though any would do
 IOTA = Op("iota", 0)  # the dtype. Each element is its own flat index.
 
 VIEW = Op("view", 1, cost=4)  # source; an `AffineMap`
+ROLL = Op("roll", 1, cost=4)  # source; a `Rotation`
 GATHER = Op("gather", 3, cost=4)  # source, index, mask; an `Access`
 
 # Effects: a new version of the first operand. `data` is an `Access`.
@@ -47,6 +48,10 @@ FETCHED = Op("fetched", 1)  # one of the last three: what each of its lanes foun
 # value; a `Fold`. With no blocks it may take several values, and has an element for each.
 REDUCE = Op("reduce", -1)
 SCAN = Op("scan", 1)  # value; a `Fold`
+# Two factors of one size; a `Fold` of columns. Each sum is one chain of multiply-adds.
+DOT = Op("dot", 2)
+CALL = Op("call", -1)  # The arrays that a library reads; a `Routine`
+NEST = Op("nest", -1)  # Only the compiler makes these: see `ir.nest`.
 # The values that a mask chooses, in order, and then undefined ones.
 COMPRESS = Op("compress", 2)  # mask, value; the dtype
 INTERLEAVE = Op("interleave", 2)  # two values of one size, whose elements take turns; the dtype
@@ -66,7 +71,8 @@ SYMBOLS = frozenset({PARAMETER, MEMORY, LOCAL})
 SCALARS = frozenset({LITERAL, ARGUMENT, UNDEFINED})
 EFFECTS = frozenset({SCATTER, INCREMENT, EXCHANGE, COMPARE_SWAP, UPDATED})
 # No element of these is known until their whole kernel has run.
-BARRIERS = EFFECTS | {REDUCE, SCAN, COMPRESS, INTERLEAVE}
+BARRIERS = EFFECTS | {REDUCE, SCAN, DOT, CALL, NEST, COMPRESS, INTERLEAVE}
+FOLDS = frozenset({REDUCE, SCAN, DOT})
 
 
 class Node:
@@ -111,6 +117,13 @@ class AffineMap(NamedTuple):
     extents: tuple[int, ...] = ()  # Of the other axes.
 
 
+class Rotation(NamedTuple):
+    """With these extents, each element is the source's at `(point + shifts) % extents`."""
+
+    extents: Shape
+    shifts: tuple[int, ...]  # Each is below its extent, and not negative.
+
+
 class Fold(NamedTuple):
     op: Op
     block: int | None = None  # Start afresh after this many elements.
@@ -119,6 +132,13 @@ class Fold(NamedTuple):
     # If set, a block is read as rows of this width, and each of its columns is folded apart.
     # A scan's blocks are whole rows, and the input is whole blocks.
     width: int | None = None
+
+
+class Routine(NamedTuple):
+    """Work for a library on the host. It is no part of a plan, so it may hold any sizes."""
+
+    name: str
+    run: Callable[..., object]  # It fills a flat NumPy array, and gets one for each operand too.
 
 
 @dataclass(slots=True)

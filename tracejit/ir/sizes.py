@@ -74,6 +74,8 @@ ELEMENTS = 0
 LANES = 1  # Of an effect.
 BLOCK, WIDTH, COLUMN_LANES = 1, 2, 3  # Of a fold, with blocks and with columns.
 OFFSET, STRIDES = 1, 2  # Of a view. Its strides are followed by the extents of all axes but one.
+EXTENTS = 1  # Of a roll. They are followed by its shifts.
+NEST_ARGUMENTS = 1  # The first of them.
 
 
 def size_of(term: int, which: int = ELEMENTS) -> Size:

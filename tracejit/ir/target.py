@@ -11,7 +11,7 @@ from tracejit.ir.ops import Op
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    lanes: int  # Elements in a packet: a power of two, 32 at most.
+    lanes: int  # Elements in a packet: a power of two. A ballot has room for 32.
     atomics: frozenset[tuple[Op, DType]]  # What an atomic can do without a loop of ours.
     fma: bool = False  # `FMA` is one instruction.
     rounding: bool = False  # So are `FLOOR`, `CEIL`, `TRUNC` and `ROUND`.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from tracejit.arrays.base import require_size
+from tracejit.arrays.base import record, require_size
 from tracejit.arrays.create import empty
 from tracejit.arrays.errors import SizeError
-from tracejit.ir.graph import Shape
+from tracejit.ir.graph import ROLL, SCALARS, Rotation, Shape
 from tracejit.nd.indexing import assign
 from tracejit.nd.strided import Strided
 
@@ -49,3 +49,21 @@ def repeated(operation: str, x: Strided, counts: Sequence[int], each: bool) -> S
     require_size(operation, "the number of elements", view.size)
     shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
     return Strided(view.flat(), shape)
+
+
+def rolled(x: Strided, shifts: Sequence[int]) -> Strided:
+    """Along each axis, the elements move so far towards the end, and around. It is one node."""
+    flat = x.flat()
+    if 0 in x.shape or flat._node.op in SCALARS:
+        return Strided(flat, x.shape)
+    extents, sources = [1], [0]
+    for extent, shift in zip(x.shape, shifts, strict=True):
+        if (source := -shift % extent) and extents[-1] != 1:
+            extents.append(extent)
+            sources.append(source)
+        else:  # It moves as part of the axis before it.
+            extents[-1], sources[-1] = extents[-1] * extent, sources[-1] * extent + source
+    if any(sources):
+        rotation = Rotation(tuple(extents), tuple(sources))
+        flat = record(type(flat), ROLL, flat._node.shape, (flat._node,), rotation)
+    return Strided(flat, x.shape)

@@ -29,10 +29,13 @@ class Frame:
             if order != sorted(order) and all(x.memory_order() == order for x in full):
                 self._order, self._visited = order, tuple([shape[axis] for axis in order])
 
+    def lined_up(self, x: Strided) -> Strided:
+        """A view that has the elements in the order of visiting. One of a single element stays."""
+        x = x if x.shape == self.shape or x.size == 1 else x.broadcast_to(self.shape)
+        return x if self._order is None or x.size == 1 else x.permute(self._order)
+
     def flat(self, x: Strided) -> Any:
-        if self._order is None or x.size == 1:
-            return x.operand(self.shape)
-        return x.broadcast_to(self.shape).permute(self._order).flat()
+        return self.lined_up(x).flat()
 
     def result(self, flat: Any, step: int = 1) -> Strided:
         """With a `step`, the result is every so-manyth element of `flat`."""

@@ -22,8 +22,23 @@ from tracejit.nd.strided import Strided, coordinate, inverse
 # Rows that a lane folds in one pass. With more, their lines would compete for one cache set.
 _ROWS_PER_PASS = 8
 _ROWS_IN_LAST_PASS = 16
+_LEAST_BROADCAST, _EXPANSION = 2**16, 8
 _SUM = g.Fold(ops.ADD)
 _LEAST_COLUMNS = {False: 32, True: 2**13}  # To keep a CPU busy with a scan, and a GPU.
+
+
+def is_broadcast(node: g.Node) -> bool:
+    """Whether a node has many elements, and many more than any array that it is computed from."""
+    size, stack, seen = node.shape[0], [node], {node}
+    if size < _LEAST_BROADCAST:
+        return False
+    while stack:
+        node = stack.pop()
+        if node.op not in g.SCALARS and not node.operands and node.shape[0] * _EXPANSION > size:
+            return False
+        stack += (fresh := {x for x in node.operands if x.shape[0] * _EXPANSION > size} - seen)
+        seen |= fresh
+    return True
 
 
 def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
@@ -42,6 +57,9 @@ def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
             (folded, prod([x.shape[axis] for axis in run]))
             for folded, run in groupby(long, axes.__contains__)
         ]
+        if len(runs) == 1 and len(x.shape) > 1 and is_broadcast(flat._node):
+            first = x.shape[order[0]]  # A loop nest can then take it row by row.
+            runs = [(True, first), (True, x.size // first)] if runs[0][0] and first > 1 else runs
         inner = 1
         for folded, extent in reversed(runs):
             flat = reduce_axis(flat, op, extent, inner) if folded else flat

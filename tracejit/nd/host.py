@@ -11,10 +11,11 @@ import numpy as np
 from tracejit.arrays.base import MAX_SIZE, record
 from tracejit.arrays.convert import host_view, upload
 from tracejit.arrays.errors import SizeError
+from tracejit.arrays.gradients import detached
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import HostArray
 from tracejit.nd.strided import Strided
-from tracejit.runtime.recorder import need_values
+from tracejit.runtime.recorder import INPUT, need_values
 
 MOST_AXES = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 
@@ -36,16 +37,23 @@ def host_shape(shape: g.Shape) -> g.Shape:
 def to_host(x: Strided, lasting: bool = False) -> HostArray:
     """The values, read-only. A `lasting` result may outlive changes to `x`, which then copy it."""
     need_values("an operation that NumPy carries out")
-    node = x.base._node
-    is_at_hand = node.op is g.BUFFER and not x.base._family.device.gpu
-    if not x.size or not (is_at_hand or x.size == node.shape[0]):
-        x = x.copy()
+    x = _readable(x)
     values = host_view(x.base)
     if lasting and x.base._node.op is g.BUFFER and not values.flags.owndata:
         x.base._node.data.shared = True
-    strides = [stride * values.strides[0] for stride in x.strides]
-    shape = host_shape(x.shape)
-    return np.lib.stride_tricks.as_strided(values[x.offset :], shape, strides, writeable=False)
+    return _laid_out(values, host_shape(x.shape), x.strides, x.offset)
+
+
+def _readable(x: Strided) -> Strided:
+    """A copy, if it is only part of something that would have to be computed or moved."""
+    node = x.base._node
+    is_at_hand = node.op in (g.BUFFER, g.CALL, INPUT) and not x.base._family.device.gpu
+    return x if x.size and (is_at_hand or x.size >= node.shape[0]) else x.copy()
+
+
+def _laid_out(values: HostArray, shape: g.Shape, strides: g.Shape, offset: int) -> HostArray:
+    steps = [stride * values.strides[0] for stride in strides]
+    return np.lib.stride_tricks.as_strided(values[offset:], shape, steps, writeable=False)
 
 
 def from_host(cls: Any, values: HostArray) -> Strided:
@@ -55,13 +63,25 @@ def from_host(cls: Any, values: HostArray) -> Strided:
     return Strided(flat, values.shape)
 
 
-def filled_on_host(cls: Any, shape: g.Shape, fill: Callable[[HostArray], object]) -> Strided:
-    """A new array, which `fill` is given to write as a NumPy array."""
-    device, size = cls._family.device, prod(shape)
-    if device.gpu:
-        values = np.empty(shape, cls._dtype.numpy)
-        fill(values)
-        return from_host(cls, values)
-    buffer = device.allocate(size * cls._dtype.size)
-    fill(device.read(buffer, cls._dtype, 0, size).reshape(shape))
-    return Strided(record(cls, g.BUFFER, (size,), (), buffer), shape)
+def call(
+    name: str, cls: Any, shape: g.Shape, fill: Callable[..., object], *operands: Strided
+) -> Strided:
+    """A lazy array with no derivative. `fill` gets it and the operands as NumPy's, and writes it.
+
+    A frozen function is recorded again for other sizes.
+    """
+    views = [_readable(x) for x in operands]
+    layouts = [(_fixed(host_shape(x.shape)), _fixed(x.strides), int(x.offset)) for x in views]
+    shape = _fixed(host_shape(shape))
+
+    def run(result: HostArray, *flats: HostArray) -> None:
+        arrays = [_laid_out(x, *layout) for x, layout in zip(flats, layouts, strict=True)]
+        with np.errstate(all="ignore"):
+            fill(result.reshape(shape), *arrays)
+
+    nodes = tuple([detached(x.base)._node for x in views])
+    return Strided(record(cls, g.CALL, (prod(shape),), nodes, g.Routine(name, run)), shape)
+
+
+def _fixed(numbers: g.Shape) -> g.Shape:
+    return tuple(map(int, numbers))

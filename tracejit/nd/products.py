@@ -11,17 +11,21 @@ from math import prod
 import numpy as np
 
 from tracejit.arrays import tracking
+from tracejit.arrays.base import record
 from tracejit.arrays.errors import SizeError
+from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, HostArray
 from tracejit.ir.graph import Shape
 from tracejit.nd import folds, host
 from tracejit.nd.derivatives import tied
 from tracejit.nd.elementwise import Frame
 from tracejit.nd.strided import Strided, broadcast_shapes
 
-# From this many multiplications in each product of two matrices, NumPy's BLAS is faster.
-_LEAST_DENSE = 2**11
+# A product is fused if one factor has at most so many elements, and its sums so many terms.
+_SMALL_FACTOR, _SHORT_SUM = 2**14, 512
+_LEAST_COMPLEX = 2**11  # From so many multiplications for two complex matrices, BLAS is faster.
+_BLAS_TYPES = (FLOAT32, FLOAT64)
 
 
 class MatrixProduct:
@@ -52,15 +56,17 @@ class MatrixProduct:
         a, b = self._operands
         return (a.is_tracked or b.is_tracked) and self._of_matrices and a.size * b.size > 0
 
-    def suits_blas(self, dtype: DType) -> bool:
+    @property
+    def _is_small(self) -> bool:
+        return self._length <= _SHORT_SUM and min(self.shape[-2:]) * self._length <= _SMALL_FACTOR
+
+    def suits_blas(self, dtype: DType, is_complex: bool = False) -> bool:
         """Whether NumPy is the faster, for elements or complex parts of that type."""
-        return (
-            self._of_matrices
-            and not self.rows.base._family.device.gpu
-            and dtype in (FLOAT32, FLOAT64)
-            and prod(self.shape[-2:]) * self._length >= _LEAST_DENSE
-            and min(self.shape[-2:]) > 1
-        )
+        if self.has_vector or self.rows.base._family.device.gpu or dtype not in _BLAS_TYPES:
+            return False
+        if is_complex:
+            return prod(self.shape[-2:]) * self._length >= _LEAST_COMPLEX
+        return not self._is_small
 
     def sum(self, products: Strided) -> Strided:
         op = ops.OR if products.base._dtype is BOOL else ops.ADD
@@ -72,12 +78,23 @@ class MatrixProduct:
     def computed(self) -> Strided:
         """See `multiply`."""
         cls = type(self.rows.base)
-        if not self.suits_blas(cls._dtype):
+        if self.suits_blas(cls._dtype):
+            return host.call("matmul", cls, self.shape, fill_with_product, *self._operands)
+        shape = broadcast_shapes("matmul", self.rows.shape, self.columns.shape)
+        if (
+            self.has_vector
+            or self._length == 1
+            or not (cls._dtype in _BLAS_TYPES and self._is_small)
+        ):
             frame = Frame("matmul", [self.rows, self.columns])
             return self.sum(frame.result(frame.flat(self.rows) * frame.flat(self.columns)))
-        a, b = map(host.to_host, self._operands)
-        with np.errstate(all="ignore"):
-            return host.filled_on_host(cls, self.shape, lambda out: np.matmul(a, b, out=out))
+        factors = [x.broadcast_to(shape).flat()._node for x in (self.rows, self.columns)]
+        fold = g.Fold(ops.ADD, self._length * self.shape[-1], width=self.shape[-1])
+        return Strided(record(cls, g.DOT, (prod(self.shape),), tuple(factors), fold), self.shape)
+
+
+def fill_with_product(out: HostArray, a: HostArray, b: HostArray) -> None:
+    np.matmul(a, b, out=out)
 
 
 def multiply(a: Strided, b: Strided) -> Strided:

@@ -42,9 +42,7 @@ def sort(x: Strided, axis: int, descending: bool = False) -> Strided:
     if x.base._family.device.gpu:
         return _on_device(x, axis, descending, wants_indices=False)
 
-    values = np.flip(host.to_host(x), axis) if descending else host.to_host(x)
-
-    def fill(out: HostArray) -> None:
+    def fill(out: HostArray, values: HostArray) -> None:
         out[...] = values
         out.sort(axis, kind="stable" if out.itemsize == 1 else None)
         # NumPy's unstable sort is many times faster, and only zeros can tell the difference.
@@ -52,7 +50,7 @@ def sort(x: Strided, axis: int, descending: bool = False) -> Strided:
             before, after = np.moveaxis(values, axis, -1), np.moveaxis(out, axis, -1)
             after[after == 0] = before[before == 0]
 
-    result = host.filled_on_host(type(x.base), x.shape, fill)
+    result = host.call("sort", type(x.base), x.shape, fill, _flipped(x, axis) if descending else x)
     return _flipped(result, axis) if descending else result
 
 
@@ -64,12 +62,12 @@ def argsort(x: Strided, axis: int, descending: bool = False) -> Strided:
         return Strided(zeros(cls, x.size), x.shape)
     if cls._family.device.gpu:
         return _on_device(x, axis, descending, wants_indices=True)
-    if not descending:
-        return host.from_host(cls, np.argsort(host.to_host(x), axis, kind="stable"))
-    order = np.flip(np.argsort(np.flip(host.to_host(x), axis), axis, kind="stable"), axis)
-    return host.filled_on_host(
-        cls, x.shape, lambda out: np.subtract(x.shape[axis] - 1, order, out=out)
-    )
+
+    def fill(out: HostArray, values: HostArray) -> None:
+        order = np.argsort(values, axis, kind="stable")
+        out[...] = out.shape[axis] - 1 - np.flip(order, axis) if descending else order
+
+    return host.call("argsort", cls, x.shape, fill, _flipped(x, axis) if descending else x)
 
 
 def reordered(x: Strided, order: Strided, axis: int) -> Strided:

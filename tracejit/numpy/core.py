@@ -120,6 +120,13 @@ def make(view: Strided, dtype: Dtype | None = None) -> Any:
     return array
 
 
+def made_from(x: Array, view: Strided) -> Any:
+    """A real array that is as far from being evaluated as `x` is."""
+    array = make(view)
+    array._depth = x._depth
+    return array
+
+
 def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Any:
     """Another view of the elements of `x`. Of a scalar, which never changes, it is a copy."""
     dtype = x.dtype if dtype is None else dtype
@@ -127,7 +134,7 @@ def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Any:
     if is_scalar:
         view = Strided(+view.base, view.shape, view.strides, view.offset)
     array = make(view, dtype) if x._origin is None else x._origin.array(view, dtype)
-    array._is_locked, array._is_boxed = x._is_locked, not is_scalar
+    array._is_locked, array._is_boxed, array._depth = x._is_locked, not is_scalar, x._depth
     return array
 
 
@@ -256,7 +263,10 @@ def converted(x: Array, dtype: Dtype) -> Any:
     """`x` itself if it has that type. As in NumPy, a real type drops the imaginary part."""
     if x.dtype == dtype:
         return x
-    cls, order = x._family[PARTS[dtype]], x._view.memory_order()
+    view, cls = x._view, x._family[PARTS[dtype]]
+    if view.strides is row_major(view.shape) and "c" not in (dtype.kind, x.dtype.kind):
+        return made_from(x, Strided(cast(cls, view.flat()), view.shape, view.strides))
+    order = view.memory_order()
     flats = [cast(cls, part.permute(order).flat()) for part in parts(x)]
     if dtype.kind == "c" and len(flats) == 1:
         flats.append(wrap(cls, literal("astype", cls._dtype, 0, (x.size,))))
@@ -268,11 +278,15 @@ def converted(x: Array, dtype: Dtype) -> Any:
 
 def to_numpy(x: Array, lasting: bool = False) -> HostArray:
     """The values, read-only. See `nd.host.to_host`."""
-    values = host.to_host(as_reals(x), lasting)
-    if x.dtype.kind != "c":
-        return values
-    values = values if values.strides[-1] == values.itemsize else np.array(values, order="C")
-    return values.view(x.dtype)[..., 0]
+    return as_numpy_type(host.to_host(as_reals(x), lasting), x.dtype)
+
+
+def as_numpy_type(reals: HostArray, dtype: Dtype) -> HostArray:
+    """Undoes `as_reals`, on the host."""
+    if dtype.kind != "c":
+        return reals
+    reals = reals if reals.strides[-1] == reals.itemsize else np.array(reals, order="C")
+    return reals.view(dtype)[..., 0]
 
 
 def from_numpy(values: HostArray, family: Family) -> Any:
@@ -432,6 +446,10 @@ def integer(operation: str, name: str, value: Any) -> int:
 
 def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
     """From one, or from a sequence or an array of them."""
+    if type(value) is int:
+        return (value,)
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value
     require_short(operation, value)
     if isinstance(value, Array | np.ndarray):
         value = plain_array(operation, value).tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from tracejit.arrays.convert import cast
 from tracejit.arrays.elementwise import select
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.formulas import COMPLEX, REAL, Complex
+from tracejit.formulas.tables import primitive_for
+from tracejit.ir import ops
 from tracejit.ir.dtypes import UINT64
 from tracejit.nd.elementwise import Frame
-from tracejit.nd.strided import Strided, interleave, row_major
+from tracejit.nd.strided import interleave
 from tracejit.numpy import indexing
 from tracejit.numpy.core import (
     Array,
@@ -39,6 +42,7 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, floating, promote
 from tracejit.numpy.pacing import paced
+from tracejit.numpy.recipes import Recipe, Recipes
 
 _IN_FLOATS = """
     acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh deg2rad divide exp exp2 expm1
@@ -140,37 +144,34 @@ def _compare_integers(name: str, items: list[Any]) -> Any:
     return lifted(name, compare, items)
 
 
+def _recipe(name: str, operands: Sequence[Any]) -> Recipe | None:
+    """For operands that `_compute` has taken, unless it treats them in some special way."""
+    arrays, dtype = [x for x in operands if isinstance(x, Array)], common_type(operands)
+    is_mixed = dtype.kind == "f" and all(common_type([x]).kind in "biu" for x in operands)
+    if not arrays or dtype.kind == "c" or is_mixed or not all(x.size for x in arrays):
+        return None
+    part = PARTS[_working_type(name, dtype)]
+    op = ops.POW if name == "pow" and part.is_float else primitive_for(name, part)
+    return None if op is None else Recipe(name, op, part, operands)
+
+
 def _function(name: str) -> Callable[..., Any]:
-    formula, arity = REAL[name], 1 + (name in _BINARY)
-    plain = {dtype for dtype in PARTS if dtype.kind != "c" and _working_type(name, dtype) == dtype}
-    plain -= {dtype for dtype in plain if name == "pow" and dtype.kind == "i"}  # See `_natural`.
+    arity, recipes = 1 + (name in _BINARY), Recipes(partial(_recipe, name))
 
     def function(*operands: Any, out: Any = None, dtype: Any = None, where: Any = True) -> Any:
         if len(operands) != arity:
             if len(operands) == arity + 1 and out is None:
                 return function(*operands[:-1], out=operands[-1], dtype=dtype, where=where)
             raise TypeError(f"{name}(): got {len(operands)} operands. Pass {arity}.")
-        first, last = operands[0], operands[-1]
-        if isinstance(first, Array) and out is None and dtype is None and first.dtype in plain:
-            view = first._view  # The usual cases, quickly: contiguous, and alike or with a number.
-            if view.strides is row_major(view.shape):
-                if isinstance(last, Array):
-                    other = last._view
-                    if (
-                        other.strides is view.strides
-                        and other.shape == view.shape
-                        and last.dtype == first.dtype
-                        and other.base._family is view.base._family
-                    ):
-                        flats = [view.flat()] if arity == 1 else [view.flat(), other.flat()]
-                        return paced(make(Strided(formula(*flats), view.shape)), operands)
-                elif type(last) in (int, float) and first.dtype.kind == "f" and name != "pow":
-                    flat = view.flat()
-                    result = formula(flat, type(flat)(last))
-                    return paced(make(Strided(result, view.shape)), operands)
-        result = paced(_compute(name, operands, dtype), operands)
+        is_square = name == "pow" and type(operands[1]) in (int, float) and operands[1] == 2
+        if is_square and isinstance(x := operands[0], Array) and x.dtype.kind == "f":
+            return FUNCTIONS["multiply"](x, x, out=out, dtype=dtype, where=where)
+        if dtype is not None or is_square or (result := recipes.follow(operands)) is None:
+            result = paced(_compute(name, operands, dtype), operands)
+            recipes.learn(operands)
         return result if out is None else store(name, out, result, where)
 
+    function.follow = recipes.follow if name != "pow" else lambda _: None  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The elementwise `{name}`, with NumPy's promotion and broadcasting."
     return function

@@ -6,7 +6,9 @@ too. In a rule, `d` before a name is a tangent, and `g` a cotangent.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,17 @@ import numpy as np
 from tracejit.arrays.errors import OperandError
 from tracejit.arrays.escapes import unwatched
 from tracejit.arrays.trees import is_tracked
+from tracejit.ir.dtypes import HostArray
+from tracejit.nd.strided import Strided, broadcast_shapes
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import from_numpy, to_numpy
+from tracejit.numpy.core import from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
 from tracejit.numpy.derivatives import refused, tied
+from tracejit.numpy.dtypes import PARTS
 from tracejit.numpy.elementwise import where
-from tracejit.numpy.hosted import on_behalf_of
+from tracejit.numpy.hosted import call, on_behalf_of
+from tracejit.runtime.evaluate import evaluate
+from tracejit.runtime.recorder import is_recording
 
 _IF_SINGULAR = "Use pinv() for a matrix that has no inverse."
 _IF_DIVERGENT = "Check that every element is finite."
@@ -34,11 +41,32 @@ def _by_numpy(
     """The function's results, untracked, on the device of its operands."""
     if any(x.dtype == np.float16 for x in arrays):
         raise OperandError(f"{operation}(): float16 is too narrow. Convert it to float32 first.")
-    operands, family = [to_numpy(x) for x in arrays], arrays[0]._family
-    with on_behalf_of(operation, advice):
-        result = function(*operands)
-    results = result if isinstance(result, tuple) else [result]
-    return [from_numpy(np.asarray(one), family) for one in results]
+    batch = broadcast_shapes(operation, *[x.shape[:-2] for x in arrays])
+
+    def results_for(*operands: HostArray) -> Sequence[HostArray]:
+        with on_behalf_of(operation, advice):
+            results = function(*operands)
+        return results if isinstance(results, tuple) else [results]
+
+    # An empty stack of matrices shows the types and the shapes. The results share one array.
+    models = results_for(*[np.empty((0, *map(int, x.shape[-2:])), x.dtype) for x in arrays])
+    shapes = [(*batch, *x.shape[1:], *[2] * (x.dtype.kind == "c")) for x in models]
+    ends = [0, *accumulate([int(prod(shape)) for shape in shapes])]
+    part = PARTS[models[0].dtype].numpy
+
+    def fill(out: HostArray, *operands: HostArray) -> None:
+        for (start, stop), result in zip(pairwise(ends), results_for(*operands), strict=True):
+            out[start:stop] = np.ravel(result).view(part)
+
+    packed = call(operation, (ends[-1],), part, fill, *arrays)._view.base
+    if not is_recording():  # A matrix that is singular, say, raises here.
+        evaluate(packed._family.device, [packed._node])
+    found = []
+    for start, shape, model in zip(ends, shapes, models, strict=False):
+        flat = Strided(packed, shape, None, start).flat()
+        is_complex = model.dtype.kind == "c"
+        found.append(from_pairs(flat, shape[:-1]) if is_complex else make(Strided(flat, shape)))
+    return found
 
 
 def _ruled(outputs: Arrays, inputs: Arrays, forward: Any, backward: Any) -> Arrays:
@@ -296,7 +324,9 @@ def pinv(a: Any, rtol: Any, negligible: float) -> Any:
         left, right = _adjoint(gp) @ p @ _adjoint(p), _adjoint(p) @ (p @ _adjoint(gp))
         return [left - a @ (p @ left) + right - right @ p @ a - _adjoint(p) @ gp @ _adjoint(p)]
 
-    results = _by_numpy("pinv", np.linalg.pinv, a, rtol)
+    results = _by_numpy(
+        "pinv", lambda x, y: np.linalg.pinv(x, y[..., 0, 0]), a, rtol[..., None, None]
+    )
     if is_tracked(a) and (rtol > negligible).any():
         s = singular_values("pinv", a)
         if ((s <= s[..., :1] * rtol[..., None]) & (s > s[..., :1] * negligible)).any():

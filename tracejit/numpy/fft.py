@@ -1,7 +1,7 @@
 """The Array API standard's Fourier transform extension, and `fft2` and `ifft2`.
 
-A transform evaluates at once and is done by NumPy, through the host for a GPU array. Frequencies
-and shifts stay lazy and on the device. Single precision stays single, and integers become double.
+A transform is a lazy call of NumPy, through the host for a GPU array. Frequencies and shifts stay
+on the device. Single precision stays single, and integers become double.
 
 `n`, or `s` for several axes, is the length of the signal; the input is cut or padded to fit. `norm`
 says which direction is divided by that length: 'backward', 'forward', or 'ortho' for its root both
@@ -34,11 +34,11 @@ from tracejit.numpy.core import (
     integers,
     make,
     require_shape,
-    to_numpy,
 )
 from tracejit.numpy.derivatives import moving_as, tied
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, as_dtype, family_on, promote
-from tracejit.numpy.hosted import written
+from tracejit.numpy.hosted import call
+from tracejit.numpy.pacing import paced
 from tracejit.numpy.rearranging import pad, roll
 from tracejit.numpy.views import along
 
@@ -88,12 +88,12 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
             )
         steps.append((_Pass(name, length, axis), shape[axis]))
         shape[axis] = length // 2 + 1 if name in _FROM_REALS else length
-        calls.append((getattr(np.fft, name), (length, axis, norm)))
+        calls.append((getattr(np.fft, name), (int(length), axis, norm)))
     require_shape(operation, tuple(shape))
-    source = unwatched(to_numpy)(x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy))
+    source = x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy)
 
-    def fill(out: HostArray) -> None:
-        values, (last, last_arguments) = source, calls[-1]
+    def fill(out: HostArray, values: HostArray) -> None:
+        last, last_arguments = calls[-1]
         for function, arguments in calls[:-1]:
             values = function(values, *arguments)
         values = last(values, *last_arguments, **({"out": out} if _TAKES_OUT else {}))
@@ -101,8 +101,7 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
             out[...] = values
 
     dtype = PARTS[dtype].numpy if passes[-1].name in _TO_REALS else dtype
-    with np.errstate(all="ignore"):
-        result = written(tuple(shape), dtype, x._family, fill)
+    result = paced(call(operation, tuple(shape), dtype, fill, source), [x])
     if not x._view.is_tracked:
         return result
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import Family
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
 from tracejit.nd import host
-from tracejit.numpy.core import from_pairs, make
+from tracejit.numpy.core import Array, as_numpy_type, as_reals, from_pairs, make
 from tracejit.numpy.dtypes import PARTS, Dtype
 
 
@@ -29,10 +28,13 @@ def on_behalf_of(operation: str, advice: str) -> Iterator[None]:
         raise kind(f"{operation}(): {str(error).rstrip('.')}. {advice}") from None
 
 
-def written(shape: Shape, dtype: Dtype, family: Family, fill: Callable[[HostArray], object]) -> Any:
-    """A new array, which `fill` is given to write."""
-    cls = family[PARTS[dtype]]
+def call(name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *arrays: Array) -> Any:
+    """`nd.host.call`, for arrays that may be complex."""
+    cls, types = arrays[0]._family[PARTS[dtype]], [dtype, *[x.dtype for x in arrays]]
+
+    def run(*reals: HostArray) -> None:
+        fill(*map(as_numpy_type, reals, types))
+
     if dtype.kind != "c":
-        return make(host.filled_on_host(cls, shape, fill))
-    pairs = host.filled_on_host(cls, (*shape, 2), lambda out: fill(out.view(dtype)[..., 0]))
-    return from_pairs(pairs.base, shape)
+        return make(host.call(name, cls, shape, run, *map(as_reals, arrays)))
+    return from_pairs(host.call(name, cls, (*shape, 2), run, *map(as_reals, arrays)).base, shape)

@@ -47,13 +47,18 @@ def _method(name: str) -> Method:
 def _operator(name: str) -> tuple[Method, Method, Method]:
     """The plain, reflected and in-place forms."""
     function = FUNCTIONS.get(name) or _method(name)
+    follow = getattr(function, "follow", lambda _: None)
 
     def plain(self: Any, other: Any) -> Any:
+        if (result := follow((self, other))) is not None:
+            return result
         if name == "multiply" and isinstance(other, np.matrix) and self.ndim:
             return _namespace().atleast_2d(self) @ other  # That is what `*` means for one.
         return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
+        if (result := follow((other, self))) is not None:
+            return result
         repeats = name == "multiply" and isinstance(other, list | tuple) and self._is_scalar
         if not isinstance(other, _OPERANDS) or (repeats and self.dtype.kind in "iu"):
             return NotImplemented  # Python then repeats the list, as it does for NumPy's integers.

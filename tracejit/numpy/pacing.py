@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracejit.compiler.terms import LARGE
+from tracejit.nd.folds import is_broadcast
 from tracejit.numpy.core import Array
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.history import occasion
 from tracejit.runtime.settings import JitFlag, flag
 
-_DEEPEST = 32
+DEEPEST = 32
 _WITHOUT_VALUES = JitFlag.SymbolicScope | JitFlag.FreezingScope
 
 
@@ -27,9 +28,14 @@ def paced(result: Array, operands: Sequence[Any]) -> Any:
         if isinstance(x, Array) and x._depth > depth and x._view.base._node.operands:
             depth = x._depth
     result._depth = depth + 1
-    base = result._view.base
-    # A large array may never be needed whole.
-    if depth >= _DEEPEST and len(base) < LARGE and not flag(_WITHOUT_VALUES):
-        with occasion(f"a chain of {_DEEPEST} operations of tracejit.numpy"):
-            evaluate(base._family.device, [base._node])
+    if depth >= DEEPEST:
+        settle(result)
     return result
+
+
+def settle(result: Array) -> None:
+    """Evaluates it, unless it is a broadcast or is large. Those may never be needed whole."""
+    base = result._view.base
+    if len(base) < LARGE and not flag(_WITHOUT_VALUES) and not is_broadcast(base._node):
+        with occasion(f"a chain of {DEEPEST} operations of tracejit.numpy"):
+            evaluate(base._family.device, [base._node])

@@ -9,7 +9,7 @@ import numpy as np
 from tracejit.formulas import COMPLEX, Complex
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.nd import folds
-from tracejit.nd.products import MatrixProduct, multiply
+from tracejit.nd.products import MatrixProduct, fill_with_product, multiply
 from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
@@ -23,11 +23,11 @@ from tracejit.numpy.core import (
     gathered,
     make,
     parts,
-    to_numpy,
 )
 from tracejit.numpy.dtypes import PARTS, Dtype, promote
 from tracejit.numpy.elementwise import FUNCTIONS
-from tracejit.numpy.hosted import written
+from tracejit.numpy.hosted import call
+from tracejit.numpy.pacing import paced
 from tracejit.numpy.reductions import sum
 
 
@@ -41,8 +41,11 @@ def matmul(x1: Any, x2: Any, /) -> Any:
     product = MatrixProduct(a._view, b._view)
     if product.needs_rule:
         return _by_parts(a, b, dtype)
-    if product.suits_blas(PARTS[dtype]):
-        return _by_numpy(converted(a, dtype), converted(b, dtype), product.shape)
+    if dtype.kind == "c" and product.suits_blas(PARTS[dtype], is_complex=True):
+        operands = converted(a, dtype), converted(b, dtype)
+        return paced(call("matmul", product.shape, dtype, fill_with_product, *operands), items)
+    if dtype in (np.float32, np.float64) and not product.has_vector:
+        return paced(make(multiply(converted(a, dtype)._view, converted(b, dtype)._view)), items)
     rows, columns = make(product.rows, a.dtype), make(product.columns, b.dtype)
     if product.has_vector:
         return sum_of_products(rows, columns, product.axis, dtype)
@@ -85,9 +88,3 @@ def _products(a: Any, b: Any, dtype: Dtype) -> Any:
 def sum_of_products(a: Any, b: Any, axis: Any, dtype: Dtype) -> Any:
     products = _products(a, b, dtype)
     return converted(sum(products, axis, products.dtype), dtype)
-
-
-def _by_numpy(a: Any, b: Any, shape: tuple[int, ...]) -> Any:
-    operands = to_numpy(a), to_numpy(b)
-    with np.errstate(all="ignore"):
-        return written(shape, a.dtype, a._family, lambda out: np.matmul(*operands, out=out))

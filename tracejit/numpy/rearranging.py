@@ -1,13 +1,12 @@
 """Functions in which each element of the result is read from a place that a formula gives.
 
-They are gathers or broadcasts, so they fuse with whatever reads them. A CPU gathers slowly, so
-there `roll` and `pad` copy slices instead.
+They are gathers, rolls or broadcasts, so they fuse with whatever reads them. A CPU gathers slowly,
+so there `pad` copies slices instead.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.dtypes import INT32
 from tracejit.ir.graph import Shape
-from tracejit.nd.copies import repeated
+from tracejit.nd.copies import repeated, rolled
 from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
@@ -39,6 +38,7 @@ from tracejit.numpy.creation import counter, undefined, variable
 from tracejit.numpy.dtypes import DEFAULTS
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.indexing import get_item
+from tracejit.numpy.pacing import paced
 from tracejit.numpy.reductions import cumsum
 from tracejit.numpy.views import along, arrays_of, broadcast_to
 
@@ -116,7 +116,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
 
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
     """Moves elements towards the end of some axes, or of the flattened array, and around."""
-    x = asarray(x)
+    x = x if isinstance(x, Array) else asarray(x)
     if axis is None:
         return roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = integers("roll", "shift", shift), integers("roll", "axis", axis)
@@ -127,35 +127,14 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
     totals = [0] * x.ndim
     for one, amount in zip(axes, shifts, strict=True):
         totals[axis_of("roll", one, x.ndim)] += amount
-    moves = {i: totals[i] % n for i, n in enumerate(x.shape) if x.size and totals[i] % n}
-    if not moves:
-        return copied(x)
-    cuts_short_rows = x.ndim - 1 in moves and x.shape[-1] < _SHORTEST_SLICED_ROW
-    if _suits_slices(x, moves) and not cuts_short_rows:
-        return _rolled_by_slices(x, moves)
-    sources = {}
-    for one, move in moves.items():
-        index = counter(x.shape[one], x._family)
-        index = index - _number(move, index)
-        sources[one] = where(index < 0, index + _number(x.shape[one], index), index)
-    return _remapped("roll", x, sources)
+    if x.dtype.kind == "c":
+        return each_part(lambda part: rolled(part, totals), x)
+    return paced(make(rolled(x._view, totals)), (x,))
 
 
 def _suits_slices(x: Array, axes: Collection[int]) -> bool:
     """A large array may never be needed whole, so it is left lazy."""
     return not x._family.device.gpu and 0 < x.size < LARGE and len(axes) <= _MOST_SLICED_AXES
-
-
-def _rolled_by_slices(x: Any, moves: dict[int, int]) -> Any:
-    result, whole = undefined("roll", x.shape, x.dtype, x._family), [(slice(None), slice(None))]
-    halves = {
-        axis: [(slice(move), slice(-move, None)), (slice(move, None), slice(-move))]
-        for axis, move in moves.items()
-    }
-    for block in product(*[halves.get(axis, whole) for axis in range(x.ndim)]):
-        target, source = zip(*block, strict=True)
-        result[target] = x[source]
-    return result
 
 
 def _repeated(operation: str, x: Any, counts: tuple[int, ...], each: bool) -> Any:

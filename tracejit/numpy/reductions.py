@@ -20,14 +20,17 @@ from tracejit.numpy.core import (
     asarray,
     axes_of,
     axis_of,
+    boxed,
     converted,
     copied,
     each_part,
     filled,
     from_pairs,
     gathered,
+    made_from,
     make,
     parts,
+    viewing,
 )
 from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.dtypes import DEFAULTS, Dtype, as_dtype
@@ -46,7 +49,8 @@ def _op_for(op: ops.Op, x: Array) -> ops.Op:
 def _kept(result: Any, x: Array, axes: tuple[int, ...], keepdims: bool) -> Any:
     if not keepdims:
         return result
-    return result[tuple([None if axis in axes else slice(None) for axis in range(x.ndim)] + [...])]
+    shape = tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
+    return boxed(viewing(result, result._view.reshaped(shape)))
 
 
 def require_real(name: str, x: Array) -> None:
@@ -88,7 +92,7 @@ def _reduce(
     if where is not True:
         x = choose(mask_of(name, x, where), x, initial if is_extreme else op is ops.MUL)
     if x.dtype.kind != "c":
-        result = make(folds.reduce(x._view, _op_for(op, x), axes))
+        result = made_from(x, folds.reduce(x._view, _op_for(op, x), axes))
     elif op is ops.MUL:
         result = x
         for one in sorted(axes, reverse=True):

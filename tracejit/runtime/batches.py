@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tracejit.runtime.calls import Call
 from tracejit.runtime.device import Batch
 from tracejit.runtime.evaluate import exclusively
 from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, thread
@@ -25,11 +26,14 @@ _WATCHING = REPORTING | int(JitFlag.LaunchBlocking)
 Launcher = Callable[[Callable[[Any], Any], Any], Any]  # It calls a function with an argument.
 
 
-def launcher(replicas: list[Launch]) -> Launcher:
+def launcher(replicas: list[Launch | Call]) -> Launcher:
     """For functions that each run all of these, in this order. Nothing else may run them."""
     gpus = list(dict.fromkeys(launch.device for launch in replicas if launch.device.gpu))
     for device in gpus:
-        own = [launch for launch in replicas if launch.device is device]
+        steps = [launch for launch in replicas if launch.device is device]
+        own = [launch for launch in steps if not isinstance(launch, Call)]
+        if len(own) < len(steps):  # A library call waits for the launches before it.
+            continue
         batch = device.batch([x.runner for x in own], sum(x.allocated_bytes for x in own))
         if batch is not None:
             for launch in own:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tracejit.compiler.lower import lower
+from tracejit.compiler.nests.forming import form_nests, has_axes
 from tracejit.compiler.schedule import schedule
 from tracejit.compiler.steps import Step
 from tracejit.compiler.terms import Graph
@@ -17,6 +18,7 @@ from tracejit.ir import graph as g
 from tracejit.ir.graph import Node
 from tracejit.ir.kernel import Kernel
 from tracejit.ir.target import Target
+from tracejit.runtime.calls import Call
 from tracejit.runtime.device import Device
 from tracejit.runtime.launches import Launch
 from tracejit.runtime.lru import LruCache
@@ -28,8 +30,9 @@ from tracejit.runtime.walk import Walk
 _CAPACITY = 1_000_000
 _PLAN_WEIGHT = 250
 _KERNEL_WEIGHT = 500
+_MOST_SIZES, _MOST_NESTINGS = 256, 16  # For one graph.
 
-Observer = Callable[[Launch, Walk], None]
+Observer = Callable[[Launch | Call, Walk], None]
 
 
 def _scalar_slots(graph: Graph) -> dict[int, int]:
@@ -39,13 +42,14 @@ def _scalar_slots(graph: Graph) -> dict[int, int]:
 
 
 class Plan:
-    def __init__(self, cache: Cache, walk: Walk) -> None:
-        graph = walk.graph()
+    def __init__(self, cache: Cache, graph: Graph) -> None:
         slots = _scalar_slots(graph)
-        self.launches = [
-            Launch(cache.device, step, cache.variants(step), graph, slots)
-            for step in schedule(graph)
-        ]
+        self.launches: list[Launch | Call] = []
+        for step in schedule(graph):
+            if (term := graph.terms[output := step.members[-1]]).op is g.CALL:
+                self.launches.append(Call(cache.device, list(term.operands), output))
+            else:
+                self.launches.append(Launch(cache.device, step, cache.variants(step), graph, slots))
         self._sizes: list[int] = []
         self._threads = 0
         # A long plan lets go of each node as early as it can, so that temporaries do not pile up.
@@ -75,17 +79,39 @@ class Plan:
         return None
 
 
+class NestedPlans:
+    """For a graph with reductions along axes, whose loop nests depend on the sizes."""
+
+    def __init__(self, cache: Cache, graph: Graph) -> None:
+        self._cache, self._graph = weakref.proxy(cache), graph
+        self._by_sizes: LruCache[tuple[Plan, list[int]]] = LruCache(_MOST_SIZES)
+        self._by_nests: LruCache[Plan] = LruCache(_MOST_NESTINGS)
+
+    def run(self, walk: Walk, observe: Observer | None = None) -> None:
+        sizes = tuple(walk.sizes)
+        plan, numbers = self._by_sizes.get(sizes) or self._by_sizes.add(sizes, self._new(sizes), 1)
+        walk.sizes += numbers
+        plan.run(walk, observe)
+
+    def _new(self, sizes: tuple[int, ...]) -> tuple[Plan, list[int]]:
+        graph, numbers = form_nests(self._graph, sizes, self._cache.device.target())
+        key = tuple([(position, x) for position, x in enumerate(graph.terms) if x.op is g.NEST])
+        plan = self._by_nests.get(key) or self._by_nests.add(key, Plan(self._cache, graph), 1)
+        return plan, numbers
+
+
 class Cache:
     """A device's plans and kernels."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.plans: LruCache[Plan] = LruCache(_CAPACITY)
+        self.plans: LruCache[Plan | NestedPlans] = LruCache(_CAPACITY)
         self._by_fusion: LruCache[Variants] = LruCache(_CAPACITY)
         self._outlines: dict[int, weakref.ref[Variants]] = {}  # The newest with each outline.
 
-    def new_plan(self, walk: Walk) -> Plan:
-        return self.plans.add(walk.key, Plan(self, walk), _PLAN_WEIGHT + len(walk.nodes))
+    def new_plan(self, walk: Walk) -> Plan | NestedPlans:
+        plan = (NestedPlans if has_axes(graph := walk.graph()) else Plan)(self, graph)
+        return self.plans.add(walk.key, plan, _PLAN_WEIGHT + len(walk.nodes))
 
     def variants(self, step: Step) -> Variants:
         if known := self._by_fusion.get(step.fusion):
@@ -98,9 +124,11 @@ class Cache:
 
     def kernels(self, walk: Walk, target: Target) -> list[Kernel]:
         """Those that evaluating would launch. The caches learn nothing of them."""
-        graph, found = walk.graph(), []
+        graph, found = form_nests(walk.graph(), walk.sizes, target)[0], []
         slots = _scalar_slots(graph)
         for step in schedule(graph):
+            if step.fusion.terms[-1].op is g.CALL:
+                continue
             variants = self._by_fusion.get(step.fusion) or Variants(step.fusion, None)
             scalars = {t: walk.scalars[slots[p]] for t, p in enumerate(step.members) if p in slots}
             found.append(lower(step.fusion, variants.constants(scalars), target))

@@ -162,6 +162,10 @@ class Walk:
             further = _run(first, len(self.sizes))
             for extent in data.extents:
                 further += (self._size((extent,)),)
+        elif op is g.ROLL:
+            attribute, first = choice.rolling(node), len(self.sizes)
+            self.sizes += data.extents + data.shifts
+            further = _run(first, len(self.sizes))
         elif op is g.GATHER:
             attribute = choice.reading(node)
             self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
@@ -175,6 +179,8 @@ class Walk:
             details.append(self.fetched[-1] if fetched else None)
         elif op is g.RESULT:
             attribute = data
+        elif op is g.CALL:
+            attribute = data.name
         elif op is g.REGION:
             attribute = data.control
             self.sites[node.stamp - self.base] = (data.access, node.shape)

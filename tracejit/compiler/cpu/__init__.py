@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tracejit.compiler.choice import PRIVATE_BYTES
 from tracejit.compiler.cpu.bundles import bundled
 from tracejit.compiler.cpu.fetch import Fetch
@@ -17,7 +19,7 @@ from tracejit.compiler.cpu.short import PacketReduce
 from tracejit.compiler.cpu.squares import SquareTiling, crossing_views
 from tracejit.compiler.cpu.tiling import ChunkTiling, RowTiling
 from tracejit.compiler.regions import Regions
-from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan
+from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan, Dot
 from tracejit.compiler.strategies.effect import Effect, PlainScatter
 from tracejit.compiler.strategies.pairs import Interleave
 from tracejit.compiler.strategies.sink import MakeSink
@@ -33,7 +35,12 @@ _WORTH_TWO_COPIES = 150
 _ACCESS_BULK = 24  # A gather or a scatter is spelled out for each lane.
 # The cost of a task that is long enough to be worth handing to another thread.
 _TASK_COST = 2**17
-_ROWS = {Output.SHORT_REDUCE: 16, Output.COLUMN_REDUCE: 8, Output.COLUMN_SCAN: 512}  # Typical.
+_ROWS = {
+    Output.SHORT_REDUCE: 16,
+    Output.COLUMN_REDUCE: 8,
+    Output.DOT: 8,
+    Output.COLUMN_SCAN: 512,
+}  # Typical.
 _CHUNKED = (Output.REDUCE, Output.SCAN, Output.COMPRESS)  # They rely on the length of a span.
 
 
@@ -47,6 +54,7 @@ SINKS: dict[Output, MakeSink] = {
     Output.ROW_REDUCE: Reduce,
     Output.SHORT_REDUCE: PacketReduce,
     Output.COLUMN_REDUCE: ColumnReduce,
+    Output.DOT: Dot,
     Output.SCAN: Scan,
     Output.COLUMN_SCAN: ColumnScan,
     Output.INTERLEAVE: Interleave,
@@ -58,6 +66,18 @@ SINKS: dict[Output, MakeSink] = {
     Output.UPDATE: Effect,
 }
 REGIONS: type[Regions] = CpuRegions
+
+
+def widened(fusion: Fusion, target: Target) -> Target:
+    """With more lanes, if the fusion only moves narrow integers and computes with them."""
+    width = 1
+    for term in fusion.terms:
+        is_moved = term.op is g.ROLL or (term.op is g.VIEW and term.attribute.stride == 1)
+        is_plain = term.op.reference is not None or not term.operands
+        if term.dtype.is_float or not (is_plain or (is_moved and term.attribute.is_long)):
+            return target
+        width = max(width, term.dtype.size)
+    return replace(target, lanes=target.lanes * 4 // width) if width < 4 else target
 
 
 def choose_tiling(values: Values) -> ChunkTiling:

@@ -24,18 +24,6 @@ def reverse_lanes(x: Value) -> Value:
     return x.builder.shuffle(x, x, range(x.builder.lanes)[::-1])
 
 
-def transposed(packets: list[Value]) -> list[Value]:
-    """For as many packets as there are lanes. Each round swaps one bit of the two indices."""
-    b, lanes, packets = packets[0].builder, len(packets), packets[:]
-    for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
-        lower = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
-        upper = [source + bit for source in lower]
-        for low in (number for number in range(lanes) if not number & bit):
-            pair = packets[low], packets[low + bit]
-            packets[low], packets[low + bit] = b.shuffle(*pair, lower), b.shuffle(*pair, upper)
-    return packets
-
-
 @contextmanager
 def each_lane(mask: Value) -> Iterator[Value]:
     """Loops over the numbers of the lanes in `mask`."""

@@ -5,12 +5,12 @@ Gathers are slow, so the input is read in packets, and shuffles bring each block
 
 from __future__ import annotations
 
-from tracejit.compiler.choice import SHORT_BLOCK
 from tracejit.compiler.cpu.memory import READ_AHEAD, CpuSink
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import masked
+from tracejit.compiler.strategies.lanes import masked, regrouped
 from tracejit.compiler.strategies.reduce import ShortReduce
 from tracejit.compiler.strategies.tiling import partial_packet
+from tracejit.compiler.terms import SHORT_BLOCK
 from tracejit.ir.dtypes import BOOL, INT32
 from tracejit.ir.graph import BUFFER
 from tracejit.ir.kernel import VARYING, Value
@@ -35,21 +35,11 @@ class PacketReduce(ShortReduce, CpuSink):
 
     def _tiny(self, start: Value, length: int) -> None:
         """The terms come in the order that the gathers give them, and so round alike."""
-        b, lanes, every = self.b, self.b.lanes, self.b.constant(True, BOOL)
+        lanes, every = self.b.lanes, self.b.constant(True, BOOL)
         places = [Place.packet(start * length + number * lanes, every) for number in range(length)]
         packets = [self.element(place) for place in places]
         for term in range(length):
-            sources, column = (
-                [divmod(lane * length + term, lanes) for lane in range(lanes)],
-                packets[0],
-            )
-            for number in sorted({number for number, _ in sources}):
-                order = [
-                    lanes + at if packet == number else lane
-                    for lane, (packet, at) in enumerate(sources)
-                ]
-                column = b.shuffle(column, packets[number], order)
-            self.add(column)
+            self.add(regrouped(packets, [lane * length + term for lane in range(lanes)]))
 
     def _by_block(self, start: Value, is_whole: Value) -> None:
         """Folds each block to a packet first."""

@@ -10,7 +10,7 @@ from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
 from tracejit.compiler.gpu.tiling import OrderedTiling, RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import choose_unrolling
 from tracejit.compiler.regions import Regions
-from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan
+from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan, Dot
 from tracejit.compiler.strategies.effect import Effect, PlainScatter
 from tracejit.compiler.strategies.pairs import Interleave
 from tracejit.compiler.strategies.sink import MakeSink, Store
@@ -26,6 +26,7 @@ SINKS: dict[Output, MakeSink] = {
     Output.ROW_REDUCE: RowReduce,
     Output.SHORT_REDUCE: ShortRowReduce,
     Output.COLUMN_REDUCE: ColumnReduce,
+    Output.DOT: Dot,
     Output.SCAN: Scan,
     Output.COLUMN_SCAN: ColumnScan,
     Output.INTERLEAVE: Interleave,

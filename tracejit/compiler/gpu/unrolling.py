@@ -24,6 +24,7 @@ _MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting t
 _SINK_COSTS = {
     Output.SHORT_REDUCE: MOST_COST,
     Output.COLUMN_REDUCE: MOST_COST,
+    Output.DOT: MOST_COST,
     Output.COLUMN_SCAN: MOST_COST,
     Output.PLAIN_SCATTER: 20,
     Output.ATOMIC_SCATTER: 120,
@@ -59,7 +60,7 @@ def choose_unrolling(values: Values) -> Unrolling:
     width = ROW_BYTES // max([dtype.size for dtype in moved], default=4)
     folds = ordered or fusion.outputs_of(Output.REDUCE)
     copies = min(width * (4 if folds else 2), _MOST_COPIES)
-    if any(term.op is g.VIEW for term in terms):  # Those move one element at a time.
+    if any(term.op in (g.VIEW, g.ROLL) for term in terms):  # Those move one element at a time.
         copies = max(copies, _COPIES_OF_ONE)
     if fusion.outputs_of(Output.ROW_REDUCE):
         copies = _COPIES_OF_ONE
@@ -72,7 +73,7 @@ def choose_unrolling(values: Values) -> Unrolling:
     words = sum(map(_words, moved)) + 2 * blocked
     while copies > 1 and (copies * cost > most_cost or copies * words > _MOST_WORDS):
         copies //= 2
-    is_indexed = any(term.op in (g.GATHER, g.VIEW) and not term.single for term in terms)
+    is_indexed = any(term.op in (g.GATHER, g.VIEW, g.ROLL) and not term.single for term in terms)
     if is_indexed or len(fusion.outputs_of(*_TAKE_ROWS)) < len(fusion.outputs):
         width = 1
     width = min(width, copies)

@@ -13,6 +13,7 @@ from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, Total
 from tracejit.compiler.terms import LONGEST_RUN
+from tracejit.ir import ops
 from tracejit.ir.dtypes import INT64
 from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import BLOCK, WIDTH, size_of
@@ -72,6 +73,19 @@ class ColumnReduce(_Columns):
         with b.range("row", start, stop) as row:
             add(self.element(self.in_row(place, row)))
         return total.get()
+
+
+class Dot(_Columns):
+    """A matrix product with too few rows for a loop nest."""
+
+    def packet(self, place: Place) -> None:
+        b = self.b
+        total = b.variable("total", b.constant(0, self.term.dtype, VARYING))
+        with b.range("row", 0, self.rows) as row:
+            here = self.in_row(place, row)
+            factors = [self.values.at(x, here) for x in self.term.operands]
+            total.set(b.apply(ops.MULADD, *factors, total.get()))
+        place.store(self.output, total.get())
 
 
 class ColumnScan(_Columns):

@@ -29,6 +29,28 @@ def reduce_lanes(op: Op, x: Value, count: int | None = None) -> Value:
     return b.extract(x, 0)
 
 
+def transposed(packets: list[Value]) -> list[Value]:
+    """On a CPU, for as many packets as lanes. Each round swaps one bit of the two indices."""
+    b, lanes, packets = packets[0].builder, len(packets), packets[:]
+    for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
+        lower = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
+        upper = [source + bit for source in lower]
+        for low in (number for number in range(lanes) if not number & bit):
+            pair = packets[low], packets[low + bit]
+            packets[low], packets[low + bit] = b.shuffle(*pair, lower), b.shuffle(*pair, upper)
+    return packets
+
+
+def regrouped(packets: list[Value], sources: list[int]) -> Value:
+    """On a CPU, a packet whose lanes are those at `sources` in the packets laid end to end."""
+    b, lanes = packets[0].builder, len(sources)
+    result = packets[sources[0] // lanes]
+    for number in sorted({source // lanes for source in sources}):
+        order = [lanes + x % lanes if x // lanes == number else n for n, x in enumerate(sources)]
+        result = b.shuffle(result, packets[number], order)
+    return result
+
+
 def first_lane(mask: Value) -> Value:
     """The number of the lowest lane in `mask`, or of any lane if there is none."""
     b = mask.builder

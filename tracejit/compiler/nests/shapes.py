@@ -1,0 +1,113 @@
+"""A graph with the sizes of one evaluation: what each term reads, and what it would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracejit.compiler.terms import Graph, operands_first
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16
+from tracejit.ir.ops import Op
+from tracejit.ir.sizes import BLOCK, OFFSET, STRIDES, WIDTH
+
+FOLD_COST = 64  # The most that is reckoned for one, in the units of `Op.cost`.
+_EXPANSION = 4  # A term with so many times the elements of any of its inputs is a broadcast.
+
+
+class AxisFold(NamedTuple):
+    """A reduction of the middle axis of operands that have the shape (outer, length, inner)."""
+
+    op: Op  # `MULADD` for a dot product.
+    operands: tuple[int, ...]
+    length: int
+    inner: int
+    passes: tuple[int, ...]  # Terms with partial results, which it does without.
+
+    @property
+    def first(self) -> g.AffineMap:
+        """From a result to the first of its terms."""
+        if self.inner == 1:
+            return g.AffineMap(0, (self.length,))
+        return g.AffineMap(0, (self.length * self.inner, 1), (self.inner,))
+
+
+class Shapes:
+    def __init__(self, graph: Graph, sizes: Sequence[int]) -> None:
+        self.terms = terms = graph.terms
+        self._numbers = [[sizes[slot] for slot in slots] for slots in graph.sizes]
+        self.size = [numbers[0] for numbers in self._numbers]
+        self.order = operands_first(terms, graph.roots)
+        self.rank = {position: rank for rank, position in enumerate(self.order)}
+        self.users: list[list[int]] = [[] for _ in terms]
+        self.folds: dict[int, AxisFold] = {}
+        # For each term, of all that a nest could compute on the way to it:
+        self.cost = [0] * len(terms)  # The work for one element, but for what it broadcasts.
+        self.level = [0] * len(terms)  # The longest chain of reductions.
+        self.largest = self.size[:]  # The size of the largest input.
+        self.gains = [False] * len(terms)  # Whether flat kernels would store or repeat something.
+        for position in self.order:
+            for operand in terms[position].operands:
+                self.users[operand].append(position)
+            if (fold := self._fold(position)) is not None:
+                self.folds[position] = fold
+            if self.is_open(position):
+                self._measure(position)
+            elif terms[position].op in g.SCALARS:
+                self.largest[position] = 1
+
+    def is_open(self, position: int) -> bool:
+        """Whether a nest can compute a term from its operands, and need not take it as an input."""
+        term = self.terms[position]
+        is_known = term.op.reference is not None or term.op is g.VIEW or position in self.folds
+        return is_known and self.size[position] > 1
+
+    def operands(self, position: int) -> tuple[int, ...]:
+        return (self.folds.get(position) or self.terms[position]).operands
+
+    def is_broadcast(self, position: int, expansion: int = _EXPANSION) -> bool:
+        return self.size[position] >= expansion * self.largest[position]
+
+    def view(self, position: int) -> g.AffineMap:
+        numbers, end = self._numbers[position], STRIDES + self.terms[position].attribute.rank
+        return g.AffineMap(numbers[OFFSET], tuple(numbers[STRIDES:end]), tuple(numbers[end:]))
+
+    def _fold(self, position: int) -> AxisFold | None:
+        term, numbers = self.terms[position], self._numbers[position]
+        if term.op not in (g.REDUCE, g.DOT) or len(numbers) <= BLOCK or term.dtype is FLOAT16:
+            return None
+        block, inner = numbers[BLOCK], numbers[WIDTH] if term.attribute.columns else 1
+        operands, passes = term.operands, list[int]()
+        while term.op is g.REDUCE and self._is_earlier_pass(operands[0], position, block, inner):
+            passes.append(operands[0])
+            block, operands = self._numbers[operands[0]][BLOCK], self.terms[operands[0]].operands
+        size = self.size[operands[0]]
+        if not size or block <= inner or block % inner or size % block:
+            return None
+        op = ops.MULADD if term.op is g.DOT else term.attribute.op
+        return AxisFold(op, operands, block // inner, inner, tuple(passes))
+
+    def _is_earlier_pass(self, position: int, last: int, width: int, inner: int) -> bool:
+        """Long columns are folded a few rows at a time: see `nd.folds.reduce_axis`."""
+        term, numbers, folding = self.terms[position], self._numbers[position], self.terms[last][4]
+        if term.op is not g.REDUCE or not (term.attribute.columns and folding.columns):
+            return False
+        is_alike = term.attribute.op is folding.op and numbers[WIDTH] == width
+        return is_alike and not numbers[BLOCK] % inner
+
+    def _measure(self, position: int) -> None:
+        term, operands = self.terms[position], self.operands(position)
+        cost = sum([self.cost[x] for x in set(operands)])
+        level = max([self.level[x] for x in operands])
+        gains = any([self.gains[x] for x in operands])
+        if (fold := self.folds.get(position)) is not None:
+            gains = term.op is g.DOT or level > 0 or self.is_broadcast(operands[0])
+            cost, level = (cost + 1) * fold.length, level + 1
+        elif term.op is not g.VIEW:
+            cost += term.cost
+        elif term.attribute.repeats:
+            cost, gains = 0, level > 0
+        self.cost[position], self.level[position] = min(cost, FOLD_COST), level
+        self.largest[position] = max([self.largest[x] for x in operands])
+        self.gains[position] = gains

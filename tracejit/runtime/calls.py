@@ -1,0 +1,45 @@
+"""A step of a plan that a library carries out on the host, such as BLAS. It passes for a launch."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir.graph import BUFFER, Node, Routine
+from tracejit.runtime.device import Device
+from tracejit.runtime.reading import read
+
+
+class Call:
+    """A GPU's arrays are copied to the host and back."""
+
+    def __init__(self, device: Device, inputs: list[int], output: int) -> None:
+        self.device, self.inputs, self.outputs = device, inputs, [output]
+        self.finished: list[int] = []
+        self.stale = self._is_replica = False
+        self._routine: Routine
+
+    def run(self, walk: Any, nodes: list[Node]) -> None:
+        device, node = self.device, nodes[self.outputs[0]]
+        if not self._is_replica:
+            self._routine = node.data
+        operands = [read(device, nodes[x], 0, prod(nodes[x].shape)) for x in self.inputs]
+        size = prod(node.shape)
+        if device.gpu:
+            self._routine.run(result := np.empty(size, node.dtype.numpy), *operands)
+            buffer = device.upload(result, node.dtype)
+        else:
+            buffer = device.allocate(size * node.dtype.size)
+            self._routine.run(device.read(buffer, node.dtype, 0, size), *operands)
+        node.data, node.op, node.operands = buffer, BUFFER, ()
+
+    def replica(self, slots: dict[int, int]) -> Call:
+        """One that does just what this last did, to the nodes in these other places."""
+        twin = Call(self.device, [slots[x] for x in self.inputs], slots[self.outputs[0]])
+        twin._is_replica, twin._routine = True, self._routine
+        return twin
+
+    def as_call(self, walk: Any) -> None:
+        """It needs its nodes."""

@@ -38,15 +38,12 @@ from tracejit.arrays.families import Dynamic
 from tracejit.arrays.flat import VarState
 from tracejit.arrays.gradients import clear_grad, grad, set_grad
 from tracejit.arrays.labels import set_label
-from tracejit.arrays.older import (
-    all_nested, any_nested, clamp, inverse, max_nested, min_nested, none_nested, prod_nested, sqr,
-    sum_nested,
-)
 from tracejit.arrays.pickling import from_pickle as _from_pickle  # noqa: F401
 from tracejit.arrays.reduce import (
     abs_dot, all, any, argmax, argmin, block_reduce, block_sum, count, dot, max, mean, min, none,
     norm, prod, reduce, squared_norm, std, sum, var,
 )
+from tracejit.arrays.replacing import replace_grad
 from tracejit.arrays.scan import (
     block_prefix_reduce, block_prefix_sum, compress, cumsum, prefix_reduce, prefix_sum,
 )
@@ -68,8 +65,8 @@ from tracejit.auto.choice import set_backend
 from tracejit.arrays.writes import scatter_cas, scatter_exch, scatter_inc
 from tracejit.autodiff.custom import CustomOp, custom
 from tracejit.autodiff.state import (
-    detach, disable_grad, enable_grad, grad_enabled, isolate_grad, relative_grad, replace_grad,
-    resume_grad, set_grad_enabled, suspend_grad,
+    detach, disable_grad, enable_grad, grad_enabled, isolate_grad, relative_grad, resume_grad,
+    set_grad_enabled, suspend_grad,
 )
 from tracejit.autodiff.traversal import (
     ADFlag, ADMode, accum_grad, backward, backward_from, backward_to, enqueue, forward,
@@ -120,11 +117,11 @@ __version__ = "0.1.0"
 _DEFERRED = {
     "harmonics": "sh_eval",
     "images.colour": "linear_srgb_to_oklab linear_to_srgb oklab_to_linear_srgb srgb_to_linear",
-    "images.resampling": "convolve resample upsample",
+    "images.resampling": "convolve resample",
     "inspection.drawings": "graphviz graphviz_ad",
     "inspection.inventory": "whos whos_ad",
     "inspection.profiling": "profile_enable profile_mark profile_range",
-    "interop": "wrap wrap_ad",
+    "interop": "wrap",
 }
 _HOMES = {name: module for module, names in _DEFERRED.items() for name in names.split()}
 
@@ -133,11 +130,11 @@ if TYPE_CHECKING:
     from tracejit.images.colour import (
         linear_srgb_to_oklab, linear_to_srgb, oklab_to_linear_srgb, srgb_to_linear,
     )
-    from tracejit.images.resampling import convolve, resample, upsample
+    from tracejit.images.resampling import convolve, resample
     from tracejit.inspection.drawings import graphviz, graphviz_ad
     from tracejit.inspection.inventory import whos, whos_ad
     from tracejit.inspection.profiling import profile_enable, profile_mark, profile_range
-    from tracejit.interop import wrap, wrap_ad
+    from tracejit.interop import wrap
 else:
     def __getattr__(name: str) -> object:
         if name in ("detail", "interop"):
@@ -154,49 +151,47 @@ __all__ = [
     "ADFlag", "ADMode", "ArrayBase", "CustomOp", "Dynamic", "FilterMode", "Instances", "JitBackend",
     "JitFlag", "KernelRecordingMode", "KernelType", "Local", "LogLevel", "ReduceMode", "ReduceOp",
     "VarState", "VarType", "WrapMode", "abs", "abs_dot", "accum_grad", "acos", "acosh", "all",
-    "all_nested", "allclose", "alloc_local", "any", "any_nested", "arange", "arg", "argmax",
-    "argmin", "argsort", "array_split", "array_t", "asin", "asinh", "assert_allclose",
-    "assert_equal", "assert_false", "assert_true", "atan", "atan2", "atanh", "auto", "backend_v",
-    "backward", "backward_from", "backward_to", "binary_search", "block_prefix_reduce",
-    "block_prefix_sum", "block_reduce", "block_sum", "brev", "cbrt", "ceil", "clamp", "clear_grad",
-    "clip", "column_stack", "compress", "concat", "conj", "convolve", "copy", "copysign", "cos",
-    "cosh", "count", "cross", "cuda", "cumsum", "custom", "deg2rad", "depth_v", "det", "detach",
-    "detached_t", "diag", "diff_array_t", "disable_grad", "dispatch", "dot", "dstack", "e", "empty",
-    "empty_like", "enable_grad", "enqueue", "epsilon", "erf", "erfinv", "euler_to_quat", "eval",
-    "exp", "exp2", "expand_dims", "expand_threshold", "expr_t", "flag", "float16_array_t",
-    "float32_array_t", "float64_array_t", "float_array_t", "floor", "flush_kernel_cache",
-    "flush_malloc_cache", "flush_thread", "fma", "fmax", "fmin", "format", "forward",
-    "forward_from", "forward_to", "four_pi", "freeze", "frob", "full", "func", "gather", "grad",
-    "grad_enabled", "graphviz", "graphviz_ad", "has_backend", "hint", "hstack", "hypot", "identity",
-    "if_stmt", "imag", "inf", "int32_array_t", "int64_array_t", "int8_array_t", "int_array_t",
-    "inv_four_pi", "inv_log_two", "inv_pi", "inv_sqrt_four_pi", "inv_sqrt_pi", "inv_sqrt_two",
-    "inv_sqrt_two_pi", "inv_two_pi", "inverse", "is_arithmetic_v", "is_array_v", "is_complex_v",
-    "is_diff_v", "is_dynamic_v", "is_float_v", "is_half_v", "is_integral_v", "is_jit_v",
-    "is_mask_v", "is_matrix_v", "is_quaternion_v", "is_signed_v", "is_special_v", "is_struct_v",
-    "is_tensor_v", "is_unsigned_v", "is_vector_v", "isfinite", "isinf", "isnan", "isolate_grad",
-    "itemsize_v", "kernel_history", "kernel_history_clear", "kernel_source", "largest", "leaf_t",
-    "lerp", "lgamma", "linear_srgb_to_oklab", "linear_to_srgb", "linspace", "llvm", "log", "log2",
-    "log2i", "log_level", "log_two", "lzcnt", "make_opaque", "mask_t", "matmul", "matrix_t",
-    "matrix_to_quat", "max", "max_nested", "maximum", "mean", "median", "meshgrid", "min",
-    "min_nested", "minimum", "moveaxis", "mul_hi", "mul_wide", "mulsign", "nan", "newaxis", "none",
-    "none_nested", "norm", "normalize", "oklab_to_linear_srgb", "one_minus_epsilon", "ones",
-    "ones_like", "opaque", "opaque_width", "pi", "polar_decomp", "popcnt", "power", "prefix_reduce",
-    "prefix_sum", "print", "prod", "prod_nested", "profile_enable", "profile_mark", "profile_range",
-    "quat_apply", "quat_to_euler", "quat_to_matrix", "rad2deg", "random", "ravel", "rcp", "real",
-    "recip_overflow", "reduce", "reinterpret_array", "reinterpret_array_t", "relative_grad",
-    "reorder_threads", "repeat", "replace_grad", "replace_shape_t", "replace_type_t", "resample",
-    "reshape", "resume_grad", "reverse", "rng", "rotate", "round", "row_stack", "rsqrt",
-    "safe_acos", "safe_asin", "safe_sqrt", "scalar", "scalar_t", "scatter", "scatter_add",
-    "scatter_cas", "scatter_exch", "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag",
-    "select", "set_backend", "set_expand_threshold", "set_flag", "set_grad", "set_grad_enabled",
-    "set_label", "set_log_level", "set_thread_count", "sh_eval", "shape", "sign", "sin", "sincos",
-    "sincosh", "sinh", "size_v", "slerp", "slice", "slice_index", "smallest", "sort", "sphdir",
-    "split", "sqr", "sqrt", "sqrt_four_pi", "sqrt_pi", "sqrt_two", "sqrt_two_pi", "square",
-    "squared_norm", "squeeze", "srgb_to_linear", "stack", "std", "step", "sum", "sum_nested",
-    "suspend_grad", "swapaxes", "switch", "sync_thread", "syntax", "take", "take_interp", "tan",
-    "tanh", "tensor_t", "thread_count", "tile", "trace", "transform_compose", "transform_decompose",
-    "transpose", "traverse", "trunc", "two_pi", "type_v", "tzcnt", "uint32_array_t",
-    "uint64_array_t", "uint8_array_t", "uint_array_t", "unit_angle", "unravel", "upsample",
-    "value_t", "var", "vstack", "while_loop", "whos", "whos_ad", "width", "wrap", "wrap_ad",
-    "zeros", "zeros_like",
+    "allclose", "alloc_local", "any", "arange", "arg", "argmax", "argmin", "argsort", "array_split",
+    "array_t", "asin", "asinh", "assert_allclose", "assert_equal", "assert_false", "assert_true",
+    "atan", "atan2", "atanh", "auto", "backend_v", "backward", "backward_from", "backward_to",
+    "binary_search", "block_prefix_reduce", "block_prefix_sum", "block_reduce", "block_sum", "brev",
+    "cbrt", "ceil", "clear_grad", "clip", "column_stack", "compress", "concat", "conj", "convolve",
+    "copy", "copysign", "cos", "cosh", "count", "cross", "cuda", "cumsum", "custom", "deg2rad",
+    "depth_v", "det", "detach", "detached_t", "diag", "diff_array_t", "disable_grad", "dispatch",
+    "dot", "dstack", "e", "empty", "empty_like", "enable_grad", "enqueue", "epsilon", "erf",
+    "erfinv", "euler_to_quat", "eval", "exp", "exp2", "expand_dims", "expand_threshold", "expr_t",
+    "flag", "float16_array_t", "float32_array_t", "float64_array_t", "float_array_t", "floor",
+    "flush_kernel_cache", "flush_malloc_cache", "flush_thread", "fma", "fmax", "fmin", "format",
+    "forward", "forward_from", "forward_to", "four_pi", "freeze", "frob", "full", "func", "gather",
+    "grad", "grad_enabled", "graphviz", "graphviz_ad", "has_backend", "hint", "hstack", "hypot",
+    "identity", "if_stmt", "imag", "inf", "int32_array_t", "int64_array_t", "int8_array_t",
+    "int_array_t", "inv_four_pi", "inv_log_two", "inv_pi", "inv_sqrt_four_pi", "inv_sqrt_pi",
+    "inv_sqrt_two", "inv_sqrt_two_pi", "inv_two_pi", "is_arithmetic_v", "is_array_v",
+    "is_complex_v", "is_diff_v", "is_dynamic_v", "is_float_v", "is_half_v", "is_integral_v",
+    "is_jit_v", "is_mask_v", "is_matrix_v", "is_quaternion_v", "is_signed_v", "is_special_v",
+    "is_struct_v", "is_tensor_v", "is_unsigned_v", "is_vector_v", "isfinite", "isinf", "isnan",
+    "isolate_grad", "itemsize_v", "kernel_history", "kernel_history_clear", "kernel_source",
+    "largest", "leaf_t", "lerp", "lgamma", "linear_srgb_to_oklab", "linear_to_srgb", "linspace",
+    "llvm", "log", "log2", "log2i", "log_level", "log_two", "lzcnt", "make_opaque", "mask_t",
+    "matmul", "matrix_t", "matrix_to_quat", "max", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "moveaxis", "mul_hi", "mul_wide", "mulsign", "nan", "newaxis", "none", "norm",
+    "normalize", "oklab_to_linear_srgb", "one_minus_epsilon", "ones", "ones_like", "opaque",
+    "opaque_width", "pi", "polar_decomp", "popcnt", "power", "prefix_reduce", "prefix_sum", "print",
+    "prod", "profile_enable", "profile_mark", "profile_range", "quat_apply", "quat_to_euler",
+    "quat_to_matrix", "rad2deg", "random", "ravel", "rcp", "real", "recip_overflow", "reduce",
+    "reinterpret_array", "reinterpret_array_t", "relative_grad", "reorder_threads", "repeat",
+    "replace_grad", "replace_shape_t", "replace_type_t", "resample", "reshape", "resume_grad",
+    "reverse", "rng", "rotate", "round", "row_stack", "rsqrt", "safe_acos", "safe_asin",
+    "safe_sqrt", "scalar", "scalar_t", "scatter", "scatter_add", "scatter_cas", "scatter_exch",
+    "scatter_inc", "scatter_reduce", "schedule", "scoped_set_flag", "select", "set_backend",
+    "set_expand_threshold", "set_flag", "set_grad", "set_grad_enabled", "set_label",
+    "set_log_level", "set_thread_count", "sh_eval", "shape", "sign", "sin", "sincos", "sincosh",
+    "sinh", "size_v", "slerp", "slice", "slice_index", "smallest", "sort", "sphdir", "split",
+    "sqrt", "sqrt_four_pi", "sqrt_pi", "sqrt_two", "sqrt_two_pi", "square", "squared_norm",
+    "squeeze", "srgb_to_linear", "stack", "std", "step", "sum", "suspend_grad", "swapaxes",
+    "switch", "sync_thread", "syntax", "take", "take_interp", "tan", "tanh", "tensor_t",
+    "thread_count", "tile", "trace", "transform_compose", "transform_decompose", "transpose",
+    "traverse", "trunc", "two_pi", "type_v", "tzcnt", "uint32_array_t", "uint64_array_t",
+    "uint8_array_t", "uint_array_t", "unit_angle", "unravel", "value_t", "var", "vstack",
+    "while_loop", "whos", "whos_ad", "width", "wrap", "zeros", "zeros_like",
 ]

@@ -146,10 +146,10 @@ NOTHING_TO_DIFFERENTIATE = """
     uint64_array_t uint8_array_t uint_array_t value_t width zeros zeros_like
 """
 REFUSED = "scatter_cas scatter_exch"
-# Derivatives themselves and control flow have their own tests. Older names only call newer ones.
+# Derivatives themselves and control flow have their own tests.
 ELSEWHERE = (
-    "autodiff", "arrays.gradients", "control", "freezing", "rewriting", "arrays.older", "images",
-    "inspection", "interop",
+    "_transforms", "_ops.flat.gradients", "_typed.arrays.replacing", "_libraries.images",
+    "_libraries.inspection", "interop",
 )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from scipy import ndimage
 import tracejit as tj
 from tests.support import devices
 from tests.support.differences import check, inputs
-from tracejit import FilterMode, WrapMode, scalar
+from tracejit import scalar
 from tracejit.auto import (
     Array3f,
     Float,
@@ -16,9 +16,6 @@ from tracejit.auto import (
     Float64,
     TensorXf,
     TensorXf64,
-    TensorXi,
-    Texture1f8u,
-    Texture2f,
     UInt32,
     ad,
 )
@@ -284,58 +281,3 @@ def test_tracked_weights_are_not_silently_detached():
     with pytest.raises(TypeError, match="tracked"):
         tj.convolve(ad.Float(1, 2, 3), weights)
     assert tj.convolve(ad.Float(1, 2, 3), tj.detach(weights)).numpy().tolist() == [1, 4, 7]
-
-
-def upsample(*args, **options):
-    with pytest.warns(DeprecationWarning, match="resample"):
-        return tj.upsample(*args, **options)
-
-
-def test_upsampling_a_tensor_repeats_its_elements():
-    x = np.arange(12).reshape(2, 3, 2)
-    expected = x.repeat(3, 0).repeat(2, 1)
-    assert_array_equal(upsample(TensorXi(x), [6, 6]).numpy(), expected)
-    assert_array_equal(upsample(TensorXi(x), scale_factor=(3, 2, 1)).numpy(), expected)
-
-
-@pytest.mark.parametrize("cls", [Texture2f, scalar.Texture2f], ids=["traced", "scalar"])
-@pytest.mark.parametrize(("order", "mode"), [(0, FilterMode.Nearest), (1, FilterMode.Linear)])
-def test_upsampling_a_texture_uses_its_filter(cls, order, mode):
-    x = noise(2, 3, 2)
-    result = upsample(cls(x, filter_mode=mode, wrap_mode=WrapMode.Repeat), [6, 7])
-    assert (type(result), result.filter_mode(), result.wrap_mode()) == (cls, mode, WrapMode.Repeat)
-    expected = ndimage.zoom(x, (3, 7 / 3, 1), order=order, mode="grid-wrap", grid_mode=True)
-    assert_allclose(result.tensor().numpy(), expected, atol=1e-6)
-
-
-@cpu
-def test_an_srgb_texture_is_blended_in_linear_light():
-    result = upsample(Texture1f8u(np.uint8([[0], [255]]), srgb=True), [3])
-    middle = round(255 * (1.055 * 0.5 ** (1 / 2.4) - 0.055))
-    assert result.srgb() and result.value().numpy().tolist() == [0, middle, 255]
-
-
-@cpu
-def test_upsampling_a_texture_has_a_derivative():
-    x = ad.TensorXf([[1], [2]])
-    tj.enable_grad(x)
-    tj.backward(upsample(ad.Texture1f(x), scale_factor=[2]).value() * ad.Float(1, 4, 0, 0))
-    assert x.grad.numpy().tolist() == [[4], [1]]
-
-
-@cpu
-def test_bad_input_to_upsample():
-    x = TensorXf(noise(2, 2, 1))
-    for args, words in [
-        ((x.array, [8]), "tensor or a texture"),
-        ((x,), "exactly one"),
-        ((x, [4], [2]), "exactly one"),
-        ((x, 4), "a list"),
-        ((x, [2, 2, 1, 1]), "up to 3"),
-        ((x, [2.5]), "integer"),
-        ((x, [3]), "not whole"),
-        ((x, None, [0]), "shrink"),
-        ((Texture2f(x), [4, 4, 2]), "channels"),
-    ]:
-        with pytest.raises(TypeError, match=words):
-            upsample(*args)

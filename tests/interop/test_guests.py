@@ -177,8 +177,7 @@ def test_misuse_is_explained(torch):
         tj.wrap("torch", "jax")
     with pytest.raises(TypeError, match="cannot be called"):
         tj.wrap("torch", "tracejit")(3)
-    with pytest.warns(DeprecationWarning, match="older name"):
-        sine = tj.wrap_ad(source="drjit", target="torch")(torch.sin)
+    sine = tj.wrap(source="drjit", target="torch")(torch.sin)
     x = Float(1, 2)
     with pytest.raises(RuntimeError, match="mode='evaluated'"):
         tj.while_loop((x,), lambda x: x < 3, lambda x: (x + sine(x).array,))

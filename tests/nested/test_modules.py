@@ -110,9 +110,3 @@ def test_dynamic_scalar_arrays():
     assert results == [6, 2, 1, True, 3] and list(map(type, results))[1:4] == [float, int, bool]
     assert list(x + scalar.Array3f(1)) == [4, 2, 3] and list(tj.compress(x > 1)) == [0, 2]
     assert type(tj.sum(scalar.TensorXf([x, x]), axis=0)) is scalar.TensorXf
-
-
-def test_older_names_warn():
-    v = scalar.Matrix2f(1, 2, 3, 4)
-    with pytest.warns(DeprecationWarning, match="Use"):
-        assert (tj.sqr(3), tj.clamp(5, 0, 1), tj.inverse(4), tj.sum_nested(v)) == (9, 1, 0.25, 10)

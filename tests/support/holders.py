@@ -3,7 +3,7 @@
 import numpy as np
 
 import tracejit as tj
-from tracejit.opt import Adam, GradScaler
+from tracejit.opt import SGD, Adam, AdamW, GradScaler, Muon, RMSProp
 
 
 def holders(types):
@@ -27,4 +27,29 @@ def used(types, texture, generator, pcg, philox, opt, scaler):
         opt["x"],
     ]
     assert {type(x).__module__ for x in results} == {types.__name__}
+    return np.concatenate([np.ravel(x) for x in results], dtype=float)
+
+
+def others():
+    """Every other optimiser, mode and scalar holder."""
+    types, texels = tj.llvm.ad, np.arange(4).reshape(2, 2, 1)
+    kinds = SGD, RMSProp, AdamW, Muon
+    optimisers = [kind(0.25, params={"x": types.TensorXf([[1, 2], [4, 3]])}) for kind in kinds]
+    textures = [
+        module.Texture2f(texels, filter_mode=filter_mode, wrap_mode=wrap_mode)
+        for module in (types, tj.scalar)
+        for filter_mode in tj.FilterMode
+        for wrap_mode in tj.WrapMode
+    ]
+    things = optimisers, textures, tj.scalar.PCG32(initstate=3), tj.scalar.Philox4x32(7, 1)
+    others_used(*things)
+    return things
+
+
+def others_used(optimisers, textures, pcg, philox):
+    for opt in optimisers:
+        tj.backward(opt["x"] * opt["x"])
+        opt.step()
+    results = [opt["x"] for opt in optimisers] + [x.eval([1.3, 0.4]) for x in textures]
+    results += [pcg.next_uint32(), philox.next_uint32x4()]
     return np.concatenate([np.ravel(x) for x in results], dtype=float)

@@ -6,26 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tracejit.arrays import scopes, tracking
+from tracejit.arrays import tracking
 from tracejit.arrays.base import (
-    ArrayBase,
-    FlatBase,
-    Nested,
     Shaped,
-    describe,
     rebind,
     require_typed,
-    wrap,
 )
 from tracejit.arrays.convert import NUMBERS
-from tracejit.arrays.elementwise import promote, select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.gradients import detached, map_stored, plain_types, widened
-from tracejit.arrays.ties import Rule, tie
+from tracejit.arrays.elementwise import select
+from tracejit.arrays.gradients import detached, map_stored, plain_types
+from tracejit.arrays.replacing import replace_grad
 from tracejit.arrays.tracking import Attention
-from tracejit.arrays.trees import leaves, map_pairs
+from tracejit.arrays.trees import leaves
 from tracejit.autodiff.isolation import isolated
-from tracejit.ir.graph import SINGLE
 
 T = TypeVar("T")
 
@@ -58,54 +51,6 @@ def detach(arg: T, preserve_type: bool = True) -> T:
     """The same values, untracked. Without `preserve_type`, they leave their `ad` module."""
     result = map_stored(detached, arg)
     return result if preserve_type else plain_types(result)
-
-
-class _Identity(Rule):
-    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
-        return tangents
-
-    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
-        return cotangents
-
-
-def _replace_flat(value: Any, other: Any) -> Any:
-    if SINGLE not in (value.shape, other.shape) and value.shape != other.shape:
-        raise SizeError(
-            f"replace_grad(): the sizes {len(value)} and {len(other)} do not match. Sizes must be "
-            "equal, or 1 to broadcast."
-        )
-    value, other = widened(value, other.shape), widened(other, value.shape)
-    if scopes.opened and any(scopes.depth_of(x._node) for x in (value, other)):
-        return tie([value], [other], _Identity())[0]
-    node = tracking.alias(value._node)
-    node.vertex = tracking.counted(other._node.vertex)
-    return wrap(type(value), node)
-
-
-def _replace(value: Any, other: Any) -> Any:
-    if not isinstance(value, ArrayBase | Shaped) and not isinstance(other, ArrayBase | Shaped):
-        return value
-    if not all(isinstance(x, (ArrayBase, Shaped, *NUMBERS)) for x in (value, other)):
-        raise OperandError(
-            f"replace_grad(): got a {describe(value)} and a {describe(other)}. Pass two arrays, or "
-            "two structures of one layout."
-        )
-    if not all(isinstance(x, (ArrayBase, *NUMBERS)) for x in (value, other)):
-        return detach(value) + (other - detach(other))
-    value, other = promote("replace_grad", value, other)
-    if isinstance(value, FlatBase):
-        return _replace_flat(value, other)
-    if isinstance(value, Nested):
-        if not value._family.is_traced:
-            return value
-        plain = value._plain()
-        return value._of(plain._each("replace_grad", _replace_flat, [plain, other._plain()])._items)
-    return value._each("replace_grad", _replace_flat, [value, other])
-
-
-def replace_grad(a: Any, b: Any, /) -> Any:
-    """The values of `a`, with the derivatives of `b`."""
-    return map_pairs("replace_grad", _replace, a, b)
 
 
 def relative_grad(x: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +10,7 @@ from tracejit.arrays.base import ArrayBase, Nested, describe, require_typed, wra
 from tracejit.arrays.convert import convert
 from tracejit.arrays.errors import OperandError, SizeError
 from tracejit.autodiff.state import grad_enabled
-from tracejit.images import enlarging, filters
+from tracejit.images import filters
 from tracejit.images.passes import Pass
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.llvm import Float
@@ -93,17 +92,6 @@ def convolve(
         totals = filters.kernel_totals(kernel, int(x.shape[one]), boundary) if normalize else None
         x = Pass("convolve", x, one, boundary, mode == "symbolic").convolved(kernel, totals)
     return _result(source, x, mode)
-
-
-def upsample(
-    t: Any, shape: Sequence[int] | None = None, scale_factor: Sequence[int] | None = None
-) -> Any:
-    """An older way to enlarge the leading axes, to `shape` or by the integers in `scale_factor`.
-
-    A tensor repeats its elements. A texture is read through its filter, and gives a new texture.
-    """
-    warnings.warn("upsample() is an older function. Use resample().", DeprecationWarning, 2)
-    return enlarging.enlarged(t, shape, scale_factor)
 
 
 def _working(operation: str, source: Any, boundary: str, mode: str | None) -> Strided:

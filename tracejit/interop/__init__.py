@@ -21,7 +21,7 @@ from typing import Any
 
 from tracejit.arrays.arguments import require_callable, shown
 
-__all__ = ["wrap", "wrap_ad"]
+__all__ = ["wrap"]
 
 _Function = Callable[..., Any]
 _OURS, _THEIRS = ("tracejit", "drjit"), ("torch", "jax")
@@ -56,9 +56,3 @@ def wrap(source: str | ModuleType, target: str | ModuleType) -> Callable[[_Funct
         return wrapped
 
     return decorate
-
-
-def wrap_ad(source: str | ModuleType, target: str | ModuleType) -> Callable[[_Function], _Function]:
-    """The older name of `wrap`."""
-    warnings.warn("wrap_ad() is an older name. Use wrap().", DeprecationWarning, stacklevel=2)
-    return wrap(source, target)

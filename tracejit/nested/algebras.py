@@ -17,10 +17,10 @@ from tracejit.arrays.errors import OperandError
 from tracejit.arrays.flat import abridged
 from tracejit.arrays.operators import multiply_add
 from tracejit.arrays.reduce import norm, squared_norm
+from tracejit.arrays.replacing import replace_grad
 from tracejit.arrays.sizes import width
 from tracejit.arrays.transcendental import exp, log
 from tracejit.arrays.trees import is_tracked
-from tracejit.autodiff.state import replace_grad
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, HostArray
 from tracejit.ir.ops import Op

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir.graph import BUFFER, Node, Routine
+from tracejit.runtime import faults
 from tracejit.runtime.device import Device
-from tracejit.runtime.reading import read
 
 
 class Call:
@@ -25,7 +26,11 @@ class Call:
         device, node = self.device, nodes[self.outputs[0]]
         if not self._is_replica:
             self._routine = node.data
-        operands = [read(device, nodes[x], 0, prod(nodes[x].shape)) for x in self.inputs]
+        inputs = [nodes[position] for position in self.inputs]
+        with faults.waiting(device) if device.gpu else nullcontext():
+            operands = [device.read(x.data, x.dtype, 0, prod(x.shape)) for x in inputs]
+        for operand in inputs:
+            faults.refuse(device, faults.failure_of(operand))
         size = prod(node.shape)
         if device.gpu:
             self._routine.run(result := np.empty(size, node.dtype.numpy), *operands)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tracejit.ir.graph import BUFFER, Node, Reference
 from tracejit.runtime import faults, pending, recorder
-from tracejit.runtime.device import Device, Failure
+from tracejit.runtime.device import Device
 from tracejit.runtime.pending import thread
 from tracejit.runtime.recorder import recordings
 from tracejit.runtime.walk import Walk
@@ -107,13 +107,6 @@ def kernels(device: Device, nodes: list[Node], target: Target) -> list[Kernel]:
             walk.forget()
 
 
-def refuse(device: Device, failure: Failure | None) -> None:
-    if failure is not None:
-        if device.journal is not None:
-            device.journal.count_as_reported(failure)
-        raise failure.kind(failure.message)
-
-
 def _new_cache(device: Device) -> Cache:
     from tracejit.runtime.plans import Cache  # It brings in the compiler.
 
@@ -142,5 +135,5 @@ def _without_failures(device: Device, walk: Walk, wanted: list[Node]) -> Walk:
     failures = dict(zip(roots, faults.spread(roots), strict=True))
     walk.forget()
     for node in wanted:
-        refuse(device, failures.get(node))
+        faults.refuse(device, failures.get(node))
     return Walk([root for root in roots if failures[root] is None], walk.gpu)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tracejit.ir.graph import BUFFER, Node
-from tracejit.runtime.device import Buffer, Failure
+from tracejit.runtime.device import Buffer, Device, Failure
 from tracejit.runtime.settings import JitFlag, flag
 
 
@@ -29,6 +30,27 @@ def failure_of(node: Node) -> Failure | None:
     if failure is not None and failure.kind is IndexError and not flag(JitFlag.BoundsCheck):
         return None
     return failure
+
+
+def refuse(device: Device, failure: Failure | None) -> None:
+    if failure is not None:
+        if device.journal is not None:
+            device.journal.count_as_reported(failure)
+        raise failure.kind(failure.message)
+
+
+@contextmanager
+def waiting(device: Device) -> Iterator[None]:
+    """For a block that waits for a GPU, under the lock. It then raises what kernels reported."""
+    if flag(JitFlag.ForbidSynchronization):
+        raise RuntimeError(
+            "This would wait for the GPU, and JitFlag.ForbidSynchronization is on. Keep the value "
+            "in an array, or turn the flag off."
+        )
+    yield
+    if device.journal is not None:
+        device.journal.settle()
+        device.journal.raise_unreported()
 
 
 def spread(roots: Iterable[Node]) -> list[Failure | None]:

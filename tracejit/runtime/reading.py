@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import BUFFER, Node
 from tracejit.runtime import faults, recorder
 from tracejit.runtime.device import Device
-from tracejit.runtime.evaluate import evaluate, lock, refuse
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.evaluate import evaluate, lock
 
 
 def read(device: Device, node: Node, start: int, count: int) -> HostArray:
@@ -23,33 +19,18 @@ def read(device: Device, node: Node, start: int, count: int) -> HostArray:
             )
         evaluate(device, [node])
     if node.data.failure is not None:
-        refuse(device, faults.failure_of(node))
+        faults.refuse(device, faults.failure_of(node))
     if not device.gpu:
         # While the result holds the node, no other thread will update it in place.
         return device.read(node.data, node.dtype, start, count, node)
-    with _waiting(device):
+    with lock, faults.waiting(device):
         values = device.read(node.data, node.dtype, start, count)
-    refuse(device, faults.failure_of(node))
+    faults.refuse(device, faults.failure_of(node))
     return values
 
 
 def wait(device: Device) -> None:
     if not device.gpu:  # Its launches have finished, and raised what they found.
         return
-    with _waiting(device):
+    with lock, faults.waiting(device):
         device.wait()
-
-
-@contextmanager
-def _waiting(device: Device) -> Iterator[None]:
-    """For a block that waits. It then raises what this thread's kernels have reported."""
-    if flag(JitFlag.ForbidSynchronization):
-        raise RuntimeError(
-            "This would wait for the GPU, and JitFlag.ForbidSynchronization is on. Keep the value "
-            "in an array, or turn the flag off."
-        )
-    with lock:
-        yield
-        if device.journal is not None:
-            device.journal.settle()
-            device.journal.raise_unreported()

@@ -16,3 +16,7 @@ class WrapMode(Enum):
     Repeat = 0
     Clamp = 1
     Mirror = 2
+
+
+# Pickles name a class by its module. Those of version 1 may also name this one, so it stays.
+FilterMode.__module__ = WrapMode.__module__ = "tracejit"

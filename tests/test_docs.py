@@ -54,7 +54,7 @@ def test_the_numpy_page_names_only_what_exists():
 def test_the_demo_draws_the_knot(tmp_path):
     path = tmp_path / "knot.png"
     options = ["--points", "200000", "--side", "64", "--output", path]
-    stand_in = ["-m", "tests.simulator.driver"] if devices.name() == "simulator" else []
+    stand_in = ["-m", "tools.simulator.driver"] if devices.name() == "simulator" else []
     command = [sys.executable, *stand_in, ROOT / "examples/splat.py", *options]
     output = subprocess.check_output(command, cwd=ROOT)
     assert b"Second frame" in output

@@ -9,7 +9,7 @@ from tests.support import devices
 from tests.support.scripts.running import shortest
 from tests.support.scripts.state import drawing, running
 from tests.support.seeds import seeds
-from tracejit.freezing import function, replays
+from tracejit._transforms.freezing import function, replays
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*It runs as if it were not frozen", "ignore:.*has been recorded"

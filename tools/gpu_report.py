@@ -55,7 +55,7 @@ class Runner:
         return max(self.started + share * self.options.seconds - time.monotonic(), 0)
 
     def script(self, *arguments):
-        stand_in = ["-m", "tests.simulator.driver"] if self.options.rehearse else []
+        stand_in = ["-m", "tools.simulator.driver"] if self.options.rehearse else []
         return [sys.executable, *stand_in, *arguments]
 
     def run(self, command, seconds):

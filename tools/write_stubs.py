@@ -1,6 +1,6 @@
 """Writes the stubs of the type modules, whose classes are made at run time.
 
-Run it after changing `tracejit/catalogue.py`. A test checks that the stubs are current.
+Run it after changing `tracejit/_typed/catalogue.py`. A test checks that the stubs are current.
 """
 
 import inspect
@@ -8,8 +8,8 @@ import textwrap
 from pathlib import Path
 
 import tracejit
-from tracejit import catalogue
-from tracejit.arrays.base import Nested
+from tracejit._ops.flat.base import Nested
+from tracejit._typed import catalogue
 
 MODULES = (tracejit.llvm, tracejit.llvm.ad, tracejit.cuda, tracejit.cuda.ad, tracejit.scalar)
 

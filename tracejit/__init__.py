@@ -10,45 +10,45 @@ from importlib import import_module as _import
 from typing import TYPE_CHECKING
 
 from tracejit import auto, cuda, llvm, scalar
-from tracejit.arrays.access import gather, scatter, scatter_add, scatter_reduce
-from tracejit.arrays.arithmetic import (
+from tracejit._typed.arrays.access import gather, scatter, scatter_add, scatter_reduce
+from tracejit._ops.flat.arithmetic import (
     abs, cbrt, ceil, clip, copysign, floor, fma, fmax, fmin, hypot, lerp, maximum, minimum, mulsign,
     power, rcp, round, rsqrt, safe_acos, safe_asin, safe_sqrt, sign, sqrt, square, step, trunc,
 )
-from tracejit.arrays.base import ArrayBase
-from tracejit.arrays.bits import (
+from tracejit._ops.flat.base import ArrayBase
+from tracejit._ops.flat.bits import (
     brev, log2i, lzcnt, mul_hi, mul_wide, popcnt, reinterpret_array, tzcnt,
 )
-from tracejit.arrays.checks import allclose, assert_allclose, isfinite, isinf, isnan
-from tracejit.arrays.constants import (
+from tracejit._ops.flat.checks import allclose, assert_allclose, isfinite, isinf, isnan
+from tracejit._typed.arrays.constants import (
     e, epsilon, four_pi, inf, inv_four_pi, inv_log_two, inv_pi, inv_sqrt_four_pi, inv_sqrt_pi,
     inv_sqrt_two, inv_sqrt_two_pi, inv_two_pi, largest, log_two, nan, one_minus_epsilon, pi,
     recip_overflow, smallest, sqrt_four_pi, sqrt_pi, sqrt_two, sqrt_two_pi, two_pi,
 )
-from tracejit.arrays.create import (
+from tracejit._ops.flat.create import (
     arange, copy, empty, empty_like, full, identity, linspace, meshgrid, ones, ones_like, opaque,
     zeros, zeros_like,
 )
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.evaluation import (
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.evaluation import (
     eval, flush_kernel_cache, flush_malloc_cache, flush_thread, has_backend, kernel_source,
     make_opaque, schedule, sync_thread,
 )
-from tracejit.arrays.families import Dynamic
-from tracejit.arrays.flat import VarState
-from tracejit.arrays.gradients import clear_grad, grad, set_grad
-from tracejit.arrays.labels import set_label
-from tracejit.arrays.pickling import from_pickle as _from_pickle  # noqa: F401
-from tracejit.arrays.reduce import (
+from tracejit._ops.flat.families import Dynamic
+from tracejit._typed.arrays.flat import VarState
+from tracejit._ops.flat.gradients import clear_grad, grad, set_grad
+from tracejit._typed.arrays.labels import set_label
+from tracejit._typed.arrays.pickling import from_pickle as _from_pickle  # noqa: F401
+from tracejit._ops.flat.reduce import (
     abs_dot, all, any, argmax, argmin, block_reduce, block_sum, count, dot, max, mean, min, none,
     norm, prod, reduce, squared_norm, std, sum, var,
 )
-from tracejit.arrays.replacing import replace_grad
-from tracejit.arrays.scan import (
+from tracejit._typed.arrays.replacing import replace_grad
+from tracejit._ops.flat.scan import (
     block_prefix_reduce, block_prefix_sum, compress, cumsum, prefix_reduce, prefix_sum,
 )
-from tracejit.arrays.sizes import opaque_width, shape, width
-from tracejit.arrays.traits import (
+from tracejit._ops.flat.sizes import opaque_width, shape, width
+from tracejit._ops.flat.traits import (
     VarType, array_t, backend_v, depth_v, detached_t, diff_array_t, expr_t, float16_array_t,
     float32_array_t, float64_array_t, float_array_t, int32_array_t, int64_array_t, int8_array_t,
     int_array_t, is_arithmetic_v, is_array_v, is_complex_v, is_diff_v, is_dynamic_v, is_float_v,
@@ -57,42 +57,44 @@ from tracejit.arrays.traits import (
     matrix_t, reinterpret_array_t, replace_shape_t, replace_type_t, scalar_t, size_v, tensor_t,
     type_v, uint32_array_t, uint64_array_t, uint8_array_t, uint_array_t, value_t,
 )
-from tracejit.arrays.transcendental import (
+from tracejit._ops.flat.transcendental import (
     acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, deg2rad, erf, erfinv, exp, exp2,
     lgamma, log, log2, rad2deg, sin, sincos, sincosh, sinh, tan, tanh,
 )
 from tracejit.auto.choice import set_backend
-from tracejit.arrays.writes import scatter_cas, scatter_exch, scatter_inc
-from tracejit.autodiff.custom import CustomOp, custom
-from tracejit.autodiff.state import (
+from tracejit._ops.flat.writes import scatter_cas, scatter_exch, scatter_inc
+from tracejit._transforms.autodiff.custom import CustomOp, custom
+from tracejit._transforms.autodiff.state import (
     detach, disable_grad, enable_grad, grad_enabled, isolate_grad, relative_grad, resume_grad,
     set_grad_enabled, suspend_grad,
 )
-from tracejit.autodiff.traversal import (
+from tracejit._transforms.autodiff.traversal import (
     ADFlag, ADMode, accum_grad, backward, backward_from, backward_to, enqueue, forward,
     forward_from, forward_to, traverse,
 )
-from tracejit.control.branches import Instances, dispatch, if_stmt, switch
-from tracejit.control.hints import func, reorder_threads
-from tracejit.control.local import Local, alloc_local
-from tracejit.control.loops import while_loop
-from tracejit.control.printing import assert_equal, assert_false, assert_true, format, print
-from tracejit.freezing.decorator import freeze
+from tracejit._transforms.control.branches import Instances, dispatch, if_stmt, switch
+from tracejit._transforms.control.hints import func, reorder_threads
+from tracejit._transforms.control.local import Local, alloc_local
+from tracejit._transforms.control.loops import while_loop
+from tracejit._transforms.control.printing import (
+    assert_equal, assert_false, assert_true, format, print,
+)
+from tracejit._transforms.freezing.decorator import freeze
 from tracejit.ir.reductions import ReduceMode, ReduceOp
-from tracejit.nested.geometry import (
+from tracejit._typed.nested.geometry import (
     arg, conj, cross, det, diag, frob, imag, normalize, polar_decomp, real, sphdir, trace,
     unit_angle,
 )
-from tracejit.nested.lanes import slice
-from tracejit.nested.rotations import (
+from tracejit._typed.nested.lanes import slice
+from tracejit._typed.nested.rotations import (
     euler_to_quat, matrix_to_quat, quat_apply, quat_to_euler, quat_to_matrix, rotate, slerp,
     transform_compose, transform_decompose,
 )
 from tracejit import random
 from tracejit.random.generator import rng
-from tracejit.search import binary_search
+from tracejit._libraries.search import binary_search
 from tracejit.textures.modes import FilterMode, WrapMode
-from tracejit.rewriting.decorator import hint, syntax
+from tracejit._transforms.syntax.decorator import hint, syntax
 from tracejit.runtime.history import (
     KernelRecordingMode, KernelType, kernel_history, kernel_history_clear,
 )
@@ -100,16 +102,16 @@ from tracejit.runtime.settings import (
     JitBackend, JitFlag, LogLevel, expand_threshold, flag, log_level, scoped_set_flag,
     set_expand_threshold, set_flag, set_log_level, set_thread_count, thread_count,
 )
-from tracejit.tensors.indexing import newaxis, slice_index, take, take_interp
-from tracejit.tensors.joining import (
+from tracejit._typed.tensors.indexing import newaxis, slice_index, take, take_interp
+from tracejit._typed.tensors.joining import (
     column_stack, concat, dstack, hstack, repeat, row_stack, stack, tile, vstack,
 )
-from tracejit.tensors.products import matmul
-from tracejit.tensors.shapes import (
+from tracejit._typed.tensors.products import matmul
+from tracejit._typed.tensors.shapes import (
     array_split, expand_dims, moveaxis, ravel, reshape, reverse, split, squeeze, swapaxes,
     transpose, unravel,
 )
-from tracejit.tensors.sorting import argsort, median, sort
+from tracejit._typed.tensors.sorting import argsort, median, sort
 
 __version__ = "0.1.0"
 
@@ -121,19 +123,19 @@ _DEFERRED = {
     "inspection.drawings": "graphviz graphviz_ad",
     "inspection.inventory": "whos whos_ad",
     "inspection.profiling": "profile_enable profile_mark profile_range",
-    "interop": "wrap",
 }
-_HOMES = {name: module for module, names in _DEFERRED.items() for name in names.split()}
+_HOMES = {x: f"_libraries.{module}" for module, names in _DEFERRED.items() for x in names.split()}
+_HOMES["wrap"] = "interop"
 
 if TYPE_CHECKING:
-    from tracejit.harmonics import sh_eval
-    from tracejit.images.colour import (
+    from tracejit._libraries.harmonics import sh_eval
+    from tracejit._libraries.images.colour import (
         linear_srgb_to_oklab, linear_to_srgb, oklab_to_linear_srgb, srgb_to_linear,
     )
-    from tracejit.images.resampling import convolve, resample
-    from tracejit.inspection.drawings import graphviz, graphviz_ad
-    from tracejit.inspection.inventory import whos, whos_ad
-    from tracejit.inspection.profiling import profile_enable, profile_mark, profile_range
+    from tracejit._libraries.images.resampling import convolve, resample
+    from tracejit._libraries.inspection.drawings import graphviz, graphviz_ad
+    from tracejit._libraries.inspection.inventory import whos, whos_ad
+    from tracejit._libraries.inspection.profiling import profile_enable, profile_mark, profile_range
     from tracejit.interop import wrap
 else:
     def __getattr__(name: str) -> object:

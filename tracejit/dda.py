@@ -10,20 +10,20 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tracejit.arrays import reduce
-from tracejit.arrays.access import gather
-from tracejit.arrays.arithmetic import abs, ceil, clip, floor, fma, maximum, minimum
-from tracejit.arrays.base import Family, Nested, describe, require_size
-from tracejit.arrays.checks import isfinite
-from tracejit.arrays.constants import smallest
-from tracejit.arrays.convert import convert
-from tracejit.arrays.elementwise import promote, promoted_type, require_operands, select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.traits import int32_array_t, mask_t, uint32_array_t, value_t
-from tracejit.control.loops import while_loop
-from tracejit.control.tracing import check_options
+from tracejit._ops.flat import reduce
+from tracejit._ops.flat.arithmetic import abs, ceil, clip, floor, fma, maximum, minimum
+from tracejit._ops.flat.base import Family, Nested, describe, require_size
+from tracejit._ops.flat.checks import isfinite
+from tracejit._ops.flat.convert import convert
+from tracejit._ops.flat.elementwise import promote, promoted_type, require_operands, select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.traits import int32_array_t, mask_t, uint32_array_t, value_t
+from tracejit._transforms.control.loops import while_loop
+from tracejit._transforms.control.tracing import check_options
+from tracejit._typed.arrays.access import gather
+from tracejit._typed.arrays.constants import smallest
+from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from tracejit.tensors.core import TensorBase
 
 __all__ = ["dda", "integrate", "integrate_ref"]
 

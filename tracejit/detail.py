@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from tracejit.arrays.base import Typed, require_member, require_type
-from tracejit.arrays.create import full
-from tracejit.arrays.errors import OperandError
+from tracejit._ops.flat.base import Typed, require_member, require_type
+from tracejit._ops.flat.create import full
+from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.reductions import COMBINE, ReduceOp, identity
 from tracejit.runtime.cuda import CUDA, driver
 

@@ -17,16 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import escapes, scopes, tracking
-from tracejit.arrays.arguments import require_callable, shown
-from tracejit.arrays.base import ArrayBase, Shaped, describe, wrap
-from tracejit.arrays.copying import as_argument
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.gradients import derivatives, detached, fitted, map_stored, matched
-from tracejit.arrays.tracking import Attention, Vertex
-from tracejit.arrays.trees import entries, leaves, rebuilt, require_shallow
-from tracejit.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
-from tracejit.autodiff.traversal import compute_soon
+from tracejit._ops.flat import escapes, scopes, tracking
+from tracejit._ops.flat.arguments import require_callable, shown
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe, wrap
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
+from tracejit._ops.flat.tracking import Attention, Vertex
+from tracejit._ops.flat.trees import entries, leaves, rebuilt, require_shallow
+from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
+from tracejit._transforms.autodiff.traversal import compute_soon
+from tracejit._typed.arrays.copying import as_argument
 from tracejit.numpy import asarray
 from tracejit.runtime.faults import ScopeError
 

@@ -8,7 +8,7 @@ import pytest
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.misuse.values import Namespace
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat.trees import leaves
 from tracejit.auto import Array3f, Array3i, ArrayXf, Complex2f, Float, Matrix3f, UInt32
 
 DEGENERATE = """

@@ -12,14 +12,12 @@ import tracejit.numpy as xp
 from tests.support.holders import holders, others, others_used, used
 from tests.support.processes import run_python
 from tracejit import auto, scalar
-from tracejit.arrays import pickling
+from tracejit._typed.arrays import pickling
 from tracejit.auto import ad
 
 SAMPLE = Path(__file__).with_name("version_1.pickle")  # Of `arrays()`. Never write it again.
 GPU_SAMPLE = SAMPLE.with_name("version_1_gpu.pickle")  # Of `holders(cuda.ad)`. Likewise.
-HOLDERS_SAMPLE = SAMPLE.with_name(
-    "version_1_holders.pickle"
-)  # Of `holders` and `others`. Likewise.
+HOLDERS_SAMPLE = SAMPLE.with_name("version_1_holders.pickle")  # With `others()`. Likewise.
 FLAT = "Bool Int8 UInt8 Int16 UInt16 Int32 UInt32 Int64 UInt64 Float16 Float32 Float64"
 
 
@@ -76,13 +74,15 @@ def test_the_stored_sample_still_loads():
 @pytest.mark.only("cpu")
 def test_the_stored_holders_carry_on():
     first, second = pickle.loads(HOLDERS_SAMPLE.read_bytes())
-    np.testing.assert_allclose(used(ad, *first), used(ad, *holders(ad)), 1e-5)
+    np.testing.assert_allclose(
+        used(tj.llvm.ad, *first), used(tj.llvm.ad, *holders(tj.llvm.ad)), 1e-5
+    )
     np.testing.assert_allclose(others_used(*second), others_used(*others()), 1e-3)
 
 
 @pytest.mark.only("cpu")
 def test_a_pickle_names_nothing_that_could_move():
-    operations = pickletools.genops(pickle.dumps((arrays(), holders(ad), others()), 2))
+    operations = pickletools.genops(pickle.dumps((arrays(), holders(tj.llvm.ad), others()), 2))
     names = {name for op, name, _ in operations if op.name == "GLOBAL" and "tracejit" in name}
     public = {"", ".numpy", ".opt", ".random", ".llvm.ad", ".scalar"}
     assert {name.split()[0].removeprefix("tracejit") for name in names} == public

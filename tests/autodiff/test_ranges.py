@@ -13,10 +13,11 @@ from numpy.testing import assert_allclose
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.differences import inputs
-from tracejit import formulas, functional
-from tracejit.arrays.elementwise import apply
+from tracejit import functional
+from tracejit._ops import formulas
+from tracejit._ops.flat.elementwise import apply
+from tracejit._transforms.autodiff.elementwise import PARTIALS
 from tracejit.auto import ad
-from tracejit.autodiff.elementwise import PARTIALS
 
 pytestmark = pytest.mark.only("cpu")  # The rules are the same array code on every device.
 

@@ -8,8 +8,8 @@ import tracejit as tj
 from tests.support.bodies import both_modes
 from tests.support.differences import check, inputs
 from tracejit import functional
+from tracejit._transforms.autodiff import trajectory
 from tracejit.auto import ad
-from tracejit.autodiff import trajectory
 
 FALLS_BACK = "runs as with mode='evaluated'"
 

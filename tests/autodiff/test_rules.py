@@ -8,11 +8,11 @@ import tracejit as tj
 from tests.support.differences import arrays, check, inputs
 from tests.support.programs import UFUNCS, block_reduce, block_scan
 from tracejit import functional
-from tracejit.arrays.elementwise import apply
-from tracejit.arrays.tracking import PIECEWISE_CONSTANT
+from tracejit._ops.flat.elementwise import apply
+from tracejit._ops.flat.tracking import PIECEWISE_CONSTANT
+from tracejit._transforms.autodiff.elementwise import PARTIALS
+from tracejit._transforms.autodiff.rules import RULES
 from tracejit.auto import ad
-from tracejit.autodiff.elementwise import PARTIALS
-from tracejit.autodiff.rules import RULES
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64

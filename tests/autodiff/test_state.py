@@ -14,7 +14,7 @@ import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.differences import inputs
 from tracejit import ADFlag, ADMode, auto, functional
-from tracejit.arrays import tracking
+from tracejit._ops.flat import tracking
 from tracejit.auto import ad
 
 

@@ -26,8 +26,8 @@ import pytest
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.bodies import both_modes, iterate, lists, repeat, when
+from tracejit._transforms.control import watching
 from tracejit.auto import PCG32, Array2f, Bool, Float, UInt
-from tracejit.control import watching
 
 pytestmark = pytest.mark.only("cpu")
 hits = None

@@ -6,7 +6,7 @@ import pytest
 
 import tracejit as tj
 from tests.support.bodies import both_modes, iterate, lists, repeat, when
-from tracejit.arrays import scopes
+from tracejit._ops.flat import scopes
 from tracejit.auto import Array2f, Float, Int, TensorXf, UInt
 
 

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.interrupts import interrupt
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat.trees import leaves
+from tracejit._transforms.freezing import function as frozen_function
+from tracejit._transforms.freezing import replays
 from tracejit.auto.ad import PCG32, Array2f, Array3f, Float, TensorXf, Texture1f, UInt
-from tracejit.freezing import function as frozen_function
-from tracejit.freezing import replays
 from tracejit.opt import SGD
 from tracejit.runtime.settings import process
 

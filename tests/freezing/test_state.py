@@ -23,8 +23,8 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+from tracejit._transforms.freezing import function as frozen_function
 from tracejit.auto import Float
-from tracejit.freezing import function as frozen_function
 
 pytestmark = pytest.mark.only("cpu")
 CLOCKS = SimpleNamespace(a=time.time)

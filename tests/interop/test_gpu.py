@@ -14,7 +14,7 @@ import pytest
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support import devices
-from tracejit.arrays import dlpack
+from tracejit._typed.arrays import dlpack
 from tracejit.auto import Array3f, Float, TensorXf
 from tracejit.runtime.cuda import CUDA, memory
 from tracejit.runtime.cuda.driver import check

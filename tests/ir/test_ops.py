@@ -17,7 +17,7 @@ from tests.support.samples import (
     edge_values,
     negated_extremes,
 )
-from tracejit.arrays.elementwise import apply
+from tracejit._ops.flat.elementwise import apply
 from tracejit.codegen_llvm.spelling import RULES
 from tracejit.codegen_ptx.module import RULES as PTX_RULES
 from tracejit.compiler.expand import _COMPOSITES

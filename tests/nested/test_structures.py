@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tracejit as tj
 from tests.support.bodies import when
 from tracejit import scalar
-from tracejit.arrays import trees
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import trees
+from tracejit._ops.flat.trees import leaves
 from tracejit.auto import Array2f, Array3f, ArrayXf, Bool, Complex2f, Float, Int, UInt32
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -12,7 +12,7 @@ import pytest
 
 import tracejit as tj
 from tests.support.samples import FLOATS, array, assert_same, edge_values, random_values
-from tracejit.formulas import COMPLEX, REAL, Complex
+from tracejit._ops.formulas import COMPLEX, REAL, Complex
 
 inf, nan, pi = math.inf, math.nan, math.pi
 

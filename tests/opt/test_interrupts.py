@@ -5,7 +5,7 @@ import pytest
 
 import tracejit as tj
 from tests.support.interrupts import interrupt
-from tracejit.arrays import tracking
+from tracejit._ops.flat import tracking
 from tracejit.auto.ad import Float, UInt32
 from tracejit.opt import SGD, GradScaler
 

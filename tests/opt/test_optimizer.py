@@ -8,7 +8,7 @@ import pytest
 
 import tracejit as tj
 from tracejit import auto
-from tracejit.arrays.tracking import tape
+from tracejit._ops.flat.tracking import tape
 from tracejit.auto.ad import Array3f, Bool, Float, TensorXf, UInt32
 from tracejit.opt import SGD, Adam, AdamW, GradScaler, Muon, Optimizer, RMSProp
 from tracejit.runtime import allocator

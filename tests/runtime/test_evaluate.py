@@ -8,7 +8,7 @@ import pytest
 import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.samples import assert_same
-from tracejit.arrays.convert import host_view
+from tracejit._ops.flat.convert import host_view
 from tracejit.auto import Float, Float64, UInt32
 from tracejit.runtime import checkpoint
 from tracejit.runtime.settings import process

@@ -7,7 +7,7 @@ import pytest
 import tracejit as tj
 from tests.support.bodies import iterate
 from tests.support.processes import run_python
-from tracejit.arrays import scopes
+from tracejit._ops.flat import scopes
 from tracejit.auto.ad import Float, UInt32
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lines import PACKAGE

@@ -49,7 +49,7 @@ def driver(request, monkeypatch):
     """A current context on a card of its own, so that nothing else in the process notices."""
     if request.config.getoption("--device", None) in ("cpu", "gpu"):
         pytest.skip("the stand-in would replace the real driver")
-    from tests.simulator.driver import install
+    from tools.simulator.driver import install
 
     driver = install()
     gc.collect()
@@ -357,7 +357,7 @@ def test_a_script_runs_on_it_and_finds_the_cubins_of_its_parent(driver, tmp_path
     script = """
         import os, sys
         from cuda.bindings import driver as cu
-        from tests.simulator.driver import install
+        from tools.simulator.driver import install
 
         print(cu.cuDeviceGetCount()[0].name, install().calls["cuDeviceGetCount"])
         cu.cuInit(0)
@@ -370,7 +370,7 @@ def test_a_script_runs_on_it_and_finds_the_cubins_of_its_parent(driver, tmp_path
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
     (tmp_path / "cubin").write_bytes(assemble(ADD, 90))
     paths = tmp_path / "script.py", tmp_path / "cubin"
-    command = [sys.executable, "-m", "tests.simulator.driver", *paths]
+    command = [sys.executable, "-m", "tools.simulator.driver", *paths]
     fresh = {**os.environ, "TMPDIR": str(tmp_path)}  # It has to build the library for itself.
     done = subprocess.run(command, cwd=ROOT, env=fresh, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["CUDA_ERROR_NOT_INITIALIZED", "1", "CUDA_SUCCESS", "3"]

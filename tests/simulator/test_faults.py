@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.simulator import Memory, Module, SimulationError
 from tests.simulator.toolchain import assembled, kernel, run
+from tools.simulator import Memory, Module, SimulationError
 
 # Gives each of 64 threads a cell at %r7 that holds its number. %p1 is odd; %p2 is the first warp.
 SETUP = """.shared .align 16 .b8 cells[256]; .shared .align 4 .b8 spare[4];

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.simulator import SimulationError
 from tests.simulator.toolchain import compile_cuda, run
+from tools.simulator import SimulationError
 
 SOURCE = r"""
 #define INDEX (blockIdx.x * blockDim.x + threadIdx.x)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.simulator import SimulationError
-from tests.simulator.memory import POISON
-from tests.simulator.opcodes import ELEMENTS, width
 from tests.simulator.toolchain import assembled, compile_cuda, kernel, run
+from tools.simulator import SimulationError
+from tools.simulator.memory import POISON
+from tools.simulator.opcodes import ELEMENTS, width
 
 STACK = """.local .align 8 .b8 stack[20]; .local .align 4 .b8 spare[4];
     mov.u64 %d7, stack;

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.simulator import Memory, Module, SimulationError
 from tests.simulator.toolchain import assembled, kernel, run
+from tools.simulator import Memory, Module, SimulationError
 
 
 def test_allocations_are_aligned_poisoned_and_exact():

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from tests.simulator import Memory, Module
+from tools.simulator import Memory, Module
 
 nvjitlink = pytest.importorskip("cuda.bindings.nvjitlink")
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")

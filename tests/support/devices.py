@@ -22,7 +22,7 @@ def device():
 
 
 def stand_in():
-    from tests.simulator.driver import install
+    from tools.simulator.driver import install
 
     return install()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 # Looking for a GPU would add this to `vars(tracejit)`, perhaps while a program walks through that.
 import tracejit.codegen_ptx  # noqa: F401
-from tracejit.arrays.arguments import shown
+from tracejit._ops.flat.arguments import shown
 from tracejit.runtime.settings import JitBackend
 from tracejit.runtime.targets import DEVICES
 

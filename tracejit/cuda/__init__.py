@@ -1,7 +1,7 @@
 """Array types that run on an NVIDIA GPU."""
 
-from tracejit.arrays.base import require_integer
-from tracejit.catalogue import populate
+from tracejit._ops.flat.base import require_integer
+from tracejit._typed.catalogue import populate
 from tracejit.cuda import ad as ad
 from tracejit.runtime.cuda import CUDA
 

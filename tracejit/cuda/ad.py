@@ -1,6 +1,6 @@
 """The GPU types for programs that take derivatives."""
 
-from tracejit.catalogue import populate
+from tracejit._typed.catalogue import populate
 from tracejit.runtime.cuda import CUDA
 
 populate(__name__, CUDA)

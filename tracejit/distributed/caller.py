@@ -12,13 +12,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit.arrays import escapes
-from tracejit.arrays.arguments import require_callable, shown
-from tracejit.arrays.base import require_size
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.ties import Refusal, Rule, tie
-from tracejit.autodiff.reruns import difference
-from tracejit.autodiff.traversal import ADMode
+from tracejit._ops.flat import escapes
+from tracejit._ops.flat.arguments import require_callable, shown
+from tracejit._ops.flat.base import require_size
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.ties import Refusal, Rule, tie
+from tracejit._transforms.autodiff.reruns import difference
+from tracejit._transforms.autodiff.traversal import ADMode
 from tracejit.distributed.packages import dask, distributed
 from tracejit.distributed.parcels import Parcel, StaysBehind, put_together, take_apart
 from tracejit.distributed.shipping import Shipper, Version

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import evaluation
-from tracejit.arrays.base import FlatBase, Nested
-from tracejit.arrays.convert import host_copy, upload
-from tracejit.arrays.errors import SizeError
-from tracejit.arrays.escapes import unwatched
+from tracejit._ops.flat import evaluation
+from tracejit._ops.flat.base import FlatBase, Nested
+from tracejit._ops.flat.convert import host_copy, upload
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.nd.strided import Strided
+from tracejit._typed.tensors import core as tensor_core
 from tracejit.distributed.packages import Pickler
-from tracejit.nd.strided import Strided
 from tracejit.numpy import core as numpy_core
 from tracejit.opt import Optimizer
 from tracejit.runtime.interrupts import WeakTable
-from tracejit.tensors import core as tensor_core
 
 PackClass = Callable[[type], tuple[Any, ...]]
 

@@ -15,8 +15,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit.arrays.base import wrap
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat.base import wrap
+from tracejit._ops.flat.trees import is_tracked
 from tracejit.distributed.parcels import Parcel, take_apart
 from tracejit.distributed.worker import Place, Resident, refuse_tracked
 from tracejit.ir.graph import Node

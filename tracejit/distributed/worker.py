@@ -13,25 +13,25 @@ from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any, NamedTuple
 
-from tracejit.arrays.base import ArrayBase, FlatBase, Shaped, describe, wrap
-from tracejit.arrays.copying import as_argument
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.escapes import Watch
-from tracejit.arrays.gradients import clear_grad, grad, map_stored, set_grad
-from tracejit.arrays.trees import entries, leaves, map_leaves
-from tracejit.autodiff.passes import ancestors
-from tracejit.autodiff.reruns import difference
-from tracejit.autodiff.state import detach, enable_grad
-from tracejit.autodiff.traversal import ADFlag, ADMode, backward, forward_to
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.escapes import Watch
+from tracejit._ops.flat.gradients import clear_grad, grad, map_stored, set_grad
+from tracejit._ops.flat.trees import entries, leaves, map_leaves
+from tracejit._transforms.autodiff.passes import ancestors
+from tracejit._transforms.autodiff.reruns import difference
+from tracejit._transforms.autodiff.state import detach, enable_grad
+from tracejit._transforms.autodiff.traversal import ADFlag, ADMode, backward, forward_to
+from tracejit._transforms.freezing.function import FrozenFunction
+from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.snapshot import Snapshot
+from tracejit._typed.arrays.copying import as_argument
 from tracejit.distributed.packages import WorkerPlugin, distributed
 from tracejit.distributed.parcels import Parcel, put_together, restore, returned, take_apart
-from tracejit.freezing.function import FrozenFunction
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import SCALARS, Node
 from tracejit.numpy import asarray
 from tracejit.random.generator import Philox4x32Generator
-from tracejit.reflection.reach import Reach
-from tracejit.reflection.snapshot import Snapshot
 from tracejit.runtime import pending
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
 

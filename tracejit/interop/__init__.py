@@ -13,13 +13,12 @@ side takes its complex ones apart itself, under its own convention for their gra
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from tracejit.arrays.arguments import require_callable, shown
+from tracejit._ops.flat.arguments import require_callable, shown
 
 __all__ = ["wrap"]
 

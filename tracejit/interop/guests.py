@@ -6,18 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from tracejit.arrays import tracking
-from tracejit.arrays.base import Family, wrap
-from tracejit.arrays.create import zeros
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.ties import Refusal, Rule, tie
-from tracejit.arrays.trees import is_tracked, leaves
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import Family, wrap
+from tracejit._ops.flat.create import zeros
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.ties import Refusal, Rule, tie
+from tracejit._ops.flat.trees import is_tracked, leaves
+from tracejit._typed.tensors.core import make
 from tracejit.interop.packing import NUMPY, TYPED, Outline, Side, flat_like, split, tensor_from
 from tracejit.ir.dtypes import FLOAT32
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import Array
 from tracejit.numpy.dtypes import FAMILIES
-from tracejit.tensors.core import make
 
 Arrays = list[Any]
 PARAMETERS = "parameters"  # The `data` of a vertex that stands for those of a guest.

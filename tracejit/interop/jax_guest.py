@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.exporting import to_jax
+from tracejit._typed.arrays.exporting import to_jax
 from tracejit.interop.guests import Arrays, Guest, call_guest
 from tracejit.interop.packing import split
 from tracejit.interop.sides import jax_side

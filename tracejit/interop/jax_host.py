@@ -19,22 +19,22 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import tracking
-from tracejit.arrays.create import zeros
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.exporting import Placement, copies, narrowed, to_jax
-from tracejit.autodiff.reruns import difference
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.create import zeros
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._transforms.autodiff.reruns import difference
+from tracejit._transforms.reflection.changes import Baseline
+from tracejit._transforms.reflection.facets import is_generator
+from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.snapshot import Snapshot
+from tracejit._typed.arrays.exporting import Placement, copies, narrowed, to_jax
+from tracejit._typed.tensors.core import make
 from tracejit.interop.packing import split, tensor_from
 from tracejit.interop.sides import jax_side
 from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
 from tracejit.ir.dtypes import BY_NAME
 from tracejit.numpy.dtypes import FAMILIES
 from tracejit.random.generator import Generator
-from tracejit.reflection.changes import Baseline
-from tracejit.reflection.facets import is_generator
-from tracejit.reflection.reach import Reach
-from tracejit.reflection.snapshot import Snapshot
-from tracejit.tensors.core import make
 
 jax: Any = import_module("jax")
 _ad, _batching, _mlir, _partial_eval = (

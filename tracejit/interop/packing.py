@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.arrays.base import ArrayBase, Family, Nested, Shaped, wrap
-from tracejit.arrays.convert import NUMBERS, convert
-from tracejit.arrays.importing import copy_in, home_of
-from tracejit.arrays.trees import entries, rebuilt
+from tracejit._ops.flat.base import ArrayBase, Family, Nested, Shaped, wrap
+from tracejit._ops.flat.convert import NUMBERS, convert
+from tracejit._ops.flat.trees import entries, rebuilt
+from tracejit._typed.arrays.importing import copy_in, home_of
+from tracejit._typed.tensors.core import make, tensor_of, view_of
 from tracejit.numpy.core import Array, as_reals, asarray, from_pairs
-from tracejit.tensors.core import make, tensor_of, view_of
 
 
 class Side(NamedTuple):

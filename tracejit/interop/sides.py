@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracejit.arrays.errors import OperandError
+from tracejit._ops.flat.errors import OperandError
 from tracejit.interop.packing import Side
 
 

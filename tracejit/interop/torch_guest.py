@@ -11,8 +11,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from tracejit.arrays import tracking
-from tracejit.arrays.exporting import to_torch
+from tracejit._ops.flat import tracking
+from tracejit._typed.arrays.exporting import to_torch
 from tracejit.interop.guests import Arrays, Guest, call_guest
 from tracejit.interop.packing import split
 from tracejit.interop.sides import torch_side

@@ -12,8 +12,8 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
-from tracejit.arrays import tracking
-from tracejit.arrays.exporting import to_torch
+from tracejit._ops.flat import tracking
+from tracejit._typed.arrays.exporting import to_torch
 from tracejit.interop.packing import split, tensor_from
 from tracejit.interop.sides import torch_side
 from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit.arrays import tracking
-from tracejit.arrays.base import wrap
-from tracejit.arrays.copying import as_argument
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.escapes import PatientWatch
-from tracejit.arrays.gradients import derivatives
-from tracejit.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import wrap
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.escapes import PatientWatch
+from tracejit._ops.flat.gradients import derivatives
+from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
+from tracejit._typed.arrays.copying import as_argument
+from tracejit._typed.tensors.core import make
 from tracejit.interop.guests import PARAMETERS
 from tracejit.interop.packing import TYPED, Outline, flat_like, split
 from tracejit.ir.graph import BUFFER
-from tracejit.tensors.core import make
 
 Tensors = list[Any]
 Mapping = Callable[[Tensors], Tensors]

@@ -7,7 +7,7 @@ Invariants:
 - A node is flat. An array of higher rank is a handle that knows how to read one.
 - The operands of an elementwise node have its shape or a single element, and so have the lane
   operands (all but the first) of a gather or an effect. Other broadcasts are `VIEW`s.
-- Nodes that depend on one of the `SYMBOLS` last only while a body is traced: see `arrays.scopes`.
+- Nodes that depend on one of the `SYMBOLS` last only while a body is traced: see `flat.scopes`.
 - `data` is None exactly when the operation and operands say everything about a node.
 """
 
@@ -86,7 +86,7 @@ class Node:
     operands: tuple[Node, ...]
     data: Any
     stamp: int  # Positive once an evaluation has met the node; see `runtime.walk`.
-    vertex: Any  # None unless derivatives are tracked; see `arrays.tracking`.
+    vertex: Any  # None unless derivatives are tracked; see `flat.tracking`.
 
 
 def make_node(

@@ -1,6 +1,6 @@
 """Array types that run on the CPU."""
 
-from tracejit.catalogue import populate
+from tracejit._typed.catalogue import populate
 from tracejit.llvm import ad as ad
 from tracejit.runtime.cpu import CPU
 

@@ -1,6 +1,6 @@
 """The CPU types for programs that take derivatives."""
 
-from tracejit.catalogue import populate
+from tracejit._typed.catalogue import populate
 from tracejit.runtime.cpu import CPU
 
 populate(__name__, CPU)

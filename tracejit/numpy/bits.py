@@ -7,11 +7,11 @@ import operator
 import weakref
 from typing import Any, ClassVar
 
-from tracejit.arrays.bits import reinterpret_array
-from tracejit.arrays.convert import cast
-from tracejit.arrays.errors import SizeError
+from tracejit._ops.flat.bits import reinterpret_array
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.nd.strided import Strided, coordinate, row_major
 from tracejit.ir.dtypes import BOOL, BY_NAME, UINT8, DType
-from tracejit.nd.strided import Strided, coordinate, row_major
 from tracejit.numpy.core import Array, as_reals, copied, make, viewing
 from tracejit.numpy.derivatives import refused
 from tracejit.numpy.dtypes import PARTS, Dtype, as_dtype

@@ -13,10 +13,10 @@ from math import prod
 from string import ascii_letters
 from typing import Any, NamedTuple
 
-from tracejit.arrays.arguments import listed, shown
-from tracejit.arrays.errors import OperandError, SizeError
+from tracejit._ops.flat.arguments import listed, shown
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT32
-from tracejit.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.numpy.core import (
     Array,
     asarray,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.errors import OperandError, SizeError
+from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.numpy import elementwise, reductions
 from tracejit.numpy.core import asarray, axes_of, boxed, common_type, converted, copied
 from tracejit.numpy.datatypes import finfo

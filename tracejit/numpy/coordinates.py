@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.errors import OperandError, SizeError
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.numpy.core import (
     Array,
     Elements,

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tracejit.arrays import tracking
-from tracejit.arrays.arguments import require_short, shown
-from tracejit.arrays.base import (
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.arguments import require_short, shown
+from tracejit._ops.flat.base import (
     MAX_SIZE,
     ArrayBase,
     Family,
@@ -26,18 +26,18 @@ from tracejit.arrays.base import (
     require_integer,
     wrap,
 )
-from tracejit.arrays.convert import cast, literal, move
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.subclasses import plain_array
-from tracejit.arrays.trees import is_tracked, leaves, require_shallow
+from tracejit._ops.flat.convert import cast, literal, move
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.subclasses import plain_array
+from tracejit._ops.flat.trees import is_tracked, leaves, require_shallow
+from tracejit._ops.nd import host
+from tracejit._ops.nd.copies import join
+from tracejit._ops.nd.strided import Strided, interleave, inverse, merged_axes, row_major
+from tracejit._typed.tensors.core import tensor_of, view_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray
 from tracejit.ir.graph import BUFFER, VIEW, AffineMap, Shape
-from tracejit.nd import host
-from tracejit.nd.copies import join
-from tracejit.nd.strided import Strided, interleave, inverse, merged_axes, row_major
 from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
-from tracejit.tensors.core import tensor_of, view_of
 
 _COMPLEX64 = np.dtype("complex64")
 _PARTS_OF_PAIRS = (AffineMap(0, (2,)), AffineMap(1, (2,)))

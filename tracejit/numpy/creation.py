@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import create
-from tracejit.arrays.arguments import require_number, shown
-from tracejit.arrays.base import ArrayBase, Family, Shaped
-from tracejit.arrays.convert import argument, encode
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.subclasses import require_plain
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat import create
+from tracejit._ops.flat.arguments import require_number, shown
+from tracejit._ops.flat.base import ArrayBase, Family, Shaped
+from tracejit._ops.flat.convert import argument, encode
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.subclasses import require_plain
+from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.host import MOST_AXES
+from tracejit._ops.nd.strided import Strided, broadcast_value, coordinate, inverse
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import Shape
-from tracejit.nd.host import MOST_AXES
-from tracejit.nd.strided import Strided, broadcast_value, coordinate, inverse
 from tracejit.numpy import core
 from tracejit.numpy.core import (
     Array,

@@ -27,8 +27,8 @@ from numpy import (
     uint64,
 )
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.base import ArrayBase, Shaped
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import ArrayBase, Shaped
 from tracejit.numpy.core import asarray, boxed, converted, copied, in_order, moved
 from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.hosted import on_behalf_of

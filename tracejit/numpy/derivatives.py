@@ -10,15 +10,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit.arrays import tracking
-from tracejit.arrays.ranges import scale_for_squares
-from tracejit.arrays.ties import Refusal, tie
-from tracejit.arrays.trees import is_tracked, leaves
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.ranges import scale_for_squares
+from tracejit._ops.flat.ties import Refusal, tie
+from tracejit._ops.flat.trees import is_tracked, leaves
+from tracejit._ops.nd import derivatives as nd
+from tracejit._ops.nd import folds
+from tracejit._ops.nd.derivatives import Backward, Forward
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir import ops
-from tracejit.nd import derivatives as nd
-from tracejit.nd import folds
-from tracejit.nd.derivatives import Backward, Forward
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import Array, as_reals, converted, each_part, make
 from tracejit.numpy.dtypes import Dtype
 from tracejit.numpy.elementwise import FUNCTIONS, lifted

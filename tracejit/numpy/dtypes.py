@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tracejit import auto, cuda, llvm
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.base import Family
-from tracejit.arrays.errors import OperandError
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import Family
+from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
 
 Dtype = np.dtype[Any]

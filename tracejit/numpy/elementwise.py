@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import reads
-from tracejit.arrays.base import ArrayBase, Shaped
-from tracejit.arrays.convert import cast
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.formulas import COMPLEX, REAL, Complex
-from tracejit.formulas.tables import primitive_for
+from tracejit._ops.flat import reads
+from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.formulas import COMPLEX, REAL, Complex
+from tracejit._ops.formulas.tables import primitive_for
+from tracejit._ops.nd.elementwise import Frame
+from tracejit._ops.nd.strided import interleave
 from tracejit.ir import ops
 from tracejit.ir.dtypes import UINT64
-from tracejit.nd.elementwise import Frame
-from tracejit.nd.strided import interleave
 from tracejit.numpy import indexing
 from tracejit.numpy.core import (
     Array,

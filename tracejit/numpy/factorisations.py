@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import HostArray
-from tracejit.nd.strided import Strided, broadcast_shapes
 from tracejit.numpy.contractions import diagonal
 from tracejit.numpy.core import from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tracejit.arrays import escapes, trees
-from tracejit.arrays.base import ArrayBase
-from tracejit.arrays.errors import OperandError
+from tracejit._ops.flat import escapes, trees
+from tracejit._ops.flat.base import ArrayBase
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import HostArray
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import Array, asarray, copied, to_numpy, viewing
 from tracejit.numpy.derivatives import refused
 from tracejit.numpy.dtypes import PARTS

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.arrays.arguments import as_integer, listed, require_number, shown
-from tracejit.arrays.convert import argument, cast
-from tracejit.arrays.create import arange
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat.arguments import as_integer, listed, require_number, shown
+from tracejit._ops.flat.convert import argument, cast
+from tracejit._ops.flat.create import arange
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import FLOAT64, INT64, HostArray
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     asarray,
     axis_of,

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tracejit.arrays import reads, writes
-from tracejit.arrays.elementwise import select
-from tracejit.formulas import COMPLEX, Complex
+from tracejit._ops.flat import reads, writes
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.formulas import COMPLEX, Complex
+from tracejit._ops.nd import indexing
+from tracejit._ops.nd.grouping import grouped
+from tracejit._ops.nd.keys import Key
+from tracejit._ops.nd.strided import Strided, broadcast_value
 from tracejit.ir.reductions import ReduceMode
-from tracejit.nd import indexing
-from tracejit.nd.grouping import grouped
-from tracejit.nd.keys import Key
-from tracejit.nd.strided import Strided, broadcast_value
 from tracejit.numpy.core import Array, as_reals, flat_parts, from_parts, make, parts
 
 _OPERATION = "at.multiply"

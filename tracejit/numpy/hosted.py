@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tracejit._ops.nd import host
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
-from tracejit.nd import host
 from tracejit.numpy.core import Array, as_numpy_type, as_reals, from_pairs, make
 from tracejit.numpy.dtypes import PARTS, Dtype
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import as_integer, require_short
-from tracejit.arrays.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.arguments import as_integer, require_short
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.nd import indexing as nd
+from tracejit._ops.nd import keys
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir import ops
-from tracejit.nd import indexing as nd
-from tracejit.nd import keys
-from tracejit.nd.strided import Strided
 from tracejit.numpy import swaps
 from tracejit.numpy.core import (
     Array,

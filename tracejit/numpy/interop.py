@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.base import ArrayBase, Shaped, describe
-from tracejit.arrays.methods import exporting
-from tracejit.arrays.subclasses import require_plain
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.subclasses import require_plain
+from tracejit._ops.nd.strided import Strided
+from tracejit._typed.arrays.methods import exporting
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.nd.strided import Strided
 from tracejit.numpy import reductions
 from tracejit.numpy.core import (
     Array,
@@ -187,7 +187,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
     It also takes one that has only a `__cuda_array_interface__`.
     """
-    from tracejit.arrays.importing import copy_in, home_of
+    from tracejit._typed.arrays.importing import copy_in, home_of
 
     if isinstance(x, _OURS):
         return asarray(x, device=device, copy=copy)

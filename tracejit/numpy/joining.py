@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import listed
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.nd.copies import join, joined_shape
+from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.copies import join, joined_shape
 from tracejit.numpy.core import (
     as_reals,
     asarray,

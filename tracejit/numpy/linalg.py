@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from tracejit.arrays.arguments import require_number, shown
-from tracejit.arrays.errors import SizeError
-from tracejit.arrays.gradients import detached, map_stored
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat.arguments import require_number, shown
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.gradients import detached, map_stored
+from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.strided import broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT64
-from tracejit.nd.strided import broadcast_shapes, coordinate
 from tracejit.numpy import contractions, factorisations
 from tracejit.numpy.contractions import tensordot, vecdot
 from tracejit.numpy.core import (

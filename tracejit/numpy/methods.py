@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.base import ArrayBase, Shaped
-from tracejit.arrays.copying import Memo, separate
-from tracejit.arrays.errors import SizeError
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.methods import Exportable
-from tracejit.arrays.operators import atomic
-from tracejit.arrays.pickling import VERSION, check_version
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.nd.strided import Strided
+from tracejit._typed.arrays.copying import Memo, separate
+from tracejit._typed.arrays.methods import Exportable
+from tracejit._typed.arrays.operators import atomic
+from tracejit._typed.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
-from tracejit.nd.strided import Strided
 from tracejit.numpy import bits, coordinates, elementwise, indexing, interop
 from tracejit.numpy.core import Array, asarray, boxed, copied, in_order, moved, to_numpy, viewing
 from tracejit.numpy.dtypes import family_on

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tracejit._ops.nd.folds import is_broadcast
 from tracejit.compiler.terms import LARGE
-from tracejit.nd.folds import is_broadcast
 from tracejit.numpy.core import Array
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.history import occasion

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.formulas import COMPLEX, Complex
+from tracejit._ops.formulas import COMPLEX, Complex
+from tracejit._ops.nd import folds
+from tracejit._ops.nd.products import MatrixProduct, fill_with_product, multiply
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
-from tracejit.nd import folds
-from tracejit.nd.products import MatrixProduct, fill_with_product, multiply
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
     as_type,

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays import reads
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.errors import OperandError, SizeError
+from tracejit._ops.flat import reads
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.copies import repeated, rolled
+from tracejit._ops.nd.strided import Strided
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.dtypes import INT32
 from tracejit.ir.graph import Shape
-from tracejit.nd.copies import repeated, rolled
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
     asarray,

@@ -10,14 +10,14 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit.arrays.create import empty
-from tracejit.arrays.scopes import opened
-from tracejit.arrays.tracking import track
+from tracejit._ops.flat.create import empty
+from tracejit._ops.flat.scopes import opened
+from tracejit._ops.flat.tracking import track
+from tracejit._ops.nd.elementwise import Frame
+from tracejit._ops.nd.strided import Strided, affine_map
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.graph import INTERLEAVE, LITERAL, SCALARS, SINGLE, VIEW, Node, make_node
-from tracejit.nd.elementwise import Frame
-from tracejit.nd.strided import Strided, affine_map
 from tracejit.numpy.core import Array, require_shape
 from tracejit.numpy.pacing import DEEPEST, settle
 from tracejit.runtime.checkpoint import checkpoint

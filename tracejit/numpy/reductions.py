@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import require_number
-from tracejit.arrays.convert import argument
-from tracejit.arrays.errors import SizeError
+from tracejit._ops.flat.arguments import require_number
+from tracejit._ops.flat.convert import argument
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.nd import folds
+from tracejit._ops.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64
-from tracejit.nd import folds
-from tracejit.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.numpy.core import (
     Array,
     asarray,

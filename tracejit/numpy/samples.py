@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.errors import SizeError
-from tracejit.nd.strided import Strided
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.nd.strided import Strided
 from tracejit.numpy import reductions
 from tracejit.numpy.core import (
     asarray,

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.arrays import evaluation, reads, writes
-from tracejit.arrays.arguments import listed
-from tracejit.arrays.base import wrap
-from tracejit.arrays.convert import argument, cast
-from tracejit.arrays.create import zeros
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.escapes import unwatched
-from tracejit.arrays.subclasses import require_plain
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat import evaluation, reads, writes
+from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.base import wrap
+from tracejit._ops.flat.convert import argument, cast
+from tracejit._ops.flat.create import zeros
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.subclasses import require_plain
+from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, HostArray
 from tracejit.ir.reductions import ReduceMode
-from tracejit.nd.strided import Strided, coordinate
 from tracejit.numpy.core import (
     Array,
     asarray,

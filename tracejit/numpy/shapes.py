@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from tracejit.arrays.errors import SizeError
+from tracejit._ops.flat.errors import SizeError
 from tracejit.numpy.core import asarray, axes_in, axes_of, boxed, copied, integers, make, viewing
 
 

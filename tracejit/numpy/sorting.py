@@ -9,16 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tracejit.arrays import reads
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.base import ArrayBase, Shaped
-from tracejit.arrays.convert import cast
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import reads
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import leaves
+from tracejit._ops.nd import sorting as nd
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import UINT8
-from tracejit.nd import sorting as nd
-from tracejit.nd.strided import Strided
 from tracejit.numpy.core import (
     Array,
     asarray,

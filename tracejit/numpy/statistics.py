@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.trees import is_tracked
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import is_tracked
 from tracejit.numpy.core import (
     Array,
     asarray,

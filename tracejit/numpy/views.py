@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tracejit.arrays.arguments import require_few
-from tracejit.arrays.base import ArrayBase, Shaped
-from tracejit.arrays.errors import SizeError
-from tracejit.arrays.escapes import unwatched
+from tracejit._ops.flat.arguments import require_few
+from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.nd import strided
 from tracejit.ir.graph import Shape
-from tracejit.nd import strided
 from tracejit.numpy.core import (
     as_type,
     asarray,

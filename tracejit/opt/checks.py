@@ -7,10 +7,10 @@ from numbers import Real
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays.arguments import require_number
-from tracejit.arrays.base import ArrayBase, Shaped, describe
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat.arguments import require_number
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import leaves
 
 
 class SettingError(ValueError, RuntimeError):

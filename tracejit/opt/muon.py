@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays.base import ArrayBase, Shaped, describe, require_size
-from tracejit.arrays.errors import OperandError
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
+from tracejit._ops.flat.errors import OperandError
 from tracejit.opt.checks import number
 from tracejit.opt.optimizer import Optimizer, Rate, Update, as_mapping
 from tracejit.opt.rules import average

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import tracejit as tj
-from tracejit.arrays import arguments
-from tracejit.arrays.base import ArrayBase, describe
-from tracejit.arrays.convert import argument
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import arguments
+from tracejit._ops.flat.base import ArrayBase, describe
+from tracejit._ops.flat.convert import argument
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import leaves
 from tracejit.opt import checks, saving
 from tracejit.opt.parameter import (
     Parameter,

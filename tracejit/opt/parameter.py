@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tracejit as tj
-from tracejit.arrays import tracking
-from tracejit.arrays.base import ArrayBase, Shaped, describe
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.gradients import map_stored
-from tracejit.arrays.scopes import first_value
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.gradients import map_stored
+from tracejit._ops.flat.scopes import first_value
+from tracejit._ops.flat.trees import leaves
 from tracejit.opt.rates import LearningRate
 from tracejit.runtime.interrupts import completely
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays.base import describe
+from tracejit._ops.flat.base import describe
 from tracejit.opt.checks import SettingError, number
 from tracejit.opt.optimizer import Optimizer, Rate, Update
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays import pickling, scopes
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import scopes
+from tracejit._ops.flat.trees import leaves
+from tracejit._typed.arrays import pickling
 from tracejit.opt.parameter import Parameter, layout_of, tracking_if
 from tracejit.opt.rates import LearningRate
 

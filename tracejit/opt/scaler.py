@@ -7,10 +7,10 @@ import operator
 from typing import Any
 
 import tracejit as tj
-from tracejit.arrays.base import ArrayBase, Shaped, describe, require_size
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.gradients import map_stored
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.gradients import map_stored
+from tracejit._ops.flat.trees import leaves
 from tracejit.opt import saving
 from tracejit.opt.checks import number
 from tracejit.opt.optimizer import Optimizer

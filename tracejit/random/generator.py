@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
-from tracejit.arrays import reduce
-from tracejit.arrays.arguments import require_number, shown
-from tracejit.arrays.arithmetic import fma, maximum
-from tracejit.arrays.base import (
+from tracejit._ops.flat import reduce
+from tracejit._ops.flat.arguments import require_number, shown
+from tracejit._ops.flat.arithmetic import fma, maximum
+from tracejit._ops.flat.base import (
     ArrayBase,
     FlatBase,
     Nested,
@@ -22,21 +22,21 @@ from tracejit.arrays.base import (
     require_size,
     require_type,
 )
-from tracejit.arrays.convert import NUMBERS, argument, host_view
-from tracejit.arrays.create import Size, empty, full
-from tracejit.arrays.elementwise import promoted_type, select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.evaluation import schedule
-from tracejit.arrays.reads import read
-from tracejit.arrays.scopes import symbolic_scope
-from tracejit.arrays.sizes import width
+from tracejit._ops.flat.convert import NUMBERS, argument, host_view
+from tracejit._ops.flat.create import Size, empty, full
+from tracejit._ops.flat.elementwise import promoted_type, select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.evaluation import schedule
+from tracejit._ops.flat.reads import read
+from tracejit._ops.flat.scopes import symbolic_scope
+from tracejit._ops.flat.sizes import width
+from tracejit._typed.tensors.core import TensorBase, axis_of, make
+from tracejit._typed.tensors.indexing import get_item
+from tracejit._typed.tensors.sorting import argsort
 from tracejit.ir.dtypes import INT32, INT64, UINT32, UINT64
 from tracejit.ir.graph import SCALARS
 from tracejit.random import philox
 from tracejit.random.words import ArrayWords, Words, float_dtype, words_of
-from tracejit.tensors.core import TensorBase, axis_of, make
-from tracejit.tensors.indexing import get_item
-from tracejit.tensors.sorting import argsort
 
 T = TypeVar("T")
 _MOST_LANES = 2**32

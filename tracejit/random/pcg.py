@@ -6,12 +6,12 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
-from tracejit.arrays import reduce
-from tracejit.arrays.base import require_size
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.pickling import restore
-from tracejit.arrays.scopes import symbolic_scope
-from tracejit.control.loops import while_loop
+from tracejit._ops.flat import reduce
+from tracejit._ops.flat.base import require_size
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.scopes import symbolic_scope
+from tracejit._transforms.control.loops import while_loop
+from tracejit._typed.arrays.pickling import restore
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
 from tracejit.random.words import Words, float_dtype, words_of
 

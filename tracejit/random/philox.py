@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-from tracejit.arrays.arithmetic import sqrt
-from tracejit.arrays.base import require_size
-from tracejit.arrays.bits import mul_hi
-from tracejit.arrays.elementwise import select
-from tracejit.arrays.pickling import restore
-from tracejit.arrays.sizes import width
-from tracejit.arrays.transcendental import log, sincos
+from tracejit._ops.flat.arithmetic import sqrt
+from tracejit._ops.flat.base import require_size
+from tracejit._ops.flat.bits import mul_hi
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.sizes import width
+from tracejit._ops.flat.transcendental import log, sincos
+from tracejit._typed.arrays.pickling import restore
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType
 from tracejit.random.words import Words, words_of
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.arrays.arguments import shown
-from tracejit.arrays.arithmetic import fma, maximum, minimum
-from tracejit.arrays.base import (
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.arithmetic import fma, maximum, minimum
+from tracejit._ops.flat.base import (
     ArrayBase,
     Family,
     FlatBase,
@@ -22,12 +22,12 @@ from tracejit.arrays.base import (
     rebind,
     require_integer,
 )
-from tracejit.arrays.bits import reinterpret_array
-from tracejit.arrays.convert import cast, convert, encode
-from tracejit.arrays.create import arange
-from tracejit.arrays.elementwise import as_mask, promoted_type
-from tracejit.arrays.errors import OperandError
-from tracejit.arrays.transcendental import erfinv
+from tracejit._ops.flat.bits import reinterpret_array
+from tracejit._ops.flat.convert import cast, convert, encode
+from tracejit._ops.flat.create import arange
+from tracejit._ops.flat.elementwise import as_mask, promoted_type
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.transcendental import erfinv
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
 
 _BELOW_ONE_IN_HALF = 1 - 2.0**-11

@@ -6,7 +6,7 @@ lists of their own, so they do not change the key.
 
 A node's `stamp` is its number plus a base that rises from walk to walk, so nothing needs clearing,
 and an old stamp shows that a node has been computed before. Negative stamps are for
-`arrays.scopes`. Callers hold the evaluation lock.
+`flat.scopes`. Callers hold the evaluation lock.
 """
 
 from __future__ import annotations

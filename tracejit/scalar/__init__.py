@@ -3,7 +3,7 @@
 `ArrayX` and `TensorX` are computed on the CPU, like the flat arrays and tensors of `tracejit.llvm`.
 """
 
-from tracejit.catalogue import populate
+from tracejit._typed.catalogue import populate
 from tracejit.runtime.cpu import CPU
 
 populate(__name__, CPU)

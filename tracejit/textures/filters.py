@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tracejit.arrays.arithmetic import clip, floor, fma, maximum, minimum
-from tracejit.arrays.convert import cast
-from tracejit.arrays.elementwise import select
+from tracejit._ops.flat.arithmetic import clip, floor, fma, maximum, minimum
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.elementwise import select
 from tracejit.ir.dtypes import INT32
 from tracejit.textures.modes import WrapMode
 

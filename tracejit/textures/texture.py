@@ -12,18 +12,18 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from tracejit.arrays import reads, writes
-from tracejit.arrays.arguments import bound_arguments, listed
-from tracejit.arrays.arithmetic import fma, power
-from tracejit.arrays.base import ArrayBase, describe, require_member, require_size
-from tracejit.arrays.claims import sole_writers
-from tracejit.arrays.convert import cast, convert
-from tracejit.arrays.create import zeros
-from tracejit.arrays.elementwise import as_mask, select
-from tracejit.arrays.errors import OperandError, SizeError
-from tracejit.arrays.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
-from tracejit.arrays.pickling import restore
-from tracejit.arrays.sizes import width
+from tracejit._ops.flat import reads, writes
+from tracejit._ops.flat.arguments import bound_arguments, listed
+from tracejit._ops.flat.arithmetic import fma, power
+from tracejit._ops.flat.base import ArrayBase, describe, require_member, require_size
+from tracejit._ops.flat.convert import cast, convert
+from tracejit._ops.flat.create import zeros
+from tracejit._ops.flat.elementwise import as_mask, select
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
+from tracejit._ops.flat.sizes import width
+from tracejit._typed.arrays.claims import sole_writers
+from tracejit._typed.arrays.pickling import restore
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tracejit.ir.reductions import ReduceMode
 from tracejit.textures import filters

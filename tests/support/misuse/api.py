@@ -18,7 +18,7 @@ from tests.support.misuse import values
 P = inspect.Parameter
 _PUBLIC_PACKAGES = ("tracejit", "tracejit.numpy")
 # They have an `__all__` for a public module's sake, or hold what the swept type modules hold.
-_LEFT_OUT = {"formulas", "interop", "harmonics", "auto", "llvm", "cuda", "scalar", "__main__"}
+_LEFT_OUT = {"interop", "auto", "llvm", "cuda", "scalar", "__main__"}
 # Python alone calls these, with arguments of its own. The last two import a framework.
 _NOT_CALLED = {
     "__init__", "__new__", "__init_subclass__", "__class_getitem__", "__subclasshook__", "__del__",

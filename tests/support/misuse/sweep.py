@@ -23,8 +23,8 @@ from tests.support import devices
 from tests.support.misuse import api, values
 from tests.support.misuse.verdicts import fault_in
 from tests.support.processes import ROOT
-from tracejit.arrays import scopes, tracking
-from tracejit.arrays.trees import leaves
+from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.trees import leaves
 from tracejit.runtime import settings
 
 MOST_BYTES = 4 * 2**30

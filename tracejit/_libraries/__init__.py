@@ -1,0 +1,1 @@
+"""Functions of the top-level namespace that nothing else in the package needs."""

@@ -1,0 +1,74 @@
+"""Annotations for NVIDIA's profilers. Without the package `nvtx`, ranges and marks do nothing."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ContextDecorator
+from importlib import import_module
+from typing import Any
+
+from tracejit._ops.flat.base import describe
+from tracejit._ops.flat.errors import OperandError
+from tracejit.ir.text import printable
+from tracejit.runtime.cuda import CUDA
+from tracejit.runtime.evaluate import lock
+
+_DOMAIN = "tracejit"
+
+
+@functools.cache
+def _nvtx() -> Any:
+    try:
+        return import_module("nvtx")
+    except ImportError:
+        return None
+
+
+def _checked(operation: str, message: Any) -> str:
+    if not isinstance(message, str):
+        raise OperandError(f"{operation}(): the message is a {describe(message)}. Pass a string.")
+    return printable(message)  # NVTX takes a C string.
+
+
+def profile_mark(message: str, /) -> None:
+    """Puts a mark on the host's timeline."""
+    message = _checked("profile_mark", message)
+    if nvtx := _nvtx():
+        nvtx.mark(message, domain=_DOMAIN)
+
+
+class profile_range(ContextDecorator):
+    """A `with` block, or a decorator, that names a stretch of the host's timeline."""
+
+    def __init__(self, message: str, /) -> None:
+        self._message = _checked("profile_range", message)
+
+    def __enter__(self) -> None:
+        if nvtx := _nvtx():
+            nvtx.push_range(self._message, domain=_DOMAIN)
+
+    def __exit__(self, *exception: object) -> None:
+        if nvtx := _nvtx():
+            nvtx.pop_range(domain=_DOMAIN)
+
+
+class profile_enable(ContextDecorator):
+    """A `with` block during which a CUDA profiler collects. Without a GPU it does nothing."""
+
+    _open = 0  # The profiler has one switch for the process, so only the outermost block counts.
+
+    @staticmethod
+    def _count(change: int) -> None:
+        with lock:
+            count = profile_enable._open + change
+            if not (count and profile_enable._open) and not CUDA.obstacle():
+                from tracejit.runtime.cuda.events import switch_profiler
+
+                switch_profiler(CUDA.card, bool(count))
+            profile_enable._open = count
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *exception: object) -> None:
+        self._count(-1)

@@ -1,0 +1,270 @@
+"""Between arrays and Python's values or other libraries'. Data is always copied on the way in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from tracejit._ops.flat import escapes, tracking
+from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.base import (
+    A,
+    ArrayBase,
+    FlatBase,
+    Nested,
+    Shaped,
+    describe,
+    record,
+    require_device,
+    wrap,
+)
+from tracejit._ops.flat.errors import OperandError, RangeError
+from tracejit._ops.flat.subclasses import plain_array
+from tracejit._ops.flat.ties import Rule, tie
+from tracejit._ops.flat.trees import is_tracked
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, BY_NAME, DType, HostArray, Number
+from tracejit.ir.graph import SINGLE, Node, make_node
+from tracejit.runtime import reading
+from tracejit.runtime.extents import Encoded, Extent
+
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_FAMILIAR = (ArrayBase, tuple, list, *NUMBERS, np.ndarray, Shaped)
+
+
+def encode(operation: str, dtype: DType, value: Any) -> bytes:
+    """A number in an array's type. Floats become integers as a cast would make them."""
+    if isinstance(value, np.generic):
+        value = float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, float) and dtype.is_integer and math.isfinite(value):
+        value = int(value)
+    try:
+        return dtype.encode(value)
+    except OverflowError as error:
+        raise RangeError(f"{operation}(): {error}") from None
+
+
+def rounded(operation: str, dtype: DType, value: Any) -> Any:
+    """A number as an element of that type would hold it."""
+    return dtype.decode(encode(operation, dtype, value))
+
+
+def literal(operation: str, dtype: DType, value: Any, shape: g.Shape = SINGLE) -> Node:
+    if type(value) is Extent:
+        return _measured(operation, dtype, value, shape)
+    return make_node(g.LITERAL, dtype, shape, (), encode(operation, dtype, value))
+
+
+def argument(cls: type[A], value: Any) -> A:
+    """A scalar that is never compiled in. For numbers that come from sizes."""
+    if type(value) is Extent:
+        return wrap(cls, _measured("size", cls._dtype, value, SINGLE))
+    return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
+
+
+def _measured(operation: str, dtype: DType, extent: Any, shape: g.Shape) -> Node:
+    """A scalar that follows the sizes of a frozen function's arguments, as long as it fits."""
+    if not extent.is_live or (dtype.is_integer and not dtype.lowest <= extent <= dtype.highest):
+        return literal(operation, dtype, int(extent), shape)
+    data = Encoded(encode(operation, dtype, extent.value))
+    data.extent = extent
+    return make_node(g.ARGUMENT, dtype, shape, (), data)
+
+
+def cast(cls: type[A], array: FlatBase) -> A:
+    node = array._node
+    if node.vertex is not None:
+        node = tracking.copied(node, cls._family)
+    if node.dtype is cls._dtype:
+        return wrap(cls, node)
+    return record(cls, ops.CAST, node.shape, (node,), cls._dtype)
+
+
+def upload(cls: type[A], values: HostArray) -> A:
+    """`values` must convert to the type as C would convert them."""
+    with np.errstate(all="ignore"):
+        buffer = cls._family.device.upload(values, cls._dtype)
+    return record(cls, g.BUFFER, values.shape, (), buffer)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether it is an array that `importing` copies. NumPy's need none of that."""
+    if isinstance(value, _FAMILIAR):
+        return False
+    return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def adopted(operation: str, cls: Any, value: Any) -> Any:
+    """Another library's array as a tensor, from which to make a `cls`."""
+    return import_module("tracejit._typed.arrays.importing").as_tensor(operation, value, cls)
+
+
+def convert(operation: str, cls: Any, value: Any) -> Any:
+    """What `cls(value)` gives, except that nothing moves between devices."""
+    if not cls._family.is_flat:
+        return cls._converted(operation, value)
+    if isinstance(value, FlatBase):
+        if value._family.device is not cls._family.device:
+            if value._family.is_traced:
+                require_device(operation, cls._family, value)
+            value = move(cls, value)
+        return cast(cls, value)
+    if isinstance(value, NUMBERS):
+        return wrap(cls, literal(operation, cls._dtype, value))
+    if isinstance(value, Shaped):
+        return convert(operation, cls, value._as_flat(operation))
+    if isinstance(value, Nested):
+        if not value._family.is_traced:
+            return _from_numbers(operation, cls, value._items)
+        raise OperandError(
+            f"{operation}(): a {cls.__name__} cannot hold a {describe(value)}. Pass one "
+            "component, or flatten it with ravel()."
+        )
+    if is_foreign(value):
+        tensor = adopted(operation, cls, value)
+        _require_flat(operation, cls, tensor.shape)
+        return cast(cls, tensor.array)
+    if hasattr(value, "__array__") or isinstance(value, memoryview):
+        return _from_numpy(operation, cls, plain_array(operation, value))
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return _from_numbers(operation, cls, listed(operation, "the value", value))
+    raise OperandError(
+        f"{operation}(): cannot make a {cls.__name__} from a {describe(value)}. Pass numbers, "
+        "a sequence of them, or an array."
+    )
+
+
+def numpy_dtype(operation: str, values: HostArray) -> DType:
+    if values.dtype.name not in BY_NAME:
+        raise OperandError(
+            f"{operation}(): NumPy arrays of {values.dtype} are not supported. Convert it with "
+            "astype() to booleans, integers or floats."
+        )
+    return BY_NAME[values.dtype.name]
+
+
+def _require_flat(operation: str, cls: type[FlatBase], shape: g.Shape) -> None:
+    if len(shape) > 1:
+        raise OperandError(
+            f"{operation}(): a {cls.__name__} has one dimension, and this array has the shape "
+            f"{shape}. Flatten it with ravel()."
+        )
+
+
+def _from_numpy(operation: str, cls: type[A], values: HostArray) -> A:
+    _require_flat(operation, cls, values.shape)
+    values = values.reshape(-1)
+    if numpy_dtype(operation, values).is_float and cls._dtype.is_integer:
+        values = ops.CAST.evaluate([values], cls._dtype)
+    return upload(cls, values)
+
+
+def _from_numbers(operation: str, cls: type[A], items: list[Any]) -> A:
+    dtype = cls._dtype
+    if not set(map(type, items)) <= {bool, int, float}:
+        numbers = _from_numbers(operation, cls, [_number(operation, cls, item) for item in items])
+        return _gathered_from(operation, numbers, items)
+    if not dtype.is_float and float in map(type, items):
+        raise OperandError(
+            f"{operation}(): a {cls.__name__} cannot hold the floats in this sequence. "
+            f"To truncate them, write {cls.__name__}(Float64(values))."
+        )
+    if dtype.is_float:
+        try:
+            return upload(cls, np.array(items, np.float64))
+        except OverflowError:
+            raise RangeError(f"{operation}(): an integer here is too big for any float.") from None
+    if items and dtype is not BOOL:
+        for extreme in (min(items), max(items)):
+            encode(operation, dtype, extreme)
+    return upload(cls, np.array(items, dtype.numpy))
+
+
+def _gathered_from(operation: str, numbers: A, items: list[Any]) -> A:
+    """The values of the items, with the derivatives of those that are tracked arrays."""
+    places = [place for place, item in enumerate(items) if is_tracked(item)]
+    if not places or not numbers._family.differentiable:
+        return numbers
+    cls: Any = type(numbers)
+    inputs = [cls(as_flat(operation, items[place])) for place in places]
+    return tie([numbers], inputs, _Elements(places, len(items)))[0]
+
+
+class _Elements(Rule):
+    def __init__(self, places: list[int], size: int) -> None:
+        self._places, self._size = places, size
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        given = {n: x for n, x in zip(self._places, tangents, strict=True) if x is not None}
+        return [type(saved[0])([given.get(place, 0) for place in range(self._size)])]
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        cls, nodes = type(saved[0]), (cotangents[0]._node,)
+        return [record(cls, g.VIEW, SINGLE, nodes, g.AffineMap(n, (1,))) for n in self._places]
+
+
+def as_flat(operation: str, array: Any) -> Any:
+    return array._as_flat(operation) if isinstance(array, Shaped) else array
+
+
+def _number(operation: str, cls: type[FlatBase], item: Any) -> Number:
+    if isinstance(item, FlatBase | Shaped) and item.shape in (SINGLE, ()):
+        view = constant_view if cls._family.differentiable else host_view  # See `_gathered_from`.
+        return view(as_flat(operation, item)).item()
+    if isinstance(item, float | np.floating):
+        return float(item)
+    if isinstance(item, NUMBERS):
+        return int(item)
+    raise OperandError(
+        f"{operation}(): the elements of a {cls.__name__} are numbers, and one of these is a "
+        f"{describe(item)}. Pass a flat sequence."
+    )
+
+
+def host_view(array: Any, start: int = 0, count: int | None = None) -> HostArray:
+    """The elements, or some, evaluating them if need be. It must not be written to."""
+    if escapes.watches:
+        escapes.check_read([array])
+    return constant_view(array, start, count)
+
+
+def constant_view(array: Any, start: int = 0, count: int | None = None) -> HostArray:
+    """`host_view`, for a caller that sees to the derivative, or whose result has none."""
+    node = array._node
+    count = math.prod(node.shape) if count is None else count
+    if node.op in g.SCALARS:
+        if type(node.data) is Encoded:
+            int(node.data.extent)  # The recording now depends on it.
+        return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), count)
+    return reading.read(array._family.device, node, start, count)
+
+
+def host_copy(array: FlatBase) -> HostArray:
+    values = host_view(array)
+    return values if values.flags.owndata else values.copy()
+
+
+def move(cls: type[A], array: FlatBase) -> FlatBase:
+    """The same values in the family of `cls`, which is on another device."""
+    twin, node = cls._family[array._dtype], array._node
+    if node.op in g.SCALARS:
+        moved = wrap(twin, tracking.detached(node))
+    else:
+        moved = upload(twin, constant_view(array))
+    return tie([moved], [array], _Move(twin))[0] if twin._family.differentiable else moved
+
+
+class _Move(Rule):
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        return [move(self._cls, tangents[0])]
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        return [move(type(saved[0]), cotangents[0])]

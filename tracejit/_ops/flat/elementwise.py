@@ -1,0 +1,275 @@
+"""Records an elementwise operation on anything: arrays of mixed types, numbers or sequences.
+
+Promotion is C's: the type that comes latest in `DTYPES` wins. Python numbers and sequences adapt
+to the arrays beside them, unless they are of a higher kind (a float beside integers).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit._ops.flat.arguments import require_short, shown
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    Family,
+    FlatBase,
+    Nested,
+    common_shape,
+    describe,
+    record,
+)
+from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
+from tracejit._ops.flat.errors import OperandError, RangeError
+from tracejit._ops.flat.families import joined
+from tracejit._ops.flat.trees import map_leaves, map_pairs, require_shallow
+from tracejit.ir import ops
+from tracejit.ir.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT32,
+    DType,
+)
+from tracejit.ir.graph import Node
+from tracejit.ir.ops import Op
+
+_RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
+_WAYS_OUT = {
+    ops.DIV: "Use // for integers, or convert an operand to a float type.",
+    ops.QUOTIENT: "For floats, use floor(a / b).",
+    ops.REMAINDER: "For floats, use a - b * floor(a / b).",
+}
+_CHOICES = (ArrayBase, *NUMBERS, np.ndarray)
+OPERANDS = (ArrayBase, *NUMBERS, np.ndarray, list, tuple, range)
+
+
+def family_of(operation: str, *values: Any) -> Family | None:
+    """Where the result belongs, or None if no operand is an array."""
+    family = None
+    for value in values:
+        if isinstance(value, ArrayBase) and (own := value._family) is not family:
+            family = own if family is None else joined(family, own)
+            if family is None:
+                names = " and ".join(describe(x) for x in values if isinstance(x, ArrayBase))
+                raise OperandError(
+                    f"{operation}(): the shapes of {names} do not fit together. Convert them to "
+                    "one type first."
+                )
+    return family
+
+
+def most_nested(values: Sequence[Any]) -> Any:
+    """The nested array that decides what an operation on these means, if there is one."""
+    found = None
+    for value in values:
+        if isinstance(value, Nested) and (found is None or value._family.is_algebra):
+            found = value
+    return found
+
+
+def _least_type(operation: str, value: Any) -> tuple[DType, bool]:
+    """A value's type, and whether it only says what kind of type is needed."""
+    if isinstance(value, ArrayBase):
+        return value._dtype, False
+    if isinstance(value, np.ndarray):
+        if operation == "mul" and isinstance(value, np.matrix):
+            raise OperandError(
+                "mul(): for a numpy.matrix, * is the matrix product. Write @ for that, or pass "
+                "np.asarray(m) to multiply element by element."
+            )
+        return numpy_dtype(operation, value), False
+    if isinstance(value, bool | np.bool_):
+        return BOOL, True
+    if isinstance(value, NUMBERS):
+        return FLOAT32 if isinstance(value, float | np.floating) else INT32, True
+    if isinstance(value, complex):
+        return FLOAT32, True
+    if isinstance(value, list | tuple | range):
+        require_short(operation, value)
+        kinds = {type(item): item for item in value}
+        items = [item for item in kinds.values() if isinstance(item, OPERANDS)]
+        if not all(isinstance(item, NUMBERS) for item in items):  # Rows, or components.
+            items = [item for item in value if isinstance(item, OPERANDS)]
+        try:
+            types = [_least_type(operation, item)[0] for item in items]
+        except RecursionError:
+            require_shallow(value, operation)
+            raise
+        return max(types, key=_RANK.__getitem__, default=BOOL), True
+    raise OperandError(
+        f"{operation}(): a {describe(value)} is not a number or an array. Pass a tracejit array, "
+        "a NumPy array, a number or a list of numbers."
+    )
+
+
+def promoted_type(operation: str, values: Sequence[Any]) -> DType:
+    strong = weak = BOOL
+    for value in values:
+        dtype, is_weak = _least_type(operation, value)
+        if is_weak:
+            weak = max(weak, dtype, key=_RANK.__getitem__)
+        else:
+            strong = max(strong, dtype, key=_RANK.__getitem__)
+    return weak if strong is BOOL or (weak.is_float and not strong.is_float) else strong
+
+
+def promote(operation: str, *values: Any) -> list[Any]:
+    """The values as arrays of one class. Plain numbers are left as they are."""
+    family = family_of(operation, *values)
+    if family is None:
+        return list(values)
+    cls = family[promoted_type(operation, values)]
+    return [value if type(value) is cls else convert(operation, cls, value) for value in values]
+
+
+def require_operands(operation: str, *values: Any) -> None:
+    """For a function that goes on with Python's operators, whose errors would not name it."""
+    for value in values:
+        if not isinstance(value, (ArrayBase, *NUMBERS, complex)):
+            _least_type(operation, value)
+
+
+def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
+    if cls._dtype not in op.accepts:
+        kinds = {BOOL: "booleans", INT32: "integers", FLOAT32: "floats"}
+        takes = " or ".join(name for dtype, name in kinds.items() if dtype in op.accepts)
+        example = "Float" if FLOAT32 in op.accepts else "UInt32"
+        raise OperandError(
+            f"{operation}(): this takes {takes}, not {cls.__name__}. "
+            + _WAYS_OUT.get(op, f"Convert the operands first, as in {example}(x).")
+        )
+
+
+def _plain_nodes(operation: str, cls: Any, values: tuple[Any, ...]) -> tuple[Node, ...] | None:
+    """The usual case, quickly: each value is a `cls`, or a Python number that adapts to it."""
+    dtype, nodes = cls._dtype, []
+    for value in values:
+        kind = type(value)
+        if kind is cls:
+            nodes.append(value._node)
+        elif (kind is int and dtype is not BOOL) or (kind is float and dtype.is_float):
+            nodes.append(literal(operation, dtype, value))
+        else:
+            return None
+    return tuple(nodes)
+
+
+def apply(operation: str, op: Op, *values: Any) -> Any:
+    cls = type(values[0] if isinstance(values[0], FlatBase) else values[-1])
+    nodes = _plain_nodes(operation, cls, values) if issubclass(cls, FlatBase) else None
+    if nodes is None:
+        if (nested := most_nested(values)) is not None:
+            return nested._apply(operation, op, values)
+        arrays = promote(operation, *values)
+        cls = type(arrays[0])
+        if not issubclass(cls, FlatBase):
+            if not issubclass(cls, ArrayBase):
+                return _on_numbers(operation, op, values)
+            check_accepts(operation, op, cls)
+            return arrays[0]._each(operation, partial(apply, operation, op), arrays)
+        nodes = tuple([array._node for array in arrays])
+    if cls._dtype not in op.accepts:
+        check_accepts(operation, op, cls)
+    result = cls._family[BOOL] if op.compares else cls
+    return record(result, op, common_shape(operation, *nodes), nodes)
+
+
+def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
+    """Python's floats count as float64. For operations on bits, its integers have 32."""
+    for value in values:
+        if not isinstance(value, NUMBERS):
+            raise OperandError(
+                f"{operation}(): got a {describe(value)} and no tracejit array. Convert it "
+                "first, as in Float(values)."
+            )
+    if op.accepts == FLOATS or promoted_type(operation, values).is_float:
+        dtype = FLOAT64
+    elif op.accepts == INTEGERS:
+        dtype = INT32 if min(values) < 0 else UINT32
+    else:
+        dtype = INT64
+    if dtype not in op.accepts:
+        raise OperandError(f"{operation}(): this takes integers, and got {values}.")
+    try:
+        operands = [np.frombuffer(dtype.encode(value), dtype.numpy) for value in values]
+    except OverflowError as error:
+        raise RangeError(f"{operation}(): {error}") from None
+    return op.evaluate(operands, dtype).item()
+
+
+def as_mask(operation: str, family: Family, value: Any) -> Any:
+    if type(value) is family[BOOL]:
+        return value
+    if value is not True and (
+        not isinstance(value, OPERANDS) or _least_type(operation, value)[0].is_float
+    ):
+        raise OperandError(
+            f"{operation}(): the mask must hold booleans or integers, and is a {describe(value)}. "
+            "Compare it with something, as in x != 0."
+        )
+    return convert(operation, family[BOOL], value)
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, range):
+        return True
+    return isinstance(value, list | tuple) and all(isinstance(item, NUMBERS) for item in value)
+
+
+def _select_leaves(condition: Any, a: Any, b: Any) -> Any:
+    """Plain values that agree stay as they are."""
+    if a is b and not isinstance(a, ArrayBase):
+        return a
+    if isinstance(a, _CHOICES) or isinstance(b, _CHOICES):
+        is_same = type(a) is type(b) and isinstance(a, NUMBERS) and a == b
+        return a if is_same else select(condition, a, b)
+    if a != b:
+        raise OperandError(
+            f"select(): lanes cannot choose between {shown(a)} and {shown(b)}. Pass arrays, "
+            "numbers, or structures of them."
+        )
+    return a
+
+
+def select(condition: Any, a: Any, b: Any, /) -> Any:
+    """`a` where `condition` holds, and `b` elsewhere. Both are computed, and may be structures."""
+    cls = type(a if isinstance(a, FlatBase) else b)
+    if issubclass(cls, FlatBase) and type(condition) is cls._family[BOOL]:
+        choices = _plain_nodes("select", cls, (a, b))
+        if choices is not None:
+            shape = common_shape("select", condition._node, *choices)
+            return record(cls, ops.SELECT, shape, (condition._node, *choices))
+    if isinstance(a, Nested):
+        return a._select(condition, a, b)
+    if not isinstance(a, _CHOICES) and not isinstance(b, _CHOICES):
+        if isinstance(condition, bool | np.bool_):
+            return map_leaves(copy, a if condition else b)
+        if not _is_numbers(a) or not _is_numbers(b):
+            return map_pairs("select", partial(_select_leaves, condition), a, b)
+    if (nested := most_nested((b, condition))) is not None:
+        return nested._select(condition, a, b)
+    family = family_of("select", condition, a, b)
+    if family is None and isinstance(condition, bool | np.bool_):
+        return map_leaves(copy, a if condition else b)
+    if family is None:
+        raise OperandError(
+            f"select(): the condition must be a bool or a Bool array, and is a "
+            f"{describe(condition)}. Compare it with something, as in x != 0."
+        )
+    cls = family[promoted_type("select", (a, b))]
+    mask = as_mask("select", family, condition)
+    a, b = convert("select", cls, a), convert("select", cls, b)
+    if not family.is_flat:
+        return cls._each("select", select, (mask, a, b))
+    nodes = (mask._node, a._node, b._node)
+    return record(cls, ops.SELECT, common_shape("select", *nodes), nodes)

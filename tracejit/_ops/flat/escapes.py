@@ -1,0 +1,144 @@
+"""Catches values that leave as plain numbers while a function of them is being differentiated.
+
+Whatever is computed from such numbers would count as a constant. Values leave only through
+`convert.host_view` and `exporting`, and both call `check_read`. Code that supplies the derivative
+itself, or whose result has none, is marked `unwatched`. Start at `Watch`.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec, Self, TypeVar
+
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.tracking import Vertex
+from tracejit.runtime.lines import at, user_location
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Vertices = Iterable[Vertex | None]
+
+_READ = (
+    "is read as plain numbers, so its derivative would be lost. Compute with tracejit's functions, "
+    "or read detach(x) if it is meant to be a constant."
+)
+
+# Those of all threads, since a function may hand its arrays to others.
+watches: list[Watch] = []
+
+
+class Watch:
+    """A `with` block around a function that is being differentiated by the `inputs`."""
+
+    def __init__(self, operation: str, inputs: Vertices) -> None:
+        self._operation, self._inputs = operation, set(filter(None, inputs))
+        self.start = next(tracking.serials)
+        self._independent: set[int] = set()  # Serials, so that many reads share one search.
+
+    def __enter__(self) -> Self:
+        watches.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        watches.remove(self)
+
+    def inputs_behind(self, vertices: Vertices, ends: Sequence[Vertex | None] = ()) -> set[Vertex]:
+        """Those that the vertices depend on, by paths that avoid the `ends`."""
+        stack, found, seen = list(vertices), set(), {x.serial for x in ends if x is not None}
+        while stack:
+            vertex = stack.pop()
+            if vertex is None or vertex.serial in seen or vertex.serial in self._independent:
+                continue
+            seen.add(vertex.serial)
+            if vertex in self._inputs:
+                found.add(vertex)
+            elif vertex.serial > self.start:
+                stack += vertex.sources
+        if not found and not ends:
+            self._independent |= seen
+        return found
+
+    def message(self, fault: str) -> str:
+        return (
+            f"{self._operation}(): at {at(user_location())}, an array that depends on the "
+            f"arguments being differentiated {fault}"
+        )
+
+    def lose(self, inputs: set[Vertex], fault: str) -> None:
+        """Part of the derivative by these is about to be lost."""
+        raise OperandError(self.message(fault))
+
+
+class PatientWatch(Watch):
+    """For a function whose derivatives may never be asked for. It raises only once they are."""
+
+    def __init__(self, operation: str, inputs: Vertices) -> None:
+        super().__init__(operation, inputs)
+        self._losses: dict[Vertex, str] = {}
+
+    def lose(self, inputs: set[Vertex], fault: str) -> None:
+        self._losses |= dict.fromkeys(inputs, self.message(fault))
+        self._inputs -= inputs
+
+    def require_whole(self, inputs: Vertices) -> None:
+        for vertex in inputs:
+            if vertex in self._losses:
+                raise OperandError(self._losses[vertex])
+
+
+class _Thread(threading.local):
+    start = 0  # Of the innermost `excused` block.
+    excused: list[Vertex | None]
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def excused() -> Iterator[list[Vertex | None]]:
+    """A block that the watches around it leave alone. It gives a list of what they would check."""
+    before = _thread.start, getattr(_thread, "excused", [])
+    _thread.start, _thread.excused = next(tracking.serials), []
+    try:
+        yield _thread.excused
+    finally:
+        _thread.start, _thread.excused = before
+
+
+def check(vertices: Vertices, fault: str, ends: Sequence[Vertex | None] = ()) -> None:
+    """For vertices whose derivatives are lost. `fault` ends a sentence about one such array."""
+    counted = [x for x in vertices if tracking.counted(x)]
+    for watch in watches[::-1] if counted else ():
+        if watch.start < _thread.start:
+            _thread.excused += counted
+        elif inputs := watch.inputs_behind(counted, ends):
+            watch.lose(inputs, fault)
+
+
+def check_read(arrays: Iterable[Any]) -> None:
+    """For flat arrays whose values are leaving."""
+    if watches:
+        check([x._node.vertex for x in arrays], _READ)
+
+
+def is_watched(arrays: Iterable[Any]) -> bool:
+    """Whether any of the flat arrays depends on an argument that is being differentiated."""
+    vertices = [tracking.counted(x._node.vertex) for x in arrays]
+    return any(x.start > _thread.start and x.inputs_behind(vertices) for x in watches[:])
+
+
+def unwatched(function: Callable[P, T]) -> Callable[P, T]:
+    """The function, free to read any array. It must not give tracked ones."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not watches:
+            return function(*args, **kwargs)
+        with tracking.attending(tracking.NOTHING):
+            return function(*args, **kwargs)
+
+    return wrapped

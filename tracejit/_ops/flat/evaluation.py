@@ -1,0 +1,138 @@
+"""Evaluating arrays, and seeing what that would do."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import FlatBase, Shaped, require_member
+from tracejit._ops.flat.convert import constant_view, upload
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.scopes import depth_of, symbolic_scope
+from tracejit._ops.flat.trees import leaves
+from tracejit.ir.graph import BUFFER, SCALARS, Node
+from tracejit.runtime import evaluate as runtime
+from tracejit.runtime import pending, reading
+from tracejit.runtime.cuda import CUDA
+from tracejit.runtime.device import Device
+from tracejit.runtime.recorder import is_recording, recordings
+from tracejit.runtime.settings import JitBackend
+from tracejit.runtime.targets import DEVICES, target_named
+
+
+def _by_device(tree: Any) -> dict[Device, list[Node]]:
+    """The nodes to evaluate. A literal needs no memory, and so is left as it is."""
+    nodes: dict[Device, list[Node]] = {device: [] for device in pending.devices()}
+    for array in leaves(tree):
+        if array._node.op not in SCALARS:
+            nodes.setdefault(array._family.device, []).append(array._node)
+    return nodes
+
+
+def eval(*args: Any) -> bool:
+    """Computes the arrays in `args`, all scheduled arrays, and all pending scatters.
+
+    Arrays of one size share a kernel. Returns whether there was anything to do.
+    """
+    if len(args) == 1:  # The usual case, quickly.
+        array = args[0]
+        if isinstance(array, FlatBase):
+            node = array._node
+            if node.operands:
+                return runtime.evaluate(array._family.device, [node])
+            if node.op is BUFFER and not pending.thread.references and not recordings:
+                return False
+        elif isinstance(array, Shaped):
+            return eval(array._stored())
+    return any([runtime.evaluate(device, nodes) for device, nodes in _by_device(args).items()])
+
+
+def schedule(*args: Any) -> bool:
+    """Makes the next evaluation compute the arrays in `args` too. Returns whether any needs it."""
+    needed, scope = False, symbolic_scope()
+    for device, nodes in _by_device(args).items():
+        for node in nodes:
+            if node.op is not BUFFER:
+                if scope is not None and depth_of(node):
+                    raise scope.construct.unreadable()
+                pending.add_pending(device, itertools.repeat(node).__next__)
+                needed = True
+    return needed
+
+
+def make_opaque(*args: Any) -> None:
+    """Like `eval`, but literals go into memory too, so their values are never compiled in."""
+    arrays = leaves(args)
+    for array in arrays:
+        if array._node.op in SCALARS and not is_recording():
+            vertex, array._node = (
+                array._node.vertex,
+                upload(type(array), constant_view(array))._node,
+            )
+            array._node.vertex = vertex
+    if any(array._node.op is not BUFFER for array in arrays):
+        eval(arrays)
+
+
+def has_backend(backend: JitBackend, /) -> bool:
+    """Whether arrays of this back end can be evaluated here."""
+    if not isinstance(backend, int):  # Or a name would seem to be that of a missing one.
+        require_member("has_backend", JitBackend, backend)
+    devices = DEVICES.values()
+    return any(device.backend == backend and not device.obstacle() for device in devices)
+
+
+def sync_thread() -> None:
+    """Waits for the kernels that have been launched. On the CPU, `eval` has waited already."""
+    if CUDA.journal is not None:
+        reading.wait(CUDA)
+
+
+def flush_thread() -> None:
+    """Does nothing, since `eval` hands every kernel to its device at once."""
+
+
+def flush_kernel_cache() -> None:
+    """Drops the kernels that are in memory. Those on disk stay."""
+    Device.forget_kernels()
+
+
+def flush_malloc_cache() -> None:
+    """Gives the memory of dead arrays back to the system."""
+    for device in DEVICES.values():
+        device.release_memory()
+        device.wait()  # A GPU's memory goes back in the order of its work.
+
+
+def kernel_source(*arrays: Any, target: str | None = None, form: str = "source") -> str:
+    """The text of the kernels that `eval(*arrays)` would run, one after another. It runs nothing.
+
+    `target` may be any machine, whatever the arrays' type: "avx512", "avx2", "sse4.2", "sse2" or
+    "neon" for LLVM IR, or "sm_75" to "sm_121" for PTX. "llvm" and "cuda" are this machine's CPU
+    and GPU, and the default is the one that the arrays belong to.
+
+    `form` is "source" for that text, "ir" for tracejit's own, from which it is written, or
+    "assembly" for what LLVM makes of it. Operations that were traced with `JitFlag.Debug` on have
+    their source lines in the first two.
+    """
+    from tracejit.runtime.listings import FORMS  # It brings in the kernel IR.
+
+    if not isinstance(target, str | None):
+        raise OperandError(
+            f"kernel_source(): the target is {shown(target)}. Pass a name, like 'llvm'."
+        )
+    if not isinstance(form, str) or form not in FORMS:
+        raise OperandError(f"kernel_source(): the form is {shown(form)}. Use one of {list(FORMS)}.")
+    chosen = None if target is None else target_named(target)
+    texts: list[str] = []
+    for device, nodes in _by_device(arrays).items():
+        machine = chosen or target_named(device.backend.name.lower())
+        if machine.gpu and form == "assembly":
+            raise OperandError(
+                f"kernel_source(): there is no assembly for {machine.name}, only for a CPU. Give "
+                "the PTX of form='source' to NVIDIA's ptxas and nvdisasm."
+            )
+        with runtime.lock:  # LLVM's options belong to the whole process.
+            texts += map(FORMS[form], runtime.kernels(device, nodes, machine))
+    return "\n".join(texts)

@@ -1,0 +1,145 @@
+"""The gradients that tracked arrays keep between passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tracejit._ops.flat import reduce, scopes, tracking
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.convert import NUMBERS, convert
+from tracejit._ops.flat.create import full, zeros, zeros_like
+from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.traits import detached_t
+from tracejit._ops.flat.trees import entries, leaves, map_leaves, pairs, rebuilt, require_shallow
+from tracejit.ir.graph import SINGLE, Shape
+from tracejit.runtime.faults import ScopeError
+
+T = TypeVar("T")
+
+
+def widened(array: Any, shape: Shape) -> Any:
+    """A derivative of size 1 stands for that value in every lane."""
+    return array if array.shape == shape or shape == SINGLE else full(type(array), array, shape)
+
+
+def map_stored(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A tree of the same structure, with `function` applied to every flat array behind it."""
+
+    def mapped(x: Any) -> Any:
+        return x._over(function(x._stored())) if isinstance(x, Shaped) else function(x)
+
+    return map_leaves(mapped, tree)
+
+
+def derivatives(tree: Any, of: Callable[[Any], Any]) -> Any:
+    """A tree of what `of` gives for each flat array, where None and plain numbers become zeros."""
+
+    def whole(array: Any) -> Any:
+        value = of(array)
+        value = zeros(type(array)) if value is None else value
+        return wrap(type(array), widened(value, array.shape)._node)
+
+    if isinstance(tree, FlatBase | Shaped) or (isinstance(tree, Nested) and leaves(tree)):
+        return map_stored(whole, tree)
+    if isinstance(tree, ArrayBase) or type(tree) in (bool, int, float):
+        return zeros_like(tree)
+    children = entries(tree)
+    try:
+        return (
+            tree if children is None else rebuilt(tree, [derivatives(x, of) for _, x in children])
+        )
+    except RecursionError:
+        require_shallow(tree)
+        raise
+
+
+def matched(operation: str, target: Any, source: Any) -> list[tuple[Any, Any]]:
+    """Each flat array of floats behind `target`, with its part of `source`, which may broadcast."""
+    arrays = [x for x in leaves(target) if x._dtype.is_float]
+    if not arrays:
+        return []
+    if isinstance(source, NUMBERS) and not isinstance(target, Shaped):
+        return [(x, convert(operation, type(x), source)) for x in arrays]
+    if isinstance(target, Shaped):
+        twin = target._over(zeros(type(arrays[0]), arrays[0]._size))
+        if isinstance(source, FlatBase) and source._size == arrays[0]._size:
+            return [(arrays[0], convert(operation, type(arrays[0]), source))]
+        twin[...] = source
+        return [(arrays[0], twin._stored())]
+    if isinstance(target, ArrayBase):
+        plain = target._plain() if isinstance(target, Nested) else target
+        given = source._plain() if isinstance(source, Nested) else source
+        found = leaves(convert(operation, type(plain), given))
+        if len(found) not in (1, len(arrays)):
+            raise SizeError(
+                f"{operation}(): a {describe(target)} of {len(arrays)} components got {len(found)}."
+                " Pass one for each."
+            )
+        return list(zip(arrays, found * (len(arrays) // len(found)), strict=True))
+    try:
+        return [
+            x
+            for ours, its in pairs(operation, target, source) or ()
+            for x in matched(operation, ours, its)
+        ]
+    except RecursionError:
+        require_shallow(target, operation)
+        raise
+
+
+def fitted(operation: str, vertex: tracking.Vertex, value: Any) -> Any:
+    """A gradient for the vertex, or None for an empty array. One of size 1 takes the sum."""
+    if not value._size:
+        return None
+    if value.shape in (SINGLE, vertex.shape) or (vertex.shape == SINGLE and vertex.depth):
+        return value
+    if vertex.shape != SINGLE:
+        raise SizeError(
+            f"{operation}(): an array of size {vertex.shape[0]} cannot have a gradient of size "
+            f"{value._size}. Pass one of its own size, or of size 1."
+        )
+    return reduce.sum(value)
+
+
+def detached(array: Any) -> Any:
+    return wrap(type(array), tracking.detached(array._node))
+
+
+def plain_types(tree: Any) -> Any:
+    """The same untracked values, in the classes outside the `ad` modules."""
+
+    def retyped(x: Any) -> Any:
+        if not isinstance(x, ArrayBase):
+            return x
+        return x._over(retyped(x._stored())) if isinstance(x, Shaped) else detached_t(x)(x)
+
+    return map_leaves(retyped, tree)
+
+
+def grad(arg: T, preserve_type: bool = True) -> T:
+    """The gradient of an array, or of each in a structure. Where none is tracked, it is zero."""
+    result = derivatives(arg, lambda x: x._node.vertex and tracking.origin(x._node.vertex).grad)
+    return result if preserve_type else plain_types(result)
+
+
+def set_grad(target: T, source: Any) -> None:
+    """Replaces the gradient of each tracked array in `target`. `source` may broadcast."""
+    changes = []
+    for array, value in matched("set_grad", target, source):
+        if (vertex := tracking.counted(array._node.vertex)) is not None:
+            if scopes.opened and scopes.depth_of(value._node) > vertex.depth:
+                raise ScopeError(
+                    "set_grad(): each lane of a symbolic body has its own value for this gradient, "
+                    "and the array is from outside. Use accum_grad()."
+                )
+            changes.append((vertex, fitted("set_grad", vertex, detached(value))))
+    for vertex, value in changes:
+        vertex.grad = value
+
+
+def clear_grad(arg: Any, /) -> None:
+    """Sets the gradient of each array in `arg` to zero."""
+    for array in leaves(arg):
+        if array._node.vertex is not None:
+            array._node.vertex.grad = None

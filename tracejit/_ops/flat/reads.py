@@ -1,0 +1,132 @@
+"""Reading arrays through indices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.base import (
+    A,
+    common_shape,
+    record,
+    require_device_of_scope,
+    wrap,
+)
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.sites import as_address, confine, index_and_mask, moments, new_access
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, UINT32
+from tracejit.ir.graph import Node, make_node
+
+
+def read(
+    operation: str,
+    cls: type[A],
+    source: Any,
+    index: Any,
+    active: Any = True,
+    checked: bool = True,
+    wraps: bool = False,
+) -> A:
+    lanes = index_and_mask(operation, cls._family, index, active)
+    access = new_access(operation, lanes, checked)
+    access.wraps = wraps
+    return gathered(cls, source, lanes, access, checked)
+
+
+def gathered(cls: type[A], source: Any, lanes: list[Node], access: g.Access, checked: bool) -> A:
+    node, scope = source._node, scopes.thread.scope if scopes.opened else None
+    if scope is None:
+        return record(cls, g.GATHER, access.lanes, (node, *lanes), access)
+    if node.op is g.MEMORY:
+        with scopes.lock:
+            target = scopes.target_of(access.operation, scope, source)
+        node = target.memory
+        target.accesses.append(access)
+        target.is_read = True
+    elif node.op is not g.LOCAL:
+        node = _computed_outside(access.operation, node) if scope.depth else node
+        # One that cannot fail, or has lanes of its own, is the same whoever is running.
+        running = scope.mask.shape
+        is_foreign = running != g.SINGLE and access.lanes not in (g.SINGLE, running)
+        if not checked or is_foreign:
+            return record(cls, g.GATHER, access.lanes, (node, *lanes), access)
+    require_device_of_scope(access.operation, cls._family, scope)
+    confine(access, lanes, scope, widens=node.op in g.SYMBOLS)
+    result = record(cls, g.GATHER, access.lanes, (node, *lanes), access)
+    if node.op in g.SYMBOLS:
+        scope.statements.append(result._node)
+    return result
+
+
+def _computed_outside(operation: str, root: Node) -> Node:
+    """`scopes.concrete`, which also sees through arithmetic on what a body leaves unchanged."""
+    found: dict[Node, Node] = {}
+    stack = [root]
+    while stack:
+        node = stack[-1]
+        is_alias = node.op is ops.CAST and node.operands and node.operands[0].dtype is node.dtype
+        if node.op.reference is None or is_alias or not scopes.depth_of(node):
+            found[stack.pop()] = scopes.concrete(operation, node)
+        elif missing := [x for x in node.operands if x not in found]:
+            stack += missing
+        else:
+            operands = tuple([found[x] for x in node.operands])
+            found[stack.pop()] = twin = make_node(
+                node.op, node.dtype, node.shape, operands, node.data
+            )
+            if node.vertex is not None:
+                with scopes.lifted():
+                    tracking.track(twin, [x is not None for x in node.vertex.sources])
+    return found[root]
+
+
+def read_broadcasting(
+    operation: str, cls: type[A], source: Any, index: Any, active: Any = True
+) -> A:
+    if source._size != 1:
+        return read(operation, cls, source, index, active)
+    index, mask = index_and_mask(operation, cls._family, index, active)
+    size = common_shape(operation, index, mask)
+    if source._node.op is g.MEMORY:
+        first = record(cls._family[UINT32], g.LITERAL, size, (), bytes(UINT32.size))
+        return read(operation, cls, source, first, active)
+    node = source._node
+    node = _computed_outside(operation, node) if scopes.symbolic_scope() else node
+    everywhere = record(cls, g.VIEW, size, (node,), g.AffineMap(0, (0,)))
+    return select(wrap(cls._family[BOOL], mask), everywhere, False)
+
+
+def checked_index(operation: str, index: Any, size: int, active: Any = True) -> Any:
+    """The index itself, as a `UInt32`. One outside `range(size)` is reported, and gives zero."""
+    cls = index._family[UINT32]
+    return read(operation, cls, record(cls, g.IOTA, (size,), (), UINT32), index, active)
+
+
+def required(operation: str, value: A, is_bad: Any, problem: str, way_out: str) -> A:
+    """`value`, whose evaluation raises `ValueError` if a lane is bad. Nothing is evaluated now."""
+    masks = value._family[BOOL]
+    # A bad lane reads past the end of an array, which kernels already report.
+    lanes = index_and_mask(operation, value._family, value._family[UINT32](is_bad) * 2, True)
+    access = new_access(operation, lanes)
+    access.complaint = problem, way_out
+    is_good = gathered(masks, record(masks, g.LITERAL, (2,), (), b"\1"), lanes, access, True)
+    return select(is_good, value, 0)
+
+
+def read_rows(
+    operation: str, cls: type[A], source: Any, index: Any, active: Any, length: int
+) -> list[A]:
+    """The `length` elements from `index * length` on, as an array for each."""
+    if length == 1:
+        return [read(operation, cls, source, index, active)]
+    # One check serves every column: it reads a row's worth of True, and they take it as their mask.
+    masks, index = cls._family[BOOL], as_address(operation, cls._family, index)
+    rows = record(masks, g.LITERAL, (source._size // length,), (), b"\1")
+    lanes, columns = [index._node, read(operation, masks, rows, index, active)._node], []
+    lanes[1].data.guarded_row = length
+    for column in range(length):
+        access = g.Access(operation, None, next(moments), lanes[1].shape, row=(length, column))
+        columns.append(gathered(cls, source, lanes[:], access, checked=False))
+    return columns

@@ -1,0 +1,77 @@
+"""Gives results a derivative that does not follow from how they were traced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.base import wrap
+from tracejit._ops.flat.tracking import Vertex
+from tracejit.ir import graph as g
+from tracejit.ir.graph import Node
+from tracejit.ir.ops import Op
+
+TIE = Op("tie", -1)  # Only vertices have it, and their `data` is a `Tie`.
+
+
+class Rule:
+    """The derivative of a tie. All arrays are flat, and None stands for zeros.
+
+    `saved` has the inputs, and then whatever else was saved. A rule must take its arrays from
+    there, since a loop's derivative runs the body again with others. Written as ordinary array
+    code, it can be differentiated in its turn.
+    """
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        """From the inputs' tangents, the outputs'."""
+        raise NotImplementedError
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        """From the outputs' cotangents, those of the inputs, of which some may not be `wanted`."""
+        raise NotImplementedError
+
+
+class Refusal(Rule):
+    """For results that have no derivative. It is only an error to ask for one."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        raise NotImplementedError(self._message)
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        raise NotImplementedError(self._message)
+
+
+class Tie(NamedTuple):
+    rule: Rule
+    classes: tuple[Any, ...]  # Of the saved arrays.
+    shapes: tuple[g.Shape, ...]  # Of the outputs.
+
+
+def tie(
+    outputs: Sequence[Any], inputs: Sequence[Any], rule: Rule, saved: Sequence[Any] = ()
+) -> list[Any]:
+    """New flat arrays with the values of `outputs`, whose derivative is the rule's alone."""
+    sources = tuple([tracking.counted(x._node.vertex) for x in inputs])
+    if not any(sources) or not outputs:
+        return [wrap(type(x), tracking.detached(x._node)) for x in outputs]
+    arrays, scope = [*inputs, *saved], scopes.symbolic_scope()
+    if scope is not None and any(scopes.depth_of(x._node) for x in (*outputs, *arrays)):
+        nodes = [tracking.lane_alias(x._node, scope) for x in outputs]
+    else:
+        nodes = [tracking.alias(x._node) for x in outputs]
+    data = Tie(rule, tuple(map(type, arrays)), tuple([node.shape for node in nodes]))
+    held = tuple([x._node for x in arrays])
+    hub = tracking.make_vertex(TIE, nodes[0], outputs[0]._family, sources, held, data)
+    for slot, (node, output) in enumerate(zip(nodes, outputs, strict=True)):
+        if node.dtype.is_float and output._family.differentiable:
+            attach(node, hub, slot, output._family)
+    return [wrap(type(x), node) for x, node in zip(outputs, nodes, strict=True)]
+
+
+def attach(node: Node, hub: Vertex, slot: int, family: Any = None) -> None:
+    """Makes a new node one of the results of a hub."""
+    node.vertex = tracking.make_vertex(g.RESULT, node, family or hub.family, (hub,), (), slot)

@@ -1,0 +1,294 @@
+"""What tracing keeps for derivatives. The rules and the passes are in `_transforms.autodiff`.
+
+A tracked node has a `Vertex`, which outlives the node's evaluation, until a pass cuts its edges or
+the last handle dies. Invariants:
+
+- A vertex holds the nodes that its rule needs, and its own node only weakly, so there is no cycle.
+- A vertex is newer than its sources, so `serial` is a topological order.
+- Only floats of the `.ad` modules are tracked. A node's vertex is never replaced: see `alias`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from tracejit._ops.flat import scopes
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import DType
+from tracejit.ir.graph import Node, Shape, make_node
+from tracejit.ir.ops import Op
+
+# Their derivative is zero wherever they have one, so their results are not tracked.
+PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
+_LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.ROLL, g.INTERLEAVE})
+_PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
+_LEAST_TAPE = 1024
+REACHED = "reached"  # The `data` of a parameter's vertex, once a pass inside the body has met it.
+OUTSIDE = "outside"  # That of a frozen function's argument, if the real one has sources.
+
+
+class Vertex:
+    """An operation, as derivatives see it.
+
+    One with several results is a *hub*: a `REGION` or a tie. Each result is then a `RESULT`.
+    """
+
+    __slots__ = (
+        "__weakref__", "data", "depth", "dtype", "family", "grad", "is_cut", "op", "result",
+        "saved", "serial", "shape", "sources",
+    )  # fmt: skip
+
+    op: Op
+    dtype: DType
+    shape: Shape
+    data: Any
+    family: Any  # A flat one.
+    sources: tuple[Vertex | None, ...]  # For each operand.
+    saved: tuple[Any, ...]  # The first operands, with None for those that the rule does not need.
+    result: g.Reference | None
+    serial: int
+    depth: int  # As `scopes.depth_of` gives it.
+    grad: Any  # A flat array of its size or of size 1, or None for zeros.
+    is_cut: bool  # A pass has removed some of its edges.
+
+    @property
+    def cls(self) -> Any:
+        return self.family[self.dtype]
+
+
+class Attention(NamedTuple):
+    """Which vertices count. An operation takes the others for constants."""
+
+    by_default: bool
+    exceptions: set[int]  # Serials.
+
+
+EVERYTHING, NOTHING = Attention(True, set()), Attention(False, set())
+
+
+class _Thread(threading.local):
+    attention = EVERYTHING
+
+
+thread = _Thread()
+serials = itertools.count()
+
+
+@contextmanager
+def attending(attention: Attention) -> Iterator[None]:
+    before, thread.attention = thread.attention, attention
+    try:
+        yield
+    finally:
+        thread.attention = before
+
+
+def is_on() -> bool:
+    return thread.attention is not NOTHING
+
+
+def origin(vertex: Vertex) -> Vertex:
+    """A loop's state goes by the name of its first value."""
+    while vertex.op is g.PARAMETER and vertex.sources and vertex.sources[0] is not None:
+        vertex = vertex.sources[0]
+    return vertex
+
+
+def counted(vertex: Vertex | None) -> Vertex | None:
+    """The vertex, if it counts."""
+    attention = thread.attention
+    if vertex is None or attention is EVERYTHING:
+        return vertex
+    if attention is NOTHING:
+        return None
+    is_exception = origin(vertex).serial in attention.exceptions
+    return vertex if is_exception != attention.by_default or is_memory(vertex) else None
+
+
+def is_memory(vertex: Vertex) -> bool:
+    return vertex.op is g.MEMORY or vertex.op is g.LOCAL
+
+
+class _Tape:
+    """Every vertex that lives, oldest first. It stands in for edges that point forwards."""
+
+    def __init__(self) -> None:
+        self.references: list[weakref.ref[Vertex]] = []
+        self.room = _LEAST_TAPE
+        self._lock = threading.Lock()
+
+    def trim(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                count = len(self.references)  # Other threads may append meanwhile.
+                self.references[:count] = [x for x in self.references[:count] if x() is not None]
+                self.room = 2 * len(self.references) + _LEAST_TAPE
+            finally:
+                self._lock.release()
+
+    def since(self, first: Vertex) -> list[Vertex]:
+        found = []
+        for reference in self.references[::-1]:
+            if (vertex := reference()) is first:
+                break
+            if vertex is not None:
+                found.append(vertex)
+        return found[::-1]
+
+
+tape = _Tape()
+
+
+def make_vertex(
+    op: Op,
+    like: Node,
+    family: Any,
+    sources: tuple[Vertex | None, ...] = (),
+    saved: tuple[Any, ...] = (),
+    data: Any = None,
+) -> Vertex:
+    """It has the type, the shape and the depth of `like`."""
+    vertex = Vertex()
+    vertex.op, vertex.dtype, vertex.shape, vertex.family = op, like.dtype, like.shape, family
+    vertex.sources, vertex.saved, vertex.data = sources, saved, data
+    vertex.result = vertex.grad = None
+    vertex.is_cut = False
+    vertex.serial = next(serials)
+    vertex.depth = 0
+    if scopes.opened and (scope := scopes.thread.scope) is not None and scope.depth:
+        vertex.depth = depth = scopes.depth_of(like)
+        while scope.parent is not None and scope.depth > depth:
+            scope = scope.parent
+        if depth and not is_memory(vertex):
+            scope.vertices.append(vertex)
+    attention = thread.attention
+    if not attention.by_default and attention is not NOTHING:
+        attention.exceptions.add(vertex.serial)
+    tape.references.append(weakref.ref(vertex))
+    if len(tape.references) > tape.room:
+        tape.trim()
+    return vertex
+
+
+def track(node: Node, edges: Sequence[bool] | None = None) -> None:
+    """Gives a new node its vertex, if an operand counts. `edges` may rule some operands out."""
+    attention, op = thread.attention, node.op
+    if attention is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
+        return
+    sources = [operand.vertex for operand in node.operands]
+    if attention is not EVERYTHING:
+        sources = list(map(counted, sources))
+    if edges is not None:
+        sources = [source if edge else None for source, edge in zip(sources, edges, strict=True)]
+    for source in sources:
+        if source is not None:
+            if scopes.opened and op.reference is not None:
+                _join_arm(node, sources)
+            needed = _needed(node, sources)
+            # In a tuple of its own, or the reference counts would not show that they are held.
+            saved = (*node.operands,) if needed is None else needed
+            node.vertex = make_vertex(op, node, source.family, tuple(sources), saved, node.data)
+            if needed is None:
+                node.vertex.result = weakref.ref(node)
+            return
+
+
+def _join_arm(node: Node, sources: list[Vertex | None]) -> None:
+    """What an arm computes from its arguments belongs to it, so its derivative is skipped too."""
+    scope = scopes.thread.scope
+    while scope is not None and scope.depth > scopes.depth_of(node):
+        if node.shape in (g.SINGLE, scope.mask.shape) and not scope.arguments.isdisjoint(sources):
+            node.stamp = -1 - scope.depth
+        scope = scope.parent
+
+
+def _needed(node: Node, sources: list[Vertex | None]) -> tuple[Node | None, ...] | None:
+    """None for all operands and the result. What is held cannot be freed or updated in place."""
+    op, operands = node.op, node.operands
+    if op in _PRODUCTS:
+        return (operands[0] if sources[1] else None, operands[1] if sources[0] else None)
+    if op in _LINEAR or (op in (g.REDUCE, g.SCAN) and node.data.op is ops.ADD):
+        return ()
+    if op is ops.SELECT:
+        return (operands[0],)
+    if op is g.GATHER or (op is g.SCATTER and node.data.combine in (None, ops.ADD)):
+        return (None, operands[1], operands[2])
+    return None
+
+
+def alias(node: Node) -> Node:
+    """A new, untracked node with the same value."""
+    with scopes.lock:  # Another thread may be evaluating it.
+        op, data = node.op, node.data
+        if op is g.BUFFER:
+            data.shared = True  # Neither may now be updated in place.
+        if op is g.BUFFER or op in g.SCALARS:
+            return make_node(op, node.dtype, node.shape, (), data)
+    return make_node(ops.CAST, node.dtype, node.shape, (node,), node.dtype)
+
+
+def lane_alias(node: Node, scope: scopes.Scope) -> Node:
+    """An `alias` that belongs to a symbolic body, whatever its value depends on."""
+    new = make_node(ops.CAST, node.dtype, node.shape, (node,), node.dtype)
+    scopes.depth_of(node)  # Nothing looks behind a node that has its stamp.
+    new.stamp = -1 - scope.depth
+    return new
+
+
+def detached(node: Node) -> Node:
+    return node if node.vertex is None else alias(node)
+
+
+def copied(node: Node, family: Any) -> Node:
+    """What a copy in that family has, of a tracked node."""
+    return node if family.differentiable and counted(node.vertex) else alias(node)
+
+
+def fresh(node: Node, family: Any) -> Node:
+    """The same value under a new identity, whose source is the old one if that counts."""
+    scope, new = scopes.symbolic_scope(), alias(node)
+    if scope is not None and node.shape in (g.SINGLE, scope.mask.shape):
+        new = lane_alias(node, scope)
+    new.vertex = make_vertex(ops.CAST, new, family, (counted(node.vertex),))
+    return new
+
+
+def track_state(parameter: Node, family: Any, always: bool) -> None:
+    """For a loop's parameter. It is tracked `always` if a later turn may bring a tracked value."""
+    source = parameter.operands[0].vertex
+    if source is not None or (always and parameter.dtype.is_float and family.differentiable):
+        parameter.vertex = make_vertex(g.PARAMETER, parameter, family, (source,))
+
+
+def track_memory(memory: Node, family: Any) -> None:
+    """For a `MEMORY` or a `LOCAL` that tracked values reach. Loops may have read it already."""
+    if memory.vertex is None:
+        memory.vertex = make_vertex(memory.op, memory, family)
+        scope = scopes.thread.scope
+        for outer in scope.outwards() if scope else ():
+            if outer.depth >= memory.vertex.depth:
+                outer.construct.found_tracked = True
+
+
+class Turn:
+    """The `data` of the vertices that end one turn of an evaluated loop. Passes evaluate there."""
+
+
+def end_turn(state: Sequence[Node]) -> None:
+    turn = Turn()
+    for node in state:
+        if node.vertex is not None:
+            node.vertex.data = turn
+
+
+def release(vertices: list[Vertex]) -> None:
+    """For those of a symbolic body that has ended."""
+    for vertex in vertices:
+        vertex.sources = vertex.saved = ()
+    vertices.clear()

@@ -1,0 +1,232 @@
+"""Writing arrays through indices.
+
+A write never changes a node: it records a new version of the target, and rebinds the array to it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.base import (
+    A,
+    Family,
+    FlatBase,
+    count_operation,
+    describe,
+    record,
+    require_array,
+    require_device_of_scope,
+    require_member,
+    wrap,
+)
+from tracejit._ops.flat.convert import convert
+from tracejit._ops.flat.elementwise import as_mask, check_accepts
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.reads import read
+from tracejit._ops.flat.sites import confine, index_and_mask, new_access
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32
+from tracejit.ir.graph import Node, make_node
+from tracejit.ir.reductions import DISTINCT, ReduceMode
+from tracejit.runtime.lines import note_line
+from tracejit.runtime.pending import add_effect
+from tracejit.runtime.settings import JitFlag, thread
+
+_REDUCE_LOCAL = int(JitFlag.ScatterReduceLocal)
+
+
+def _effect(
+    operation: str,
+    op: ops.Op,
+    target: Any,
+    index: Any,
+    active: Any,
+    *values: Any,
+    checked: bool = True,
+) -> g.Node:
+    cls = type(require_array(operation, "the target", target))
+    lanes = index_and_mask(operation, cls._family, index, active)
+    lanes += [convert(operation, cls, value)._node for value in values]
+    old = target._node
+    return make_node(op, old.dtype, old.shape, (old, *lanes), new_access(operation, lanes, checked))
+
+
+def commit(target: FlatBase, node: Node) -> None:
+    """The effect goes on top of whatever other threads have done to the target by now."""
+    with scopes.lock:
+        scopes.await_release(target)
+        if target._node is not node.operands[0]:
+            node.operands = (target._node, *node.operands[1:])
+        _commit(target, node)
+
+
+def _commit(target: FlatBase, node: Node) -> None:
+    if scopes.opened and (scope := scopes.thread.scope) is not None:
+        require_device_of_scope(node.data.operation, target._family, scope)
+        memory, *lanes = node.operands
+        confine(node.data, lanes, scope)
+        if scope.depth and memory.op is not g.LOCAL:
+            known = scopes.target_of(node.data.operation, scope, target)
+            known.accesses.append(node.data)
+            known.is_read |= node.op is not g.SCATTER
+            memory = known.memory
+        node.operands = (memory, *lanes)
+        if scope.depth:
+            if any(tracking.counted(x.vertex) for x in (*memory.operands, *node.operands)):
+                tracking.track_memory(memory, target._family)
+                tracking.track(node)
+            note_line(node)
+            return scope.statements.append(node)
+        scopes.note_write(target)
+    target._node = _tracked(target._family, node)
+    add_effect(target._family.device, node)
+    return count_operation(target)
+
+
+def _tracked(family: Family, node: Node) -> Node:
+    """Where lanes would race to write a tracked value, the last wins, and gets the derivative."""
+    for operand in node.operands:
+        if operand.vertex is not None:
+            break
+    else:
+        return node
+    (old, index, mask, *values), access = node.operands, node.data
+    is_plain = node.op is g.SCATTER and access.combine is None and access.lanes != g.SINGLE
+    if is_plain and access.mode not in DISTINCT and any(tracking.counted(x.vertex) for x in values):
+        lanes = wrap(family[index.dtype], index), wrap(family[BOOL], mask)
+        size = old.shape[0] // len(values)
+        last = last_lanes(access.operation, size, *lanes, access.lanes[0], access.wraps)
+        node.operands = (old, index, last._node, *values)
+        access.mode, access.ordered = ReduceMode.NoConflicts, False
+    tracking.track(node)
+    return node
+
+
+def last_lanes(operation: str, size: int, index: Any, active: Any, count: int, wraps: bool) -> Any:
+    """Of the `count` lanes, the last with each index. Only the entries that they name are touched.
+
+    A lane with a bad index stays on, for the access itself to report.
+    """
+    cls = index._family[INT32 if count <= INT32.highest else INT64]
+    lanes = record(cls, g.IOTA, (count,), (), cls._dtype)
+    owners = record(cls, g.UNDEFINED, (size,), (), bytes(cls._dtype.size))
+    for combine, mode in ((None, ReduceMode.NoConflicts), (ops.MAX, ReduceMode.Local)):
+        node = updated(
+            operation, combine, owners, [lanes], index, active, mode, checked=False, wraps=wraps
+        )
+        owners = wrap(cls, node)
+    return (read(operation, cls, owners, index, active, False, wraps) <= lanes) & active
+
+
+def _scatter_node(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    values: Sequence[Any],
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+    checked: bool,
+    wraps: bool,
+) -> Node:
+    node = _effect(operation, g.SCATTER, target, index, active, *values, checked=checked)
+    if combine is not None:
+        check_accepts(operation, combine, type(target))
+    node.data.combine, node.data.wraps = combine, wraps
+    node.data.mode = require_member(operation, ReduceMode, mode)
+    node.data.aggregate = bool(thread.flags & _REDUCE_LOCAL)
+    return node
+
+
+def updated(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    values: Sequence[Any],
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+    *,
+    checked: bool = True,
+    wraps: bool = False,
+    ordered: bool = False,
+) -> Node:
+    """The target after a scatter of rows. It is not computed until something needs it."""
+    node = _scatter_node(operation, combine, target, values, index, active, mode, checked, wraps)
+    node.data.ordered = ordered
+    return _tracked(target._family, node)
+
+
+def write(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    values: Sequence[Any],
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+    *,
+    checked: bool = True,
+    wraps: bool = False,
+) -> None:
+    """Each lane writes its `values` side by side, from `index * len(values)` on."""
+    node = _scatter_node(operation, combine, target, values, index, active, mode, checked, wraps)
+    commit(target, node)
+
+
+def _fetch(target: A, node: Node) -> A:
+    fetched = make_node(g.FETCHED, node.dtype, node.data.lanes, (node,))
+    node.data.fetched = weakref.ref(fetched)
+    if scopes.opened and (scope := scopes.thread.scope) is not None:
+        fetched.shape = scope.restrict(node.operands[2], fetched.shape).shape
+    commit(target, node)
+    tracking.track(fetched)
+    return wrap(type(target), fetched)
+
+
+def scatter_inc(target: A, index: Any, active: Any = True) -> A:
+    """Adds 1 to `target[index]` atomically, and returns the count that each lane found."""
+    node = _effect("scatter_inc", g.INCREMENT, target, index, active)
+    if not target._dtype.is_integer:
+        raise OperandError(
+            f"scatter_inc(): the target must hold integers, and is a {describe(target)}. "
+            f"Use a {target._family[UINT32].__name__}, or scatter_add."
+        )
+    return _fetch(target, node)
+
+
+def scatter_exch(target: A, value: Any, index: Any, active: Any = True) -> A:
+    """Writes `value` to `target[index]` atomically, and returns what each lane replaced."""
+    return _fetch(target, _effect("scatter_exch", g.EXCHANGE, target, index, active, value))
+
+
+def compare_swap(
+    operation: str, target: A, compare: Any, value: Any, index: Any, active: Any, checked: bool
+) -> A:
+    node = _effect(
+        operation, g.COMPARE_SWAP, target, index, active, value, compare, checked=checked
+    )
+    return _fetch(target, node)
+
+
+def scatter_cas(
+    target: A, compare: Any, value: Any, index: Any, active: Any = True
+) -> tuple[A, Any]:
+    """Writes `value` to `target[index]` atomically, if it holds the same bits as `compare`.
+
+    Returns what each lane found, and a mask of the lanes that wrote.
+    """
+    cls = type(require_array("scatter_cas", "the target", target))
+    family, expected = cls._family, convert("scatter_cas", cls, compare)._node
+    mask = as_mask("scatter_cas", family, active)._node
+    found = compare_swap("scatter_cas", target, compare, value, index, active, checked=True)
+    bits = family[target._dtype.unsigned]
+    change = ops.CAST if target._dtype is BOOL else ops.BITCAST
+    seen, wanted = (
+        record(bits, change, x.shape, (x,), bits._dtype) for x in (found._node, expected)
+    )
+    return found, (seen == wanted) & wrap(family[BOOL], mask)

@@ -1,0 +1,86 @@
+"""Gives a formula its derivative in closed form.
+
+Tracing through a formula would be wrong wherever it reads bits, folds a sign or picks out a special
+value, as most do at zero. The partials are ordinary array code, so they have derivatives too.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.elementwise import apply
+from tracejit._ops.flat.ties import Rule, tie
+from tracejit._ops.formulas.floats import Complex, Flat, Formula
+from tracejit.ir import ops
+
+
+def scaled(x: Flat, factor: Flat) -> Flat:
+    """A product in which zero times anything is zero."""
+    return apply("scale", ops.SCALE, x, factor)
+
+
+def _weighted(weights: Sequence[Flat], values: Sequence[Flat]) -> Flat:
+    """None stands for zero."""
+    pairs = zip(values, weights, strict=True)
+    terms = [scaled(x, weight) for x, weight in pairs if x is not None and weight is not None]
+    return functools.reduce(operator.add, terms) if terms else None
+
+
+class _Partials(Rule):
+    def __init__(self, partials: Sequence[Formula | None], are_complex: list[bool]) -> None:
+        self._partials, self._are_complex = partials, are_complex
+
+    def _grouped(self, flats: Sequence[Any]) -> list[Any]:
+        """An item for each operand."""
+        rest = iter(flats)
+        return [Complex(next(rest), next(rest)) if x else next(rest) for x in self._are_complex]
+
+    def _columns(self, saved: list[Flat], used: list[bool]) -> list[list[Flat]]:
+        """For each flat operand, the partial derivative of each part of the result."""
+        operands, columns = self._grouped(saved), []
+        for partial, needs in zip(self._partials, self._grouped(used), strict=True):
+            is_complex = type(needs) is Complex
+            if not partial or not any(needs if is_complex else [needs]):
+                columns += [[None] * (1 + any(self._are_complex))] * (1 + is_complex)
+            elif not any(self._are_complex):
+                columns.append([partial(*operands)])
+            else:
+                real, imag = partial(*operands)
+                columns += [[real, imag], [-imag, real]][: 1 + is_complex]
+        return columns
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        columns = self._columns(saved, [x is not None for x in tangents])
+        return [_weighted(row, tangents) for row in zip(*columns, strict=True)]
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        return [_weighted(column, cotangents) for column in self._columns(saved, wanted)]
+
+
+def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
+    """For each operand, a function of all of them, or None for zero.
+
+    If an operand is complex then so is the result, and the formula must be holomorphic.
+    """
+
+    def decorate(formula: Formula) -> Formula:
+        @functools.wraps(formula)
+        def wrapper(*operands: Any) -> Any:
+            flats = [y for x in operands for y in (x if type(x) is Complex else (x,))]
+            for flat in flats:
+                if flat._node.vertex is not None:
+                    with tracking.attending(tracking.NOTHING):
+                        value = formula(*operands)
+                    rule = _Partials(partials, [type(x) is Complex for x in operands])
+                    is_complex = type(value) is Complex
+                    found = tie(value if is_complex else [value], flats, rule)
+                    return Complex(*found) if is_complex else found[0]
+            return formula(*operands)
+
+        return wrapper
+
+    return decorate

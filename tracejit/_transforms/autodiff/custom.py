@@ -1,0 +1,216 @@
+"""Operations whose derivatives users write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from tracejit._ops.flat import escapes, scopes, tracking
+from tracejit._ops.flat.arguments import bound_arguments, shown
+from tracejit._ops.flat.base import describe, rebind, wrap
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.gradients import derivatives, detached, map_stored, matched
+from tracejit._ops.flat.ties import Refusal, Rule, tie
+from tracejit._ops.flat.traits import diff_array_t
+from tracejit._ops.flat.trees import leaves
+from tracejit._transforms.autodiff.factors import total
+from tracejit._transforms.autodiff.state import detach
+from tracejit.ir.graph import UNDEFINED, Node, make_node
+
+
+class CustomOp:
+    """Derive from it, write `eval` and one or both of `forward` and `backward`, and use `custom`.
+
+    `eval` gets its arguments detached, and may keep arrays in attributes for the other two.
+    """
+
+    @cached_property
+    def _call(self) -> _Call:
+        """While `eval`, `forward` or `backward` runs, an attribute hides this."""
+        raise RuntimeError(
+            f"{self.name()}: its gradients, inputs and outputs can only be reached from eval(), "
+            "forward() and backward(). Start it with custom()."
+        )
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        raise self._missing("eval")
+
+    def forward(self) -> None:
+        """Reads `grad_in`, and calls `set_grad_out`."""
+        raise self._missing("forward")
+
+    def backward(self) -> None:
+        """Reads `grad_out`, and calls `set_grad_in`."""
+        raise self._missing("backward")
+
+    def name(self) -> str:
+        """What errors call it."""
+        return type(self).__name__
+
+    def _missing(self, method: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self.name()} has no {method}(). Add that method to the class."
+        )
+
+    def grad_in(self, name: str | int, /) -> Any:
+        """The tangent of an argument of `eval`. An integer is a place among its `*args`."""
+        return self._call.read(self._call.argument("grad_in", name))
+
+    def set_grad_in(self, name: str | int, value: Any, /) -> None:
+        """Adds to the cotangent of an argument."""
+        self._call.write("set_grad_in", self._call.argument("set_grad_in", name), value)
+
+    def grad_out(self) -> Any:
+        """The cotangent of the result."""
+        return self._call.read(self._call.result)
+
+    def set_grad_out(self, value: Any, /) -> None:
+        """Adds to the tangent of the result."""
+        self._call.write("set_grad_out", self._call.result, value)
+
+    def add_input(self, arg: Any, /) -> None:
+        """In `eval`: the result depends on these too. Use `grad` and `accum_grad` on them."""
+        self._call.other_inputs += leaves(arg)
+
+    def add_output(self, arg: Any, /) -> None:
+        """In `eval`: these arrays are results too. Use `accum_grad` and `grad` on them."""
+        self._call.other_outputs += leaves(arg)
+
+
+def _outline(tree: Any) -> Any:
+    """A copy with the same types and sizes, which keeps no values alive."""
+
+    def blank(x: Any) -> Any:
+        return wrap(type(x), make_node(UNDEFINED, x._dtype, x.shape, (), bytes(x._dtype.size)))
+
+    return map_stored(blank, tree)
+
+
+class _Call(Rule):
+    """Its inputs are the arguments' arrays and the other ones, and so are its outputs."""
+
+    def __init__(self, op: CustomOp, arguments: dict[str, Any]) -> None:
+        self._op, self._arguments = op, _outline(arguments)
+        self._attention = tracking.thread.attention
+        self.other_inputs: list[Any] = []
+        self.other_outputs: list[Any] = []
+        self.kept: list[Any] = []  # Arrays in its attributes that belong to a symbolic body.
+        self.result: Any = None
+        self._derivatives: dict[int, Any] = {}  # By the identities of the outlines' arrays.
+
+    def argument(self, operation: str, name: str | int) -> Any:
+        try:
+            if isinstance(name, int):
+                return next(x for x in self._arguments.values() if isinstance(x, tuple))[name]
+            return self._arguments[name]
+        except (LookupError, StopIteration, TypeError):
+            raise OperandError(
+                f"{operation}(): the eval() of {self._op.name()} has no argument {shown(name)}. "
+                f"Name one of {list(self._arguments)}."
+            ) from None
+
+    def read(self, outline: Any) -> Any:
+        return derivatives(outline, lambda x: self._derivatives.get(id(x)))
+
+    def write(self, operation: str, outline: Any, value: Any) -> None:
+        for array, part in matched(operation, outline, value):
+            if 1 not in (array._size, part._size) and array._size != part._size:
+                raise OperandError(
+                    f"{operation}(): an array of size {array._size} cannot have a derivative of "
+                    f"size {part._size}. Pass one of its own size, or of size 1."
+                )
+            self._derivatives[id(array)] = total((self._derivatives.get(id(array)), detached(part)))
+
+    @contextmanager
+    def _running(self, saved: list[Any], shown: list[Any], gradients: list[Any]) -> Iterator[None]:
+        """The arrays that the operation holds get the `saved` values, and the `shown` gradients."""
+        arrays = [*self.other_inputs, *self.kept]
+        nodes: list[Node] = [x._node for x in arrays]
+        for array, value in zip(arrays, saved[len(saved) - len(arrays) :], strict=True):
+            array._node = value._node
+        vertices = [x._node.vertex and tracking.origin(x._node.vertex) for x in shown]
+        before = [vertex and vertex.grad for vertex in vertices]
+        for vertex, gradient in zip(vertices, gradients, strict=True):
+            if vertex is not None:
+                vertex.grad = gradient
+        self._op._call = self
+        try:
+            with tracking.attending(self._attention), escapes.excused():  # See `_taken`.
+                yield
+        finally:
+            del self._op._call
+            for vertex, gradient in zip(vertices, before, strict=True):
+                if vertex is not None:
+                    vertex.grad = gradient
+            for array, node in zip(arrays, nodes, strict=True):
+                array._node = node
+
+    def _give(self, outlines: Any, values: list[Any]) -> list[Any]:
+        """Starts a callback with the derivatives of the outlines, and returns the rest."""
+        arrays = leaves(outlines)
+        self._derivatives = dict(zip(map(id, arrays), values, strict=False))
+        return values[len(arrays) :]
+
+    def _taken(self, outlines: Any, others: list[Any], sources: list[Any]) -> list[Any]:
+        found = [self._derivatives.get(id(x)) for x in leaves(outlines)] + others
+        self._derivatives = {}
+        refusal = Refusal(
+            f"{self._op.name()} is a CustomOp, and has no second derivative. Write it with "
+            "ordinary operations to get one."
+        )
+        sources = [x for x in sources if x is not None]
+        return [None if x is None else tie([x], sources, refusal)[0] for x in found]
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        gradients = self._give(self._arguments, tangents) + [None] * len(self.other_outputs)
+        with self._running(saved, [*self.other_inputs, *self.other_outputs], gradients):
+            self._op.forward()
+            others = [x._node.vertex and x._node.vertex.grad for x in self.other_outputs]
+        return self._taken(self.result, others, saved + tangents)
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        with self._running(saved, self.other_outputs, self._give(self.result, cotangents)):
+            self._op.backward()
+        return self._taken(self._arguments, [None] * len(self.other_inputs), saved + cotangents)
+
+
+def _trackable(array: Any) -> Any:
+    return wrap(diff_array_t(array), array._node)
+
+
+def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
+    """`op().eval(*args, **kwargs)`, with the derivatives that the class defines."""
+    if not (isinstance(op, type) and issubclass(op, CustomOp)):
+        raise OperandError(
+            f"custom(): got {shown(op)}, a {describe(op)}. Pass a subclass of CustomOp."
+        )
+    instance = op()
+    bound = bound_arguments("custom", instance.eval, args, kwargs)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    inputs = leaves(map_stored(lambda x: wrap(type(x), x._node), arguments))
+    instance._call = call = _Call(instance, arguments)
+    try:
+        with escapes.excused() as read:
+            result = instance.eval(*detach(args), **detach(kwargs))
+    finally:
+        del instance._call
+    result = map_stored(_trackable, result)
+    call.result = _outline(result)
+    if scopes.opened:
+        call.kept = [x for x in leaves(vars(instance)) if scopes.depth_of(x._node)]
+    outputs = [*leaves(result), *call.other_outputs]
+    inputs += call.other_inputs
+    if escapes.watches:
+        fault = (
+            f"is used by {instance.name()}.eval(), and is not one of its inputs, so its derivative "
+            "would be lost. Pass it as an argument, name it with add_input(), or detach() it."
+        )
+        used = read + [x._node.vertex for x in outputs]
+        escapes.check(used, fault, ends=[x._node.vertex for x in inputs])
+    tied = tie(outputs, inputs, call, call.kept)
+    for array, new in zip(outputs, tied, strict=True):
+        rebind(array, new._node)
+    return result

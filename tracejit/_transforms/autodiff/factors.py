@@ -1,0 +1,82 @@
+"""The arithmetic of derivatives, in which None is zero, and zero times anything is zero."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.elementwise import apply, select
+from tracejit._ops.flat.tracking import Vertex
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from tracejit.ir.graph import Node, make_node
+
+
+def working_type(dtype: DType) -> DType:
+    """The type in which the derivatives of an array are computed."""
+    return FLOAT32 if dtype is FLOAT16 else dtype
+
+
+def at_least(dtype: DType, x: Any) -> Any:
+    """A float array in that type, if its own is narrower. Anything else is left as it is."""
+    is_narrower = isinstance(x, FlatBase) and x._dtype.is_float and x._dtype.size < dtype.size
+    return cast(x._family[dtype], x) if is_narrower else x
+
+
+def at_most(dtype: DType, x: Any) -> Any:
+    """A float array in that type, if its own is wider. Anything else is left as it is."""
+    is_wider = isinstance(x, FlatBase) and x._dtype.size > dtype.size
+    return cast(x._family[dtype], x) if is_wider else x
+
+
+def _is_harmless(node: Node) -> bool:
+    """Whether multiplying by it makes no NaN, and keeps zeros."""
+    if node.op is not g.LITERAL or node.vertex is not None:
+        return False
+    value = node.dtype.decode(node.data)
+    return value != 0 and math.isfinite(value)
+
+
+def times(x: Any, factor: Any) -> Any:
+    """The factor is an array, a mask, a nonzero number, None, or a tuple to apply in order."""
+    if x is None or factor is None:
+        return None
+    if not isinstance(factor, FlatBase):
+        if type(factor) is tuple:
+            return functools.reduce(times, factor, x)
+        return x if factor == 1 else -x if factor == -1 else x * factor
+    if factor._dtype is BOOL:
+        return select(factor, x, 0)
+    is_plain = _is_harmless(x._node) or _is_harmless(factor._node)
+    return apply("scale", ops.MUL if is_plain else ops.SCALE, x, factor)
+
+
+def total(terms: Iterable[Any]) -> Any:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+def array_of(family: Any, node: Node | None) -> Any:
+    return None if node is None else wrap(family[node.dtype], node)
+
+
+def saved(vertex: Vertex) -> list[Any]:
+    """The operands, with None for any that the rule does not need."""
+    arrays = [array_of(vertex.family, node) for node in vertex.saved]
+    return arrays + [None] * (len(vertex.sources) - len(arrays))
+
+
+def result(vertex: Vertex) -> Any:
+    """Its value, which is computed again if nothing has kept it."""
+    if vertex.result is None:
+        return None
+    if (node := vertex.result()) is None:
+        node = make_node(vertex.op, vertex.dtype, vertex.shape, (*vertex.saved,), vertex.data)
+        node.vertex = vertex
+    return wrap(vertex.cls, node)

@@ -1,0 +1,284 @@
+"""The rules of loops and branches. Each is another region, whose body replays the first one's.
+
+There a pass of its own goes over the replayed block. Scatters take part in it as ties, which are
+chained by a *token*, so that they are reached in order, through inner regions too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from tracejit._ops.flat import reduce, scopes, tracking
+from tracejit._ops.flat.convert import literal
+from tracejit._ops.flat.ties import Rule, tie
+from tracejit._ops.flat.tracking import Vertex
+from tracejit._transforms.autodiff import passes
+from tracejit._transforms.autodiff.factors import array_of, at_least, at_most, total, working_type
+from tracejit._transforms.autodiff.replay import Player, Rows, Target
+from tracejit._transforms.autodiff.rules import RULES, Rules
+from tracejit._transforms.autodiff.totals import Site, Totals
+from tracejit._transforms.autodiff.trajectory import in_reverse
+from tracejit._transforms.autodiff.writes import Writes, region_writes
+from tracejit._transforms.control.building import choose, repeat
+from tracejit._transforms.control.scripts import NeedsValues, Script
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from tracejit.ir.graph import Node
+
+
+class _Write(Rule):
+    """Its inputs are the token and a row, and it saves the index and the mask."""
+
+    def __init__(self, writes: dict[int, Writes], slot: int, access: g.Access) -> None:
+        self._writes, self._slot, self._access = writes, slot, access
+
+    def _site(self, saved: list[Any]) -> Site:
+        return Site(self._access, saved[-2]._node, saved[-1]._node)
+
+    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+        if self._slot in self._writes:  # A later pass, for a second derivative, must not write.
+            self._writes[self._slot].push(self._site(saved), saved[1:-2], tangents[1:])
+        return tangents[:1]
+
+    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+        if (writes := self._writes.get(self._slot)) is None:
+            return cotangents + [None] * (len(wanted) - 1)
+        # A token that changes keeps every loop around it from running in the forward order.
+        token = -cotangents[0] if writes.is_ordered else cotangents[0]
+        return [token, *writes.pull(self._site(saved), saved[1:-2])]
+
+
+def _chain(writes: dict[int, Writes], slot: int, site: Site, row: list[Any], token: Rows) -> None:
+    old, *place = (array_of(row[0]._family, x) for x in (token.nodes[0], site.indices, site.mask))
+    token.nodes = [tie([old], [old, *row], _Write(writes, slot, site.access), place)[0]._node]
+
+
+class _Derivative:
+    """What the two modes share. Derivatives of state are nodes here, by their slots."""
+
+    def __init__(self, hub: Vertex, written: Sequence[int]) -> None:
+        """The targets in `written` take part."""
+        self.hub, self.family = hub, hub.family
+        self.script: Script = hub.data
+        self.writes = {slot: self._writes_of(slot) for slot in written}
+        self._tally()
+        token = Rows([literal("token", FLOAT32, 0)] if written else [])
+        self.player = self.playing(
+            {slot: partial(_chain, self.writes, slot) for slot in written}, token
+        )
+        control = self.player.control
+        self.is_loop, self.label = bool(control.state), control.label
+        # Where the state begins among the results of a step. That of a branch is only its rows.
+        self.offset = 0 if self.is_loop else len(control.blocks[0].results)
+        self.token = self.offset + len(self.player.first) - 1 if written else None
+        self.active = sorted(
+            self.script.active | ({self.token} if self.token is not None else set())
+        )
+        self.lanes = literal("lanes", BOOL, True, hub.shape)
+
+    def _writes_of(self, slot: int) -> Writes:
+        access, saved = self.script.writes[slot], self.hub.saved
+        assert access is not None
+        dtype, shape = self.script.targets[slot]
+        new = saved[len(saved) - len(self.script.writes) + slot]
+        contents = (array_of(self.family, saved[slot]), array_of(self.family, new))
+        return region_writes(access.combine, self.family[dtype], shape, *contents)
+
+    def playing(self, visitors: dict[int, Any], token: Rows | None = None) -> Player:
+        count = len(self.script.writes)
+        operands: list[Any] = [Target(visitors.get(slot)) for slot in range(count)]
+        for node in self.hub.saved[count : len(self.hub.saved) - count]:
+            if node.op is g.LOCAL:
+                raise NeedsValues("a pass inside a body goes through memory that the body writes")
+            operands.append(Target() if node.op is g.MEMORY else node)
+        return Player(self.script, self.family, operands, token)
+
+    def _tally(self) -> None:
+        found = {slot: visit for slot, x in self.writes.items() if (visit := x.tally())}
+        if found:
+            self.playing({n: lambda *args, v=v: v(*args[:2]) for n, v in found.items()}).run()
+
+    def zero(self, slot: int) -> Node:
+        return literal("derivative", self.player.first[slot - self.offset].dtype, 0)
+
+    def first_state(self) -> list[Node]:
+        """Lanes that were not running when the loop was traced take no turn."""
+        going, entering = (
+            array_of(self.family, x[0]) for x in (self.player.first, self.player.conditions)
+        )
+        return [(going & entering)._node, *self.player.first[1:]]
+
+    @contextmanager
+    def tracked(self, state: Sequence[Node]) -> Iterator[tuple[list[Node], dict[int, Vertex], int]]:
+        """For a replay: the state with new identities, those by slot, and the first serial."""
+        oldest, state, identities = next(tracking.serials), list(state), {}
+        with tracking.attending(tracking.EVERYTHING):
+            for slot in self.active:
+                if slot >= self.offset and (self.is_loop or slot == self.token):
+                    state[slot - self.offset] = node = tracking.fresh(
+                        state[slot - self.offset], self.family
+                    )
+                    identities[slot] = node.vertex
+            yield state, identities, oldest
+
+    def branch(self, arm: Callable[[int], list[Node | None]]) -> list[Node | None]:
+        conditions = self.player.conditions
+        if scopes.symbolic_scope() is None:  # An evaluated body may have turned some lanes off.
+            idle = reduce.none([array_of(self.family, x) for x in conditions])
+            conditions = [*conditions, (idle & array_of(self.family, self.lanes))._node]
+        arms = [(condition, partial(arm, number)) for number, condition in enumerate(conditions)]
+        return choose(self.label, self.family, arms)
+
+
+class _Forward(_Derivative):
+    def __init__(self, hub: Vertex, tangents: list[Any]) -> None:
+        super().__init__(hub, [n for n, write in enumerate(hub.data.writes) if write is not None])
+        pairs = zip(hub.sources, tangents, strict=True)
+        self._outer = {source: x for source, x in pairs if source is not None and x is not None}
+        for slot, writes in self.writes.items():
+            writes.start_forward(tangents[slot])
+
+    def run(self) -> dict[int, Any]:
+        if self.is_loop:
+            first = self.first_state()
+            tangents = [self._outer.get(first[slot].vertex) for slot in self.active]
+            first += [
+                self.zero(n) if x is None else x._node
+                for n, x in zip(self.active, tangents, strict=True)
+            ]
+            found: Any = repeat(self.label, self.family, self.lanes, first, self._turn)
+            found = found[len(self.player.first) :]
+        else:
+            found = self.branch(self._arm)
+        results = {
+            slot: array_of(self.family, x) for slot, x in zip(self.active, found, strict=True)
+        }
+        results |= {~slot: writes.end_forward() for slot, writes in self.writes.items()}
+        self.writes.clear()
+        return results
+
+    def _push(
+        self, number: int, state: list[Node], tangents: dict[int, Node], slots: Any = None
+    ) -> tuple[list[Node], list[Node | None]]:
+        with self.tracked(state) as (state, identities, oldest):
+            results = self.player.step(number, state, slots)
+        known = self._outer | {x: array_of(self.family, tangents[n]) for n, x in identities.items()}
+        outputs = [results[slot] and results[slot].vertex for slot in self.active]
+        passes.forward(passes.between(known, outputs, oldest), known)
+        return results, [known[x]._node if x in known else None for x in outputs]
+
+    def _turn(self, state: list[Node]) -> list[Node]:
+        count = len(self.player.first)
+        tangents = dict(zip(self.active, state[count:], strict=True))
+        results, found = self._push(0, state[:count], tangents)
+        return results + [x or self.zero(n) for n, x in zip(self.active, found, strict=True)]
+
+    def _arm(self, number: int) -> list[Node | None]:
+        tangents = {} if self.token is None else {self.token: self.zero(self.token)}
+        return self._push(number, self.player.first, tangents, self.active)[1]
+
+
+class _NotSummed(Exception):
+    """The cotangents of a loop's state differ from turn to turn."""
+
+
+_Outcome = tuple[dict[int, Node], list[Node]]  # For a loop's first state, and for what it used.
+
+
+def _working(cotangent: Any) -> Node:
+    return at_least(working_type(cotangent._dtype), cotangent)._node
+
+
+class _Backward(_Derivative):
+    """The cotangents of state have its `working_type`, and sums over the turns are float64."""
+
+    def __init__(self, hub: Vertex, cotangents: dict[int, Any], totals: Totals) -> None:
+        super().__init__(hub, [~slot for slot in cotangents if slot < 0])
+        self._totals = totals
+        self._wanted = [x for x in dict.fromkeys(hub.sources) if x and x in totals.wanted]
+        self._seeds = {slot: _working(x) for slot, x in cotangents.items() if slot >= 0}
+        if self.token is not None:
+            self._seeds[self.token] = self.zero(self.token)
+        for slot, writes in self.writes.items():
+            writes.start_backward(cotangents[~slot])
+
+    def zero(self, slot: int) -> Node:
+        return literal("derivative", working_type(super().zero(slot).dtype), 0)
+
+    def run(self) -> None:
+        found = self._loop() if self.is_loop else self.branch(self._arm)
+        for vertex, node in zip(self._wanted, found, strict=True):
+            value = at_most(working_type(vertex.dtype), array_of(self.family, node))
+            self._totals.add(vertex, value, self.hub.shape)
+        for slot, writes in self.writes.items():
+            if (source := self.hub.sources[slot]) in self._totals.wanted:
+                self._totals.add(source, writes.end_backward())
+        self.writes.clear()
+
+    def _pull(
+        self, number: int, state: list[Node], seeds: dict[int, Node], slots: Any
+    ) -> tuple[list[Node], dict[int, Node], list[Any]]:
+        """The results, and the cotangents of the state and of the wanted vertices."""
+        with self.tracked(state) as (state, identities, oldest):
+            results = self.player.step(number, state, slots)
+        outputs = [
+            (results[n].vertex, array_of(self.family, x)) for n, x in seeds.items() if results[n]
+        ]
+        inputs = [*identities.values(), *self._wanted]
+        found = passes.pull_back(inputs, outputs, oldest, self._totals.sink, rounds=False)
+        before = {slot: _working(found[x]) for slot, x in identities.items() if x in found}
+        return results, before, [found.get(vertex) for vertex in self._wanted]
+
+    def _arm(self, number: int) -> list[Node | None]:
+        found = self._pull(number, self.player.first, self._seeds, self._seeds)[2]
+        return [None if x is None else _working(x) for x in found]
+
+    def _added(self, sums: list[Node], terms: list[Any]) -> list[Node]:
+        return [
+            total((array_of(self.family, x), y))._node for x, y in zip(sums, terms, strict=True)
+        ]
+
+    def _loop(self) -> list[Node | None]:
+        zeros = [literal("derivative", FLOAT64, 0) for _ in self._wanted]
+        first = self.first_state()
+        before, sums = self._summed(first, zeros) or self._reversed(first, zeros)
+        for slot, node in before.items():
+            if first[slot].vertex in self._wanted:
+                self._totals.add(first[slot].vertex, array_of(self.family, node), self.hub.shape)
+        return [None if x is zero else x for x, zero in zip(sums, zeros, strict=True)]
+
+    def _summed(self, first: list[Node], zeros: list[Node]) -> _Outcome | None:
+        """A loop that only adds to its tracked state needs no trajectory, and can run forwards."""
+        with suppress(_NotSummed):
+            state = repeat(self.label, self.family, self.lanes, first + zeros, self._summed_turn)
+            return self._seeds, state[len(first) :]
+        return None
+
+    def _reversed(self, first: list[Node], zeros: list[Node]) -> _Outcome:
+        plain = self.playing({})
+        start, step = first[: len(plain.first)], partial(plain.step, 0)
+        last = [self._seeds.get(slot) or self.zero(slot) for slot in self.active] + zeros
+        state = in_reverse(self.label, self.family, self.lanes, start, step, last, self._undo)
+        return dict(zip(self.active, state, strict=False)), state[len(self.active) :]
+
+    def _summed_turn(self, state: list[Node]) -> list[Node]:
+        count = len(self.player.first)
+        results, before, found = self._pull(0, state[:count], self._seeds, None)
+        if before != self._seeds:
+            raise _NotSummed
+        return results + self._added(state[count:], found)
+
+    def _undo(self, state: list[Node], carried: list[Node]) -> list[Node]:
+        seeds, count = dict(zip(self.active, carried, strict=False)), len(self.active)
+        _, before, found = self._pull(0, state + self.player.first[len(state) :], seeds, seeds)
+        cotangents = [before.get(slot) or self.zero(slot) for slot in self.active]
+        return cotangents + self._added(carried[count:], found)
+
+
+RULES[g.REGION] = Rules(
+    lambda hub, tangents: _Forward(hub, tangents).run(),
+    lambda hub, cotangents, totals: _Backward(hub, cotangents, totals).run(),
+)

@@ -1,0 +1,255 @@
+"""Traces a closed region's body again, from its terms, with other state and without its effects.
+
+Where tracking is on, the new nodes are tracked just as the first ones were. Local memory is
+replayed as a list of rows, which goes through loops and branches like any other state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tracejit._ops.flat import scopes, sites, tracking
+from tracejit._ops.flat.base import common_shape
+from tracejit._ops.flat.convert import cast, literal
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.ties import TIE, attach
+from tracejit._transforms.autodiff.factors import array_of
+from tracejit._transforms.autodiff.totals import Site
+from tracejit._transforms.control import building
+from tracejit._transforms.control.scripts import Knot, NeedsValues, Script
+from tracejit.compiler.terms import Control, Term
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import UINT32
+from tracejit.ir.graph import Node, make_node
+
+
+@dataclass(eq=False)
+class Rows:
+    """State that a body changes without naming it."""
+
+    nodes: list[Node]
+
+
+@dataclass(eq=False)
+class Target:
+    """Stands in for an array that is scattered to. `visit` is shown each write, and the `token`.
+
+    That is state for the visitor to chain the writes with.
+    """
+
+    visit: Callable[[Site, list[Any], Rows], None] | None = None
+
+
+class Player:
+    """One region with its operands. Its *state* is that of a loop, then all rows, then the token.
+
+    A step gives the results of a block, and then those rows. The region's own results are first.
+    """
+
+    def __init__(
+        self, script: Script, family: Any, operands: Sequence[Any], token: Rows | None = None
+    ) -> None:
+        self._script, self._family, self._token = script, family, token or Rows([])
+        self.control: Control = script.region.control
+        control = self.control
+        self._given: dict[int, Any] = dict(zip(control.inputs, operands, strict=False))
+        self._given.update(zip(control.memories, operands, strict=False))
+        self._extras = operands[len(control.inputs) :]
+        foreign = [x for x in operands if isinstance(x, Rows)]
+        for position, first in control.locals:
+            term = control.terms[position]
+            blank = [literal("replay", term.dtype, 0)] * term.attribute
+            self._given[position] = Rows([self._given[row] for row in first] or blank)
+        self._rows = [*[self._given[x] for x, _ in control.locals], *foreign, self._token]
+        self.conditions = [self._given[block.condition] for block in control.blocks]
+        self.first = [self._given[first] for _, first in control.state]
+        self.first += [node for rows in self._rows for node in rows.nodes]
+        self._accesses = _checked_accesses(script.region)
+
+    def step(
+        self, number: int, state: Sequence[Node], slots: Container[int] | None = None
+    ) -> list[Any]:
+        """Traces a block in the present scope. Results outside `slots` are left as None.
+
+        The number after the last block's is for lanes that were not running.
+        """
+        if number == len(self.control.blocks):
+            return [None] * len(self.control.blocks[0].results) + list(state)
+        block, scope = self.control.blocks[number], scopes.thread.scope
+        assert scope is not None
+        self._known = self._given | {block.mask: scope.mask}
+        self._known.update(zip([x for x, _ in self.control.state], state, strict=False))
+        self._hubs: dict[int, tracking.Vertex | None] = {}
+        self._set_rows(state[len(self.control.state) :])
+        for statement in block.statements:
+            if self._matters(self.control.terms[statement]):
+                self._value(statement)
+        results = [
+            self._value(position) if slots is None or slot in slots else None
+            for slot, position in enumerate(block.results)
+        ]
+        return results + [node for rows in self._rows for node in rows.nodes]
+
+    def run(self) -> list[Any]:
+        """Traces the whole region."""
+        label, family = self.control.label, self._family
+        results: Any
+        if self.control.state:
+            body = partial(self.step, 0)
+            results = building.repeat(label, family, self.conditions[0], self.first, body)
+        else:
+            steps = [partial(self.step, n, self.first) for n in range(len(self.conditions))]
+            results = building.choose(label, family, list(zip(self.conditions, steps, strict=True)))
+        self._set_rows(results[len(self.control.blocks[0].results) :])
+        return results
+
+    def _set_rows(self, nodes: Sequence[Node]) -> None:
+        for rows in self._rows:
+            count = len(rows.nodes)
+            rows.nodes, nodes = list(nodes[:count]), nodes[count:]
+
+    def _matters(self, statement: Term) -> bool:
+        memories = [self._given.get(x) for x in statement.operands[: statement.indexed]]
+        return any(isinstance(x, Rows) or (isinstance(x, Target) and x.visit) for x in memories)
+
+    def _knot(self, position: int) -> Knot | None:
+        found = self._script.knots.get(position) if tracking.is_on() else None
+        return found and found[0]
+
+    def _value(self, root: int) -> Any:
+        known, terms, stack = self._known, self.control.terms, [root]
+        while stack:
+            position = stack[-1]
+            if position not in known:
+                knot = self._knot(position)
+                needed = (*terms[position].operands, *(knot.hidden if knot else ()))
+                if waiting := [x for x in needed if x >= 0 and x not in known]:
+                    stack += waiting[::-1]
+                    continue
+                known[position] = self._make(position, terms[position], knot)
+            stack.pop()
+        return known[root]
+
+    def _make(self, position: int, term: Term, knot: Knot | None) -> Any:
+        operands = [self._known[x] for x in term.operands]
+        hidden = (
+            [self._known[x] if x >= 0 else self._extras[~x] for x in knot.hidden] if knot else []
+        )
+        edges = self._script.edges.get(position)
+        if term.op is g.REGION:
+            return self._region(position, operands, knot, hidden)
+        if term.op is g.RESULT:
+            return self._result(term, operands[0], edges is not None)
+        if knot is not None:
+            return self._tied(position, operands[0], knot, hidden)
+        if term.op.reference is None and term.op is not g.GATHER and term.op is not g.SCATTER:
+            raise NeedsValues("a body uses what an atomic found")
+        if not isinstance(operands[0], Node):
+            return self._reach(position, term, operands, edges)
+        data: Any = term.dtype if term.op in (ops.CAST, ops.BITCAST) else None
+        shape = common_shape("replay", *operands[term.indexed :])
+        if term.op is g.GATHER:
+            data = self._access(position, term, shape)
+        node = make_node(term.op, term.dtype, shape, tuple(operands), data)
+        if edges is not None:
+            tracking.track(node, edges)
+        return node
+
+    def _access(self, position: int, term: Term, lanes: g.Shape) -> g.Access:
+        operation, location = self._accesses.get(position, (self.control.label, None))
+        access = g.Access(operation, location, next(sites.moments), lanes)
+        access.wraps = term.attribute.wraps
+        if term.op is g.GATHER:
+            access.row = (term.row_length, term.attribute.column)
+        return access
+
+    def _reach(self, position: int, term: Term, operands: list[Any], edges: Any) -> Any:
+        """A statement on local memory or on a target."""
+        place, index, mask, *values = operands
+        family = self._family
+        row = [
+            array_of(family, node if edges and edges[3 + n] else tracking.detached(node))
+            for n, node in enumerate(values)
+        ]
+        if isinstance(place, Target):
+            if term.op is g.GATHER or place.visit is None:
+                raise NeedsValues("a body reads what it scatters")
+            access = self._access(position, term, common_shape("replay", *operands[1:]))
+            return place.visit(Site(access, index, mask), row, self._token)
+        index, mask = cast(family[UINT32], array_of(family, index)), array_of(family, mask)
+        rows = [array_of(family, node) for node in place.nodes]
+        if row:
+            place.nodes = [select(mask & (index == n), row[0], x)._node for n, x in enumerate(rows)]
+            return None
+        found = select(mask, _picked(rows, index), family[term.dtype](0))._node
+        return tracking.detached(found) if edges is None else found
+
+    def _hub(self, op: ops.Op, like: Node, knot: Knot, saved: list[Node]) -> tracking.Vertex | None:
+        pairs = zip(knot.edges, saved, strict=False)
+        sources = tuple([tracking.counted(x.vertex) if edge else None for edge, x in pairs])
+        if not any(sources):
+            return None
+        return tracking.make_vertex(op, like, self._family, sources, tuple(saved), knot.data)
+
+    def _tied(self, position: int, value: Node, knot: Knot, saved: list[Node]) -> Node:
+        scope = scopes.thread.scope
+        assert scope is not None
+        node = tracking.lane_alias(value, scope)
+        if id(knot) not in self._hubs:
+            self._hubs[id(knot)] = self._hub(TIE, node, knot, saved)
+        if (hub := self._hubs[id(knot)]) is not None:
+            attach(node, hub, self._script.knots[position][1])
+        return node
+
+    def _region(
+        self, position: int, operands: list[Any], knot: Knot | None, extras: list[Node]
+    ) -> Any:
+        """One that reaches memory is replayed in its turn. Any other is used as it is."""
+        region = self._script.region.inner[position]
+        if not all(isinstance(x, Node) for x in operands):
+            script = knot.data if knot else Script(region, {}, {}, frozenset(), ())
+            is_shown = any(isinstance(x, Target) and x.visit for x in operands)
+            token = self._token if is_shown else None
+            return Player(script, self._family, [*operands, *extras], token).run()
+        shape = common_shape("replay", *operands[region.control.indexed :])
+        access = replace(region.access, moment=next(sites.moments), lanes=shape)
+        data = region._replace(access=access, results=[])
+        node = make_node(g.REGION, self.control.terms[position].dtype, shape, tuple(operands), data)
+        node.vertex = knot and self._hub(g.REGION, node, knot, [*operands, *extras])
+        return node
+
+    @staticmethod
+    def _result(term: Term, region: Any, is_tracked: bool) -> Node:
+        if isinstance(region, list):
+            found = region[term.attribute]
+            return found if is_tracked else tracking.detached(found)
+        node = make_node(g.RESULT, term.dtype, region.shape, (region,), term.attribute)
+        if is_tracked and region.vertex is not None:
+            attach(node, region.vertex, term.attribute)
+        return node
+
+
+def _picked(rows: list[Any], index: Any) -> Any:
+    """`rows[index]`, by one bit of the index at a time."""
+    bit = 1
+    while len(rows) > 1:
+        is_odd = (index & bit) != 0
+        pairs = [select(is_odd, b, a) for a, b in zip(rows[::2], rows[1::2], strict=False)]
+        rows, bit = pairs + rows[2 * len(pairs) :], 2 * bit
+    return rows[0]
+
+
+def _checked_accesses(region: g.Region) -> dict[int, tuple[str, Any]]:
+    """For each term whose bad indices are reported, its name and its line."""
+    found, count = {}, 0
+    for position, term in enumerate(region.control.terms if region.access.inner else ()):
+        if term.op is g.REGION:
+            count += len(region.inner[position].access.inner)
+        elif getattr(term.attribute, "checked", False):
+            access = region.access.inner[count][0]
+            found[position], count = (access.operation, access.location), count + 1
+    return found

@@ -1,0 +1,96 @@
+"""Turning derivatives on and off: for arrays, and for blocks of code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import (
+    Shaped,
+    rebind,
+    require_typed,
+)
+from tracejit._ops.flat.convert import NUMBERS
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.gradients import detached, map_stored, plain_types
+from tracejit._ops.flat.tracking import Attention
+from tracejit._ops.flat.trees import leaves
+from tracejit._transforms.autodiff.isolation import isolated
+from tracejit._typed.arrays.replacing import replace_grad
+
+T = TypeVar("T")
+
+
+def enable_grad(*args: Any) -> None:
+    """Makes an input of each float array in `args` that is from an `ad` module and is untracked."""
+    for array in leaves(args) if tracking.is_on() else ():
+        if array._family.differentiable and array._dtype.is_float and not array._node.vertex:
+            rebind(array, tracking.fresh(array._node, array._family))
+
+
+def disable_grad(*args: Any) -> None:
+    """Detaches each array in `args`, in place."""
+    for array in leaves(args):
+        if array._node.vertex is not None:
+            rebind(array, tracking.alias(array._node))
+
+
+def set_grad_enabled(arg: Any, value: bool, /) -> None:
+    """`enable_grad` or `disable_grad`."""
+    (enable_grad if value else disable_grad)(arg)
+
+
+def grad_enabled(*args: Any) -> bool:
+    """Whether derivatives are tracked for any array in `args`, and are not suspended."""
+    return any(tracking.counted(array._node.vertex) for array in leaves(args))
+
+
+def detach(arg: T, preserve_type: bool = True) -> T:
+    """The same values, untracked. Without `preserve_type`, they leave their `ad` module."""
+    result = map_stored(detached, arg)
+    return result if preserve_type else plain_types(result)
+
+
+def relative_grad(x: Any) -> Any:
+    """Ones, with the derivative of `x / detach(x)`. Where `x` is zero, so is that."""
+    if not isinstance(x, (Shaped, *NUMBERS)):
+        require_typed("relative_grad", "x", x)
+    is_zero, constant = x == 0, detach(x)
+    return replace_grad(1, select(is_zero, 0, x / select(is_zero, 1, constant)))
+
+
+@contextmanager
+def _attending(args: tuple[Any, ...], when: bool, counts: bool) -> Iterator[None]:
+    attention = tracking.thread.attention
+    named = {tracking.origin(x._node.vertex).serial for x in leaves(args) if x._node.vertex}
+    if when and not args:
+        attention = tracking.EVERYTHING if counts else tracking.NOTHING
+    elif when and named and (counts or tracking.is_on()):
+        default, exceptions = attention
+        attention = Attention(
+            default, exceptions - named if counts == default else exceptions | named
+        )
+    with tracking.attending(attention):
+        yield
+
+
+def suspend_grad(*args: Any, when: bool = True) -> Any:
+    """A `with` block whose operations take `args` for constants, or else all arrays."""
+    return _attending(args, when, counts=False)
+
+
+def resume_grad(*args: Any, when: bool = True) -> Any:
+    """A `with` block that undoes `suspend_grad`, for `args` or else for all arrays."""
+    return _attending(args, when, counts=True)
+
+
+@contextmanager
+def isolate_grad(when: bool = True) -> Iterator[None]:
+    """A `with` block whose reverse passes wait at the arrays from outside it, until it ends."""
+    if not when:
+        yield
+        return
+    with isolated():
+        yield

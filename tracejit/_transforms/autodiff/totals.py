@@ -1,0 +1,236 @@
+"""Adds up what a reverse pass sends to each vertex.
+
+An array of size 1 stands for that value in every lane, so each comes with its number of lanes.
+Nothing is reduced or scattered until it is needed: a vertex then takes one sum for each number of
+lanes, and the columns of a gathered row go back as one row.
+
+A running sum loses accuracy with each term, so a long one is kept in float64, and float16 is never
+added as such. A value may therefore be of a wider type than its vertex.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from tracejit._ops.flat import evaluation, reads, reduce, scopes, sites, tracking, writes
+from tracejit._ops.flat.base import common_shape, wrap
+from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.create import empty, zeros
+from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.tracking import Vertex
+from tracejit._transforms.autodiff.factors import at_least, at_most, working_type
+from tracejit._transforms.autodiff.sinks import claim, expect_sums
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, FLOAT64, DType
+from tracejit.ir.graph import Node, Shape, make_node
+from tracejit.ir.reductions import DISTINCT, ReduceMode
+
+_FEW_TERMS = 64  # So many lose two or three bits of a running sum, and six at the worst.
+_MOST_PATCHES = 16  # Each takes two more launches.
+_LEAST_PATCHED = 2**16  # Converting a smaller array costs less than those.
+_COPIED_PER_PATCH = 32  # So many elements are converted in the time that one is patched.
+
+
+class Site(NamedTuple):
+    """Where an access went, so that its derivative can go there too."""
+
+    access: g.Access
+    indices: Node
+    mask: Node
+
+    def _again(self, *lanes: Node, **changes: Any) -> g.Access:
+        shape = common_shape(self.access.operation, self.indices, self.mask, *lanes)
+        moment = next(sites.moments)
+        return replace(self.access, moment=moment, lanes=shape, ordered=False, **changes)
+
+    def is_distinct(self) -> bool:
+        """Whether it is certain that no two lanes have one index."""
+        indices = self.indices
+        is_whole = indices.shape == self.access.lanes and not self.access.wraps
+        return indices.op is g.IOTA and is_whole and indices.dtype.bits >= 32
+
+    def read(self, source: Any, length: int = 1, column: int = 0) -> Any:
+        access = self._again(row=(length, column), combine=None, mode=ReduceMode.Auto)
+        if length > 1:
+            access.location = None  # A whole row is checked at once, by whoever came first.
+        return reads.gathered(type(source), source, [self.indices, self.mask], access, False)
+
+    def read_row(self, source: Any, length: int) -> list[Any]:
+        return [self.read(source, length, column) for column in range(length)]
+
+    def write(
+        self,
+        combine: ops.Op | None,
+        target: Any,
+        row: Sequence[Any],
+        mode: ReduceMode = ReduceMode.Auto,
+    ) -> None:
+        """Inside a symbolic body, the target must not be read there."""
+        cls = type(target)
+        is_narrow = cls._dtype is FLOAT64 and all(x is None or x._dtype.size < 8 for x in row)
+        row = [cls(0) if x is None else x if type(x) is cls else cast(cls, x) for x in row]
+        if (scope := scopes.symbolic_scope()) is None:
+            row[0] = widened(row[0], self.access.lanes)
+        else:
+            claim(scope, target)
+        nodes, old = [value._node for value in row], target._node
+        access = self._again(*nodes, row=(1, 0), combine=combine, mode=mode)
+        access.narrow = is_narrow and combine is ops.ADD
+        operands = (old, self.indices, self.mask, *nodes)
+        writes.commit(target, make_node(g.SCATTER, old.dtype, old.shape, operands, access))
+
+
+@dataclass(slots=True)
+class _Total:
+    dense: dict[Shape, Any] = field(default_factory=dict)  # By the number of lanes.
+    rows: dict[Any, tuple[Site, ReduceMode, list[Any]]] = field(default_factory=dict)
+    sink: Any = None
+    terms: int = 0  # The most that any one element may have been sent.
+
+    def sum_type(self, vertex: Vertex) -> DType:
+        if self.terms <= 1:
+            return vertex.dtype
+        return working_type(vertex.dtype) if self.terms <= _FEW_TERMS else FLOAT64
+
+    def plus(self, vertex: Vertex, partial: Any, value: Any) -> Any:
+        if partial is None:
+            return value
+        if self.terms > _FEW_TERMS or vertex.dtype is FLOAT16:
+            dtype = self.sum_type(vertex)
+            return at_least(dtype, partial) + at_least(dtype, value)
+        return partial + value
+
+    def scatter(self, target: Any) -> Any:
+        for site, mode, row in self.rows.values():
+            site.write(ops.ADD, target, row, mode)
+        return target
+
+    def is_sparse(self, vertex: Vertex) -> bool:
+        """Whether `patch` costs less than converting the whole array."""
+        if len(self.rows) > _MOST_PATCHES or vertex.shape[0] < _LEAST_PATCHED or tracking.is_on():
+            return False
+        updates = sum(site.access.lanes[0] * len(row) for site, _, row in self.rows.values())
+        return updates * _COPIED_PER_PATCH <= vertex.shape[0]
+
+    def patch(self, target: Any) -> Any:
+        """`scatter`, by way of float64. Only the elements that are named go there and back."""
+        wide = empty(target._family[FLOAT64], target.shape)
+        self._copy(target, wide)
+        self._copy(self.scatter(wide), target)
+        return target
+
+    def _copy(self, source: Any, target: Any) -> None:
+        for site, _, row in self.rows.values():
+            site.write(None, target, site.read_row(source, len(row)))
+
+
+def _own(vertex: Vertex, dtype: DType, value: Any) -> Any:
+    """A full array that may be scattered to, of that type or a wider one. None is zero."""
+    start = vertex.family[dtype](0) if value is None else at_least(dtype, value)
+    return wrap(type(start), widened(start, vertex.shape)._node)
+
+
+class Totals:
+    """With a `sink`, it serves a pass inside a symbolic body, where each lane has its own values.
+
+    Whatever is to be scattered then goes to the array that `sink` gives for the vertex.
+    """
+
+    def __init__(
+        self, wanted: Container[Vertex], sink: Callable[[Vertex], Any] | None = None
+    ) -> None:
+        self.wanted, self._sink = wanted, sink
+        self.is_lanewise = sink is not None
+        self.scope = scopes.thread.scope
+        self._totals: dict[Vertex, _Total] = {}
+        self._results: dict[Vertex, dict[int, Any]] = {}
+        if sink is not None and (scope := scopes.symbolic_scope()) is not None:
+            expect_sums(scope)
+
+    def _of(self, vertex: Vertex) -> _Total:
+        return self._totals.get(vertex) or self._totals.setdefault(vertex, _Total())
+
+    def add(self, vertex: Vertex | None, value: Any, lanes: Shape | None = None) -> None:
+        """By default the value is for the vertex's own lanes."""
+        if value is not None and vertex is not None and vertex in self.wanted:
+            found = self._of(vertex)
+            found.terms += 1
+            lanes = vertex.shape if lanes is None or self.is_lanewise else lanes
+            found.dense[lanes] = found.plus(vertex, found.dense.get(lanes), value)
+
+    def add_at(
+        self,
+        vertex: Vertex,
+        site: Site,
+        value: Any,
+        row: tuple[int, int] = (1, 0),
+        mode: ReduceMode = ReduceMode.Auto,
+    ) -> None:
+        length, column = row
+        key = (site.indices, site.mask, length, site.access.wraps)
+        found = self._of(vertex)
+        values = found.rows.setdefault(key, (site, mode, [None] * length))[2]
+        if found.terms <= _FEW_TERMS:
+            found.terms += 1 if mode in DISTINCT or site.is_distinct() else site.access.lanes[0]
+        values[column] = found.plus(vertex, values[column], value)
+
+    def add_result(self, hub: Vertex, slot: int, value: Any) -> None:
+        self._results.setdefault(hub, {})[slot] = value
+
+    def sink(self, vertex: Vertex) -> Any:
+        """An array that a loop or a branch may scatter to, on the vertex's account."""
+        if self._sink is not None:
+            return self._sink(vertex)
+        found = self._of(vertex)
+        if found.sink is None:
+            found.sink = zeros(vertex.family[FLOAT64], vertex.shape)
+        return found.sink
+
+    def _summed(self, vertex: Vertex, found: _Total, is_final: bool) -> Any:
+        """In the type in which it was added up, unless nothing more will be added."""
+        value = None
+        for lanes, term in found.dense.items():
+            if lanes != vertex.shape:
+                term = reduce.sum(widened(at_least(working_type(vertex.dtype), term), lanes))
+            value = found.plus(vertex, value, term)
+        if found.sink is not None:
+            value = found.plus(vertex, value, found.sink)
+        if not found.rows:
+            return value
+        if self.is_lanewise:
+            found.scatter(self.sink(vertex))
+            return value
+        dtype = found.sum_type(vertex)
+        if is_final and dtype is FLOAT64 and found.is_sparse(vertex):
+            target = _own(vertex, working_type(vertex.dtype), value)
+            return found.scatter(target) if target._dtype is dtype else found.patch(target)
+        return found.scatter(_own(vertex, dtype, value))
+
+    def take(self, vertex: Vertex) -> Any:
+        """All that is for the vertex, or None. That of a hub is a dictionary by result.
+
+        It has the vertex's type, or that type's `working_type`.
+        """
+        if (found := self._totals.pop(vertex, None)) is None:
+            return self._results.pop(vertex, None)
+        value = self._summed(vertex, found, is_final=True)
+        if value is None or value._dtype is vertex.dtype:
+            return value
+        return at_most(working_type(vertex.dtype), value)
+
+    def take_all(self, rounds: bool = True) -> Iterator[tuple[Vertex, Any]]:
+        """If it `rounds`, each value has the type of its vertex."""
+        for vertex in list(self._totals):
+            if (value := self.take(vertex)) is not None:
+                yield vertex, at_most(vertex.dtype, value) if rounds else value
+
+    def evaluate(self) -> None:
+        """Stores all that is outstanding, so that the work so far makes kernels of its own."""
+        for vertex in list(self._totals):
+            found = self._totals.pop(vertex)
+            if (value := self._summed(vertex, found, is_final=False)) is not None:
+                self._totals[vertex] = _Total({vertex.shape: value}, terms=found.terms)
+        evaluation.eval([x.dense for x in self._totals.values()], self._results)

@@ -1,0 +1,451 @@
+"""Passes as users run them: from and to gradients that stay with their arrays.
+
+Inside a loop, a branch or `isolate_grad`, a reverse pass stops at the vertices from outside, which
+are *held*. What reaches them is accumulated, and sent on once the block has ended. Nothing of the
+caller's changes until a pass has succeeded.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from enum import IntEnum, IntFlag
+from functools import partial
+from importlib import import_module
+from itertools import chain
+from typing import Any
+
+from tracejit._ops.flat import escapes, scopes, tracking
+from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.base import (
+    common_shape,
+    describe,
+    require_device_of_scope,
+    require_member,
+    wrap,
+)
+from tracejit._ops.flat.create import arange, zeros
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
+from tracejit._ops.flat.ties import TIE
+from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.trees import leaves
+from tracejit._transforms.autodiff import isolation, passes, sinks
+from tracejit._transforms.autodiff.factors import at_most, total
+from tracejit._transforms.autodiff.totals import Site, Totals
+from tracejit._transforms.control.scripts import NeedsValues
+from tracejit.compiler.terms import LARGE
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, UINT32, UINT64
+from tracejit.ir.graph import Node
+from tracejit.runtime.interrupts import completely
+from tracejit.runtime.pending import add_effect, add_pending
+from tracejit.runtime.recorder import is_recording, need_values
+
+
+class ADMode(IntEnum):
+    Primal = 0
+    Forward = 1
+    Backward = 2
+
+
+class ADFlag(IntFlag):
+    """What a pass clears behind it. The gradients at which it ends always stay."""
+
+    ClearNone = 0
+    ClearEdges = 1  # The computation itself, which frees its memory.
+    ClearInput = 2  # The gradients that it starts from.
+    ClearInterior = 4
+    ClearVertices = 6
+    Default = 7
+    AllowNoGrad = 8  # An argument that is not tracked is no error.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.queue: set[Vertex] = set()
+
+
+_thread = _Thread()
+
+
+def accumulate(vertex: Vertex, value: Any) -> None:
+    """Adds to a gradient. In a symbolic body, each running lane adds its own value."""
+    scope, totals = scopes.symbolic_scope(), isolation.catcher(vertex)
+    lanes = None if value._size == 1 else value.shape
+    if totals is not None and totals.scope is scopes.thread.scope:
+        totals.add(vertex, value, lanes)
+    elif scope is not None and not vertex.depth:
+        size = vertex.shape[0]
+        index = arange(vertex.family[UINT32 if size <= UINT32.highest else UINT64], size)
+        access = g.Access(
+            "accum_grad", None, 0, common_shape("accum_grad", index._node, value._node)
+        )
+        Site(access, index._node, vertex.family[BOOL](True)._node).write(
+            ops.ADD, _sink(vertex), [value]
+        )
+    elif scope is not None and vertex.depth < scope.depth:
+        raise NeedsValues("an inner body adds to the gradient of an array of the body around it")
+    elif totals is not None:
+        totals.add(vertex, value, lanes)
+    else:
+        with scopes.lock:
+            sinks.await_gradient(vertex)
+            vertex.grad = sinks.added(vertex, fitted("accum_grad", vertex, value))
+        settle(vertex)
+
+
+def _sink(vertex: Vertex) -> Any:
+    """What a symbolic body scatters a gradient to."""
+    if (totals := isolation.catcher(vertex)) is not None:
+        return totals.sink(vertex)
+    with scopes.lock:
+        sinks.await_gradient(vertex)
+        if vertex.grad is None or vertex.grad._node.op is not g.MEMORY:
+            with scopes.lifted():
+                start = zeros(vertex.cls) if vertex.grad is None else vertex.grad
+                vertex.grad = wrap(vertex.cls, widened(start, vertex.shape)._node)
+        return sinks.sink_for(vertex)
+
+
+def compute_soon(array: Any) -> None:
+    """The next evaluation stores it, if it still has a use by then."""
+    if array._node.operands and scopes.symbolic_scope() is None:
+        add_effect(array._family.device, array._node)
+
+
+def settle(vertex: Vertex) -> None:
+    """Has the next evaluation store the gradient, unless it has been cleared by then.
+
+    Until it is stored it may depend on the array itself, and that cycle keeps both in memory.
+    """
+    reference = weakref.ref(vertex)
+
+    def gradient() -> Node | None:
+        found = reference()
+        node = None if found is None or found.grad is None else found.grad._node
+        return node if node is not None and node.operands and node.stamp >= -1 else None
+
+    if gradient() and not vertex.depth and vertex.shape[0] < LARGE:
+        add_pending(vertex.family.device, gradient)
+
+
+class Postponed:
+    """The part of some reverse passes that lies outside a block."""
+
+    def __init__(self) -> None:
+        self.members: set[Vertex] = set()
+        self.flags = ADFlag.Default
+
+    def __call__(self) -> None:
+        _Pass(self.members, self.flags, {}).backward(is_resumed=True)
+
+    @classmethod
+    def among(cls, followers: list[Callable[[], None]]) -> Postponed:
+        found = next((x for x in followers if isinstance(x, cls)), None)
+        if found is None:
+            followers.append(found := cls())
+        return found
+
+
+class _Pass:
+    """It follows every edge between two of its members."""
+
+    def __init__(self, members: set[Vertex], flags: int, seeds: dict[Vertex, Any]) -> None:
+        self._members, self._flags, self._seeds = members, flags, seeds
+        self._order = passes.in_order(members)
+        self._used = {x for vertex in self._order for x in vertex.sources if x in members}
+        self._scope, self._isolation = scopes.thread.scope, isolation.innermost()
+        self._depth = self._scope.depth if self._scope else 0
+        block = self._isolation or (self._scope and self._scope.construct)
+        self._first_serial = block.first_serial if block else 0
+        if self._depth:
+            passes.enter_body(self._order)
+
+    def _follows_edge(self, vertex: Vertex) -> bool:
+        return not self._members.isdisjoint(vertex.sources)
+
+    def _keeps(self, vertex: Vertex, goes_on: bool, is_fed: bool) -> bool:
+        cleared = ADFlag.ClearInterior if is_fed else ADFlag.ClearInput
+        return vertex.op not in (g.REGION, TIE) and not (goes_on and self._flags & cleared)
+
+    def _cut(self, vertices: Iterable[Vertex]) -> None:
+        """A body's vertices may be needed by a later turn, or by the derivative of the whole.
+
+        An edge stays if it also carries the derivative by an input that is not in this pass.
+        """
+        if not self._flags & ADFlag.ClearEdges or self._scope is not None:
+            return
+        spent: set[Vertex | None] = set(self._members)
+        for vertex in filter(self._follows_edge, vertices):
+            vertex.is_cut |= not spent.isdisjoint(vertex.sources)
+            vertex.sources = tuple([None if x in spent else x for x in vertex.sources])
+            if any(vertex.sources):
+                spent.discard(vertex)
+            else:
+                vertex.saved, vertex.data = (), None
+
+    def forward(self) -> dict[Vertex, Any]:
+        """Returns the tangents, cleared or not."""
+        if is_recording() and any(x.data is tracking.OUTSIDE for x in self._order):
+            need_values("a forward pass from an argument that is computed from tracked arrays")
+        tangents = {x: x.grad for x in self._order if x.grad is not None} | self._seeds
+        with tracking.attending(tracking.NOTHING):
+            passes.forward(self._order, tangents)
+        own = [x for x in self._order if x.serial >= self._first_serial]
+        ends = [] if self._scope else [x for x in self._order if x not in self._used]
+        for vertex in (*own, *ends):
+            keeps = self._keeps(vertex, vertex in self._used, self._follows_edge(vertex))
+            vertex.grad = tangents.get(vertex) if keeps else None
+            if vertex.result is not None or vertex in self._used:
+                settle(vertex)
+        self._cut(own)
+        return tangents
+
+    def _is_held(self, vertex: Vertex) -> bool:
+        if self._depth and (not vertex.depth or self._isolation is None):
+            return not vertex.depth
+        return vertex.serial < self._first_serial
+
+    def backward(self, is_resumed: bool = False) -> None:
+        inner = [x for x in self._order if not self._is_held(x)]
+        own = [x for x in inner if x.depth == self._depth]
+        # Other threads may be adding to these too, so their old gradients are read last.
+        inputs = {x for x in own if self._is_input(x)}
+        inner, own = ([x for x in vertices if x not in inputs] for vertices in (inner, own))
+        starts = {x: x.grad for x in own if x.grad is not None} | self._seeds
+        kept = {x for x in own if self._keeps(x, self._follows_edge(x), x in self._used)}
+        # What was made in the body around this one cannot keep what only some lanes have.
+        strays = {
+            x for x in inner if x.depth < self._depth and x.op is ops.CAST and not any(x.sources)
+        }
+        is_evaluated = self._scope is not None and not self._depth
+        with tracking.attending(tracking.NOTHING):
+            with scopes.lifted() if is_evaluated else nullcontext():
+                totals = Totals(self._members, _sink if self._depth else None)
+                for vertex, value in starts.items():
+                    if (
+                        is_evaluated
+                        and not is_resumed
+                        and (vertex in self._seeds or self._follows_edge(vertex))
+                    ):
+                        value = self._masked(value, vertex)
+                    totals.add(vertex, value, None if value._size == 1 else value.shape)
+                found = passes.backward(inner, totals, kept | strays)
+                self._add_to_inputs(inputs, totals)
+                arrivals = [*totals.take_all(), *[(x, found[x]) for x in strays if x in found]]
+            for vertex, value in arrivals:
+                accumulate(vertex, value)
+        for vertex in own:
+            vertex.grad = found.get(vertex)
+            if vertex.grad is not None:
+                settle(vertex)
+        if len(inner) + len(inputs) < len(self._order):
+            self._postpone(self._members.difference(inner, inputs))
+        self._cut(inner)
+
+    def _is_input(self, vertex: Vertex) -> bool:
+        is_end = vertex.op is ops.CAST and not vertex.is_cut and not self._follows_edge(vertex)
+        return is_end and not self._depth and vertex not in self._seeds
+
+    @staticmethod
+    def _add_to_inputs(inputs: set[Vertex], totals: Totals) -> None:
+        with scopes.lock:
+            while busy := [x for x in inputs if x.grad is not None and scopes.is_taken(x.grad)]:
+                sinks.await_gradient(busy[0])
+            gradients = {}
+            for vertex in passes.in_order(inputs)[::-1]:
+                if (old := vertex.grad) is not None:
+                    totals.add(vertex, old, None if old._size == 1 else old.shape)
+                gradients[vertex] = at_most(vertex.dtype, totals.take(vertex))
+            completely(partial(_set_gradients, gradients))
+
+    def _masked(self, value: Any, vertex: Vertex) -> Any:
+        """An evaluated body runs in all lanes, and only counts in some."""
+        assert self._scope is not None
+        mask = vertex.family[BOOL]
+        require_device_of_scope("traverse", vertex.family, self._scope)
+        running = self._scope.restrict(mask(True)._node, vertex.shape)
+        return select(wrap(mask, running), widened(value, running.shape), 0)
+
+    def _postpone(self, held: set[Vertex]) -> None:
+        scope, block = self._scope, self._isolation
+        if block is not None:
+            followers = block.followers
+        else:
+            assert scope is not None
+            followers = (scope.root if scope.depth else scope.construct).followers
+        later = Postponed.among(followers)
+        later.members |= held
+        # A rule that is running belongs to a pass that still needs its edges.
+        if not self._flags & ADFlag.ClearEdges or any(
+            x.totals for x in isolation.thread.isolations
+        ):
+            later.flags = ADFlag.ClearVertices
+
+
+def _set_gradients(gradients: dict[Vertex, Any]) -> None:
+    for vertex, value in gradients.items():
+        vertex.grad = value
+        if value is not None:
+            settle(vertex)
+
+
+def resume(vertices: list[Vertex], flags: int) -> None:
+    """Sends on the gradients that a block has left at these vertices."""
+    _fill_rules()
+    _Pass(passes.ancestors(vertices), flags, {}).backward(is_resumed=True)
+
+
+def _fill_rules() -> None:
+    import_module("tracejit._transforms.autodiff.library")
+
+
+def _reached(mode: ADMode, vertices: list[Vertex]) -> set[Vertex]:
+    if mode is ADMode.Backward:
+        return passes.ancestors(vertices)
+    later = tracking.tape.since(passes.in_order(vertices)[0]) if vertices else []
+    depth = scope.depth if (scope := scopes.thread.scope) else 0
+    return passes.descendants(vertices, [x for x in later if x.depth <= depth])
+
+
+def _run(
+    mode: ADMode, members: set[Vertex], flags: int, seeds: dict[Vertex, Any]
+) -> dict[Vertex, Any]:
+    _fill_rules()
+    queued, _thread.queue = _thread.queue, set()
+    if escapes.watches:
+        escapes.check(
+            members | queued,
+            "is met by backward() or forward(), which would clear or lose its derivative. Use "
+            "tracejit.functional inside too, or detach() the array.",
+        )
+    one, attention = _Pass(members | queued, flags, seeds), tracking.thread.attention
+    try:
+        if mode is ADMode.Forward:
+            return one.forward()
+        one.backward()
+        return {}
+    finally:
+        tracking.thread.attention = attention  # Ctrl-C can strike as a `with` block ends.
+
+
+def _direction(operation: str, mode: ADMode) -> ADMode:
+    if require_member(operation, ADMode, mode) is ADMode.Primal:
+        raise OperandError(
+            f"{operation}(): ADMode.Primal is no direction. Use Forward or Backward."
+        )
+    return mode
+
+
+def _checked_flags(operation: str, flags: Any) -> int:
+    if not isinstance(flags, int) or not 0 <= flags <= ADFlag.Default | ADFlag.AllowNoGrad:
+        raise OperandError(
+            f"{operation}(): flags is {shown(flags)}. Combine members of ADFlag with |."
+        )
+    return int(flags)
+
+
+def _tracked(operation: str, tree: Any, flags: int) -> list[Any]:
+    arrays = [x for x in leaves(tree) if tracking.counted(x._node.vertex)]
+    if not arrays and not flags & ADFlag.AllowNoGrad:
+        raise OperandError(
+            f"{operation}(): no derivative is tracked for this {describe(tree)}. Use the types of "
+            "an `ad` module and call enable_grad() on the inputs first, or pass "
+            "flags=ADFlag.Default | ADFlag.AllowNoGrad if that is intended."
+        )
+    return arrays
+
+
+def enqueue(mode: ADMode, *args: Any) -> None:
+    """Adds to the next `traverse` what depends on `args`, or for `Backward`, what they do on."""
+    vertices = [x._node.vertex for x in _tracked("enqueue", args, ADFlag.AllowNoGrad)]
+    _thread.queue |= _reached(_direction("enqueue", mode), vertices)
+
+
+def traverse(mode: ADMode, flags: ADFlag | int = ADFlag.Default) -> None:
+    """Propagates the gradients that are set, in that direction, through what has been enqueued."""
+    _run(_direction("traverse", mode), set(), _checked_flags("traverse", flags), {})
+
+
+def _from(operation: str, mode: ADMode, tree: Any, flags: Any, overrides: bool) -> None:
+    flags, seeds = _checked_flags(operation, flags), dict[Vertex, Any]()
+    arrays = _tracked(operation, tree, flags)
+    if mode is ADMode.Backward:  # A view of `tracejit.numpy` may show an element several times.
+        tree = [x.__copy__() for x in leaves(tree, stored=False)] or tree
+        arrays = _tracked(operation, tree, flags)
+    for array, one in chain(*[matched(operation, x, 1) for x in leaves(tree, stored=False)]):
+        vertex = tracking.counted(array._node.vertex)
+        if vertex is not None and (overrides or vertex.grad is None or vertex in seeds):
+            # An array that is among the outputs twice counts twice.
+            seeds[vertex] = total((seeds.get(vertex), one)) if mode is ADMode.Backward else one
+    _run(mode, _reached(mode, [x._node.vertex for x in arrays]), flags, seeds)
+    for array in arrays if mode is ADMode.Backward else ():
+        if array._size == 1:  # A loss, most likely. It then shares a kernel with its gradient.
+            compute_soon(array)
+
+
+def _to(operation: str, mode: ADMode, args: tuple[Any, ...], flags: Any) -> Any:
+    if len(args) > 1 and isinstance(args[-1], ADFlag):
+        args, flags = args[:-1], args[-1]
+    flags, tree = _checked_flags(operation, flags), args[0] if len(args) == 1 else args
+    vertices = [x._node.vertex for x in _tracked(operation, tree, flags)]
+    opposite = ADMode.Forward if mode is ADMode.Backward else ADMode.Backward
+    found = _run(mode, _reached(opposite, vertices), flags, {})
+    return derivatives(
+        tree, lambda x: x._node.vertex and found.get(x._node.vertex, x._node.vertex.grad)
+    )
+
+
+def backward(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+    """Adds the gradient of the sum of all of `arg` to the inputs that it depends on."""
+    _from("backward", ADMode.Backward, arg, flags, overrides=True)
+
+
+def backward_from(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+    """`backward`, except that it starts from the gradient of `arg`, if one has been set."""
+    _from("backward_from", ADMode.Backward, arg, flags, overrides=False)
+
+
+def backward_to(*args: Any, flags: ADFlag | int = ADFlag.Default) -> Any:
+    """Propagates the gradients that are set on outputs back to `args`, and returns theirs."""
+    return _to("backward_to", ADMode.Backward, args, flags)
+
+
+def forward(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+    """Gives each output its rate of change, as all elements of `arg` rise at the rate 1."""
+    _from("forward", ADMode.Forward, arg, flags, overrides=True)
+
+
+def forward_from(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+    """`forward`, except that it starts from the gradient of `arg`, if one has been set."""
+    _from("forward_from", ADMode.Forward, arg, flags, overrides=False)
+
+
+def forward_to(*args: Any, flags: ADFlag | int = ADFlag.Default) -> Any:
+    """Propagates the gradients that are set on inputs on to `args`, and returns theirs."""
+    return _to("forward_to", ADMode.Forward, args, flags)
+
+
+def accum_grad(target: Any, source: Any) -> None:
+    """Adds to the gradient of each tracked array in `target`. `source` may broadcast."""
+    changes = []
+    for array, value in matched("accum_grad", target, source):
+        if (vertex := tracking.counted(array._node.vertex)) is not None and value._size:
+            if vertex.shape != g.SINGLE:
+                fitted("accum_grad", vertex, value)
+            changes.append((tracking.origin(vertex), detached(value)))
+    scope = scopes.thread.scope
+    for vertex, value in changes:
+        if scope is not None and not scope.depth and not isolation.catcher(vertex):
+            lanes = common_shape(
+                "accum_grad", value._node, *[] if value._size > 1 else [scope.mask]
+            )
+            require_device_of_scope("accum_grad", value._family, scope)
+            running = scope.restrict(value._family[BOOL](True)._node, lanes)
+            value = select(wrap(value._family[BOOL], running), widened(value, lanes), 0)
+        accumulate(vertex, value)

@@ -1,0 +1,213 @@
+"""The rules of scatters. A region's target may be written at many sites, and at each many times.
+
+So the derivative of a target is an object that is shown each write, in program order when it goes
+forwards and in the opposite one when it goes backwards. A scatter outside a region is one write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.base import wrap
+from tracejit._ops.flat.convert import argument, cast
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.writes import scatter_exch
+from tracejit._transforms.autodiff.factors import at_least, at_most, result, saved, times, total
+from tracejit._transforms.autodiff.rules import RULES, Rules
+from tracejit._transforms.autodiff.sharing import sharing
+from tracejit._transforms.autodiff.sinks import claim
+from tracejit._transforms.autodiff.totals import Site, Totals
+from tracejit._transforms.control.scripts import NeedsValues
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
+
+Visitor = Callable[[Site, Sequence[Any]], None]
+
+
+class Writes:
+    """Call `start`, then `push` or `pull` for each write, then the matching `end`."""
+
+    is_ordered = False  # Whether `pull` minds the order.
+
+    def __init__(self, cls: Any, shape: g.Shape, old: Any, new: Any) -> None:
+        """The contents before and after are only there if the operation needs them."""
+        self._cls, self._shape, self._old, self._new = cls, shape, old, new
+
+    def _own(self, values: Any) -> Any:
+        """A full array that may be scattered to."""
+        values = widened(self._cls(0) if values is None else values, self._shape)
+        return wrap(type(values), values._node)
+
+    def tally(self) -> Visitor | None:
+        """If it is not None, it must be shown every write before anything else is done."""
+        return None
+
+    def start_forward(self, tangent: Any) -> None:
+        self._derivative = self._own(tangent)
+
+    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def end_forward(self) -> Any:
+        return self._derivative
+
+    def start_backward(self, cotangent: Any) -> None:
+        self._derivative = self._own(cotangent)
+
+    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def end_backward(self) -> Any:
+        """The cotangent of the old contents."""
+        return self._derivative
+
+
+class _Distinct(Writes):
+    """Plain writes, of which no two have one index."""
+
+    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        site.write(None, self._derivative, tangents, site.access.mode)
+
+    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+        self._written = site, len(row)
+        return site.read_row(self._derivative, len(row))
+
+    def end_backward(self) -> Any:
+        site, length = self._written
+        site.write(None, self._derivative, [None] * length, site.access.mode)
+        return self._derivative
+
+
+class _Racing(Writes):
+    """A region's plain writes. Of those whose value is there in the end, the last has won."""
+
+    is_ordered = True
+
+    def _survivors(self, site: Site, row: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """For each column, the indices of its elements, and the lanes that may have won."""
+        family, found = self._cls._family, site.read_row(self._new, len(row))
+        index = cast(family[INT64], wrap(family[site.indices.dtype], site.indices))
+        if site.access.wraps:
+            rows = argument(family[INT64], self._shape[0] // len(row))
+            index = select(index < 0, index + rows, index)
+        mask = wrap(family[BOOL], site.mask)
+        return [
+            (index * len(row) + column, mask & ((x == y) | ((x != x) & (y != y))))
+            for column, (x, y) in enumerate(zip(row, found, strict=True))
+        ]
+
+    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        access = replace(site.access, wraps=False)
+        for (index, mask), tangent in zip(self._survivors(site, row), tangents, strict=True):
+            Site(access, index._node, mask._node).write(None, self._derivative, [tangent])
+
+    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+        scope = scopes.symbolic_scope()
+        assert scope is not None
+        if tracking.is_on():
+            raise NeedsValues("it is a second derivative of a plain scatter in a body")
+        claim(scope, self._derivative)
+        return [
+            scatter_exch(self._derivative, 0, index, mask)
+            for index, mask in self._survivors(site, row)
+        ]
+
+
+class _Combining(Writes):
+    """The old contents are one more member of each group."""
+
+    def __init__(self, op: ops.Op, *args: Any) -> None:
+        super().__init__(*args)
+        self._sharing = sharing(op, self._cls._dtype)
+        # Tangents that are shared out afterwards must not be lost in their sum.
+        self._summed_in = self._cls if op is ops.ADD else self._cls._family[FLOAT64]
+        self._tallies = [(op, self._own(x)) for op, x in self._sharing.tallies(*args[-2:])]
+
+    def _members(self, site: Site, row: Sequence[Any], method: Callable[..., Any]) -> list[Any]:
+        """What a method of the sharing gives, as a row for each of its items."""
+        needs = self._sharing.needs_result
+        results = site.read_row(self._new, len(row)) if needs else [None] * len(row)
+        return list(zip(*map(method, row, results), strict=True))
+
+    def tally(self) -> Visitor | None:
+        def visit(site: Site, row: Sequence[Any]) -> None:
+            found = self._members(site, row, self._sharing.tallies)
+            for (op, target), values in zip(self._tallies, found, strict=True):
+                site.write(op, target, [value for _, value in values])
+
+        return visit if self._tallies else None
+
+    def _common(self, is_forward: bool) -> list[Any]:
+        return self._sharing.common([values for _, values in self._tallies], is_forward)
+
+    def start_forward(self, tangent: Any) -> None:
+        cls, factors = self._summed_in, self._sharing.own(self._old, self._new, True)
+        tangent = at_least(cls._dtype, tangent)
+        self._parts = [self._own(cls(0) if tangent is None else times(tangent, x)) for x in factors]
+
+    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        if any(tangent is not None for tangent in tangents):
+            factors = self._members(site, row, partial(self._sharing.own, is_forward=True))
+            for part, own in zip(self._parts, factors, strict=True):
+                site.write(ops.ADD, part, list(map(times, tangents, own)), site.access.mode)
+
+    def end_forward(self) -> Any:
+        return at_most(self._cls._dtype, total(map(times, self._parts, self._common(True))))
+
+    def start_backward(self, cotangent: Any) -> None:
+        self._parts = [times(cotangent, common) for common in self._common(False)]
+        self._whole = [widened(part, self._shape) for part in self._parts]
+
+    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+        factors = self._members(site, row, partial(self._sharing.own, is_forward=False))
+        terms = [
+            map(times, site.read_row(part, len(row)), own)
+            for part, own in zip(self._whole, factors, strict=True)
+        ]
+        return list(map(total, zip(*terms, strict=True)))
+
+    def end_backward(self) -> Any:
+        return total(map(times, self._parts, self._sharing.own(self._old, self._new, False)))
+
+
+def region_writes(combine: ops.Op | None, cls: Any, shape: g.Shape, old: Any, new: Any) -> Writes:
+    if combine is None:
+        return _Racing(cls, shape, old, new)
+    return _Combining(combine, cls, shape, old, new)
+
+
+def _scatter(vertex: Vertex) -> tuple[Writes, Site, list[Any]]:
+    old, _, _, *row = saved(vertex)
+    site, contents = Site(vertex.data, *vertex.saved[1:3]), (vertex.cls, vertex.shape, old)
+    if vertex.data.combine is None:
+        return _Distinct(*contents, None), site, row
+    writes = _Combining(vertex.data.combine, *contents, result(vertex))
+    if (visit := writes.tally()) is not None:
+        visit(site, row)
+    return writes, site, row
+
+
+def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
+    writes, site, row = _scatter(vertex)
+    writes.start_forward(tangents[0])
+    writes.push(site, row, tangents[3:])
+    return writes.end_forward()
+
+
+def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
+    writes, site, row = _scatter(vertex)
+    writes.start_backward(cotangent)
+    for source, value in zip(vertex.sources[3:], writes.pull(site, row), strict=True):
+        totals.add(source, value, vertex.data.lanes)
+    if vertex.sources[0] in totals.wanted:
+        totals.add(vertex.sources[0], writes.end_backward())
+
+
+RULES[g.SCATTER] = Rules(_forward, _backward, takes_wide=True)

@@ -1,0 +1,262 @@
+"""`while_loop`. The condition is asked once beforehand, and then at the end of each turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tracejit._ops.flat import evaluation, reduce, scopes, tracking
+from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.base import count_operation, describe, wrap
+from tracejit._ops.flat.convert import convert
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.scopes import Construct
+from tracejit._transforms.control import effects, tracing
+from tracejit._transforms.control.closing import Body
+from tracejit._transforms.control.effects import Effects
+from tracejit._transforms.control.lending import Captures, Lender
+from tracejit._transforms.control.merging import Merger
+from tracejit._transforms.control.scripts import NeedsValues
+from tracejit._transforms.control.state import Tree, snapshot
+from tracejit._transforms.control.watching import Managed, Watch
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL
+from tracejit.ir.graph import Node, make_node
+from tracejit.runtime.faults import ScopeError
+from tracejit.runtime.recorder import need_values
+from tracejit.runtime.settings import JitFlag
+
+State = tuple[Any, ...]
+_OPERATION = "while_loop"
+_node = partial(tracing.lanewise, _OPERATION)
+
+
+def while_loop(
+    state: State,
+    cond: Callable[..., Any],
+    body: Callable[..., State],
+    labels: Sequence[str] = (),
+    label: str | None = None,
+    mode: str | None = None,
+    strict: bool = True,
+    compress: bool | None = None,
+    max_iterations: int | None = None,
+) -> Any:
+    """`while cond(*state): state = body(*state)`, for each lane by itself. Returns the state.
+
+    With a Python condition that is just what happens. With a mask, `mode` is "symbolic", which
+    traces the body into the kernel, or "evaluated", which runs a kernel for each turn. `labels`
+    name the state in errors, and `label` the loop in generated code. Unless `strict` is off, it is
+    an error if a part of the state that is no array changes. The last two options change nothing.
+    """
+    tracing.check_options(_OPERATION, mode, label, cond, body)
+    if not isinstance(state, tuple | list):
+        raise OperandError(f"while_loop(): the state is a {describe(state)}. Pass a tuple: (x,).")
+    state, labels = tuple(state), listed(_OPERATION, "labels", labels)
+    while True:
+        going = cond(*state)
+        shape = getattr(going, "shape", ())
+        going = bool(going) if mode == "scalar" else tracing.as_condition(_OPERATION, going)
+        if going is True and mode in ("symbolic", "evaluated"):
+            going = next((x.value._family[BOOL](True) for x in snapshot(state).leaves()), True)
+        if going is False:
+            return state
+        if going is not True:
+            break
+        state = _turn(body, state)
+    construct = tracing.start(_OPERATION, going._family, mode, JitFlag.SymbolicLoops, label)
+    construct.shape = shape
+    if construct.symbolic:
+        try:
+            return _Loop(construct, cond, body, going, strict, labels).symbolic(state)
+        except NeedsValues as reason:
+            construct = reason.give_way(construct)
+    return _Loop(construct, cond, body, going, strict, labels).evaluated(state)
+
+
+def _turn(body: Callable[..., State], state: State) -> State:
+    result = body(*state)
+    if not isinstance(result, tuple | list) or len(result) != len(state):
+        found = (
+            f"{len(result)} values" if isinstance(result, tuple | list) else f"a {describe(result)}"
+        )
+        raise OperandError(
+            f"while_loop(): the body returned {found}. It must return the whole state, as a tuple "
+            f"of {len(state)}."
+        )
+    return tuple(result)
+
+
+def _twice(name: str) -> ScopeError:
+    return ScopeError(
+        f"while_loop(): {name} is in the state under another name too, and is both changed in "
+        "place and replaced. Pass a copy for one of them."
+    )
+
+
+def _changed_and_replaced(
+    watch: Watch, merger: Merger, before: Tree, scope: scopes.Scope
+) -> dict[int, tuple[Any, str]]:
+    """Arrays of the state that the body changes through another name, and does not return."""
+    kept = {id(slot.array) for slot in merger.slots}
+    lost = scope.changed.keys() - kept
+    arrays = [x.value for x in before.leaves() if id(x.value) in lost]
+    return {id(x): (x, name) for x in arrays if (name := watch.other_name(x)) is not None}
+
+
+class _Loop:
+    def __init__(
+        self,
+        construct: Construct,
+        cond: Callable[..., Any],
+        body: Callable[..., State],
+        going: Any,
+        strict: bool,
+        labels: Sequence[str],
+    ) -> None:
+        self._construct, self._cond, self._body = construct, cond, body
+        self._mask, self._first = type(going), going._node
+        self._labels, self._strict = labels, strict
+        self._shared: dict[int, bool] = {}
+        self._captures = Captures()
+
+    def _watch(self, state: Tree) -> Watch:
+        return Watch((self._body, self._cond), state, self._strict)
+
+    def _run(self, state: State) -> tuple[State, Node]:
+        """The next state, and which lanes go on with it."""
+        state = _turn(self._body, state)
+        again = convert(
+            _OPERATION, self._mask, tracing.as_condition(_OPERATION, self._cond(*state))
+        )
+        return state, again._node
+
+    def evaluated(self, state: State) -> State:
+        need_values("an evaluated loop")
+        construct, active = self._construct, wrap(self._mask, tracing.running(self._first))
+        changed: list[Any] = []
+        while True:
+            evaluation.eval(active, state, changed, list(construct.locals.values()))
+            construct.locals.clear()
+            if not reduce.any(active):
+                construct.finish()
+                return state
+            state, active._node, changed = self._evaluated_turn(state, active._node)
+
+    def _evaluated_turn(self, state: State, active: Node) -> tuple[State, Node, list[Any]]:
+        """The next state, the lanes that go on, and what has changed outside the state."""
+        merger = Merger(self._construct, self._strict, {"state": self._labels})
+        with tracing.attempt(self._construct, snapshot(state)) as attempt:
+            before = attempt.before
+            watch = self._watch(before)
+            with attempt.scope(active) as scope, watch.running():
+                state, again = self._run(state)
+                after = snapshot(state)
+            outside = watch.finish(scope)
+            attempt.restore()
+            effects.refuse_unmergeable(self._construct, [outside])
+            merger.changed.update(scope.changed)
+            state = merger.widened(before, after)
+            if merger.has_widened:
+                before = snapshot(state)
+            state = merger.follow(before, before, after, ("state",))
+            outside.arrays |= _changed_and_replaced(watch, merger, before, scope)
+            assigned = effects.merge(merger, [Effects(), outside])
+            nodes = [_node(ops.SELECT, active, *slot.nodes[::-1]) for slot in merger.slots]
+            merger.commit(nodes)
+            for place, value in assigned.items():
+                place.set(value)
+        tracking.end_turn(nodes)
+        changed = [slot.array for slot in merger.slots] + outside.kept
+        return state, _node(ops.AND, active, again), changed
+
+    def symbolic(self, state: State) -> State:
+        construct, count = self._construct, len(state)
+        # Or each loop around this one would double the number of times that it is traced.
+        around = scopes.symbolic_scope()
+        earlier = (around.root if around else construct).captures
+        if construct.location in earlier:
+            self._captures = earlier[construct.location].within_reach(self._watch(snapshot(state)))
+        state = (*state, *self._captures.values())
+        while True:
+            self._shared |= dict.fromkeys(self._captures.arrays, True)
+            with tracing.attempt(construct, snapshot(state)) as attempt:
+                state, is_final = self._attempt(attempt, count)
+            if is_final:
+                self._captures.assign(state[count:])
+                return state[:count]
+            earlier[construct.location] = self._captures
+
+    def _attempt(self, attempt: tracing.Attempt, count: int) -> tuple[State, bool]:
+        """The loop's result, or else the state to try again with. The captures follow `count`."""
+        construct, before, captures = self._construct, attempt.before, self._captures
+        construct.found_tracked = False
+        everyone = make_node(g.LITERAL, BOOL, self._first.shape, (), b"\1")
+        with attempt.scope(tracing.running(everyone)) as scope:
+            lender = Lender(scope, self._shared)
+            given = snapshot(lender.lend(before))
+            with captures.holding(given.value[count:]):
+                if type(self._body) is Managed and self._body.load is not None:
+                    self._body.load(*given.value[:count])
+                watch = Watch((self._body, self._cond), given, self._strict, count)
+                with watch.running():
+                    state, again = self._run(given.value[:count])
+                    after, left = snapshot((*state, *captures.values())), snapshot(given.value)
+                outside = watch.finish(scope, captures.places)
+        for node in (again, *[leaf.node for leaf in after.leaves()], *scope.statements):
+            scopes.depth_of(node)
+        attempt.restore()
+        effects.refuse_unmergeable(construct, [outside])
+        retries = lender.finds_conflicts(before, given, left, watch, outside)
+        if construct.found_target:
+            construct.found_target, construct.knows_targets, retries = False, True, True
+        if outside and not retries:
+            attempt.undo()
+            captures.add(outside)
+            return (*before.value[:count], *captures.values()), False
+        labels = [*self._labels[:count], *[None] * (count - len(self._labels)), *captures.names()]
+        merger = Merger(construct, self._strict, {"state": labels})
+        merger.changed.update(scope.changed)
+        first = snapshot(merger.widened(before, after))
+        if not retries and not merger.has_widened:
+            result = merger.follow(before, given, after, ("state",))
+            moved = {id(x.value) for x in left.leaves() if x.node.op not in (g.PARAMETER, g.MEMORY)}
+            for key, (_, name) in _changed_and_replaced(watch, merger, before, scope).items():
+                if key in moved and key not in captures.arrays:
+                    raise _twice(repr(name))
+            if not self._finds_derivatives(merger):
+                self._close(scope, merger, again)
+                return result, True
+        attempt.undo()
+        first.restore()
+        return first.value, False
+
+    def _finds_derivatives(self, merger: Merger) -> bool:
+        """Whether the body was traced without some that later turns would bring."""
+        construct = self._construct
+        found = construct.found_tracked
+        for parameter, new in (slot.nodes for slot in merger.slots):
+            if parameter.vertex is None and tracking.counted(new.vertex):
+                found, construct.tracks_state = found or not construct.tracks_state, True
+        return found
+
+    def _close(self, scope: scopes.Scope, merger: Merger, again: Node) -> None:
+        following: dict[Node, Node] = {scope.parameter(self._first): again}
+        for slot in merger.slots:
+            parameter, new = slot.nodes
+            if parameter.op is g.MEMORY:
+                raise scopes.rewritten_target(self._construct)
+            if following.setdefault(parameter, new) is not new:
+                raise _twice(merger.name(slot.path))
+        tracing.check_assumptions(
+            scope, [(slot.nodes[0], partial(merger.name, slot.path)) for slot in merger.slots]
+        )
+        parameters = list(following)
+        body = Body(self._construct, scope.depth)
+        body.add_block(scope, list(following.values()), parameters)
+        results = dict(zip(parameters, body.close([x.dtype for x in parameters]), strict=True))
+        merger.commit([results[slot.nodes[0]] for slot in merger.slots])
+        for slot in merger.slots[:1]:
+            count_operation(slot.array)

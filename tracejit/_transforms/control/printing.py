@@ -1,0 +1,244 @@
+"""`format`, `print` and the assertions. By default they show only lanes that are running."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat import evaluation, reduce, scopes
+from tracejit._ops.flat.arguments import require_short, shown
+from tracejit._ops.flat.base import describe, require_size, wrap
+from tracejit._ops.flat.convert import constant_view, convert, upload
+from tracejit._ops.flat.create import arange, full
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.trees import leaves, map_leaves
+from tracejit._transforms.control import tracing
+from tracejit._transforms.control.branches import if_stmt
+from tracejit._transforms.control.capture import capture
+from tracejit._transforms.control.messages import THREAD_ID, Message, arrays_of, lay_out, written
+from tracejit._transforms.control.state import is_traced
+from tracejit._typed.arrays.flat import MOST_PRINTED, abridged
+from tracejit._typed.tensors.core import TensorBase, make
+from tracejit.ir.dtypes import BOOL, UINT64, HostArray
+from tracejit.ir.graph import MEMORY, SINGLE
+from tracejit.runtime.faults import ScopeError
+from tracejit.runtime.lines import at, user_location
+from tracejit.runtime.recorder import need_values
+from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
+
+_MODES = ("auto", "symbolic", "evaluated", "evaluate")
+
+
+class _Report(NamedTuple):
+    text: str
+    lanes: HostArray | None = None  # Those that it shows, if they were chosen.
+    missing: int = 0  # How many more came by than there was room for.
+
+
+def format(fmt: Any, /, *args: Any, limit: int = MOST_PRINTED, **kwargs: Any) -> str:
+    """Like `fmt.format(*args, **kwargs)`, with PyTrees laid out over several lines.
+
+    `{x=}` repeats the name, and `{thread_id}` gives the numbers of the lanes. An axis of more than
+    `limit` elements is abridged. Any `fmt` but a string is itself the value to format.
+    """
+    limit = require_size("format", "the limit", limit, 1)
+    return _whole(lay_out("format", fmt, args, kwargs), limit)
+
+
+def print(
+    fmt: Any,
+    /,
+    *args: Any,
+    active: Any = True,
+    end: str = "\n",
+    file: Any = None,
+    limit: int = MOST_PRINTED,
+    mode: str = "auto",
+    **kwargs: Any,
+) -> None:
+    """Writes what `format` gives for the `active` lanes, and then `end`. No lanes, no text.
+
+    Inside a symbolic loop or branch, or with `mode="symbolic"`, the kernel keeps the values of up
+    to `limit` lanes, and the next evaluation writes them. `mode="evaluated"` forbids that, and
+    unless `active` is a mask, it shows the arrays whole, with the lanes that are not running.
+    """
+    if mode not in _MODES:
+        raise ValueError(f"print(): mode is {shown(mode)}. Use one of {_MODES[:3]}.")
+    if not isinstance(end, str) or not (file is None or hasattr(file, "write")):
+        raise OperandError(
+            f"print(): end is a {describe(end)} and file a {describe(file)}. Pass a string, and "
+            "something with a write() method."
+        )
+    limit, location = require_size("print", "the limit", limit, 1), user_location()
+    message, active = lay_out("print", fmt, args, kwargs), tracing.as_condition("print", active)
+
+    def write(report: _Report) -> None:
+        (sys.stdout if file is None else file).write(report.text + end)
+        if report.missing:
+            warning = (
+                f"print(): only {limit} of {limit + report.missing} outputs were kept, and which "
+                "ones is left to chance. Raise limit=, or choose lanes with active=."
+            )
+            warnings.warn_explicit(warning, RuntimeWarning, *location)
+
+    scope = scopes.symbolic_scope()
+    report = partial(_report, "print", message, active, limit, write)
+    if scope is None and mode == "symbolic" and (flats := _flats([active, *arrays_of(message)])):
+        everyone = full(flats[0]._family[BOOL], True, max(map(len, flats)))
+        if_stmt((), everyone, report, lambda: None, mode="symbolic")
+    elif scope is not None and mode in _MODES[2:]:
+        later = scope.root.followers  # The body may yet be traced again, or raise.
+        _report_now(message, active, limit, lambda now: later.append(partial(write, now)))
+    elif mode in _MODES[2:] and active is True:
+        _report_now(message, active, limit, write)
+    else:
+        report()
+
+
+def _flats(arrays: list[Any]) -> list[Any]:
+    return leaves([array for array in arrays if is_traced(array)])
+
+
+def _whole(message: Message, limit: int) -> str:
+    arrays = arrays_of(message)
+    widest = max(_flats(arrays), key=len, default=None)
+    if any(array is THREAD_ID for array in arrays):
+        if widest is None:
+            raise OperandError("{thread_id} numbers the lanes of arrays, and there are none here.")
+        lanes = arange(widest._family[UINT64], len(widest))
+        arrays = [lanes if array is THREAD_ID else array for array in arrays]
+    return written(message, arrays, limit)
+
+
+def _cut_down(message: Message, lanes: Any, parts: dict[int, Any], limit: int) -> str:
+    """`parts` has what to show in place of some flat arrays, by their identities."""
+
+    def part(array: Any) -> Any:
+        if not isinstance(array, TensorBase):
+            return parts.get(id(array), array)
+        flat = parts.get(id(array._array))
+        return array if flat is None else make(flat, flat.shape)
+
+    arrays = [lanes if x is THREAD_ID else map_leaves(part, x) for x in arrays_of(message)]
+    return written(message, arrays, limit)
+
+
+def _report(
+    operation: str, message: Message, active: Any, limit: int, to: Callable[[_Report], None]
+) -> None:
+    """Calls `to`, now or later, if any running lane is `active`."""
+    scope = scopes.thread.scope
+    if scope is None or active is False:
+        return _report_now(message, active, limit, to)
+    mask = scope.construct.family[BOOL]
+    active = convert(operation, mask, active)
+    if not scope.depth:
+        return _report_now(message, wrap(mask, tracing.running(active._node)), limit, to)
+    kept: list[Any] = []
+    whole: list[Any] = []
+    for array in _flats(arrays_of(message)):
+        (kept if _is_lanewise(operation, scope, active, array) else whole).append(array)
+    places = [(id(x), type(x)) for x in kept]
+
+    def receive(total: int, lanes: HostArray, columns: list[HostArray]) -> None:
+        parts = {key: upload(cls, x) for (key, cls), x in zip(places, columns, strict=True)}
+        evaluation.eval(whole)
+        with scoped_set_flag(JitFlag.BoundsCheck, False):  # Or a GPU would raise in mid-sentence.
+            text = _cut_down(message, upload(mask._family[UINT64], lanes), parts, limit)
+        to(_Report(text, lanes, total - len(lanes)))
+
+    return capture(operation, scope, kept, active, limit, receive)
+
+
+def _is_lanewise(operation: str, scope: scopes.Scope, active: Any, array: Any) -> bool:
+    """Whether each lane has an element of it. If not, it is made ready to be shown whole."""
+    if array._node.op is MEMORY:
+        raise ScopeError(
+            f"{operation}(): {scope.root} is scattering to this array, so it has no one value. "
+            f"Show what gather() reads from it, or {scopes.OTHER_MODE}."
+        )
+    shape = active.shape if scope.mask.shape == SINGLE else scope.mask.shape
+    if array.shape in (SINGLE, shape) and array._family.device is active._family.device:
+        return True
+    if shape == SINGLE and scopes.depth_of(array._node):
+        return True
+    array._node = scopes.concrete(operation, array._node)
+    return False
+
+
+def _report_now(message: Message, active: Any, limit: int, to: Callable[[_Report], None]) -> None:
+    need_values("a print or an assertion")
+    if isinstance(active, bool) or len(active) == 1:
+        if active:
+            to(_Report(_whole(message, limit)))
+        return
+    lanes = np.flatnonzero(constant_view(active))
+    if len(lanes):
+        chosen = [x for x in _flats(arrays_of(message)) if len(x) in (1, len(active))]
+        evaluation.eval(chosen)
+        parts = {
+            id(x): upload(type(x), np.broadcast_to(constant_view(x), len(active))[lanes])
+            for x in chosen
+        }
+        to(_Report(_cut_down(message, upload(active._family[UINT64], lanes), parts, limit), lanes))
+
+
+def _failing(operation: str, cond: Any, wanted: bool) -> Any:
+    """A flat mask, or a bool. A lane fails if any of its components does."""
+    if is_traced(cond) and cond._dtype is BOOL:
+        return reduce.any([~x if wanted else x for x in leaves(cond)])
+    require_short(operation, cond)
+    with suppress(ValueError):  # It is ragged.
+        if not is_traced(cond) and (values := np.asarray(cond)).dtype == bool:
+            return bool((values != wanted).any())
+    raise OperandError(f"{operation}(): the condition must be boolean, not {describe(cond)}.")
+
+
+def _require(
+    operation: str, cond: Any, wanted: bool, fmt: Any, args: Any, kwargs: dict[str, Any]
+) -> None:
+    place = at(user_location())
+    limit = require_size(operation, "the limit", kwargs.pop("limit", MOST_PRINTED), 1)
+    failing = _failing(operation, cond, wanted)
+    failing = failing & tracing.as_condition(operation, kwargs.pop("active", True))
+
+    def fail(report: _Report) -> None:
+        text = f"{operation}() failed at {place}"
+        if report.lanes is not None:
+            lanes = np.unique(report.lanes)
+            listed = abridged(lambda at, n: list(map(str, lanes[at : at + n])), len(lanes), limit)
+            text += f", in lanes [{', '.join(listed)}]"
+        if report.missing:
+            text += f" and {report.missing} more times"
+        raise AssertionError(f"{text}: {report.text}" if report.text else f"{text}.")
+
+    message = [] if fmt is None else lay_out(operation, fmt, args, kwargs)
+    _report(operation, message, failing, limit, fail)
+
+
+def assert_true(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """With `JitFlag.Debug` on, raises `AssertionError` unless `cond` holds in every running lane.
+
+    The message is what `print` would give for the lanes that failed. Inside a symbolic loop or
+    branch, the next evaluation raises it.
+    """
+    if flag(JitFlag.Debug):
+        _require("assert_true", cond, True, fmt, args, kwargs)
+
+
+def assert_false(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """`assert_true` for a condition that must hold nowhere."""
+    if flag(JitFlag.Debug):
+        _require("assert_false", cond, False, fmt, args, kwargs)
+
+
+def assert_equal(arg0: Any, arg1: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """`assert_true` for `arg0 == arg1`."""
+    if flag(JitFlag.Debug):
+        _require("assert_equal", arg0 == arg1, True, fmt, args, kwargs)

@@ -1,0 +1,326 @@
+"""A frozen function, and the choice among its recordings."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from tracejit._ops.flat import evaluation, scopes, tracking
+from tracejit._ops.flat.base import describe
+from tracejit._ops.flat.convert import constant_view, upload
+from tracejit._transforms.freezing.guards import Guard, guard_for
+from tracejit._transforms.freezing.inputs import Inputs, are_readable
+from tracejit._transforms.freezing.recording import Overtaken, Recording
+from tracejit._transforms.freezing.writing import WORTH_WRITING
+from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.snapshot import Snapshot
+from tracejit.ir.graph import BUFFER, MEMORY, SCALARS
+from tracejit.runtime.evaluate import lock
+from tracejit.runtime.lines import user_location
+from tracejit.runtime.recorder import Unrecordable
+from tracejit.runtime.settings import JitFlag, thread
+
+_FREEZING = int(JitFlag.KernelFreezing)
+_DECIDING = int(JitFlag.KernelFreezing | JitFlag.FreezingScope | JitFlag.SymbolicScope)
+_TRACED = ~int(JitFlag.KernelHistory | JitFlag.PrintIR | JitFlag.LaunchBlocking)
+_KEYWORDS = object()  # No argument is this.
+# What a function keeps, unless it is given a limit.
+_MOST_RECORDINGS = 256
+_MOST_BYTES = 2**28  # Of the data that they have taken from the host.
+
+
+@dataclass(slots=True)
+class _Shortcut:
+    flags: int
+    attention: tracking.Attention
+    guard: Guard
+    recording: Recording
+    sizes: tuple[int, ...]
+    key: tuple[Any, ...]
+    relations: list[Any] | None  # What `Inputs` adds to the key, if the guard does not test that.
+    was_taken: bool = False
+
+
+class _Kind:
+    """The calls with one key. They differ at most in their sizes and their literals."""
+
+    def __init__(self) -> None:
+        self.recordings: list[Recording] = []
+        self.opaque: set[int] = set()  # The inputs that are not always the same literal.
+        self.is_recordable = True
+
+
+class FrozenFunction:
+    """What `freeze` returns. With `enabled` off, a call goes straight to the function `f`."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        state_fn: Callable[..., Any] | None,
+        limit: int | None,
+        warn_after: int,
+        auto_opaque: bool,
+        enabled: bool,
+    ) -> None:
+        functools.update_wrapper(self, f)
+        self.f, self.enabled = f, enabled
+        self._state_fn, self._limit, self._warn_after = state_fn, limit, warn_after
+        self._auto_opaque = auto_opaque
+        self._reach = Reach(f, is_keyed=True)
+        self._reach.is_sealed = True  # Several threads may make the first call.
+        self._said: set[str] = set()
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets all recordings, and counts from zero again."""
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}  # That used longest ago comes first.
+        self.n_recordings = self._repeats = 0
+        self._last: Any = None
+        self._shortcut: _Shortcut | None = None
+
+    @property
+    def n_cached_recordings(self) -> int:
+        return sum(len(kind.recordings) for kind in list(self._kinds.values()))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def _options(self) -> tuple[Any, ...]:
+        return (self._limit, self._warn_after, self._auto_opaque, self.enabled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Recordings never travel: they hold this process's memory and machine code."""
+        module, name = (getattr(self.f, x, "") for x in ("__module__", "__qualname__"))
+        if module != "__main__" and _is_named(self, f"{module}:{name}"):
+            return _imported, (f"{module}:{name}", self.enabled)  # `f` has lost its name to us.
+        return FrozenFunction, (self.f, self._state_fn, *self._options())
+
+    def _state(self, args: Any, kwargs: Any) -> Any:
+        """What `state_fn` gives for a call."""
+        return None if self._state_fn is None else self._state_fn(*args, **kwargs)
+
+    def _inside(self, outer: Callable[..., Any]) -> FrozenFunction:
+        """`outer(f, ...)`, frozen with the same options. Pass it the `_state` as an argument."""
+        function = functools.update_wrapper(functools.partial(outer, self.f), self.f, updated=())
+        return FrozenFunction(function, None, *self._options())
+
+    def _surveyed(self) -> tuple[Any, ...]:
+        """Inside another frozen function, it is traced like any."""
+        return (self.f, self._state_fn)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A hot path."""
+        flags, shortcut = thread.flags, self._shortcut
+        is_inside = scopes.opened and scopes.thread.scope is not None
+        if flags & _DECIDING != _FREEZING or not self.enabled or is_inside:
+            return self.f(*args, **kwargs)
+        roots = args
+        if kwargs or self._state_fn is not None:
+            roots = (_KEYWORDS, tuple(kwargs), *kwargs.values(), self._state(args, kwargs), *args)
+        if (
+            shortcut is not None
+            and flags == shortcut.flags
+            and tracking.thread.attention is shortcut.attention
+        ):
+            with lock:  # No other thread may change the arrays between the test and the launch.
+                found, recording, vertices = shortcut.guard(roots), shortcut.recording, None
+                if found is not None and shortcut.relations is None:
+                    shortcut.was_taken = True
+                    return recording.run(found[0], found[1], shortcut.sizes, ())
+                if found is not None and (inputs := _alike(shortcut, found[1])) is not None:
+                    shortcut.was_taken, vertices = True, list(inputs.vertices)
+                    result = recording.run(found[0], inputs.arrays, shortcut.sizes, vertices)
+            if vertices is not None:
+                recording.resume(vertices)
+                return result
+        return self._look_up([self.f, *roots], args, kwargs)
+
+    def _look_up(self, roots: list[Any], args: Any, kwargs: Any) -> Any:
+        """The user's code never runs under the lock, since it may wait for another thread."""
+        call = functools.partial(self.f, *args, **kwargs)
+        if self._limit == 0:
+            return call()
+        snapshot, vertices = Snapshot(self._reach, roots), None
+        self._reach = snapshot.reach
+        for may_record in (True, False):
+            with lock:
+                if not are_readable(snapshot.arrays):  # It may not use those, or else it raises.
+                    break
+                inputs = Inputs(snapshot.arrays)
+                while taken := list(filter(scopes.is_taken, inputs.arrays)):
+                    scopes.await_release(taken[0])
+                    inputs = Inputs(snapshot.arrays)
+                key = _key_of(snapshot, inputs, len(roots))
+                kind = self._kind(key)
+                recording = _matching(kind, inputs)
+                if recording is not None and _are_ready(recording, inputs):
+                    self._note_repeat(key, snapshot, inputs, recording, len(roots))
+                    sizes, vertices = tuple(inputs.sizes), list(inputs.vertices)
+                    result = recording.run(snapshot.objects, inputs.arrays, sizes, vertices)
+                    break
+                is_new = may_record and recording is None and kind.is_recordable
+                recording = self._begin(kind, inputs) if is_new else None
+            if recording is None or not self._record(kind, recording, call, snapshot, inputs):
+                return call()
+        if vertices is None or recording is None:
+            return call()
+        recording.resume(vertices)
+        return result
+
+    def _kind(self, key: tuple[Any, ...]) -> _Kind:
+        """It becomes the one that was used last."""
+        kinds, shortcut = self._kinds, self._shortcut
+        if shortcut is not None and shortcut.was_taken and shortcut.key in kinds:
+            kinds[shortcut.key], shortcut.was_taken = kinds.pop(shortcut.key), False
+        if (kind := kinds.pop(key, None)) is None:
+            kind = _Kind()
+            unused = [x for x, other in kinds.items() if not other.recordings]
+            for old in unused[:-_MOST_RECORDINGS]:
+                del kinds[old]
+        kinds[key] = kind
+        return kind
+
+    def _note_repeat(
+        self, key: Any, snapshot: Snapshot, inputs: Inputs, recording: Recording, count: int
+    ) -> None:
+        sizes = tuple(inputs.sizes)
+        self._repeats = self._repeats + 1 if self._last == (recording, sizes) else 0
+        self._last = (recording, sizes)
+        if self._repeats == WORTH_WRITING:
+            guard = guard_for(count, snapshot, inputs, recording.opaque)
+            relations = inputs.relations if inputs.vertices else None
+            setting = thread.flags, tracking.thread.attention
+            self._shortcut = _Shortcut(*setting, guard, recording, sizes, key, relations)
+
+    def _begin(self, kind: _Kind, inputs: Inputs) -> Recording:
+        self._shortcut = None
+        evaluation.eval(inputs.arrays)
+        nodes = [array._node for array in inputs.arrays]
+        kind.opaque.update(
+            n for n, x in enumerate(nodes) if x.op not in SCALARS or not self._auto_opaque
+        )
+        for recording in kind.recordings:
+            kind.opaque.update(_changed_literals(recording, inputs))
+        kind.recordings[:] = [x for x in kind.recordings if x.opaque == kind.opaque]
+        return Recording(inputs, set(kind.opaque))
+
+    def _record(
+        self, kind: _Kind, recording: Recording, call: Any, snapshot: Snapshot, inputs: Inputs
+    ) -> bool:
+        try:
+            recording.trace(call, snapshot, inputs)
+        except Overtaken:
+            return False
+        except Unrecordable as reason:
+            kind.is_recordable = False
+            self._explain(str(reason))
+            return False
+        with lock:
+            kind.recordings.append(recording)
+            self.n_recordings += 1
+            self._evict(recording)
+        if self.n_recordings == self._warn_after + 1:
+            self._warn(
+                f"has been recorded {self.n_recordings} times. Some Python value, structure or "
+                f"size that it depends on keeps changing{self._culprit()}. Pass numbers as arrays."
+            )
+        return True
+
+    def _evict(self, newest: Recording) -> None:
+        kept = [(key, x) for key, kind in self._kinds.items() for x in kind.recordings]
+        count, held = len(kept), sum(x.held_bytes for _, x in kept)
+        for key, oldest in kept:
+            if self._limit is None:
+                fits = count <= _MOST_RECORDINGS and held <= _MOST_BYTES
+            else:
+                fits = count <= self._limit or self._limit < 0
+            if not fits and oldest is not newest:
+                count, held = count - 1, held - oldest.held_bytes
+                self._kinds[key].recordings.remove(oldest)
+                if not self._kinds[key].recordings:
+                    del self._kinds[key]
+
+    def _explain(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            self._warn(
+                f"cannot be recorded, because of {reason}. It runs as if it were not frozen."
+            )
+
+    def _culprit(self) -> str:
+        keys = list(self._kinds)[-2:]
+        pairs = [(a, b) for a, b in zip(keys[0], keys[-1], strict=False) if a != b]
+        return f", as from {pairs[0][0]!r} to {pairs[0][1]!r}"[:200] if pairs else ""
+
+    def _warn(self, text: str) -> None:
+        name = getattr(self.f, "__qualname__", describe(self.f))
+        warnings.warn_explicit(f"freeze(): {name} {text}", RuntimeWarning, *user_location())
+
+
+def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
+    attention = tracking.thread.attention
+    setting = thread.flags & _TRACED, attention is tracking.NOTHING, attention.by_default
+    return count, *setting, *snapshot.key, *inputs.relations
+
+
+def _alike(shortcut: _Shortcut, arrays: list[Any]) -> Inputs | None:
+    """The inputs, if they are like those of the call that the shortcut was written for."""
+    if not are_readable(arrays):
+        return None
+    inputs, recording = Inputs(arrays), shortcut.recording
+    is_alike = inputs.relations == shortcut.relations and tuple(inputs.sizes) == shortcut.sizes
+    is_alike = is_alike and not _changed_literals(recording, inputs)
+    return inputs if is_alike and _are_ready(recording, inputs) else None
+
+
+def _is_named(function: FrozenFunction, name: str) -> bool:
+    try:
+        return pkgutil.resolve_name(name) is function
+    except (ValueError, ImportError, AttributeError):
+        return False
+
+
+def _imported(name: str, enabled: bool) -> FrozenFunction:
+    found = pkgutil.resolve_name(name)
+    twin = FrozenFunction(found.f, found._state_fn, *found._options())
+    twin.enabled = enabled
+    return twin
+
+
+def _changed_literals(recording: Recording, inputs: Inputs) -> list[int]:
+    return [
+        place
+        for place, op, data in recording.literals
+        if (node := inputs.arrays[place]._node).op is not op or node.data != data
+    ]
+
+
+def _matching(kind: _Kind, inputs: Inputs) -> Recording | None:
+    for recording in kind.recordings:
+        if not (recording.literals and _changed_literals(recording, inputs)) and recording.allows(
+            inputs
+        ):
+            return recording
+    return None
+
+
+def _are_ready(recording: Recording, inputs: Inputs) -> bool:
+    """Puts the inputs in memory. One that cannot be read is left for the function to meet."""
+    arrays = inputs.arrays
+    for place in recording.opaque:
+        node = arrays[place]._node
+        if node.op in SCALARS:
+            buffer = upload(type(arrays[place]), constant_view(arrays[place]))._node.data
+            node.op, node.data = BUFFER, buffer
+        elif node.op is MEMORY:
+            return False
+        elif node.op is not BUFFER:
+            evaluation.eval(arrays)
+        if node.data.failure is not None:
+            return False
+    return True

@@ -1,0 +1,173 @@
+"""What a traced call returned and changed, in terms that any other call can be given."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat.base import FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.trees import require_shallow
+from tracejit._transforms.freezing.overlay import is_stranger
+from tracejit._transforms.freezing.template import Resolver
+from tracejit._transforms.reflection import facets
+from tracejit._transforms.reflection.changes import Change
+from tracejit._transforms.reflection.facets import Entries, Facet
+from tracejit._transforms.reflection.reach import IDENTITY, Layout, Reach, Role
+from tracejit._transforms.reflection.snapshot import arrays_in, is_atom
+from tracejit.ir.graph import Node
+from tracejit.runtime.extents import Extent, Ledger
+from tracejit.runtime.interrupts import completely
+from tracejit.runtime.recorder import Unrecordable
+
+
+class Call(NamedTuple):
+    objects: list[Any]  # Those of its snapshot, and then those that are made for it.
+    nodes: list[Node]  # The results.
+    sizes: Sequence[int]
+
+
+Maker = Callable[[Call], Any]
+
+_IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, slice)
+_EMPTY: facets.State = ((), ())
+
+
+class Outline:
+    def __init__(self, objects: Sequence[Any], ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._only: Any = None  # The type of the result, if that array is all there is.
+        self._known = {id(value): place for place, value in enumerate(objects)}
+        self._kept: list[Any] = []  # So that no identity is used again meanwhile.
+        self._blanks: list[Maker] = []
+        self._data = Reach(None, is_keyed=True)  # For the objects that the function has made.
+        self._assignments: list[tuple[Maker, Facet, list[tuple[Maker, Maker]]]] = []
+        self._rebindings: list[tuple[int, int]] = []
+        self._result: Maker = lambda call: None
+        self.nodes: dict[Node, tuple[int, Any]] = {}  # Each result, with its place and its family.
+
+    def place(self, array: Any) -> int:
+        return self.nodes.setdefault(array._node, (len(self.nodes), array._family))[0]
+
+    def rebind(self, place: int, array: Any) -> int:
+        self._rebindings.append((place, self.place(array)))
+        return self._rebindings[-1][1]
+
+    def change(self, change: Change) -> None:
+        holder, facet, *_, is_fixed = change.reading
+        maker = (lambda call: holder) if is_fixed else self._maker(holder)
+        self._assign(maker, facet, facet.entries(change.old, change.new))
+
+    def _assign(self, holder: Maker, facet: Facet, entries: Entries) -> None:
+        makers = [(self._maker(key), self._maker(value)) for key, value in entries]
+        self._assignments.append((holder, facet, makers))
+
+    def finish(self, result: Any) -> None:
+        try:
+            self._result = self._maker(result)
+        except RecursionError:
+            require_shallow(result, "freeze")
+            raise
+        self._known, self._kept = {}, []
+        del self._data
+        if isinstance(result, FlatBase) and len(self._blanks) == len(self.nodes) == 1:
+            self._only = None if self._rebindings or self._assignments else type(result)
+
+    def _maker(self, value: Any) -> Maker:
+        kind = type(value)
+        if kind is Extent:
+            return lambda call: Resolver(self._ledger, call.sizes)(value)
+        if is_atom(value):
+            return lambda call: value
+        if isinstance(value, tuple | frozenset):
+            parts, build = list(map(self._maker, value)), getattr(kind, "_make", kind)
+            return lambda call: build([part(call) for part in parts])
+        is_new = id(value) not in self._known
+        if is_new:
+            if (blank := self._blank(value)) is None:
+                return lambda call: value
+            self._known[id(value)] = len(self._known)
+            self._kept.append(value)
+            self._blanks.append(blank)
+        place = self._known[id(value)]
+        maker: Maker = lambda call: call.objects[place]  # noqa: E731
+        own = (
+            [facets.EVERY_ATTRIBUTE]
+            if isinstance(value, Shaped) or hasattr(kind, "_surveyed")
+            else self._data.layout(kind).facets
+        )
+        for facet in own if is_new else ():
+            if facet.is_replayable:
+                self._assign(maker, facet, facet.entries(_EMPTY, facet.read(value)))
+        return maker
+
+    def _blank(self, value: Any) -> Maker | None:
+        """For an object that each call gets anew, and None for one that they can share."""
+        kind = type(value)
+        if isinstance(value, FlatBase):
+            place = self.place(value)
+            return lambda call: wrap(kind, call.nodes[place])
+        if isinstance(value, (list, dict, set, deque, *facets.BUFFERS[:-1])):
+            model = copy.copy(value)
+            if isinstance(model, list | dict | set | deque):
+                model.clear()
+            return lambda call: copy.copy(model)
+        layout = self._data.layout(kind)
+        if self._can_be_shared(value, layout):
+            return None
+        new: Any = object.__new__ if isinstance(value, Shaped) else kind.__new__
+        is_plain = new is object.__new__ or kind is SimpleNamespace
+        if layout.role is Role.OPAQUE or not is_plain or self._holds_own_arrays(kind):
+            raise Unrecordable(f"a new {describe(value)}, of which each call would need its own")
+        return lambda call: new(kind)
+
+    def _holds_own_arrays(self, holder: type | ModuleType) -> bool:
+        """Whether a class or a module has arrays that the function has made, and so is new."""
+        owners = holder.__mro__[:-1] if isinstance(holder, type) else [holder]
+        values = [x for owner in owners for x in vars(owner).values()]
+        return not all(map(is_stranger, arrays_in(values, self._known)))
+
+    def _can_be_shared(self, value: Any, layout: Layout) -> bool:
+        if isinstance(value, type | ModuleType):
+            return not self._holds_own_arrays(value)
+        if type(value) is weakref.ref:  # One to a node only asks whether an array has changed.
+            return value() is None or type(value()) is Node
+        if type(value) is FunctionType:
+            return not (
+                value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
+            )
+        is_fixed = isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE)
+        return is_fixed or layout.facets[:1] == (IDENTITY,)
+
+    def apply(
+        self, objects: list[Any], nodes: list[Node], sizes: Sequence[int], also: Any = None
+    ) -> Any:
+        """Gives the result. It makes all the changes and calls `also`, or none. A hot path."""
+        if self._only is not None and also is None:
+            array = object.__new__(self._only)
+            array._node = nodes[0]
+            return array
+        call = Call(objects, nodes, sizes)
+        for blank in self._blanks:
+            objects.append(blank(call))
+        assignments = [
+            (facet, holder(call), [(key(call), value(call)) for key, value in makers])
+            for holder, facet, makers in self._assignments
+        ]
+        completely(partial(self._commit, call, assignments, also))
+        return self._result(call)
+
+    def _commit(self, call: Call, assignments: list[tuple[Facet, Any, Entries]], also: Any) -> None:
+        for place, result in self._rebindings:
+            call.objects[place]._node = call.nodes[result]
+        for facet, holder, entries in assignments:
+            facet.write(holder, entries)
+        if also is not None:
+            also()

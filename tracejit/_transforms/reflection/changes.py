@@ -1,0 +1,186 @@
+"""What has changed since a snapshot, who can have changed it, and how to undo that."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat.trees import field_names
+from tracejit._transforms.reflection.facets import (
+    CELL,
+    EVERY_ATTRIBUTE,
+    MISSING,
+    Place,
+    State,
+    is_same,
+)
+from tracejit._transforms.reflection.libraries import DELEGATES
+from tracejit._transforms.reflection.snapshot import Snapshot, is_atom
+from tracejit._transforms.reflection.trail import Reading
+from tracejit._transforms.reflection.usage import (
+    ANY_MEMBER,
+    ANY_STORE,
+    IN_PLACE,
+    ITEM_STORE,
+    Receiver,
+)
+
+_CONTAINERS = (list, dict, set, deque, np.ndarray)
+
+
+class Change(NamedTuple):
+    reading: Reading
+    old: State
+    new: State
+
+    def places(self) -> list[tuple[Place, Any, Any]] | None:
+        """Each that differs, with its old and new values. None if it has changed as a whole."""
+        holder, facet = self.reading[:2]
+        before, after = facet.keys(self.old), facet.keys(self.new)
+        if before is None or after is None or (type(before) is range and before != after):
+            return None
+        old = dict(zip(before, self.old[1], strict=False))
+        new = dict(zip(after, self.new[1], strict=False))
+        rows = [(key, old.get(key, MISSING), new.get(key, MISSING)) for key in old | new]
+        store = facet.store(holder)
+        found = [(Place(store, key, facet.is_item), x, y) for key, x, y in rows if x is not y]
+        return found or None
+
+    def undo(self) -> None:
+        facet = self.reading.facet
+        facet.write(self.reading.holder, facet.entries(self.new, self.old))
+
+
+class Baseline:
+    """A copy of all that can change in a snapshot. No code may run between the two."""
+
+    def __init__(
+        self, snapshot: Snapshot, is_foreign: Callable[[Any, Any], bool] = lambda old, new: False
+    ) -> None:
+        """`is_foreign` says of a place's old and new values whether they show another thread."""
+        self._snapshot, self._is_foreign = snapshot, is_foreign
+        self._saved = [
+            (x, x.facet.save(x.holder, x.state))
+            for x in snapshot.readings
+            if x.facet.is_watched
+            and (type(x.holder) is not np.ndarray or self._may_change_items(x, True))
+        ]
+
+    def changes(self) -> list[Change]:
+        found = []
+        for reading, old in self._saved:
+            holder, facet = reading[:2]
+            if not is_same(old, new := facet.save(holder, facet.read(holder))):
+                found.append(Change(reading, old, new))
+        return found
+
+    def covers(self, store: Any) -> bool:
+        """Whether it has places in this object."""
+        return any(x.facet.store(x.holder) is store for x, _ in self._saved)
+
+    def restore(self) -> None:
+        """Undoes what the snapshot's code has changed."""
+        for change in self.changes():
+            if self.may_have_made(change):
+                change.undo()
+                continue
+            for place, old, new in change.places() or ():
+                if self.may_assign(change.reading, place, old, new):
+                    place.set(old)
+
+    def may_have_made(self, change: Change) -> bool:
+        """Whether the snapshot's code could have made all of it. If not, another thread has."""
+        if (places := change.places()) is None:
+            return self._may_change_items(change.reading, is_whole=True)
+        return all(self.may_assign(change.reading, *each) for each in places)
+
+    def may_assign(self, reading: Reading, place: Place, old: Any, new: Any) -> bool:
+        may_delegate = not self._snapshot.reach.usage.names.isdisjoint(DELEGATES)
+        return self._has_store(reading, place) and (may_delegate or not self._is_foreign(old, new))
+
+    def _has_store(self, reading: Reading, place: Place) -> bool:
+        usage, (holder, facet) = self._snapshot.reach.usage, reading[:2]
+        if facet is not CELL and not facet.has_names:
+            return self._may_change_items(reading, is_whole=False)
+        name = self._snapshot.name_at(reading.position) if facet is CELL else place.key
+        if name is None or facet is EVERY_ATTRIBUTE or ANY_STORE in usage.names:
+            return True
+        if _is_cached_property(type(holder), name) or name in (field_names(type(holder)) or ()):
+            return True
+        if facet is CELL or place.is_item or isinstance(holder, type):
+            return name in usage.stores
+        return any(self._may_be(holder, x, set()) for x in usage.stores.get(name, ()))
+
+    def _may_change_items(self, reading: Reading, is_whole: bool) -> bool:
+        snapshot, kind = self._snapshot, type(reading.holder)
+        names = snapshot.reach.usage.names
+        if reading.holder is sys.modules:
+            return False
+        if kind not in _CONTAINERS or not names.isdisjoint((ITEM_STORE, ANY_STORE, ANY_MEMBER)):
+            return True
+        if IN_PLACE in names and is_whole and kind is not dict:
+            return True
+        return snapshot.is_shown_to_library(reading.position)
+
+    @functools.cached_property
+    def _by_name(self) -> dict[Any, list[int]]:
+        """The positions of the values of each name, and of the functions with each code."""
+        positions = defaultdict(list)
+        for position, value in enumerate(self._snapshot.found):
+            positions[self._snapshot.name_at(position)].append(position)
+            if type(value) is FunctionType:
+                positions[id(value.__code__)].append(position)
+        return positions
+
+    def _may_be(self, holder: Any, receiver: Receiver, seen: set[Receiver]) -> bool:
+        """Whether the object could be that receiver. Threads often run one method on many."""
+        snapshot, usage = self._snapshot, self._snapshot.reach.usage
+        if receiver in seen:
+            return False
+        seen.add(receiver)
+        if receiver is None or receiver in usage.stores or usage.is_reflective:
+            return True
+        if "__getattr__" in self._by_name or "__getattribute__" in self._by_name:
+            return True
+        for position in self._by_name.get(receiver) or [-1]:
+            if (origin := snapshot.origin_at(position)) is None:
+                return True
+            value, owner, name = snapshot.found[position], origin.holder, snapshot.name_at(position)
+            if isinstance(receiver, str):
+                is_possible = value is holder or isinstance(owner, type) or isinstance(value, type)
+            elif type(owner) is MethodType:
+                is_possible = owner.__self__ is holder
+            elif isinstance(owner, type) and name in usage.loads and not _is_override(owner, name):
+                is_possible = any(self._may_be(holder, x, seen) for x in usage.loads[name])
+            else:
+                is_possible = True
+            if is_possible:
+                return True
+        return False
+
+    def is_memo(self, reading: Reading, place: Place, value: Any) -> bool:
+        """Whether code only stores to it after finding it empty, and not just to mark a visit."""
+        usage = self._snapshot.reach.usage
+        name: Any = (
+            place.key if reading.facet.has_names else self._snapshot.name_at(reading.position)
+        )
+        is_declared = not place.is_item and _is_cached_property(type(reading.holder), name)
+        is_used = any(name in x for x in (usage.passed, usage.opened, usage.indexed))
+        if is_atom(value) and not is_used and not is_declared:
+            return False
+        return (is_declared or name in usage.tested) and name not in usage.overwritten
+
+
+def _is_override(kind: type, name: str) -> bool:
+    """Code that is not read may call one, as Python calls a special method."""
+    return name.startswith("__") or any(name in vars(base) for base in kind.__mro__[1:])
+
+
+def _is_cached_property(kind: type, name: Any) -> bool:
+    return any(isinstance(vars(x).get(name), functools.cached_property) for x in kind.__mro__)

@@ -1,0 +1,391 @@
+"""The walk itself: breadth first, from some roots, through all that their code can get at."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat.trees import field_names
+from tracejit._transforms.reflection import facets as f
+from tracejit._transforms.reflection import libraries
+from tracejit._transforms.reflection import usage as u
+from tracejit._transforms.reflection.bytecode import usage_of
+from tracejit._transforms.reflection.facets import MISSING, Facet, Place
+from tracejit._transforms.reflection.libraries import Owner, module_of
+from tracejit._transforms.reflection.reach import (
+    IDENTITY,
+    Identity,
+    Namespace,
+    Reach,
+    Role,
+    SealedError,
+    full_name,
+)
+from tracejit._transforms.reflection.trail import Reading, Trail
+from tracejit.runtime.extents import Extent
+
+_ATOM_IDS = frozenset(map(id, (int, bool, str, bytes, type(None), range, type(...), type(MISSING))))
+
+
+_MANY = 16  # So many values are worth a quick look at their types.
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    return set(map(id, map(type, values))) <= _ATOM_IDS | {id(float)}
+
+
+def is_atom(value: Any) -> bool:
+    return id(type(value)) in _ATOM_IDS
+
+
+_new_reading = functools.partial(tuple.__new__, Reading)
+
+
+class Obstacle(NamedTuple):
+    position: int
+    name: str | None  # What code has to load in order to use it, if not the value at that position.
+    reason: str
+
+
+class Snapshot(Trail):
+    """The state that some roots lead to, at one moment.
+
+    `objects` has each object once, and `arrays` the flat traced ones among those. If the reach is
+    keyed, `key` is equal for states that would be traced alike, as long as the code does not
+    use any of the `obstacles`: things whose state or results cannot be foreseen.
+    """
+
+    def __init__(
+        self,
+        reach: Reach,
+        roots: Sequence[Any],
+        arguments: int = sys.maxsize,
+        known: Iterable[int] = (),
+    ) -> None:
+        """The roots that are functions get at most so many `arguments`, all by position.
+
+        The objects whose identities are `known` are left out, with all that is behind them.
+        Its `reach` is the given one, or a copy that has grown.
+        """
+        self.reach, self._arguments, version = reach, arguments, -1
+        self._root_count, self._known = len(roots), known
+        while version != self.reach.version:
+            version = self.reach.version
+            try:
+                self._walk(roots)
+            except SealedError:
+                self.reach, version = reach.unsealed(), -1
+        self.reach.is_sealed = True
+
+    def _walk(self, roots: Sequence[Any]) -> None:
+        super().__init__(roots)
+        self.key: list[Any] = []
+        self.objects: list[Any] = []
+        self.arrays: list[Any] = []
+        self.positions = dict.fromkeys(self._known, -1)  # By identity, where each was first met.
+        self.obstacles: list[Obstacle] = []
+        self._parts: set[tuple[int, Any]] = set()
+        self._keys: defaultdict[str, set[Any]] = defaultdict(set)  # That index each name.
+        self._indexed: list[tuple[int, str, set[Any]]] = []  # With the keys that have been read.
+        done = 0
+        while done < len(self.found):
+            done = self._visit(done)
+            self._read_indexed()
+
+    def _visit(self, position: int) -> int:
+        """A hot path. It goes on to the end of what has been found, and returns that."""
+        found, key, positions, reach = self.found, self.key, self.positions, self.reach
+        layouts, position = reach.layouts, position - 1
+        while (position := position + 1) < len(found):
+            value = found[position]
+            kind = type(value)
+            key.append(kind if type(kind) is type else Identity(kind))  # It may be unhashable.
+            if id(kind) in _ATOM_IDS:
+                key.append(value)
+                continue
+            if kind is Extent:  # One that an earlier recording left behind.
+                key.append(int(value))
+                continue
+            known = layouts.get(id(kind))
+            facets, role, has_methods = reach.layout(kind) if known is None else known[1]
+            if (
+                role is not None
+                and role is not Role.ARRAY
+                and _HANDLERS[role](self, value, position)
+            ):
+                continue
+            if kind is not float and kind is not tuple:  # Their identities make no difference.
+                if positions.setdefault(id(value), position) != position:
+                    key += (MISSING, positions[id(value)])
+                    continue
+                self.objects.append(value)
+                if role is Role.ARRAY:
+                    self.arrays.append(value)
+            if has_methods:
+                self._read_class(kind, u.OWN_CLASS in reach.usage.names)
+            for facet in facets:
+                self._read(value, facet, position, False)
+        return position
+
+    def _read(self, holder: Any, facet: Facet, position: int, is_fixed: bool) -> None:
+        state = token, values = facet.read(holder)
+        reading = _new_reading((holder, facet, state, position, len(self.found), is_fixed))
+        self.readings.append(reading)
+        self.key.append(token)
+        if values and (len(values) < _MANY or self.reach.is_keyed or not _are_plain(values)):
+            self.found += values
+            self._origins += [reading] * len(values)
+
+    def _read_once(self, holder: Any, facet: Facet, position: int = -1) -> None:
+        if (part := (id(holder), facet)) not in self._parts:
+            self._parts.add(part)
+            self._read(holder, facet, position, True)
+
+    # What each role calls for. One that returns True has read the value itself.
+
+    def _function(self, function: FunctionType, position: int) -> bool:
+        reach, variables = self.reach, function.__globals__
+        module = variables.get("__name__") or ""
+        if not reach.is_read(module):
+            self._read_library_function(function, module, position)
+            if is_bare := not function.__closure__ and not vars(function):
+                self._read(function, IDENTITY, position, False)
+            return is_bare
+        if id(function) in self.positions:
+            return False
+        usage = reach.learn(function.__code__)
+        self.codes.add(id(function.__code__))
+        if usage.globals:
+            self._read_once(variables, reach.namespace(variables, usage.globals))
+        for name in libraries.NOTABLE_BUILTINS.intersection(usage.globals):
+            if name not in variables:
+                self._note_call("builtins", name, position, name)
+        if "__subclasses__" in usage.names:
+            self._obstruct(position, "__subclasses__", "__subclasses__")
+        for name, level in sorted(usage.imports):
+            self._read_import(name, level, variables.get("__package__"))
+        if u.ANY_GLOBAL in reach.usage.names:
+            self._read_once(variables, reach.variables)
+        if not reach.is_keyed:
+            for name, indices in usage.indexed.items():
+                self._keys[name].update([self._value_of(x, function, position) for x in indices])
+        return False
+
+    def _read_library_function(self, function: FunctionType, module: str, position: int) -> None:
+        owner, variables = self.reach.owner(module), function.__globals__
+        if owner is not Owner.OURS:
+            self._note_call(module, function.__name__, position)
+        if owner is Owner.UNREAD and not self.reach.is_keyed and id(function) not in self.positions:
+            # The user may have put arrays in its module.
+            names = usage_of(function.__code__).globals
+            data = [x for x in names if not _is_code(variables.get(x, len))]
+            self._read(variables, f.Chosen(data, has_names=True), -1, True)
+
+    def _read_import(self, name: str, level: int, package: str | None) -> None:
+        if level and package:
+            name = importlib.util.resolve_name("." * level + name, package)
+        if name not in sys.modules:
+            libraries.import_early(name)
+        for each in dict.fromkeys((name.partition(".")[0], name)):
+            self._read_once(sys.modules, _import_of(each))
+
+    def _value_of(self, index: u.Index, function: FunctionType, position: int) -> Any:
+        """`MISSING` if it is not known."""
+        code, (kind, value) = function.__code__, index
+        if kind != "constant" and value in self.reach.usage.stores:
+            return MISSING
+        if kind == "global":
+            value = function.__globals__.get(value, MISSING)
+        elif kind == "free":
+            value = Place((function.__closure__ or ())[code.co_freevars.index(value)]).get()
+        elif kind == "local":
+            unfilled = code.co_varnames[: code.co_argcount][self._arguments :][::-1]
+            defaults = dict(zip(unfilled, (function.__defaults__ or ())[::-1], strict=False))
+            is_root = position < self._root_count and code.co_name not in self.reach.usage.passed
+            value = defaults.get(value, MISSING) if is_root else MISSING
+        return value if type(value) in (int, str) else MISSING
+
+    def _module(self, module: ModuleType, position: int) -> None:
+        reach, origin, name = self.reach, self._origins[position], vars(module).get("__name__", "")
+        owner = reach.owner(name)
+        if owner is Owner.OURS or (owner is Owner.STANDARD and libraries.is_inert(name)):
+            return
+        variables, is_read = vars(module), reach.is_read(name)
+        if name == "torch" and not reach.is_keyed:
+            self._read_once(variables, _TORCH_GENERATOR)
+        chains = None
+        if origin is not None and isinstance(origin.facet, Namespace):
+            chains = origin.facet.chains[self.name_at(position)]
+        if chains is None:
+            self._read_once(variables, reach.variables if is_read else reach.named_variables)
+            if u.ANY_MEMBER in reach.usage.names and not (
+                is_read or libraries.is_pure_module(name)
+            ):
+                self._obstruct(position, f"what it may use of the module {name}")
+            return
+        if "__getattr__" in variables and not chains.keys() <= variables.keys():
+            if is_read:
+                reach.namespace(variables, _MODULE_HOOK)
+            for attribute in () if is_read else chains.keys() - variables.keys():
+                getattr(module, attribute, None)  # It may be a module that is imported lazily.
+        self._read_once(variables, reach.namespace(variables, chains))
+
+    def _class(self, kind: type, position: int) -> None:
+        owner = self.reach.owner(module := module_of(kind))
+        if owner in (Owner.STANDARD, Owner.UNREAD):
+            self._note_call(module, kind.__name__, position)
+        elif owner is not Owner.OURS:
+            self._read_class(kind, self._is_passed(position))
+            for base in kind.__mro__:
+                if self.reach.owner(name := module_of(base)) is Owner.UNREAD or (
+                    self.reach.is_read(name) and libraries.is_native(base)
+                ):
+                    self._note_call(name, base.__name__, position)
+
+    def _read_class(self, kind: type, is_called: bool) -> None:
+        reach = self.reach
+        if (part := (id(kind), is_called)) in self._parts:
+            return
+        self._parts.add(part)
+        unread = [x for x in kind.__mro__[:-1] if not reach.is_read(module_of(x))]
+        for base in (*kind.__mro__, *type(kind).__mro__):
+            if reach.is_read(module_of(base)) and not libraries.is_native(base):
+                # Code that is not read calls the methods that take the place of its own.
+                own = [
+                    x
+                    for x, member in vars(base).items()
+                    if x[:2] != "__" and hasattr(type(member), "__get__")
+                ]
+                reach.imply(*[x for x in own if any(x in vars(other) for other in unread)])
+                self._read_once(base, reach.members)
+                if is_called:
+                    self._read_once(base, reach.constructors)
+
+    def _callable(self, function: Any, position: int) -> None:
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        if owner is None or isinstance(owner, ModuleType):
+            self._note_call(module_of(function), name, position)
+        else:  # Its object decides.
+            self.reach.imply(name, u.ITEM_STORE)
+
+    def _note_call(self, module: str, name: str, position: int, gate: str | None = None) -> None:
+        reach = self.reach
+        reach.imply(*libraries.names_implied_by(module, name))
+        if reach.owner(module) is Owner.UNREAD and not reach.is_keyed:
+            reach.imply(u.ANY_DATA, u.ANY_STORE)
+        if name in ("import_module", "__import__"):
+            self._read_named_modules()
+        if not libraries.is_pure(module, name):
+            reason = f"{module.removeprefix('_')}.{name}, which may act differently in each call"
+            self._obstruct(position, reason, gate)
+
+    def _read_named_modules(self) -> None:
+        for name in sorted(self.reach.usage.names & sys.modules.keys()):
+            self._read_once(sys.modules, _import_of(name))
+
+    def _container(self, container: Any, position: int) -> bool:
+        if container is sys.modules:
+            self._obstruct(position, "sys.modules")
+            self._read_named_modules()
+            return True
+        if self.reach.is_keyed or (name := self.name_at(position)) is None:
+            return False
+        usage = self.reach.usage
+        if name in usage.passed or name in usage.opened:
+            return False
+        if name not in usage.appended and name not in usage.indexed:
+            return name in usage.measured and not usage.is_reflective
+        if type(container) is np.ndarray:
+            return False
+        if name not in usage.indexed and name not in usage.measured and type(container) is list:
+            self._read_once(container, f.LOG, position)
+            return True
+        if name in usage.appended or name not in usage.indexed or usage.is_reflective:
+            return False
+        self._indexed.append((position, name, set()))
+        return True
+
+    def _read_indexed(self) -> None:
+        """Only now is it known which keys the code can have."""
+        for position, name, done in self._indexed:
+            container, keys = self.found[position], self._keys[name] - done
+            if MISSING in done or not keys:
+                continue
+            done |= keys
+            if MISSING in keys:
+                self._read(container, self.reach.layout(type(container)).facets[0], position, False)
+                continue
+            if type(container) is not dict:
+                keys = {key % len(container) for key in keys if type(key) is int and container}
+            self._read(container, f.Chosen(list(keys)), position, False)
+
+    def _struct(self, struct: Any, position: int) -> None:
+        if self._is_passed(position) or "self" in self.reach.usage.passed:
+            self._read_once(struct, _fields(tuple(field_names(type(struct)))), position)
+
+    def _value(self, value: Any, position: int) -> None:
+        for name in sorted(libraries.OUTWARD_METHODS & self.reach.usage.names):
+            if hasattr(type(value), name):
+                self._obstruct(position, f"{type(value).__name__}.{name}", name)
+
+    def _generator(self, value: Any, position: int) -> None:
+        usage = self.reach.usage
+        if usage.is_reflective or not usage.names.isdisjoint(libraries.PEEKS):
+            self._opaque(value, position)
+
+    def _opaque(self, value: Any, position: int) -> None:
+        if self.reach.is_keyed and value is not sys.stdout and value is not sys.stderr:
+            kind = "an iterator" if isinstance(value, Iterator) else f"a {full_name(type(value))}"
+            self._obstruct(position, f"{self.path_at(position)!r}, which is {kind}")
+
+    def _obstruct(self, position: int, reason: str, name: str | None = None) -> None:
+        if self.reach.is_keyed:
+            self.obstacles.append(Obstacle(position, name, reason))
+
+    def _is_passed(self, position: int) -> bool:
+        """Whether code may do more with the value than take its attributes."""
+        name, origin, usage = self.name_at(position), self.origin_at(position), self.reach.usage
+        if origin is None or name is None or name in usage.passed or usage.is_reflective:
+            return True
+        return name not in usage.names and origin.facet is f.EVERY_ATTRIBUTE
+
+
+def arrays_in(value: Any, known: Iterable[int]) -> list[Any]:
+    """The flat arrays in any data, but for the objects whose identities are `known`."""
+    return Snapshot(Reach(None, is_keyed=False), [value], known=known).arrays
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, ModuleType)
+
+
+@functools.lru_cache(1024)
+def _import_of(module: str) -> Facet:
+    return f.Chosen([module])
+
+
+@functools.lru_cache(1024)
+def _fields(names: tuple[str, ...]) -> Facet:
+    return f.Attributes(frozenset(names))
+
+
+_TORCH_GENERATOR = f.Chosen(["default_generator"], has_names=True)
+_MODULE_HOOK: u.Chains = {"__getattr__": None}
+_HANDLERS: dict[Role, Any] = {
+    Role.FUNCTION: Snapshot._function,
+    Role.MODULE: Snapshot._module,
+    Role.CLASS: Snapshot._class,
+    Role.CALLABLE: Snapshot._callable,
+    Role.CONTAINER: Snapshot._container,
+    Role.STRUCT: Snapshot._struct,
+    Role.VALUE: Snapshot._value,
+    Role.GENERATOR: Snapshot._generator,
+    Role.OPAQUE: Snapshot._opaque,
+}

@@ -1,0 +1,203 @@
+"""`gather` and the scatters, as users call them."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, TypeVar
+
+from tracejit._ops.flat.arguments import listed, require_few, shown
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    FlatBase,
+    Nested,
+    describe,
+    require_array,
+    require_device,
+    require_member,
+    require_size,
+    require_type,
+)
+from tracejit._ops.flat.convert import convert
+from tracejit._ops.flat.create import copy
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Dynamic
+from tracejit._ops.flat.reads import read_broadcasting, read_rows
+from tracejit._ops.flat.trees import entries, leaves, map_leaves, pairs
+from tracejit._ops.flat.writes import write
+from tracejit._typed.arrays.claims import sole_writers
+from tracejit.ir import ops
+from tracejit.ir.reductions import COMBINE, DISTINCT, ReduceMode, ReduceOp
+
+T = TypeVar("T")
+
+
+def gather(
+    dtype: type[T],
+    source: Any,
+    index: Any,
+    active: Any = True,
+    mode: ReduceMode = ReduceMode.Auto,
+    shape: tuple[int, ...] | None = None,
+) -> T:
+    """`source[index]` where `active` holds, and zero elsewhere.
+
+    A nested array or a structure is read leaf by leaf. From a flat source, a nested `dtype` reads
+    rows: `gather(Array3f, source, 1)` is the elements 3 to 5. `shape[0]` is an `ArrayX`'s length.
+
+    An index that is out of range raises `IndexError` when the result is evaluated, except that a
+    source of size 1 broadcasts. Float indices are rounded down. `mode` is for the scatter that a
+    derivative would make.
+    """
+    require_member("gather", ReduceMode, mode)
+    shape = None if shape is None else tuple(listed("gather", "shape", shape))
+    if type(source) is dtype and isinstance(source, FlatBase):
+        result = read_broadcasting("gather", type(source), source, index, active)
+    elif entries(source) is None:
+        result = _from_flat(dtype, source, index, active, shape)
+    else:
+        result = _from_tree(dtype, source, index, active)
+    if shape is not None and isinstance(result, ArrayBase):
+        axes = len(result._dims) if isinstance(result, Nested) else None
+        if shape[:axes] != result.shape[:axes]:
+            raise SizeError(
+                f"gather(): shape is {shown(shape)}, and the result has {result.shape}. Make them "
+                "agree."
+            )
+    return result  # type: ignore[return-value]
+
+
+def _require_source(dtype: Any, source: Any) -> None:
+    require_type("gather", dtype)
+    if source._dtype is not dtype._dtype:
+        raise OperandError(
+            f"gather(): asked for {dtype.__name__} from a source of {describe(source)}. "
+            "Gather in the source's type, and convert the result."
+        )
+    require_device("gather", dtype._family, source)
+
+
+def _from_flat(dtype: Any, source: Any, index: Any, active: Any, shape: Any) -> Any:
+    _require_source(dtype, require_array("gather", "the source", source))
+    if not issubclass(dtype, Nested):
+        require_type("gather", dtype, FlatBase)
+        return read_broadcasting("gather", dtype, source, index, active)
+    dims = dtype._dims
+    if dims[0] == Dynamic:
+        if not shape:
+            raise OperandError(
+                f"gather(): an {dtype.__name__} has no fixed length. Pass shape=(length, lanes)."
+            )
+        dims = (require_size("gather", "the length", shape[0]),)
+        require_few("gather", "the length", dims[0])
+    flat = dtype._family.flat[dtype._dtype]
+    columns = read_rows("gather", flat, source, index, active, prod(dims)) if prod(dims) else []
+    return _grouped(dtype, columns if dtype._family.is_traced else [x.item() for x in columns])
+
+
+def _grouped(cls: Any, columns: list[Any]) -> Any:
+    """A nested array of these leaves, in row-major order."""
+    if len(cls._dims) == 1:
+        return cls._of(columns)
+    step = prod(cls._dims[1:])
+    starts = range(0, len(columns), step)
+    return cls._of([_grouped(cls._value, columns[start : start + step]) for start in starts])
+
+
+def _from_tree(dtype: Any, source: Any, index: Any, active: Any) -> Any:
+    if isinstance(source, Nested):
+        _require_source(dtype, source)
+        source = source if type(source) is dtype else convert("gather", dtype, source)
+    elif not isinstance(dtype, type) or not isinstance(source, dtype):
+        raise OperandError(
+            f"gather(): asked for {getattr(dtype, '__name__', dtype)} from a {describe(source)}. "
+            "Name the source's own type, or convert it to an array first, as in Float(values)."
+        )
+
+    def read(array: Any) -> Any:
+        cls = type(require_array("gather", "the source", array))
+        return read_broadcasting("gather", cls, array, index, active)
+
+    return map_leaves(read, source)
+
+
+def _whole(operation: str, target: Any, value: Any, index: Any, active: Any) -> tuple[Any, Any]:
+    """An index and a mask with which the parts of one element all come from the same lane."""
+    parts = leaves(target)
+    row = len(leaves(value)) if isinstance(target, FlatBase) else 1
+    if len(parts) * row < 2 or not parts[0]._family.is_traced:
+        return index, active
+    return sole_writers(
+        operation, parts[0], max(x._size for x in parts) // row, value, index, active
+    )
+
+
+def _scatter_tree(
+    operation: str,
+    combine: ops.Op | None,
+    target: Any,
+    value: Any,
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+) -> None:
+    if isinstance(target, FlatBase) and not isinstance(value, Nested):
+        return write(operation, combine, target, [value], index, active, mode)
+    if not leaves(target):
+        require_array(operation, "the target", None if isinstance(target, Nested) else target)
+    # The target changes leaf by leaf, and these may be among its leaves.
+    value, index, active = copy((value, index, active))
+    if combine is None and require_member(operation, ReduceMode, mode) not in DISTINCT:
+        index, active = _whole(operation, target, value, index, active)
+    stack = [(target, value)]
+    while stack:
+        target, value = stack.pop()
+        if (children := pairs(operation, target, value)) is not None:
+            stack += reversed(children)
+        elif isinstance(target, Nested):
+            if target._family.is_traced:
+                value = convert(operation, type(target), value)
+                value._scatter(operation, combine, target, index, active, mode)
+        elif isinstance(target, FlatBase) and isinstance(value, Nested):
+            value._scatter(operation, combine, target, index, active, mode)
+        elif isinstance(target, ArrayBase):
+            write(operation, combine, target, [value], index, active, mode)
+
+
+def scatter(
+    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+) -> None:
+    """`target[index] = value` where `active` holds. Of lanes with one index, any one wins.
+
+    A nested array or a structure comes whole from that lane. To a flat target, a nested value
+    writes rows, as `gather` reads them.
+    """
+    _scatter_tree("scatter", None, target, value, index, active, mode)
+
+
+def scatter_add(
+    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+) -> None:
+    """`target[index] += value` where `active` holds. Lanes with one index all count."""
+    _scatter_tree("scatter_add", ops.ADD, target, value, index, active, mode)
+
+
+def scatter_reduce(
+    op: ReduceOp,
+    target: Any,
+    value: Any,
+    index: Any,
+    active: Any = True,
+    mode: ReduceMode = ReduceMode.Auto,
+) -> None:
+    """`target[index] = op(target[index], value)` where `active` holds, in some order."""
+    combine = COMBINE.get(require_member("scatter_reduce", ReduceOp, op))
+    for array in leaves(target):
+        if combine is not None and array._dtype not in combine.accepts:
+            usable = ", ".join(
+                name.name for name, x in COMBINE.items() if array._dtype in x.accepts
+            )
+            raise OperandError(
+                f"scatter_reduce(): {op.name} has no meaning for {describe(array)}. "
+                f"Use one of {usable}, or a target of another type."
+            )
+    _scatter_tree("scatter_reduce", combine, target, value, index, active, mode)

@@ -1,0 +1,197 @@
+"""Giving arrays to other libraries, on the device that they are on. It is loaded at its first use.
+
+Memory is either *shared*, and then nobody may write to it, or a *copy* that no array of ours can
+see. Start at `Parcel`.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat import escapes
+from tracejit._ops.flat.base import describe, wrap
+from tracejit._ops.flat.convert import host_view, upload
+from tracejit._ops.flat.errors import RangeError
+from tracejit._ops.flat.families import FLAT, TYPE_MODULES
+from tracejit._ops.flat.trees import leaves
+from tracejit._typed.arrays import dlpack
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import HostArray
+from tracejit.ir.graph import Shape, make_node
+from tracejit.runtime import evaluate, reading
+from tracejit.runtime.cuda import CUDA
+from tracejit.runtime.device import Device
+from tracejit.runtime.lines import PACKAGE
+from tracejit.runtime.recorder import need_values
+from tracejit.runtime.settings import JitFlag, flag
+
+_NO_ORDER, _DEFAULT_STREAM = -1, 1
+
+
+class Placement(NamedTuple):
+    """Where an array's elements are in a flat one. A complex element takes two of those."""
+
+    flat: Any
+    shape: Shape
+    is_complex: bool = False
+    strides: tuple[int, ...] | None = None  # None stands for row-major order.
+    offset: int = 0
+
+    @property
+    def device(self) -> Device:
+        return self.flat._family.device
+
+    def renewed(self) -> Placement:
+        """Over a node of its own. Whatever is pending is then computed straight into the copy."""
+        node = self.flat._node
+        copy = make_node(ops.CAST, node.dtype, node.shape, (node,), node.dtype)
+        return self._replace(flat=wrap(type(self.flat), copy))
+
+    def on_host(self) -> Placement:
+        """Likewise, but on the CPU."""
+        cls = TYPE_MODULES["tracejit.llvm"][FLAT][self.flat._dtype]
+        return self._replace(flat=upload(cls, host_view(self.flat)))
+
+
+def device_of(device: Device) -> tuple[int, int]:
+    return (dlpack.CUDA, CUDA.index) if device is CUDA else dlpack.HOST
+
+
+class Parcel:
+    """Evaluated memory, on its way to one consumer."""
+
+    def __init__(self, placement: Placement, is_copy: bool) -> None:
+        node, device = placement.flat._node, placement.device
+        evaluate.evaluate(device, [node])
+        if node.data.failure is not None or _may_have_fault(device):
+            reading.read(device, node, 0, 0)  # It raises if the array came from a bad index.
+        node.data.shared = True
+        size, strides = node.dtype.size, placement.strides
+        self.is_copy = is_copy
+        self.memory = dlpack.Memory(
+            node.data.address + placement.offset * size,
+            tuple(map(int, placement.shape)),
+            strides and tuple([stride * size for stride in strides]),
+            f"complex{2 * node.dtype.bits}" if placement.is_complex else node.dtype.name,
+            device_of(device),
+            CUDA.memory.lease(node.data, node.shape[0] * size) if device is CUDA else node.data,
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.memory.device
+
+    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, **_: Any) -> Any:
+        if self.memory.device != dlpack.HOST and stream != _NO_ORDER:
+            CUDA.card.order(CUDA.card.stream, stream or _DEFAULT_STREAM)
+        return dlpack.pack(self.memory, self.is_copy, max_version)
+
+
+def _may_have_fault(device: Device) -> bool:
+    """A consumer would never hear of a bad index that a GPU has yet to report."""
+    if device.journal is None or not flag(JitFlag.BoundsCheck):
+        return False
+    return any(entry.sites for entry in device.journal.entries[:])
+
+
+def _shared(array: Any) -> Parcel:
+    need_values("an array that is given to another library")
+    placement = array._placement(compact=False)
+    escapes.check_read([placement.flat])
+    is_constant = placement.flat._node.op in g.SCALARS  # It has no memory to share.
+    return Parcel(placement.renewed() if is_constant else placement, is_copy=False)
+
+
+def copies(arrays: Sequence[Any], on_host: bool = False) -> list[Parcel]:
+    """In row-major order. They are evaluated together, so that they share kernels."""
+    need_values("an array that is given to another library")
+    placements = [array._placement(compact=True) for array in arrays]
+    escapes.check_read([x.flat for x in placements])
+    placements = [x.on_host() if on_host and x.device is CUDA else x.renewed() for x in placements]
+    for device in {x.device for x in placements}:
+        evaluate.evaluate(device, [x.flat._node for x in placements if x.device is device])
+    return [Parcel(x, is_copy=True) for x in placements]
+
+
+def to_torch(arrays: Sequence[Any]) -> list[Any]:
+    torch = import_module("torch")
+    on_host = any(x._family.device is CUDA for x in arrays) and not torch.cuda.is_available()
+    return [torch.from_dlpack(parcel) for parcel in copies(arrays, on_host)]
+
+
+def to_jax(arrays: Sequence[Any]) -> list[Any]:
+    jax = import_module("jax")
+    on_host = any(x._family.device is CUDA for x in arrays) and jax.default_backend() != "gpu"
+    parcels = copies(arrays, on_host)
+    for array, parcel in zip(arrays, parcels, strict=True):
+        name = parcel.memory.type_name
+        if "int" in name and (dtype := jax.dtypes.canonicalize_dtype(name)) != name:
+            narrowed(np.asarray(array), dtype)
+    return [jax.numpy.from_dlpack(parcel) for parcel in parcels]
+
+
+def narrowed(values: HostArray, dtype: Any) -> HostArray:
+    """In the type that JAX has for them. It would wrap integers around, and say nothing."""
+    result = values.astype(dtype, copy=False)
+    if result is not values and values.dtype.kind in "iu" and (lost := result != values).any():
+        raise RangeError(
+            f"jax(): {values[lost][0]} does not fit the {dtype} that JAX makes of {values.dtype}. "
+            "Turn jax_enable_x64 on, or convert the array to 32 bits first."
+        )
+    return result
+
+
+def _is_asked_by_torch() -> bool:
+    """PyTorch drops the read-only flag, and nothing in its request sets it apart from NumPy's."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
+def _check_stream(stream: Any, device: tuple[int, int]) -> None:
+    if stream is not None and device == dlpack.HOST:
+        raise ValueError(f"__dlpack__(): stream is {stream}, and the CPU has none. Pass None.")
+    if stream is not None and not (isinstance(stream, int) and (stream > 0 or stream == _NO_ORDER)):
+        raise ValueError(
+            f"__dlpack__(): stream is {stream!r}. Pass a stream's address, 1 or 2 for a default "
+            "stream, or -1 for no ordering."
+        )
+
+
+def to_dlpack(array: Any, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    own = device_of(array._family.device)
+    wanted = own if dl_device is None else tuple(dl_device)
+    if wanted not in (own, dlpack.HOST):
+        raise BufferError(
+            f"__dlpack__(): dl_device is {wanted}, and this array is on {own}. Ask for its own "
+            f"device or for the CPU, {dlpack.HOST}."
+        )
+    _check_stream(stream, wanted)
+    if copy is False and (obstacle := "is on the GPU" if wanted != own else array._unshareable()):
+        raise BufferError(
+            f"__dlpack__(): this {describe(array)} {obstacle}, so it must be copied. Leave "
+            "copy=False out."
+        )
+    if copy is None:
+        copy = wanted != own or bool(array._unshareable()) or _is_asked_by_torch()
+    parcel = copies([array], wanted != own)[0] if copy else _shared(array)
+    return parcel.__dlpack__(stream=stream, max_version=max_version)
+
+
+def cuda_interface(array: Any) -> dict[str, Any]:
+    """A consumer holds only the handle, so that keeps all it has shown, even if it is rebound."""
+    escapes.check_read(leaves(array))
+    nodes, shown = [x._node for x in leaves(array)], getattr(array, "_shown", [])
+    if not shown or [reference() for reference in shown[-1][0]] != nodes:
+        parcel = copies([array])[0] if array._unshareable() else _shared(array)
+        array._shown = shown = [*shown, (list(map(weakref.ref, nodes)), parcel.memory)]
+    memory = shown[-1][1]
+    memory = memory._replace(address=0) if 0 in memory.shape else memory
+    return memory.interface(is_writable=False) | {"stream": int(CUDA.card.stream)}

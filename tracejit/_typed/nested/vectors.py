@@ -1,0 +1,177 @@
+"""Traced vectors of flat arrays. Renderers trace little else, so the usual cases are written out.
+
+Each calls the flat operator's function directly.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, ClassVar, Self
+
+from tracejit._ops.flat.base import Nested, wrap
+from tracejit._ops.flat.convert import literal
+from tracejit._ops.flat.elementwise import apply, select
+from tracejit._ops.flat.scopes import births, opened
+from tracejit._ops.flat.tracking import copied
+from tracejit._typed.arrays.operators import Method, binary
+from tracejit._typed.nested import array
+from tracejit._typed.nested.array import Component, NestedArray
+from tracejit._typed.nested.core import sum_of_products
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL
+from tracejit.ir.ops import Op
+
+_new = object.__new__
+
+
+def _adopted(cls: Any, value: Any) -> Any:
+    """A sequence or a scalar vector as a `cls`, if that changes nothing about the operation."""
+    if isinstance(value, Nested):
+        is_alike = value._family.form == cls._family.form and value._dtype is cls._dtype
+        value = value._items if is_alike else None
+    if type(value) in (list, tuple) and len(value) == cls._dims[0] > 1:
+        return cls(*value) if cls._scalars.issuperset(map(type, value)) else None
+    return None
+
+
+def _operator(name: str, op: Op, reflected: bool = False) -> Method:
+    flat, general = binary(name, op, reflected), array.operator(name, op, reflected)
+    compares = op.compares
+
+    def method(self: Any, other: Any) -> Any:
+        cls, a = type(self), self._items
+        if type(other) is cls and len(b := other._items) == len(a):
+            if len(a) == 3:
+                items = [flat(a[0], b[0]), flat(a[1], b[1]), flat(a[2], b[2])]
+            else:
+                items = []
+                for i in range(len(a)):
+                    items.append(flat(a[i], b[i]))
+        elif type(other) not in cls._scalars:
+            adopted = _adopted(cls, other)
+            return general(self, other) if adopted is None else method(self, adopted)
+        elif len(a) == 3:
+            items = [flat(a[0], other), flat(a[1], other), flat(a[2], other)]
+        else:
+            items = []
+            for i in range(len(a)):
+                items.append(flat(a[i], other))
+        result = _new(cls._family[BOOL] if compares else cls)
+        result._items = items
+        return result
+
+    return method
+
+
+def _in_place(name: str, op: Op) -> Method:
+    flat, general = binary(name, op, in_place=True), array.in_place(array.operator(name, op))
+
+    def method(self: Any, other: Any) -> Any:
+        cls = type(self)
+        if type(other) is cls and len(b := other._items) == len(self._items):
+            for item, operand in zip(self._items, b, strict=False):
+                flat(item, operand)
+        elif type(other) in cls._scalars:
+            if type(other) is cls._value:
+                other = wrap(cls._value, other._node)  # It may be one of the components.
+            for item in self._items:
+                flat(item, other)
+        else:
+            return general(self, other)
+        return self
+
+    return method
+
+
+def _forms(name: str, op: Op) -> tuple[Method, Method, Method]:
+    return _operator(name, op), _operator(name, op, True), _in_place(name, op)
+
+
+class Vector(NestedArray[Component]):
+    __slots__ = ()
+    __doc__ = NestedArray.__doc__
+
+    _scalars: ClassVar[frozenset[type]]  # The operands that keep the element type as it is.
+
+    def __init__(self, *values: Any, flip_axes: bool = False) -> None:
+        flat, items = self._value, []
+        given: Sequence[Any] = values
+        if len(values) == 1:
+            given = values[0]._items if type(values[0]) is type(self) else values * self._dims[0]
+        for value in given:
+            item = _new(flat)
+            if opened:
+                item._birth = births.stamp
+            if type(value) is flat:
+                node = value._node
+                item._node = node if node.vertex is None else copied(node, flat._family)
+            elif type(value) in self._scalars:
+                item._node = literal(type(self).__name__, self._dtype, value)
+            else:
+                break
+            items.append(item)
+        if len(items) == len(given) == self._dims[0] and items:
+            self._items = items
+        else:
+            super().__init__(*values, flip_axes=flip_axes)
+
+    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
+    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
+    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
+    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
+    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
+    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
+    __and__, __rand__, __iand__ = _forms("and", ops.AND)
+    __or__, __ror__, __ior__ = _forms("or", ops.OR)
+    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
+    __eq__, __ne__ = _operator("eq", ops.EQ), _operator("ne", ops.NE)
+    __lt__, __le__ = _operator("lt", ops.LT), _operator("le", ops.LE)
+    __gt__, __ge__ = _operator("gt", ops.GT), _operator("ge", ops.GE)
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Self:
+        return self._of(list(map(apply, repeat("neg"), repeat(ops.NEG), self._items)))
+
+    def _columns(self, values: Sequence[Any]) -> list[Any] | None:
+        """Each value's components, if all are of this class or adapt to it."""
+        cls, size, columns = type(self), len(self._items), []
+        for value in values:
+            if type(value) is cls and len(value._items) == size:
+                columns.append(value._items)
+            elif type(value) in cls._scalars:
+                columns.append([value] * size)
+            else:
+                return None
+        return columns
+
+    def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> Any:
+        if self._dtype not in op.accepts or (columns := self._columns(values)) is None:
+            return super()._apply(operation, op, values)
+        cls = self._family[BOOL] if op.compares else type(self)
+        return cls._of(list(map(apply, repeat(operation), repeat(op), *columns)))
+
+    def _select(self, condition: Any, a: Any, b: Any) -> Any:
+        cls = type(self)
+        is_usual = type(a) is cls is type(b) and type(condition) is cls._family.flat[BOOL]
+        if is_usual and len(a._items) == len(b._items):
+            return cls._of(list(map(select, repeat(condition), a._items, b._items)))
+        if (self is a or self is b) and (columns := self._columns((a, b))) is not None:
+            if type(condition) is cls._family.flat[BOOL]:
+                return cls._of(list(map(select, repeat(condition), *columns)))
+            if type(condition) is cls._family[BOOL] and len(condition) == len(self._items):
+                return cls._of(list(map(select, condition._items, *columns)))
+        return super()._select(condition, a, b)
+
+    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Any:
+        if axis is not ... or keepdims or len(self._items) < 2:
+            return super()._reduced(operation, op, axis, keepdims)
+        return functools.reduce(functools.partial(apply, operation, op), self._items)
+
+    def _dot(self, operation: str, a: Any, b: Any) -> Any:
+        if type(a) is type(b) and self._dtype is not BOOL and len(a._items) == len(b._items) > 0:
+            return sum_of_products(a._items, b._items)
+        return super()._dot(operation, a, b)

@@ -1,0 +1,181 @@
+"""The tensor classes: operators, methods, and the protocols that NumPy and Python know them by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import Any, Self
+
+from tracejit._ops.flat.arithmetic import power
+from tracejit._ops.flat.base import describe, rebind, require_type
+from tracejit._ops.flat.convert import adopted, convert, is_foreign
+from tracejit._ops.flat.elementwise import OPERANDS
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.host import host_shape
+from tracejit._typed.arrays import operators
+from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, printed
+from tracejit._typed.arrays.methods import CommonMethods, exporting
+from tracejit._typed.arrays.operators import Method
+from tracejit._typed.tensors import indexing
+from tracejit._typed.tensors.core import TensorBase, as_view, checked_shape, make, tensor_of
+from tracejit._typed.tensors.products import matmul
+from tracejit._typed.tensors.shapes import swapaxes
+from tracejit.ir import ops
+from tracejit.ir.dtypes import HostArray
+
+
+def _operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
+    return lambda self, other: operators.mixed(name, op, self, other, reflected, in_place=False)
+
+
+def _in_place(function: Method) -> Method:
+    """It changes the object, unless promotion has changed the type."""
+
+    def method(self: Any, other: Any) -> Any:
+        result = function(self, other)
+        if type(result) is not self._family[self._dtype]:
+            return result
+        rebind(self._array, result._array._node)
+        self._shape = result._shape
+        return self
+
+    return operators.atomic(method)
+
+
+def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:
+    return _operator(name, op), _operator(name, op, True), _in_place(_operator(name, op))
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    return matmul(a, b) if isinstance(a, OPERANDS) and isinstance(b, OPERANDS) else NotImplemented
+
+
+class Tensor(TensorBase, CommonMethods):
+    """A lazy array of any rank, which broadcasts and is indexed as in NumPy.
+
+    Make one from a number, nested sequences, another library's array (which is copied) or any of
+    ours. With `shape`, those elements are taken in row-major order. `flip_axes` reverses the axes.
+    """
+
+    __slots__ = ("_shown",)
+
+    def __init__(self, array: Any = (), shape: Any = None, flip_axes: bool = False) -> None:
+        name = describe(self)
+        require_type(name, type(self))
+        array = adopted(name, type(self), array) if is_foreign(array) else array
+        x = as_view(name, self._family.flat[self._dtype], array, moves=True)
+        if shape is not None:
+            shape = checked_shape(name, shape)
+            if prod(shape) != x.size:
+                raise SizeError(
+                    f"{name}(): the shape {shape} holds {prod(shape)} elements, and there are "
+                    f"{x.size}. To repeat one value, use full()."
+                )
+            x = x.reshaped(shape)
+        x = x.permute(range(len(x.shape))[::-1]) if flip_axes else x
+        self._array, self._shape = x.flat(), x.shape
+
+    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
+    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
+    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
+    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
+    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
+    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
+    __and__, __rand__, __iand__ = _forms("and", ops.AND)
+    __or__, __ror__, __ior__ = _forms("or", ops.OR)
+    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
+    __eq__, __ne__ = _operator("eq", ops.EQ), _operator("ne", ops.NE)
+    __lt__, __le__ = _operator("lt", ops.LT), _operator("le", ops.LE)
+    __gt__, __ge__ = _operator("gt", ops.GT), _operator("ge", ops.GE)
+    __pow__, __ipow__ = power, _in_place(power)
+    __matmul__, __imatmul__ = _matmul, _in_place(_matmul)
+    __hash__ = object.__hash__
+    __getitem__, __setitem__ = indexing.get_item, indexing.set_item
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _matmul(other, self)
+
+    def __copy__(self) -> Self:
+        return tensor_of(self._view)
+
+    __pos__ = __copy__
+
+    def __len__(self) -> int:
+        return self._shape[0] if self._shape else 0
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._stored())
+
+    def __index__(self) -> int:
+        if not self._dtype.is_integer or self._shape:
+            raise OperandError(f"A {describe(self)} of shape {self._shape} is not one integer.")
+        return self.item()
+
+    def __repr__(self, limit: int = MOST_PRINTED) -> str:
+        return printed(partial(as_text, self._stored()), self._shape, limit)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self._stored().__array__(dtype, copy).reshape(host_shape(self._shape))
+
+    @property
+    def index(self) -> int:
+        """That of `array`."""
+        return self._stored().index
+
+    @property
+    def index_ad(self) -> int:
+        """That of `array`."""
+        return self._stored().index_ad
+
+    def _placement(self, compact: bool) -> Any:
+        return exporting().Placement(self._stored(), self._shape)
+
+    def numpy(self) -> HostArray:
+        """A copy that is independent and writable. `np.asarray(x)` shares a CPU's memory."""
+        return self._stored().numpy().reshape(host_shape(self._shape))
+
+    to_numpy = numpy
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._stored().item()
+
+    @property
+    def array(self) -> Any:
+        """The elements in row-major order. Changing this flat array changes the tensor."""
+        return self._array
+
+    @array.setter
+    def array(self, value: Any) -> None:
+        flat = convert("array", type(self._array), value)
+        rebind(self._array, make(flat, flat.shape)._spread("array", prod(self._shape))._array._node)
+
+    @property
+    def state(self) -> VarState:
+        """That of `array`."""
+        return self._array.state
+
+    @property
+    def T(self) -> Self:
+        """The transpose of a matrix."""
+        if self.ndim != 2:
+            raise OperandError(
+                f"T: this takes two axes, and the shape is {self._shape}. Use mT or transpose()."
+            )
+        return self.mT
+
+    @property
+    def mT(self) -> Self:
+        """The last two axes exchanged."""
+        if self.ndim < 2:
+            raise OperandError(
+                f"mT: this takes two axes or more, and the shape is {self._shape}. Add one first, "
+                "as in x[None]."
+            )
+        return swapaxes(self, -1, -2)

@@ -1,5 +1,0 @@
-"""Importing this fills the table of rules. It waits for the first pass, to keep start-up quick."""
-
-from tracejit.autodiff import elementwise, folds, hubs, reads, regions, writes
-
-__all__ = ["elementwise", "folds", "hubs", "reads", "regions", "writes"]

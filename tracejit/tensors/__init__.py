@@ -1,5 +1,0 @@
-"""The tensor types, and the functions on shapes.
-
-A tensor is a flat array in row-major order and a shape. Start at `core`; `tensor` adds the methods.
-The functions of `tracejit.arrays` take tensors as they are, through `arrays.base.Compound`.
-"""

@@ -24,7 +24,8 @@ from tracejit.ir.graph import Shape
 
 # A product is fused if one factor has at most so many elements, and its sums so many terms.
 _SMALL_FACTOR, _SHORT_SUM = 2**14, 512
-_LEAST_COMPLEX = 2**11  # From so many multiplications for two complex matrices, BLAS is faster.
+_LEAST_ROWS = 48  # Along some axis, for a loop nest.
+_LEAST_DENSE = 2**11  # Without one, BLAS is faster from so many multiplications for two matrices.
 _BLAS_TYPES = (FLOAT32, FLOAT64)
 
 
@@ -64,9 +65,11 @@ class MatrixProduct:
         """Whether NumPy is the faster, for elements or complex parts of that type."""
         if self.has_vector or self.rows.base._family.device.gpu or dtype not in _BLAS_TYPES:
             return False
+        is_dense = prod(self.shape[-2:]) * self._length >= _LEAST_DENSE
         if is_complex:
-            return prod(self.shape[-2:]) * self._length >= _LEAST_COMPLEX
-        return not self._is_small
+            return is_dense
+        has_rows = max(prod(self.shape[:-2]), *self.shape[-2:]) >= _LEAST_ROWS
+        return not self._is_small or (is_dense and not has_rows)
 
     def sum(self, products: Strided) -> Strided:
         op = ops.OR if products.base._dtype is BOOL else ops.ADD

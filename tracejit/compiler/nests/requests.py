@@ -27,7 +27,7 @@ from tracejit.ir.target import Target
 NEVER_STORED = 32  # A broadcast of so many times its inputs is computed again by each kernel.
 UNROLLED = 8  # The longest axis that is.
 _MOST_COPIES = 64  # Of one term, by unrolling.
-_MOST_TERMS, _MOST_FOLDS = 2000, 24  # With their copies. What is left goes to other kernels.
+_MOST_TERMS, _MOST_FOLDS = 2000, 10  # With their copies. What is left goes to other kernels.
 _MOST_ATTEMPTS = 64
 _LOCAL_BYTES = 2**19  # For a packet, or a row. They should stay in a core's own cache.
 _WORTH_LOCAL = 6  # The cost of the repeated work on an element.

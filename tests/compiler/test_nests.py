@@ -103,6 +103,17 @@ def test_fusing_a_row_sum_changes_no_bit(shape, dtype, is_turned, launches):
 
 
 @pytest.mark.only("cpu")
+@pytest.mark.parametrize("shape", [(7,), (20,), (150,), (5, 4)])
+def test_nor_does_nesting_one(shape):
+    def terms():
+        return ((p[:, None] - q[None]) ** 2 * weights).reshape(100, 12, -1)
+
+    _, (p, q, weights) = prepared([(100, *shape), (12, *shape), shape[-1]])
+    tj.eval(stored := terms())
+    assert np.array(terms().sum(2)).tobytes() == np.array(stored.sum(2)).tobytes()
+
+
+@pytest.mark.only("cpu")
 @pytest.mark.parametrize(
     "function",
     [

@@ -146,8 +146,20 @@ class _Assembler:
             for each in r.passed[position][index]
         ]
         if (fold := self._shapes.folds.get(position)) is not None:
-            return self._fold(fold.op, term.dtype, rows, r.folds[position, index])
+            if not (axes := r.folds[position, index]) and r.order(position) is n.Order.LANES:
+                rows = [[self._sum_by_lanes(term.dtype, [x for (x,) in rows])]]
+            return self._fold(fold.op, term.dtype, rows, axes)
         return rows[0][0] if term.op is g.VIEW else self._add(term.op, term.dtype, rows[0])
+
+    def _sum_by_lanes(self, dtype: DType, terms: list[int], stride: int = 1) -> int:
+        """`Order.LANES`, unrolled. The terms are those of every so-manyth lane."""
+        if len(terms) == 1:
+            return terms[0]
+        if stride == self._requests.target.lanes:
+            parts = [self._sum_by_lanes(dtype, terms[:-1], stride), terms[-1]]
+        else:
+            parts = [self._sum_by_lanes(dtype, terms[x::2], 2 * stride) for x in (0, 1)]
+        return self._add(ops.ADD, dtype, parts)
 
     def _fold(self, op: Op, dtype: DType, terms: list[list[int]], axes: Sequence[int]) -> int:
         """The unrolled `terms` are folded first, and then the loops from the inside out."""

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tracejit.compiler.nests.affine import Index, MisalignedError, SplitNeededError, through
 from tracejit.compiler.nests.shapes import FOLD_COST, AxisFold, Shapes
-from tracejit.compiler.terms import SHORT_BLOCK
+from tracejit.compiler.terms import LONGEST_RUN, SHORT_BLOCK
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.nest import Order
@@ -308,7 +308,7 @@ class Requests:
     def _fold(self, position: int, fold: AxisFold, index: Index, copies: int) -> list[Index]:
         """Reductions share a loop if they are alike, and neither can need the other."""
         first, parent = self._through(index, fold.first), self.innermost(index)
-        order = self._order(position, fold, parent)
+        order = self.order(position)
         name = (self.shapes.level[position], fold.length, fold.inner > 1, fold.op is ops.MULADD)
         if (key := (name, parent, order)) not in self._shared:
             pieces = self._pieces(name, fold.length)
@@ -320,14 +320,14 @@ class Requests:
             self._make_room_for_tile(position, fold, indices[0])
         return indices
 
-    def _order(self, position: int, fold: AxisFold, parent: int | None) -> Order:
+    def order(self, position: int) -> Order:
         """A row is summed as a flat kernel would, so that fusing it changes no bit."""
-        if fold.op is not ops.ADD or not self.shapes.terms[position].dtype.is_float:
+        fold, is_float = self.shapes.folds[position], self.shapes.terms[position].dtype.is_float
+        if fold.op is not ops.ADD or not is_float or fold.length <= UNROLLED:
             return Order.PLAIN
-        is_short = fold.length < SHORT_BLOCK[self.target.gpu]
-        if fold.inner > 1 or (self.is_across and parent is not None):
-            return Order.RUNS if fold.length > 2 * UNROLLED else Order.PLAIN
-        if is_short:
+        if fold.inner > 1:
+            return Order.RUNS if fold.length > LONGEST_RUN else Order.PLAIN
+        if fold.length < SHORT_BLOCK[self.target.gpu]:
             return Order.PLAIN if self.target.gpu else Order.LANES
         return Order.LANE_RUNS
 

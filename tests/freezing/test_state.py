@@ -24,7 +24,7 @@ import pytest
 
 import tracejit as tj
 from tracejit._transforms.freezing import function as frozen_function
-from tracejit.auto import Float
+from tracejit.auto import Float, TensorXf
 
 pytestmark = pytest.mark.only("cpu")
 CLOCKS = SimpleNamespace(a=time.time)
@@ -262,6 +262,18 @@ def test_a_new_module_function_or_class_that_holds_arrays(make):
 def test_a_new_object_has_all_its_attributes(kind):
     frozen = tj.freeze(lambda x: kind(gain=x + 1))
     assert [frozen(Float(n, 0)).gain[0] for n in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x[:, 3, 1], lambda x: x / tj.sum(x, axis=2, keepdims=True), lambda x: x @ x.mT],
+)
+def test_a_tensor_that_it_returns_does_not_tie_it_to_one_size(function):
+    frozen = tj.freeze(function)
+    for rows in (100, 101, 120):
+        x = TensorXf(np.random.default_rng(rows).random((rows, 5, 3)))
+        np.testing.assert_array_equal(frozen(x).numpy(), function(x).numpy())
+    assert frozen.n_recordings == 1
 
 
 def test_a_call_that_meets_new_code_does_not_disturb_a_recording():

@@ -20,6 +20,7 @@ from tracejit._transforms.freezing.template import Resolver
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Change
 from tracejit._transforms.reflection.facets import Entries, Facet
+from tracejit._transforms.reflection.libraries import Owner, module_of
 from tracejit._transforms.reflection.reach import IDENTITY, Layout, Reach, Role
 from tracejit._transforms.reflection.snapshot import arrays_in, is_atom
 from tracejit.ir.graph import Node
@@ -131,6 +132,7 @@ class Outline:
     def _holds_own_arrays(self, holder: type | ModuleType) -> bool:
         """Whether a class or a module has arrays that the function has made, and so is new."""
         owners = holder.__mro__[:-1] if isinstance(holder, type) else [holder]
+        owners = [x for x in owners if self._data.owner(module_of(x)) is not Owner.OURS]
         values = [x for owner in owners for x in vars(owner).values()]
         return not all(map(is_stranger, arrays_in(values, self._known)))
 

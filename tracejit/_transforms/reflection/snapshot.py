@@ -111,7 +111,7 @@ class Snapshot(Trail):
                 key.append(value)
                 continue
             if kind is Extent:  # One that an earlier recording left behind.
-                key.append(int(value))
+                key.append(value.value)
                 continue
             known = layouts.get(id(kind))
             facets, role, has_methods = reach.layout(kind) if known is None else known[1]

@@ -131,8 +131,8 @@ class Outline:
 
     def _holds_own_arrays(self, holder: type | ModuleType) -> bool:
         """Whether a class or a module has arrays that the function has made, and so is new."""
-        owners = holder.__mro__[:-1] if isinstance(holder, type) else [holder]
-        owners = [x for x in owners if self._data.owner(module_of(x)) is not Owner.OURS]
+        lineage: tuple[Any, ...] = holder.__mro__[:-1] if isinstance(holder, type) else (holder,)
+        owners = [x for x in lineage if self._data.owner(module_of(x)) is not Owner.OURS]
         values = [x for owner in owners for x in vars(owner).values()]
         return not all(map(is_stranger, arrays_in(values, self._known)))
 

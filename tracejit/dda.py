@@ -210,7 +210,7 @@ def _walk(
     """Calls `visit(state, cell, enters, leaves, span of the parameter, active)` for each cell.
 
     Each crossing is worked out from its cell, so rounding errors do not add up along the ray.
-    Crossings at the same place are taken together, and each turn takes one or is the last.
+    Crossings at the same place are taken together, and each iteration takes one or is the last.
     """
     start, direction, reciprocal, _, end, hits = segment
     cls, integers = type(start), type(counts)
@@ -219,7 +219,7 @@ def _walk(
     steps, ahead = select(falls, integers(-1), integers(1)), select(falls, cls(0), cls(1))
     cell = clip(integers(select(falls, ceil(start) - 1, floor(start))), 0, counts - 1)
 
-    def turn(going: Any, cell: Any, now: Any, state: Any) -> tuple[Any, ...]:
+    def iteration(going: Any, cell: Any, now: Any, state: Any) -> tuple[Any, ...]:
         local = start - cls(cell)
         crossings = select(moves, (ahead - local) * reciprocal, math.inf)
         then = minimum(reduce.min(crossings), end)
@@ -231,7 +231,7 @@ def _walk(
 
     first = (hits & mask(active), cell, value_t(cls)(0), state)
     labels = ("active", "cell", "t", "state")
-    return while_loop(first, lambda going, *_: going, turn, labels, "dda", mode)[-1]
+    return while_loop(first, lambda going, *_: going, iteration, labels, "dda", mode)[-1]
 
 
 def _corners(vol: Any, cell: Any) -> list[Any]:

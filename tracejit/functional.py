@@ -22,8 +22,8 @@ from tracejit._ops.flat.arguments import require_callable, shown
 from tracejit._ops.flat.base import ArrayBase, Shaped, describe, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
-from tracejit._ops.flat.tracking import Attention, Vertex
-from tracejit._ops.flat.trees import entries, leaves, rebuilt, require_shallow
+from tracejit._ops.flat.tracking import GradMode, TapeEntry
+from tracejit._ops.flat.trees import children_of, leaves, rebuilt, require_shallow
 from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._typed.arrays.copying import as_argument
@@ -41,7 +41,7 @@ def _as_arrays(tree: Any) -> Any:
         return asarray(tree)
     if isinstance(tree, Shaped) and not isinstance(tree, ArrayBase):
         return asarray(tree, copy=True, order="C")
-    children = None if isinstance(tree, ArrayBase) else entries(tree)
+    children = None if isinstance(tree, ArrayBase) else children_of(tree)
     try:
         return tree if children is None else rebuilt(tree, [_as_arrays(x) for _, x in children])
     except RecursionError:
@@ -50,7 +50,7 @@ def _as_arrays(tree: Any) -> Any:
 
 
 class _Resumed(set[int]):
-    """The exceptions to a suspension, and every vertex that is made from now on.
+    """The exceptions to a suspension, and every entry that is made from now on.
 
     Those of other threads, and of `resume_grad` blocks, are never added one by one.
     """
@@ -74,13 +74,13 @@ class _Call:
         require_callable(operation, function)
         self._operation, self._oldest = operation, next(tracking.serials)
         is_on = tracking.is_on()
-        self._attention = attention = tracking.thread.attention
-        if not attention.by_default:
-            outer = attention.exceptions if is_on else set()
-            self._attention = Attention(False, _Resumed(outer, self._oldest))
-        with tracking.attending(self._attention):
+        self._grad_mode = grad_mode = tracking.thread.grad_mode
+        if not grad_mode.by_default:
+            outer = grad_mode.exceptions if is_on else set()
+            self._grad_mode = GradMode(False, _Resumed(outer, self._oldest))
+        with tracking.in_grad_mode(self._grad_mode):
             self.args = map_stored(self._input, _as_arrays(tuple(args)))
-            self.inputs = [x._node.vertex for x in leaves(self.args) if x._dtype.is_float]
+            self.inputs = [x._node.entry for x in leaves(self.args) if x._dtype.is_float]
             if not self.inputs:
                 raise OperandError(
                     f"{operation}(): there are no floats among the arguments to differentiate by. "
@@ -96,7 +96,7 @@ class _Call:
             self.result = _as_arrays(result[0] if has_aux else result)
             self.aux = result[1] if has_aux else None
         reached = passes.ancestors(
-            [x._node.vertex for x in leaves(result)] + self.inputs, self._oldest
+            [x._node.entry for x in leaves(result)] + self.inputs, self._oldest
         )
         ours = set(self.inputs)
         self._is_nested = is_on and any(
@@ -117,30 +117,32 @@ class _Call:
         """Values stay tracked only if something outside is differentiating them too."""
         return tree if self._is_nested else map_stored(detached, tree)
 
-    def seeds(self, tree: Any, given: Any) -> list[tuple[Vertex, Any]]:
+    def seeds(self, tree: Any, given: Any) -> list[tuple[TapeEntry, Any]]:
         pairs = matched(self._operation, tree, given)
-        found = [(x._node.vertex, value) for x, value in pairs if x._node.vertex and value._size]
-        return [(vertex, fitted(self._operation, vertex, value)) for vertex, value in found]
+        found = [(x._node.entry, value) for x, value in pairs if x._node.entry and value._size]
+        return [(entry, fitted(self._operation, entry, value)) for entry, value in found]
 
     @contextmanager
-    def passing(self, seeds: list[tuple[Vertex, Any]], order: Sequence[Vertex]) -> Iterator[bool]:
+    def passing(
+        self, seeds: list[tuple[TapeEntry, Any]], order: Sequence[TapeEntry]
+    ) -> Iterator[bool]:
         """Gives whether each lane of a symbolic body has a derivative of its own."""
-        is_tracked = self._is_nested or any(tracking.counted(x._node.vertex) for _, x in seeds)
-        is_lanewise = any(vertex.depth for vertex in (*order, *self.inputs))
+        is_tracked = self._is_nested or any(tracking.counted(x._node.entry) for _, x in seeds)
+        is_lanewise = any(entry.depth for entry in (*order, *self.inputs))
         if is_lanewise:
             passes.enter_body(order)
-        attention = self._attention if is_tracked else tracking.NOTHING
-        with tracking.attending(attention), nullcontext() if is_lanewise else scopes.lifted():
+        grad_mode = self._grad_mode if is_tracked else tracking.NOTHING
+        with tracking.in_grad_mode(grad_mode), nullcontext() if is_lanewise else scopes.lifted():
             yield is_lanewise
 
-    def _refuse_sink(self, vertex: Vertex) -> Any:
+    def _refuse_sink(self, entry: TapeEntry) -> Any:
         raise ScopeError(
             f"{self._operation}(): each lane of a symbolic body would have its own gradient of an "
             "array that it gathers from. Use backward(), which adds them up."
         )
 
-    def _order(self) -> list[Vertex]:
-        outputs = [x._node.vertex for x in leaves(self.result)]
+    def _order(self) -> list[TapeEntry]:
+        outputs = [x._node.entry for x in leaves(self.result)]
         return passes.between(self.inputs, outputs, self._oldest)
 
     def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
@@ -148,13 +150,13 @@ class _Call:
         with self.passing(seeds, self._order()) as is_lanewise:
             sink = self._refuse_sink if is_lanewise else None
             found = passes.pull_back(self.inputs, seeds, self._oldest, sink)
-            return derivatives(self.args, lambda x: found.get(x._node.vertex))
+            return derivatives(self.args, lambda x: found.get(x._node.entry))
 
     def push_forward(self, tangents: Any) -> Any:
         seeds, order = self.seeds(self.args, tangents), self._order()
         with self.passing(seeds, order):
             passes.forward(order, found := dict(seeds))
-            return derivatives(self.result, lambda x: found.get(x._node.vertex))
+            return derivatives(self.result, lambda x: found.get(x._node.entry))
 
 
 def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

@@ -27,7 +27,7 @@ def test_every_operation_has_a_rule():
     assert [op for op in ON_FLOATS if (op in RULES) == (op in PIECEWISE_CONSTANT)] == []
     assert all(len(partials) == op.arity for op, partials in PARTIALS.items())
     with_operands = {x for x in vars(g).values() if isinstance(x, ops.Op) and x.arity}
-    # Tracing leaves none of these with a vertex, or their rule is an error.
+    # Tracing leaves none of these with a tape entry, or their rule is an error.
     others = {g.COMPRESS, g.UPDATED, g.MEMORY, g.INCREMENT, g.EXCHANGE, g.COMPARE_SWAP, g.FETCHED}
     assert with_operands - set(RULES) == others | {g.DOT, g.CALL, g.NEST}
 

@@ -221,12 +221,12 @@ def test_everything_dies_with_its_last_handle():
 
         y = tj.while_loop((ad.UInt(0), x), lambda i, y: i < 2, body)[1]
         loss = tj.max(y + film)
-        node, vertices = weakref.ref(y._node), tracking.tape.references
+        node, entries = weakref.ref(y._node), tracking.tape.references
         tj.backward(loss, ADFlag.ClearNone)
         tj.eval()
         film = x = y = loss = None
         assert node() is None
-        assert [v.op for reference in vertices if (v := reference()) and v.serial > start] == []
+        assert [v.op for reference in entries if (v := reference()) and v.serial > start] == []
     finally:
         gc.enable()
 

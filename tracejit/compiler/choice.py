@@ -13,11 +13,11 @@ from tracejit.compiler.terms import (
     LONGEST_RUN,
     PLAIN_STRIDES,
     SHORT_BLOCK,
-    Folding,
-    Reading,
-    Rolling,
-    Viewing,
-    Writing,
+    FoldAttributes,
+    GatherAttributes,
+    RollAttributes,
+    ScatterAttributes,
+    ViewAttributes,
 )
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -41,18 +41,18 @@ _BIN_BYTES = (2**13, 2**15)
 _LANES_PER_BIN = 128  # With fewer, a block would put about one update in each bin.
 
 
-def viewing(node: g.Node) -> Viewing:
+def view_attributes(node: g.Node) -> ViewAttributes:
     return _viewing(node.data.strides, node.data.extents, node.shape[0], node.operands[0].shape[0])
 
 
 @functools.lru_cache(1024)
-def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> Viewing:
+def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> ViewAttributes:
     stride = strides[-1] if strides[-1] in PLAIN_STRIDES else None
     crosses = None
     if stride is None and extents and extents[-1] >= _LONG_ROW and size >= _WORTH_TILES:
         near = (axis for axis, outer in enumerate(strides[:-1]) if 0 < abs(outer) <= 2)
         crosses = next(near, None)
-    return Viewing(
+    return ViewAttributes(
         rank=len(strides),
         stride=stride,
         huge=max(size, source) >= HUGE,
@@ -65,37 +65,43 @@ def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> View
     )
 
 
-def rolling(node: g.Node) -> Rolling:
+def roll_attributes(node: g.Node) -> RollAttributes:
     return _rolling(node.data.extents)
 
 
 @functools.lru_cache(1024)
-def _rolling(extents: g.Shape) -> Rolling:
-    return Rolling(len(extents), 2 * prod(extents) >= HUGE, extents[-1] >= _LONG_ROW)
+def _rolling(extents: g.Shape) -> RollAttributes:
+    return RollAttributes(len(extents), 2 * prod(extents) >= HUGE, extents[-1] >= _LONG_ROW)
 
 
-def reading(node: g.Node, is_in_region: bool = False) -> Reading:
+def gather_attributes(node: g.Node, is_in_region: bool = False) -> GatherAttributes:
     access, source = node.data, node.operands[0].shape[0]
     sparse = not is_in_region and _SPARSE * node.shape[0] <= source
-    return Reading(access.location is not None, source >= HUGE, access.wraps, sparse, *access.row)
+    return GatherAttributes(
+        access.location is not None, source >= HUGE, access.wraps, sparse, *access.row
+    )
 
 
-def folding(node: g.Node, gpu: bool) -> Folding:
+def fold_attributes(node: g.Node, gpu: bool) -> FoldAttributes:
     return _folding(node.data, node.op is g.REDUCE, node.operands[0].shape[0], gpu)
 
 
 @functools.lru_cache(1024)
-def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> Folding:
+def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> FoldAttributes:
     op, block, exclusive, reverse, width = fold
     blocked = block is not None and width is None
     short = reduces and blocked and (block or 0) < SHORT_BLOCK[gpu]
     length = block if short and (block or 0) < _TINY_BLOCK and not gpu else None
     counter = INT64 if 2 * max(size, block or 0) >= HUGE else INT32  # With room to step past.
     deep = reduces and width is not None and (block or 0) > LONGEST_RUN * width
-    return Folding(op, counter, blocked, short, exclusive, reverse, length, bool(width), deep)
+    return FoldAttributes(
+        op, counter, blocked, short, exclusive, reverse, length, bool(width), deep
+    )
 
 
-def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Writing:
+def scatter_attributes(
+    node: g.Node, gpu: bool, threads: int, expand_threshold: int
+) -> ScatterAttributes:
     access, size = node.data, prod(node.shape)
     mode, bin_bytes = access.mode, 0
     lanes = prod(access.lanes) * (
@@ -112,7 +118,7 @@ def writing(node: g.Node, gpu: bool, threads: int, expand_threshold: int) -> Wri
     # Min and Max read the target as they go, to drop the lanes that would change nothing.
     far = size * node.dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
     dense = mode is ReduceMode.Expand and not gpu and size < _DENSE_SIZE
-    return Writing(
+    return ScatterAttributes(
         checked=access.location is not None,
         huge=size >= HUGE,
         wraps=access.wraps,
@@ -135,7 +141,7 @@ def _is_affine(node: g.Node) -> bool:
     return is_own and index.shape == node.data.lanes and len(node.operands) == 4
 
 
-def statement(node: g.Node, is_ordered: bool) -> Writing:
+def statement(node: g.Node, is_ordered: bool) -> ScatterAttributes:
     """For an effect inside a region. Lanes cannot be combined where each one's order matters."""
     access, mode = node.data, ReduceMode.Direct
     if node.op is g.SCATTER:
@@ -144,7 +150,9 @@ def statement(node: g.Node, is_ordered: bool) -> Writing:
         elif not is_ordered:
             mode = _with_atomics(access)
     checked, huge = access.location is not None, node.shape[0] >= HUGE
-    return Writing(checked, huge, access.wraps, access.combine, mode, False, narrow=access.narrow)
+    return ScatterAttributes(
+        checked, huge, access.wraps, access.combine, mode, False, narrow=access.narrow
+    )
 
 
 def _needs_no_atomics(access: g.Access) -> bool:

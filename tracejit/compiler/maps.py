@@ -113,7 +113,7 @@ class Roll(NamedTuple):
 
 
 def window(start: Value, m: Map, size: Value) -> Window:
-    """For the packet at `start`, and a source of that size under a `Viewing.narrow` map."""
+    """For the packet at `start`, and a source of that size under a `ViewAttributes.narrow` map."""
     b, (extent,) = start.builder, m.extents
     row, column = coordinates(start.cast(m.counter), m.extents)
     columns = column.cast(INT32) + b.lane_numbers()

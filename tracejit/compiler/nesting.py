@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 from tracejit.compiler.terms import Block, Control, Fusion, Term
 from tracejit.ir import graph as g
 
-Site = tuple[int, int]  # A region's position, and which of its blocks.
-Path = tuple[Site, ...]  # From the outermost inwards.
+BlockId = tuple[int, int]  # A region's position, and which of its blocks.
+Path = tuple[BlockId, ...]  # From the outermost inwards.
 
-_OUTSIDE: Site = (2**62, 0)  # Of two nested blocks, the inner one's region comes first.
+_OUTSIDE: BlockId = (2**62, 0)  # Of two nested blocks, the inner one's region comes first.
 
 
 def splice(terms: list[Term], region: Term) -> Term:
@@ -59,7 +59,9 @@ class Nesting:
         self.before: defaultdict[int, list[int]] = defaultdict(list)  # What a region finds ready.
         self.captured: defaultdict[int, list[int]] = defaultdict(list)  # Those that it uses inside.
         self.outermost: list[int] = []  # The regions that are in no other, in order.
-        self.work: defaultdict[Site, list[int]] = defaultdict(list)  # What a block computes itself.
+        self.work: defaultdict[BlockId, list[int]] = defaultdict(
+            list
+        )  # What a block computes itself.
         self.homes: dict[int, Path] = {}  # Of every term that is computed.
         roots = [link for position in fusion.outputs for link in fusion.chain(position)]
         self._live = self._find_live(roots)
@@ -116,7 +118,7 @@ class Nesting:
                 stack += [needed for needed, _ in self._needs(region, [slot])]
         return live
 
-    def _floors(self) -> list[Site]:
+    def _floors(self) -> list[BlockId]:
         """For each term, the innermost block that it cannot leave."""
         floors = [_OUTSIDE] * len(self._terms)
         for region, control in self._controls.items():
@@ -131,7 +133,7 @@ class Nesting:
         return floors
 
     def _place(self, roots: list[int]) -> None:
-        floors, paths = self._floors(), dict[Site, Path]({_OUTSIDE: ()})
+        floors, paths = self._floors(), dict[BlockId, Path]({_OUTSIDE: ()})
         uses: defaultdict[int, set[Path]] = defaultdict(set, {root: {()} for root in roots})
         for position in sorted(self._live, reverse=True):
             term, home = self._terms[position], paths[floors[position]]

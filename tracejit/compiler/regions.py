@@ -55,7 +55,7 @@ class Regions(ABC):
     def local_memory(self, position: int) -> LocalMemory: ...
 
     def is_outside_loops(self, sink: Sink[Any]) -> bool:
-        """Whether any of its statements so far has no `finish_turn` to follow it."""
+        """Whether any of its statements so far has no `finish_iteration` to follow it."""
         return sink in self._applied
 
     def needs(self, region: int) -> list[int]:
@@ -155,10 +155,10 @@ class Regions(ABC):
         }
         with self.repeat(control.label, going):
             mask = going.get() if diverges else entering & place.mask
-            self.turn(region, place, mask, going, state, left)
+            self.iteration(region, place, mask, going, state, left)
         return {slot: variable.get() for slot, variable in (state | left).items()}
 
-    def turn(
+    def iteration(
         self,
         region: int,
         place: Place,
@@ -187,7 +187,7 @@ class Regions(ABC):
             state[slot].set(value)
         going.set(mask & again if diverges else again)
         for sink in self._applied:
-            sink.finish_turn()
+            sink.finish_iteration()
         self._applied = outer
 
     def _branch(self, region: int, control: Control, place: Place) -> dict[int, Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracejit.compiler.terms import Reading, Term, Writing
+from tracejit.compiler.terms import GatherAttributes, ScatterAttributes, Term
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import INT64
@@ -19,7 +19,8 @@ class Reports:
         self._checked = tuple(
             position
             for position, term in enumerate(terms)
-            if isinstance(term.attribute, Reading | Writing) and term.attribute.checked
+            if isinstance(term.attribute, GatherAttributes | ScatterAttributes)
+            and term.attribute.checked
         )
         self.slots = {position: 1 + 2 * number for number, position in enumerate(self._checked)}
 

@@ -105,7 +105,7 @@ class Term(NamedTuple):
         return _OUTPUTS.get(self.op, Output.STORE)
 
 
-class Viewing(NamedTuple):
+class ViewAttributes(NamedTuple):
     """The attribute of a view."""
 
     rank: int
@@ -120,7 +120,7 @@ class Viewing(NamedTuple):
     like: int | None = None  # Set by the scheduler: the fusion's first view of the same extents.
 
 
-class Rolling(NamedTuple):
+class RollAttributes(NamedTuple):
     """The attribute of a roll. The fields are as for a view."""
 
     rank: int
@@ -128,7 +128,7 @@ class Rolling(NamedTuple):
     is_long: bool
 
 
-class Reading(NamedTuple):
+class GatherAttributes(NamedTuple):
     """The attribute of a gather."""
 
     checked: bool
@@ -139,7 +139,7 @@ class Reading(NamedTuple):
     column: int
 
 
-class Writing(NamedTuple):
+class ScatterAttributes(NamedTuple):
     """The attribute of an effect."""
 
     checked: bool
@@ -164,7 +164,7 @@ class Writing(NamedTuple):
         return self.combine, self.mode, self.prefetches, self.bin_bytes
 
 
-class Folding(NamedTuple):
+class FoldAttributes(NamedTuple):
     """The attribute of a reduction or scan."""
 
     op: Op

@@ -15,8 +15,8 @@ from typing import Any
 from tracejit._ops.flat import escapes
 from tracejit._ops.flat.arguments import require_callable, shown
 from tracejit._ops.flat.base import require_size
+from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.ties import Refusal, Rule, tie
 from tracejit._transforms.autodiff.reruns import difference
 from tracejit._transforms.autodiff.traversal import ADMode
 from tracejit.distributed.packages import dask, distributed
@@ -67,7 +67,7 @@ class _Sharded(StaysBehind):
         layout, inputs = take_apart((args, kwargs))
         version, arguments = self._shipper.current(), self.send(Parcel(inputs, layout))
         call = _Call(self, version, arguments, escapes.is_watched(inputs))
-        return put_together(call.result.layout, tie(call.result.arrays(), inputs, call))
+        return put_together(call.result.layout, with_rule(call.result.arrays(), inputs, call))
 
     def send(self, parcel: Parcel) -> Any:
         """A future. It reaches each worker once, however many shards run there."""
@@ -119,7 +119,9 @@ class _Call(Rule):
                 "its random numbers from the shard and an argument, and pass in whatever else "
                 "changes."
             )
-        return tie(total.arrays(-count), [x for x in saved + seeds if x is not None], _REFUSAL)
+        return with_rule(
+            total.arrays(-count), [x for x in saved + seeds if x is not None], _REFUSAL
+        )
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         tracked = [place for place, x in enumerate(tangents) if x is not None]

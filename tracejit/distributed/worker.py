@@ -17,7 +17,7 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import Watch
 from tracejit._ops.flat.gradients import clear_grad, grad, map_stored, set_grad
-from tracejit._ops.flat.trees import entries, leaves, map_leaves
+from tracejit._ops.flat.trees import children_of, leaves, map_leaves
 from tracejit._transforms.autodiff.passes import ancestors
 from tracejit._transforms.autodiff.reruns import difference
 from tracejit._transforms.autodiff.state import detach, enable_grad
@@ -68,7 +68,7 @@ def _outline(value: Any) -> str:
             raise _no_sum(value)
     if value is None:
         return "None"
-    if (children := entries(value)) is None:
+    if (children := children_of(value)) is None:
         raise _no_sum(value)
     return f"{describe(value)}({', '.join(f'{key!r}: {_outline(x)}' for key, x in children)})"
 
@@ -93,7 +93,7 @@ def refuse_tracked(held: list[Any]) -> None:
 
 def _primal(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> Any:
     args, kwargs, is_watched = call
-    with Watch("sharded", [x._node.vertex for x in inputs if is_watched]):
+    with Watch("sharded", [x._node.entry for x in inputs if is_watched]):
         result = function(*args, **kwargs)
     return map_stored(_copy, map_leaves(_compact, result))
 
@@ -130,7 +130,7 @@ class _Loaded:
 
     def __init__(self, layout: bytes, constants: list[Any]) -> None:
         self._constants, self._classes = constants, list[Any]()
-        self._tracked = [x for x in constants if x._node.vertex is not None]
+        self._tracked = [x for x in constants if x._node.entry is not None]
         function = put_together(layout, constants, self._classes)
         self._function, self._args, self._kwargs = _unbound(function)
         self._steps: dict[tuple[ADMode, int], Function] = {}
@@ -150,8 +150,8 @@ class _Loaded:
     def require_independent(self, result: Any) -> None:
         """Of the tracked arrays that came with the function."""
         if self._tracked:
-            reached = ancestors([x._node.vertex for x in leaves(result)])
-            refuse_tracked([x for x in self._tracked if x._node.vertex in reached])
+            reached = ancestors([x._node.entry for x in leaves(result)])
+            refuse_tracked([x for x in self._tracked if x._node.entry in reached])
 
     def _pickled(self) -> bytes | None:
         with suppress(Exception):  # Whatever it has made for itself need not be able to travel.
@@ -162,7 +162,7 @@ class _Loaded:
         function = self._function
         args, kwargs = (*self._args, shard, *call[0]), self._kwargs | call[1]
         call = args, kwargs, call[2]
-        with self._unchanged(), Watch("sharded", [x._node.vertex for x in self._tracked]):
+        with self._unchanged(), Watch("sharded", [x._node.entry for x in self._tracked]):
             if isinstance(function, FrozenFunction) and function.enabled:
                 # No derivative goes through a frozen function, so the pass is frozen with it.
                 if (mode, shard) not in self._steps:

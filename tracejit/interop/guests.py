@@ -1,4 +1,4 @@
-"""Another library's function inside a tracejit program. It runs once, and its results are tied."""
+"""Another library's function inside a tracejit program. It runs once, and keeps its derivative."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import Family, wrap
 from tracejit._ops.flat.create import zeros
+from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.escapes import unwatched
-from tracejit._ops.flat.ties import Refusal, Rule, tie
 from tracejit._ops.flat.trees import is_tracked, leaves
 from tracejit._typed.tensors.core import make
-from tracejit.interop.packing import NUMPY, TYPED, Outline, Side, flat_like, split, tensor_from
+from tracejit.interop.packing import NUMPY, TYPED, Side, TreeDef, flat_like, split, tensor_from
 from tracejit.ir.dtypes import FLOAT32
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import Array
 from tracejit.numpy.dtypes import FAMILIES
 
 Arrays = list[Any]
-PARAMETERS = "parameters"  # The `data` of a vertex that stands for those of a guest.
+PARAMETERS = "parameters"  # The `data` of a tape entry that stands for those of a guest.
 _NO_SECOND_DERIVATIVE = Refusal(
     "A PyTorch or JAX function that is wrapped for tracejit has no second derivative. Take the "
     "first one inside the function, and return it."
@@ -32,7 +32,7 @@ class Guest(ABC):
 
     side: ClassVar[Side]
     outputs: Arrays  # Their values alone.
-    outline: Outline  # Of the result.
+    treedef: TreeDef  # Of the result.
     has_parameters = False  # The outputs depend on something else that collects gradients.
 
     @abstractmethod
@@ -69,7 +69,9 @@ class _Crossing(Rule):
     @staticmethod
     def _final(found: Arrays, sources: Arrays) -> Arrays:
         sources = [x for x in sources if x is not None]
-        return [None if x is None else tie([x], sources, _NO_SECOND_DERIVATIVE)[0] for x in found]
+        return [
+            None if x is None else with_rule([x], sources, _NO_SECOND_DERIVATIVE)[0] for x in found
+        ]
 
     def forward(self, saved: Arrays, tangents: Arrays) -> Arrays:
         found = self._guest.push_forward(self._exported(tangents, self._input_shapes))
@@ -93,11 +95,11 @@ def _home(tensors: Arrays) -> Family | None:
 
 
 def call_guest(kind: type[Guest], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tensors, outline = split(TYPED, (args, kwargs))
+    tensors, treedef = split(TYPED, (args, kwargs))
     tracked = [place for place, x in enumerate(tensors) if is_tracked(x)]
 
     def of_arrays(arrays: Arrays) -> Any:
-        positional, named = outline.filled(kind.side, arrays)
+        positional, named = treedef.filled(kind.side, arrays)
         return function(*positional, **named)
 
     guest, home = kind(of_arrays, unwatched(kind.export)(tensors), tracked), _home(tensors)
@@ -107,9 +109,9 @@ def call_guest(kind: type[Guest], function: Callable[..., Any], args: Any, kwarg
     if not sources and guest.has_parameters:
         anchor = zeros(outputs[0]._family.flat[FLOAT32])
         sources = [wrap(type(anchor), tracking.fresh(anchor._node, anchor._family))]
-        sources[0]._node.vertex.data = PARAMETERS
+        sources[0]._node.entry.data = PARAMETERS
     if sources and outputs:
-        flats = tie([x.array for x in outputs], sources, _Crossing(guest, inputs, outputs))
+        flats = with_rule([x.array for x in outputs], sources, _Crossing(guest, inputs, outputs))
         outputs = [make(flat, x.shape) for flat, x in zip(flats, outputs, strict=True)]
     is_numpy = any(isinstance(x, Array) for x in leaves((args, kwargs), stored=False))
-    return guest.outline.filled(NUMPY if is_numpy else TYPED, outputs)
+    return guest.treedef.filled(NUMPY if is_numpy else TYPED, outputs)

@@ -32,7 +32,7 @@ class JaxGuest(Guest):
         def of_tracked(*chosen: Any) -> tuple[Arrays, Arrays]:
             given = dict(zip(tracked, chosen, strict=True))
             result = function([given.get(place, x) for place, x in enumerate(inputs)])
-            outputs, self.outline = split(self.side, result)
+            outputs, self.treedef = split(self.side, result)
             self._floats = [n for n, x in enumerate(outputs) if x.dtype.kind == "f"]
             return [outputs[place] for place in self._floats], outputs
 

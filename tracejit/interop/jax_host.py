@@ -192,7 +192,7 @@ class _Pass(_Function):
 
     def __call__(self, tensors: Tensors) -> Tensors:
         trace = self._recalled(tensors)
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             return self._over(trace, tensors)
 
     def traced(self, tensors: Tensors) -> Trace:
@@ -314,7 +314,7 @@ _mlir.register_lowering(_primitive, _mlir.lower_fun(_staged, multiple_results=Tr
 
 
 def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    arrays, outline = split(_SIDE, (args, kwargs))
-    flattened = Flattened(function, outline)
+    arrays, treedef = split(_SIDE, (args, kwargs))
+    flattened = Flattened(function, treedef)
     outputs = _primitive.bind(*arrays, function=_Plain(flattened), keeps=False)
     return flattened.result.filled(_SIDE, outputs)

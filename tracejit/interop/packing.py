@@ -9,7 +9,7 @@ import numpy as np
 
 from tracejit._ops.flat.base import ArrayBase, Family, Nested, Shaped, wrap
 from tracejit._ops.flat.convert import NUMBERS, convert
-from tracejit._ops.flat.trees import entries, rebuilt
+from tracejit._ops.flat.trees import children_of, rebuilt
 from tracejit._typed.arrays.importing import copy_in, home_of
 from tracejit._typed.tensors.core import make, tensor_of, view_of
 from tracejit.numpy.core import Array, as_reals, asarray, from_pairs
@@ -33,13 +33,15 @@ def _replaced(tree: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
     """A container with nothing to replace in it stays the very same object."""
     if isinstance(tree, kinds):
         return function(tree)
-    children = [] if isinstance(tree, ArrayBase) else [child for _, child in entries(tree) or ()]
+    children = (
+        [] if isinstance(tree, ArrayBase) else [child for _, child in children_of(tree) or ()]
+    )
     items = [_replaced(child, kinds, function) for child in children]
     is_same = all(new is old for new, old in zip(items, children, strict=True))
     return tree if is_same else rebuilt(tree, items)
 
 
-class Outline(NamedTuple):
+class TreeDef(NamedTuple):
     """A PyTree without its arrays."""
 
     tree: Any
@@ -57,7 +59,7 @@ class Outline(NamedTuple):
             elif isinstance(x, (_Hole, *NUMBERS, complex, str, bytes)):
                 found.append(repr(x))
             else:
-                children = entries(x) or []
+                children = children_of(x) or []
                 found.append((type(x).__name__, [key for key, _ in children]))
                 stack += [child for _, child in children]
         return found
@@ -70,7 +72,7 @@ class Outline(NamedTuple):
         )
 
 
-def split(side: Side, tree: Any) -> tuple[list[Any], Outline]:
+def split(side: Side, tree: Any) -> tuple[list[Any], TreeDef]:
     arrays: list[Any] = []
 
     def taken(array: Any) -> _Hole:
@@ -78,7 +80,7 @@ def split(side: Side, tree: Any) -> tuple[list[Any], Outline]:
         arrays.append(reals)
         return _Hole(len(arrays) - 1, is_complex)
 
-    return arrays, Outline(_replaced(tree, side.kinds, taken))
+    return arrays, TreeDef(_replaced(tree, side.kinds, taken))
 
 
 def _to_tensor(array: Any) -> tuple[Any, bool]:

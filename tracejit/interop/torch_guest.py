@@ -36,7 +36,7 @@ class TorchGuest(Guest):
         self._inputs = [inputs[place].requires_grad_() for place in tracked]
         records = bool(tracked) or (tracking.is_on() and torch.is_grad_enabled())
         with torch.set_grad_enabled(records):
-            self._outputs, self.outline = split(self.side, function(inputs))
+            self._outputs, self.treedef = split(self.side, function(inputs))
         self.outputs = [x.detach() for x in self._outputs]
         self.has_parameters = records and any(x.requires_grad for x in self._outputs)
 

@@ -40,7 +40,7 @@ class _Step:
         if self.parent is None:
             with torch.set_grad_enabled(self._records):  # For PyTorch's functions inside ours.
                 return to_torch(self.trace.outputs)
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             return to_torch(self._function(self._arguments))
 
 
@@ -104,8 +104,8 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tensors, outline = split(_SIDE, (args, kwargs))
-    flattened = Flattened(function, outline)
+    tensors, treedef = split(_SIDE, (args, kwargs))
+    flattened = Flattened(function, treedef)
     outputs = _applied(_Step(flattened), *tensors)
     return flattened.result.filled(_SIDE, outputs)
 

@@ -78,7 +78,7 @@ FOLDS = frozenset({REDUCE, SCAN, DOT})
 class Node:
     """There is no constructor, as calling one would cost a fifth of tracing. See `make_node`."""
 
-    __slots__ = ("__weakref__", "data", "dtype", "op", "operands", "shape", "stamp", "vertex")
+    __slots__ = ("__weakref__", "data", "dtype", "entry", "op", "operands", "shape", "stamp")
 
     op: Op
     dtype: DType
@@ -86,7 +86,7 @@ class Node:
     operands: tuple[Node, ...]
     data: Any
     stamp: int  # Positive once an evaluation has met the node; see `runtime.walk`.
-    vertex: Any  # None unless derivatives are tracked; see `flat.tracking`.
+    entry: Any  # None unless derivatives are tracked; see `flat.tracking`.
 
 
 def make_node(
@@ -99,7 +99,7 @@ def make_node(
     node.operands = operands
     node.data = data
     node.stamp = 0
-    node.vertex = None
+    node.entry = None
     return node
 
 
@@ -164,10 +164,10 @@ class Access:
     # Of a gather that only checks values: what a bad lane means, and the way out.
     complaint: tuple[str, str] | None = None
     slot: int = 0  # Which of a region's targets it is.
-    inner: Sequence[Site] = ()  # Of a region: the checked accesses of its body, in order.
+    inner: Sequence[CheckedAccess] = ()  # Of a region: the checked accesses of its body, in order.
 
 
-Site = tuple[Access, Shape]  # With the shape of the array that it reaches into.
+CheckedAccess = tuple[Access, Shape]  # With the shape of the array that it reaches into.
 
 
 class Region(NamedTuple):

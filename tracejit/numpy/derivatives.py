@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit._ops.flat import tracking
+from tracejit._ops.flat.custom_derivatives import Refusal, with_rule
 from tracejit._ops.flat.ranges import scale_for_squares
-from tracejit._ops.flat.ties import Refusal, tie
 from tracejit._ops.flat.trees import is_tracked, leaves
 from tracejit._ops.nd import derivatives as nd
 from tracejit._ops.nd import folds
@@ -46,14 +46,14 @@ def _summed_to(x: Any, shape: tuple[int, ...]) -> Any:
     return each_part(lambda part: folds.reduce(part, ops.ADD, axes), x).reshape(shape)
 
 
-def tied(
+def with_derivative(
     outputs: Sequence[Array],
     inputs: Sequence[Array],
     forward: Forward,
     backward: Backward,
     keeps_outputs: bool = False,
 ) -> list[Any]:
-    """As `nd.derivatives.tied`. What the rule returns is converted, and cotangents are summed."""
+    """As in `nd.derivatives`. What the rule returns is converted, and cotangents are summed."""
     ins, outs = [x.dtype for x in inputs], [x.dtype for x in outputs]
 
     def pushed(given: list[Any], results: list[Any], tangents: list[Any]) -> list[Any]:
@@ -66,12 +66,14 @@ def tied(
         return _reals([_summed_to(x, y.shape) for x, y in zip(found, arrays, strict=True)], ins)
 
     results, given = ([as_reals(x) for x in arrays] for arrays in (outputs, inputs))
-    return _arrays(nd.tied(results, given, pushed, pulled, keeps_outputs), outs)
+    return _arrays(nd.with_derivative(results, given, pushed, pulled, keeps_outputs), outs)
 
 
 def moving_as(value: Array, other: Array) -> Any:
     """The values of one array, with the derivative of another that broadcasts to it."""
-    return tied([value], [other], lambda _, __, given: given, lambda _, __, given, ___: given)[0]
+    return with_derivative(
+        [value], [other], lambda _, __, given: given, lambda _, __, given, ___: given
+    )[0]
 
 
 def root_of_squares(x: Array, squares_of: Callable[[Any, bool], Any], keepdims: bool) -> Any:
@@ -88,7 +90,7 @@ def root_of_squares(x: Array, squares_of: Callable[[Any, bool], Any], keepdims: 
 
 def refused(result: Array, sources: Any, message: str) -> Any:
     """The result, for which it is an error to ask for a derivative by anything in a structure."""
-    flats = [x for x in leaves(sources) if tracking.counted(x._node.vertex)]
+    flats = [x for x in leaves(sources) if tracking.counted(x._node.entry)]
     if not flats or result.dtype.kind not in "fc":
         return result
-    return result._over(tie([result._stored()], flats, Refusal(message))[0])
+    return result._over(with_rule([result._stored()], flats, Refusal(message))[0])

@@ -21,7 +21,7 @@ from tracejit.ir.dtypes import HostArray
 from tracejit.numpy.contractions import diagonal
 from tracejit.numpy.core import from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
-from tracejit.numpy.derivatives import refused, tied
+from tracejit.numpy.derivatives import refused, with_derivative
 from tracejit.numpy.dtypes import PARTS
 from tracejit.numpy.elementwise import where
 from tracejit.numpy.hosted import call, on_behalf_of
@@ -80,7 +80,7 @@ def _ruled(outputs: Arrays, inputs: Arrays, forward: Any, backward: Any) -> Arra
     def pulled(given: Arrays, results: Arrays, cotangents: Arrays, _: object) -> Arrays:
         return backward(*given, *results, *_or_zeros(cotangents, results))
 
-    return tied(outputs, inputs, pushed, pulled, keeps_outputs=True)
+    return with_derivative(outputs, inputs, pushed, pulled, keeps_outputs=True)
 
 
 def _or_zeros(derivatives: Arrays, arrays: Arrays) -> Arrays:
@@ -145,7 +145,9 @@ def solve(a: Any, b: Any) -> Any:
         gb = solve(_adjoint(given[0]), cotangents[0])
         return [-(gb @ _adjoint(results[0])) if wanted[0] else None, gb]
 
-    return (tied(results, [a, b], forward, backward, True) if is_tracked(a, b) else results)[0]
+    return (
+        with_derivative(results, [a, b], forward, backward, True) if is_tracked(a, b) else results
+    )[0]
 
 
 def _adjugate(a: Any, determinant: Any) -> Any:

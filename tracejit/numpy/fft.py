@@ -35,7 +35,7 @@ from tracejit.numpy.core import (
     make,
     require_shape,
 )
-from tracejit.numpy.derivatives import moving_as, tied
+from tracejit.numpy.derivatives import moving_as, with_derivative
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, as_dtype, family_on, promote
 from tracejit.numpy.hosted import call
 from tracejit.numpy.pacing import paced
@@ -114,7 +114,7 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
             y = _adjoint(operation, y, step, extent, norm)
         return [y]
 
-    return tied([result], [x], forward, backward)[0]
+    return with_derivative([result], [x], forward, backward)[0]
 
 
 def _adjoint(operation: str, y: Any, step: _Pass, extent: int, norm: Norm) -> Any:

@@ -286,7 +286,7 @@ class ndarray(Array, Exportable):
         """As in NumPy, it shares no elements with another array that is copied along with it."""
         base = self._view.base.__copy__()
         # A tracked view stays one, since its gradient is kept for its base.
-        stays = base._node.vertex is not None and not _may_repeat(self.shape, self._view.strides)
+        stays = base._node.entry is not None and not _may_repeat(self.shape, self._view.strides)
         separate(base, memo, can_wait=stays)
         twin = self._over(base) if stays else copied(self._over(base))
         twin._is_boxed = self._is_boxed

@@ -106,7 +106,7 @@ class Recipes:
                 node = _derived(VIEW, node.dtype, size, node, mapping)
             if node.dtype is not dtype:
                 node = _derived(ops.CAST, dtype, node.shape, node, dtype)
-            is_tracked |= node.vertex is not None
+            is_tracked |= node.entry is not None
             nodes.append(node)
         flat, view, array = _new(recipe.cls), _new(Strided), _new(Array.public)
         flat._node = node = Node()
@@ -114,7 +114,7 @@ class Recipes:
         node.op = recipe.op
         node.shape = recipe.size
         node.operands = tuple(nodes)
-        node.data = node.vertex = None
+        node.data = node.entry = None
         node.stamp = view.offset = 0
         view.base = flat
         view.shape = recipe.shape
@@ -140,6 +140,6 @@ def _signature(x: Any) -> tuple[Any, ...]:
 
 def _derived(op: ops.Op, dtype: DType, shape: tuple[int, ...], source: Node, data: Any) -> Node:
     node = make_node(op, dtype, shape, (source,), data)
-    if source.vertex is not None:
+    if source.entry is not None:
         track(node)
     return node

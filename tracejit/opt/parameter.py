@@ -26,12 +26,12 @@ def tracking_if(is_on: bool, function: Callable[..., T], *arguments: Any) -> T:
 
     A context manager would not do: Ctrl-C can strike as its `__exit__` begins.
     """
-    before = tracking.thread.attention
+    before = tracking.thread.grad_mode
     try:
-        tracking.thread.attention = tracking.EVERYTHING if is_on else tracking.NOTHING
+        tracking.thread.grad_mode = tracking.EVERYTHING if is_on else tracking.NOTHING
         return function(*arguments)
     finally:
-        tracking.thread.attention = before
+        tracking.thread.grad_mode = before
 
 
 def components(operation: str, key: Any, value: Any) -> tuple[Any, list[Any]]:

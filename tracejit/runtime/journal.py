@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tracejit.compiler.terms import Fusion
 from tracejit.ir.dtypes import UINT64, DType
-from tracejit.ir.graph import Site
+from tracejit.ir.graph import CheckedAccess
 from tracejit.runtime.device import Buffer, Device, Failure, Moment
 from tracejit.runtime.settings import JitFlag, flag
 
@@ -43,7 +43,7 @@ class _Entry(NamedTuple):
     # By term. An object has one plain weak reference, so these still tell dead buffers apart.
     buffers: dict[int, weakref.ref[Buffer]]
     record: FaultRecord | None
-    sites: dict[int, Site]  # By term, in the order of the record.
+    sites: dict[int, CheckedAccess]  # By term, in the order of the record.
     unreported: list[Failure]
 
     @property
@@ -70,7 +70,7 @@ class Journal:
         fusion: Fusion,
         buffers: dict[int, Buffer],
         record: FaultRecord | None,
-        sites: dict[int, Site],
+        sites: dict[int, CheckedAccess],
     ) -> None:
         sites = sites if flag(JitFlag.BoundsCheck) else {}
         references = {term: weakref.ref(buffer) for term, buffer in buffers.items()}
@@ -160,7 +160,7 @@ def _replay(entry: _Entry, spoiled: dict[int, Failure]) -> None:
                 buffer.failure = failure
 
 
-def _bad_index(site: Site, index: int, dtype: DType, row_length: int) -> Failure:
+def _bad_index(site: CheckedAccess, index: int, dtype: DType, row_length: int) -> Failure:
     access, shape = site
     assert access.location is not None
     file, line = access.location

@@ -172,7 +172,7 @@ class Launch:
 
     def _note(self, walk: Walk, buffers: list[Buffer], record: FaultRecord | None) -> None:
         if record is not None or self._journal.entries:
-            sites: dict[int, g.Site] = {}
+            sites: dict[int, g.CheckedAccess] = {}
             for position, terms in groupby(self._checked, self.members.__getitem__):
                 site = walk.sites[position]  # The terms of a body count as their region.
                 sites.update(zip(terms, site[0].inner or [site], strict=True))

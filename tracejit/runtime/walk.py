@@ -22,7 +22,7 @@ from tracejit.compiler import choice
 from tracejit.compiler.terms import HUGE, LARGE, Graph, Term
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
-from tracejit.ir.graph import BUFFER, IOTA, SINGLE, Node, Shape, Site, make_node
+from tracejit.ir.graph import BUFFER, IOTA, SINGLE, CheckedAccess, Node, Shape, make_node
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import line_of, noted
 from tracejit.runtime.settings import process
@@ -73,7 +73,7 @@ class Walk:
         self.sizes = [1]
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
         self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
-        self.sites: dict[int, Site] = {}  # The gathers and effects.
+        self.sites: dict[int, CheckedAccess] = {}  # The gathers and effects.
         self.again: list[int] = []
         self.accesses = self.fetched = self.offered = self.named = _NOTHING
         self.joined: list[int] = []  # Nodes that were added before any user had met them.
@@ -156,21 +156,23 @@ class Walk:
         attribute: Any
         further: tuple[int, ...] = ()
         if op is g.VIEW:
-            attribute, first = choice.viewing(node), len(self.sizes)
+            attribute, first = choice.view_attributes(node), len(self.sizes)
             self.sizes.append(data.offset)
             self.sizes += data.strides
             further = _run(first, len(self.sizes))
             for extent in data.extents:
                 further += (self._size((extent,)),)
         elif op is g.ROLL:
-            attribute, first = choice.rolling(node), len(self.sizes)
+            attribute, first = choice.roll_attributes(node), len(self.sizes)
             self.sizes += data.extents + data.shifts
             further = _run(first, len(self.sizes))
         elif op is g.GATHER:
-            attribute = choice.reading(node)
+            attribute = choice.gather_attributes(node)
             self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
         elif op in g.EFFECTS:
-            attribute = choice.writing(node, self.gpu, process.threads, process.expand_threshold)
+            attribute = choice.scatter_attributes(
+                node, self.gpu, process.threads, process.expand_threshold
+            )
             if op is not g.UPDATED:
                 self.sites[node.stamp - self.base] = (data, node.shape)
             further, self.needs_names = (self._size(data.lanes),), True
@@ -186,7 +188,7 @@ class Walk:
             self.sites[node.stamp - self.base] = (data.access, node.shape)
             details.append(self._join_results(node))
         else:
-            attribute = choice.folding(node, self.gpu)
+            attribute = choice.fold_attributes(node, self.gpu)
             further = () if data.block is None else (self._size((data.block,)),)
             if data.width:
                 lanes = node.operands[0].shape[0] // data.block * data.width

@@ -20,7 +20,7 @@ TOO_LATE = ("compiler/", "codegen_", "ir/")
 # These pass a whole call on to NumPy's function of the same name, whose errors are then right.
 HANDED_TO_NUMPY = {("numpy/fallback.py", "on_host"), ("numpy/elementwise.py", "call")}
 PRIVATE = re.compile(
-    r"(?<![\w'])_[A-Za-z]\w*|<locals>|\b(Node|Strided|Family|DType|Extent|FlatBase|Shaped)\b"
+    r"(?<![\w'])_[A-Za-z]\w*|<locals>|\b(Node|Strided|Family|DType|SymInt|FlatBase|Shaped)\b"
 )
 ARITY = re.compile(r"([\w.<>]+)\(\) (takes|missing|got) ")
 AMBIGUOUS = re.compile(r"The truth value of an (empty )?array")

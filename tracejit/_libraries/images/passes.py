@@ -165,14 +165,16 @@ class Pass:
                 total = fma(sample, weight, total)
             return total
 
-        def turn(k: Any, total: Any) -> tuple[Any, Any]:
+        def iteration(k: Any, total: Any) -> tuple[Any, Any]:
             sample, weight = tap(k)
             return k + 1, fma(sample, weight, total)
 
         wide = self._cls._family[FLOAT64] if count > _MOST_IN_FLOAT32 else self._cls
         state = (self._counter(len(self._source))(0), zeros(wide))
         with scopes.lifted():  # Its lanes are not those of a loop or branch around the call.
-            return self._cls(while_loop(state, lambda k, _: k < count, turn, mode="symbolic")[1])
+            return self._cls(
+                while_loop(state, lambda k, _: k < count, iteration, mode="symbolic")[1]
+            )
 
     def _shaped(self, flat: Any, size: int) -> Strided:
         return Strided(flat, (*self._before, size, *self._after))

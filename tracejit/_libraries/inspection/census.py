@@ -1,4 +1,4 @@
-"""Finds the nodes and vertices that are alive, by asking the garbage collector for the handles."""
+"""Finds the nodes and entries that are alive, by asking the garbage collector for the handles."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import FlatBase
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._typed.arrays.labels import labelled_nodes, node_label
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -33,7 +33,7 @@ class Value(NamedTuple):
 
 
 class Derivative(NamedTuple):
-    """A vertex. Its number is the `index_ad` of its arrays."""
+    """A tape entry. Its number is the `index_ad` of its arrays."""
 
     number: int
     dtype: str
@@ -52,9 +52,9 @@ def _handles() -> list[Any]:
     return [x for x in arrays if type(getattr(x, "_node", None)) is Node and x._family.is_traced]
 
 
-def _vertices() -> list[Vertex]:
+def _entries() -> list[TapeEntry]:
     found = [reference() for reference in tracking.tape.references[:]]
-    return [vertex for vertex in found if vertex is not None]
+    return [entry for entry in found if entry is not None]
 
 
 def _operation(node: Node) -> str:
@@ -95,9 +95,9 @@ def values() -> list[Value]:
     handles = Counter(array._node for array in arrays)
     stack = [(array._node, array._family.device) for array in arrays]
     stack += [
-        (node, vertex.family.device)
-        for vertex in _vertices()
-        for node in vertex.saved
+        (node, entry.family.device)
+        for entry in _entries()
+        for node in entry.saved
         if type(node) is Node
     ]
     stack.reverse()
@@ -114,28 +114,28 @@ def values() -> list[Value]:
     return found
 
 
-def _role(vertex: Vertex) -> str:
-    if any(vertex.sources):
-        return vertex.op.name
-    if vertex.is_cut:
-        return f"{vertex.op.name}, cleared"
-    return "input" if vertex.op is ops.CAST else vertex.op.name
+def _role(entry: TapeEntry) -> str:
+    if any(entry.sources):
+        return entry.op.name
+    if entry.is_cut:
+        return f"{entry.op.name}, cleared"
+    return "input" if entry.op is ops.CAST else entry.op.name
 
 
 def derivatives() -> list[Derivative]:
     """Oldest first."""
-    handles = Counter(array._node.vertex for array in _handles())
-    labels = {node.vertex: text for node, text in labelled_nodes() if type(node) is Node}
+    handles = Counter(array._node.entry for array in _handles())
+    labels = {node.entry: text for node, text in labelled_nodes() if type(node) is Node}
     return [
         Derivative(
-            vertex.serial + 1,
-            str(vertex.dtype),
-            int(vertex.shape[0]),
-            _role(vertex),
-            [source.serial + 1 for source in vertex.sources if source is not None],
-            handles[vertex],
-            vertex.grad is not None,
-            labels.get(vertex, ""),
+            entry.serial + 1,
+            str(entry.dtype),
+            int(entry.shape[0]),
+            _role(entry),
+            [source.serial + 1 for source in entry.sources if source is not None],
+            handles[entry],
+            entry.grad is not None,
+            labels.get(entry, ""),
         )
-        for vertex in _vertices()
+        for entry in _entries()
     ]

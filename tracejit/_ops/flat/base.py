@@ -16,7 +16,7 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.runtime.checkpoint import checkpoint
-from tracejit.runtime.extents import Extent
+from tracejit.runtime.symints import SymInt
 from tracejit.runtime.ticks import ticks
 
 MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
@@ -50,7 +50,7 @@ class FlatBase(ArrayBase):
 
     @property
     def _size(self) -> int:
-        """`len` would tie a frozen function's recording to one size. See `runtime.extents`."""
+        """`len` would tie a frozen function's recording to one size. See `runtime.symints`."""
         return self._node.shape[0]
 
     @property
@@ -192,7 +192,7 @@ def record(
             across_lanes(array._node)
     if operands:
         for operand in operands:
-            if operand.vertex is not None:
+            if operand.entry is not None:
                 track(array._node)
                 break
         count_operation(array)
@@ -279,7 +279,7 @@ def require_type(operation: str, cls: Any, kind: type[ArrayBase] = ArrayBase) ->
 
 def require_integer(operation: str, name: str, value: Any) -> int:
     try:
-        return value if type(value) is Extent else operator.index(value)  # type: ignore[return-value]
+        return value if type(value) is SymInt else operator.index(value)  # type: ignore[return-value]
     except TypeError:
         raise OperandError(
             f"{operation}(): {name} must be an integer, and is the {describe(value)} "

@@ -22,16 +22,16 @@ from tracejit._ops.flat.base import (
     require_device,
     wrap,
 )
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.errors import OperandError, RangeError
 from tracejit._ops.flat.subclasses import plain_array
-from tracejit._ops.flat.ties import Rule, tie
 from tracejit._ops.flat.trees import is_tracked
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, BY_NAME, DType, HostArray, Number
 from tracejit.ir.graph import SINGLE, Node, make_node
 from tracejit.runtime import reading
-from tracejit.runtime.extents import Encoded, Extent
+from tracejit.runtime.symints import Encoded, SymInt
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _FAMILIAR = (ArrayBase, tuple, list, *NUMBERS, np.ndarray, Shaped)
@@ -55,14 +55,14 @@ def rounded(operation: str, dtype: DType, value: Any) -> Any:
 
 
 def literal(operation: str, dtype: DType, value: Any, shape: g.Shape = SINGLE) -> Node:
-    if type(value) is Extent:
+    if type(value) is SymInt:
         return _measured(operation, dtype, value, shape)
     return make_node(g.LITERAL, dtype, shape, (), encode(operation, dtype, value))
 
 
 def argument(cls: type[A], value: Any) -> A:
     """A scalar that is never compiled in. For numbers that come from sizes."""
-    if type(value) is Extent:
+    if type(value) is SymInt:
         return wrap(cls, _measured("size", cls._dtype, value, SINGLE))
     return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
 
@@ -72,13 +72,13 @@ def _measured(operation: str, dtype: DType, extent: Any, shape: g.Shape) -> Node
     if not extent.is_live or (dtype.is_integer and not dtype.lowest <= extent <= dtype.highest):
         return literal(operation, dtype, int(extent), shape)
     data = Encoded(encode(operation, dtype, extent.value))
-    data.extent = extent
+    data.size = extent
     return make_node(g.ARGUMENT, dtype, shape, (), data)
 
 
 def cast(cls: type[A], array: FlatBase) -> A:
     node = array._node
-    if node.vertex is not None:
+    if node.entry is not None:
         node = tracking.copied(node, cls._family)
     if node.dtype is cls._dtype:
         return wrap(cls, node)
@@ -192,7 +192,7 @@ def _gathered_from(operation: str, numbers: A, items: list[Any]) -> A:
         return numbers
     cls: Any = type(numbers)
     inputs = [cls(as_flat(operation, items[place])) for place in places]
-    return tie([numbers], inputs, _Elements(places, len(items)))[0]
+    return with_rule([numbers], inputs, _Elements(places, len(items)))[0]
 
 
 class _Elements(Rule):
@@ -239,7 +239,7 @@ def constant_view(array: Any, start: int = 0, count: int | None = None) -> HostA
     count = math.prod(node.shape) if count is None else count
     if node.op in g.SCALARS:
         if type(node.data) is Encoded:
-            int(node.data.extent)  # The recording now depends on it.
+            int(node.data.size)  # The recording now depends on it.
         return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), count)
     return reading.read(array._family.device, node, start, count)
 
@@ -256,7 +256,7 @@ def move(cls: type[A], array: FlatBase) -> FlatBase:
         moved = wrap(twin, tracking.detached(node))
     else:
         moved = upload(twin, constant_view(array))
-    return tie([moved], [array], _Move(twin))[0] if twin._family.differentiable else moved
+    return with_rule([moved], [array], _Move(twin))[0] if twin._family.differentiable else moved
 
 
 class _Move(Rule):

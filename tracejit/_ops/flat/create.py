@@ -32,13 +32,13 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import make_opaque
 from tracejit._ops.flat.trees import (
-    entries,
+    children_of,
     field_names,
     leaves,
     map_leaves,
     rebuilt,
     require_shallow,
-    set_entry,
+    set_child,
 )
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT32, UINT64
@@ -85,7 +85,7 @@ def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
             f"{operation}(): the value has size {len(array)}. It must have size {shape[0]}, or 1."
         )
     node = array._node
-    if node.op in g.SCALARS and node.vertex is None:
+    if node.op in g.SCALARS and node.entry is None:
         return record(dtype, node.op, shape, (), node.data)
     return array if array.shape == shape else view(array, 0, 0, shape[0])
 
@@ -107,7 +107,7 @@ def _filled_struct(operation: str, cls: Any, value: Any, shape: Size) -> Any:
         return cls(**{x.name: field(kinds[x.name]) for x in dataclasses.fields(cls) if x.init})
     result = cls()
     for name, kind in cls.DRJIT_STRUCT.items():
-        set_entry(result, name, field(kind))
+        set_child(result, name, field(kind))
     return result
 
 
@@ -167,7 +167,7 @@ def _like(make: Any, tree: Any) -> Any:
             result = copy(value)
             result[...] = make(int)
             return result
-        children = entries(value)
+        children = children_of(value)
         return value if children is None else rebuilt(value, [like(x) for _, x in children])
 
     if not leaves(tree) and not isinstance(tree, (ArrayBase, *_PYTHON_TYPES)):

@@ -15,12 +15,12 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.runtime.lines import at, user_location
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Vertices = Iterable[Vertex | None]
+Vertices = Iterable[TapeEntry | None]
 
 _READ = (
     "is read as plain numbers, so its derivative would be lost. Compute with tracejit's functions, "
@@ -46,18 +46,20 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         watches.remove(self)
 
-    def inputs_behind(self, vertices: Vertices, ends: Sequence[Vertex | None] = ()) -> set[Vertex]:
-        """Those that the vertices depend on, by paths that avoid the `ends`."""
-        stack, found, seen = list(vertices), set(), {x.serial for x in ends if x is not None}
+    def inputs_behind(
+        self, entries: Vertices, ends: Sequence[TapeEntry | None] = ()
+    ) -> set[TapeEntry]:
+        """Those that the entries depend on, by paths that avoid the `ends`."""
+        stack, found, seen = list(entries), set(), {x.serial for x in ends if x is not None}
         while stack:
-            vertex = stack.pop()
-            if vertex is None or vertex.serial in seen or vertex.serial in self._independent:
+            entry = stack.pop()
+            if entry is None or entry.serial in seen or entry.serial in self._independent:
                 continue
-            seen.add(vertex.serial)
-            if vertex in self._inputs:
-                found.add(vertex)
-            elif vertex.serial > self.start:
-                stack += vertex.sources
+            seen.add(entry.serial)
+            if entry in self._inputs:
+                found.add(entry)
+            elif entry.serial > self.start:
+                stack += entry.sources
         if not found and not ends:
             self._independent |= seen
         return found
@@ -68,7 +70,7 @@ class Watch:
             f"arguments being differentiated {fault}"
         )
 
-    def lose(self, inputs: set[Vertex], fault: str) -> None:
+    def lose(self, inputs: set[TapeEntry], fault: str) -> None:
         """Part of the derivative by these is about to be lost."""
         raise OperandError(self.message(fault))
 
@@ -78,28 +80,28 @@ class PatientWatch(Watch):
 
     def __init__(self, operation: str, inputs: Vertices) -> None:
         super().__init__(operation, inputs)
-        self._losses: dict[Vertex, str] = {}
+        self._losses: dict[TapeEntry, str] = {}
 
-    def lose(self, inputs: set[Vertex], fault: str) -> None:
+    def lose(self, inputs: set[TapeEntry], fault: str) -> None:
         self._losses |= dict.fromkeys(inputs, self.message(fault))
         self._inputs -= inputs
 
     def require_whole(self, inputs: Vertices) -> None:
-        for vertex in inputs:
-            if vertex in self._losses:
-                raise OperandError(self._losses[vertex])
+        for entry in inputs:
+            if entry in self._losses:
+                raise OperandError(self._losses[entry])
 
 
 class _Thread(threading.local):
     start = 0  # Of the innermost `excused` block.
-    excused: list[Vertex | None]
+    excused: list[TapeEntry | None]
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def excused() -> Iterator[list[Vertex | None]]:
+def excused() -> Iterator[list[TapeEntry | None]]:
     """A block that the watches around it leave alone. It gives a list of what they would check."""
     before = _thread.start, getattr(_thread, "excused", [])
     _thread.start, _thread.excused = next(tracking.serials), []
@@ -109,9 +111,9 @@ def excused() -> Iterator[list[Vertex | None]]:
         _thread.start, _thread.excused = before
 
 
-def check(vertices: Vertices, fault: str, ends: Sequence[Vertex | None] = ()) -> None:
-    """For vertices whose derivatives are lost. `fault` ends a sentence about one such array."""
-    counted = [x for x in vertices if tracking.counted(x)]
+def check(entries: Vertices, fault: str, ends: Sequence[TapeEntry | None] = ()) -> None:
+    """For entries whose derivatives are lost. `fault` ends a sentence about one such array."""
+    counted = [x for x in entries if tracking.counted(x)]
     for watch in watches[::-1] if counted else ():
         if watch.start < _thread.start:
             _thread.excused += counted
@@ -122,13 +124,13 @@ def check(vertices: Vertices, fault: str, ends: Sequence[Vertex | None] = ()) ->
 def check_read(arrays: Iterable[Any]) -> None:
     """For flat arrays whose values are leaving."""
     if watches:
-        check([x._node.vertex for x in arrays], _READ)
+        check([x._node.entry for x in arrays], _READ)
 
 
 def is_watched(arrays: Iterable[Any]) -> bool:
     """Whether any of the flat arrays depends on an argument that is being differentiated."""
-    vertices = [tracking.counted(x._node.vertex) for x in arrays]
-    return any(x.start > _thread.start and x.inputs_behind(vertices) for x in watches[:])
+    entries = [tracking.counted(x._node.entry) for x in arrays]
+    return any(x.start > _thread.start and x.inputs_behind(entries) for x in watches[:])
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
@@ -138,7 +140,7 @@ def unwatched(function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if not watches:
             return function(*args, **kwargs)
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             return function(*args, **kwargs)
 
     return wrapped

@@ -66,11 +66,11 @@ def make_opaque(*args: Any) -> None:
     arrays = leaves(args)
     for array in arrays:
         if array._node.op in SCALARS and not is_recording():
-            vertex, array._node = (
-                array._node.vertex,
+            entry, array._node = (
+                array._node.entry,
                 upload(type(array), constant_view(array))._node,
             )
-            array._node.vertex = vertex
+            array._node.entry = entry
     if any(array._node.op is not BUFFER for array in arrays):
         eval(arrays)
 

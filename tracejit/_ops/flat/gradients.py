@@ -11,7 +11,14 @@ from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.create import full, zeros, zeros_like
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.traits import detached_t
-from tracejit._ops.flat.trees import entries, leaves, map_leaves, pairs, rebuilt, require_shallow
+from tracejit._ops.flat.trees import (
+    children_of,
+    leaves,
+    map_leaves,
+    pairs,
+    rebuilt,
+    require_shallow,
+)
 from tracejit.ir.graph import SINGLE, Shape
 from tracejit.runtime.faults import ScopeError
 
@@ -44,7 +51,7 @@ def derivatives(tree: Any, of: Callable[[Any], Any]) -> Any:
         return map_stored(whole, tree)
     if isinstance(tree, ArrayBase) or type(tree) in (bool, int, float):
         return zeros_like(tree)
-    children = entries(tree)
+    children = children_of(tree)
     try:
         return (
             tree if children is None else rebuilt(tree, [derivatives(x, of) for _, x in children])
@@ -88,15 +95,15 @@ def matched(operation: str, target: Any, source: Any) -> list[tuple[Any, Any]]:
         raise
 
 
-def fitted(operation: str, vertex: tracking.Vertex, value: Any) -> Any:
-    """A gradient for the vertex, or None for an empty array. One of size 1 takes the sum."""
+def fitted(operation: str, entry: tracking.TapeEntry, value: Any) -> Any:
+    """A gradient for the entry, or None for an empty array. One of size 1 takes the sum."""
     if not value._size:
         return None
-    if value.shape in (SINGLE, vertex.shape) or (vertex.shape == SINGLE and vertex.depth):
+    if value.shape in (SINGLE, entry.shape) or (entry.shape == SINGLE and entry.depth):
         return value
-    if vertex.shape != SINGLE:
+    if entry.shape != SINGLE:
         raise SizeError(
-            f"{operation}(): an array of size {vertex.shape[0]} cannot have a gradient of size "
+            f"{operation}(): an array of size {entry.shape[0]} cannot have a gradient of size "
             f"{value._size}. Pass one of its own size, or of size 1."
         )
     return reduce.sum(value)
@@ -119,7 +126,7 @@ def plain_types(tree: Any) -> Any:
 
 def grad(arg: T, preserve_type: bool = True) -> T:
     """The gradient of an array, or of each in a structure. Where none is tracked, it is zero."""
-    result = derivatives(arg, lambda x: x._node.vertex and tracking.origin(x._node.vertex).grad)
+    result = derivatives(arg, lambda x: x._node.entry and tracking.origin(x._node.entry).grad)
     return result if preserve_type else plain_types(result)
 
 
@@ -127,19 +134,19 @@ def set_grad(target: T, source: Any) -> None:
     """Replaces the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("set_grad", target, source):
-        if (vertex := tracking.counted(array._node.vertex)) is not None:
-            if scopes.opened and scopes.depth_of(value._node) > vertex.depth:
+        if (entry := tracking.counted(array._node.entry)) is not None:
+            if scopes.opened and scopes.depth_of(value._node) > entry.depth:
                 raise ScopeError(
                     "set_grad(): each lane of a symbolic body has its own value for this gradient, "
                     "and the array is from outside. Use accum_grad()."
                 )
-            changes.append((vertex, fitted("set_grad", vertex, detached(value))))
-    for vertex, value in changes:
-        vertex.grad = value
+            changes.append((entry, fitted("set_grad", entry, detached(value))))
+    for entry, value in changes:
+        entry.grad = value
 
 
 def clear_grad(arg: Any, /) -> None:
     """Sets the gradient of each array in `arg` to zero."""
     for array in leaves(arg):
-        if array._node.vertex is not None:
-            array._node.vertex.grad = None
+        if array._node.entry is not None:
+            array._node.entry.grad = None

@@ -76,9 +76,9 @@ def _computed_outside(operation: str, root: Node) -> Node:
             found[stack.pop()] = twin = make_node(
                 node.op, node.dtype, node.shape, operands, node.data
             )
-            if node.vertex is not None:
+            if node.entry is not None:
                 with scopes.lifted():
-                    tracking.track(twin, [x is not None for x in node.vertex.sources])
+                    tracking.track(twin, [x is not None for x in node.entry.sources])
     return found[root]
 
 

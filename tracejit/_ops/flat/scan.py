@@ -92,7 +92,7 @@ def compress(mask: Any, /) -> Any:
 
 def extract(mask: Any, *columns: Any) -> list[Any]:
     """Each column's elements where `mask` is true. All have its size, and are read in one pass."""
-    if any(tracking.counted(x._node.vertex) for x in columns):
+    if any(tracking.counted(x._node.entry) for x in columns):
         places = compress(mask)
         return [reads.read("compress", type(x), x, places, checked=False) for x in columns]
     need_values("a result whose size depends on a mask")

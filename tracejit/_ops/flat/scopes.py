@@ -49,7 +49,7 @@ def is_from_other_thread(array: Any) -> bool:
 
 
 @dataclass
-class Target:
+class ScatterTarget:
     """An array that a symbolic scope scatters to. Meanwhile its node is `memory`."""
 
     array: Any
@@ -70,19 +70,21 @@ class Construct:
     is_loop: bool = False
     label: str | None = None
     shape: Shape = ()  # Of its condition, which may be a tensor.
-    targets: dict[int, Target] = field(default_factory=dict)  # The outermost symbolic one has all.
+    targets: dict[int, ScatterTarget] = field(
+        default_factory=dict
+    )  # The outermost symbolic one has all.
     locals: dict[int, Any] = field(default_factory=dict)  # Taken over, or written.
     # The outermost symbolic one has what each loop changed outside its state, by its location.
     captures: dict[Location, Any] = field(default_factory=dict)
     rewritten: set[int] = field(default_factory=set)  # Arrays of its own that changed in place.
-    # For each vertex that it adds to, the gradient and a float64 sum: see `autodiff.sinks`.
+    # For each entry that it adds to, the gradient and a float64 sum: see `autodiff.sinks`.
     sums: WeakTable[Any, tuple[Any, Any]] = field(default_factory=WeakTable)
     followers: list[Callable[[], None]] = field(default_factory=list)  # Called once it is closed.
     knows_targets: bool = False  # A loop that has been traced before, and has met them all.
     found_target: bool = False
     tracks_state: bool = False  # A loop whose state gains derivatives as it runs.
     found_tracked: bool = False  # Its memory has gained them.
-    first_serial: int = 0  # Older vertices are from outside.
+    first_serial: int = 0  # Older entries are from outside.
     thread: int = field(default_factory=threading.get_ident)
 
     def __str__(self) -> str:
@@ -132,16 +134,16 @@ class Scope:
         self.parameters: list[Node] = []
         self.mask = self.parameter(condition) if construct.symbolic else condition
         self.statements: list[Node] = []
-        self.vertices: list[Any] = []  # Of the tracked nodes that depend on it.
+        self.entries: list[Any] = []  # Of the tracked nodes that depend on it.
         self.changed: dict[int, tuple[Any, Node]] = {}  # Arrays, with the nodes that they had.
         self.scattered: set[int] = set()  # Arrays that an evaluated body has scattered to.
-        self.arguments: set[Any] = set()  # The vertices of an arm's.
+        self.arguments: set[Any] = set()  # The entries of an arm's.
         self.originals: dict[int, tuple[Any, Any]] = {}  # What the body was given, and for what.
         self.assumed: list[tuple[Node, str, Location]] = []  # State that must not change, and why.
 
     def parameter(self, first: Node) -> Node:
         node = make_node(g.PARAMETER, first.dtype, first.shape, (first,), self.construct)
-        node.stamp, node.vertex = -1 - self.depth, first.vertex
+        node.stamp, node.entry = -1 - self.depth, first.entry
         self.parameters.append(node)
         return node
 
@@ -252,7 +254,7 @@ def first_value(node: Node) -> Node:
 
 def _behind_alias(node: Node) -> Node:
     source = (node.operands or (node,))[0] if node.op is ops.CAST else node
-    is_same = source.dtype is node.dtype and source.vertex is node.vertex
+    is_same = source.dtype is node.dtype and source.entry is node.entry
     return source if is_same and source.shape == node.shape else node
 
 
@@ -325,7 +327,7 @@ def _original(scope: Scope, array: Any) -> Any:
     return array
 
 
-def target_of(operation: str, scope: Scope, array: Any) -> Target:
+def target_of(operation: str, scope: Scope, array: Any) -> ScatterTarget:
     """An array that is scattered to inside a symbolic scope. The first time, that takes it over."""
     original, root = _original(scope, array), scope.root
     if (target := root.targets.get(id(original))) is None:
@@ -348,10 +350,10 @@ def target_of(operation: str, scope: Scope, array: Any) -> Target:
     return target
 
 
-def take_over(scope: Scope, array: Any, node: Node) -> Target:
+def take_over(scope: Scope, array: Any, node: Node) -> ScatterTarget:
     memory = make_node(g.MEMORY, node.dtype, node.shape, (node,), scope.root)
     memory.stamp, array._node = -2, memory
-    target = scope.root.targets[id(array)] = Target(array, memory)
+    target = scope.root.targets[id(array)] = ScatterTarget(array, memory)
     return target
 
 
@@ -367,5 +369,5 @@ _Ended = type("Ended", (Node,), {"__slots__": (), "__getattribute__": _refuse})
 def end(nodes: list[Node], construct: Construct) -> None:
     for node in nodes:
         if type(node) is Node:
-            node.data, node.operands, node.vertex = construct, (), None
+            node.data, node.operands, node.entry = construct, (), None
             node.__class__ = _Ended

@@ -1,11 +1,12 @@
 """What tracing keeps for derivatives. The rules and the passes are in `_transforms.autodiff`.
 
-A tracked node has a `Vertex`, which outlives the node's evaluation, until a pass cuts its edges or
-the last handle dies. Invariants:
+A tracked node has a `TapeEntry`, which outlives the node's evaluation, until a pass cuts its edges
+or the last handle dies. Invariants:
 
-- A vertex holds the nodes that its rule needs, and its own node only weakly, so there is no cycle.
-- A vertex is newer than its sources, so `serial` is a topological order.
-- Only floats of the `.ad` modules are tracked. A node's vertex is never replaced: see `alias`.
+- A tape entry holds the nodes that its rule needs, and its own node only weakly, so there is no
+  cycle.
+- A tape entry is newer than its sources, so `serial` is a topological order.
+- Only floats of the `.ad` modules are tracked. A node's entry is never replaced: see `alias`.
 """
 
 from __future__ import annotations
@@ -29,14 +30,15 @@ PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.B
 _LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.ROLL, g.INTERLEAVE})
 _PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
 _LEAST_TAPE = 1024
-REACHED = "reached"  # The `data` of a parameter's vertex, once a pass inside the body has met it.
+REACHED = "reached"  # The `data` of a parameter's entry, once a pass inside the body has met it.
 OUTSIDE = "outside"  # That of a frozen function's argument, if the real one has sources.
 
 
-class Vertex:
+class TapeEntry:
     """An operation, as derivatives see it.
 
-    One with several results is a *hub*: a `REGION` or a tie. Each result is then a `RESULT`.
+    One with several results is a *multi-output* entry: a `REGION` or a custom derivative. Each
+    result is then a `RESULT`.
     """
 
     __slots__ = (
@@ -49,7 +51,7 @@ class Vertex:
     shape: Shape
     data: Any
     family: Any  # A flat one.
-    sources: tuple[Vertex | None, ...]  # For each operand.
+    sources: tuple[TapeEntry | None, ...]  # For each operand.
     saved: tuple[Any, ...]  # The first operands, with None for those that the rule does not need.
     result: g.Reference | None
     serial: int
@@ -62,18 +64,18 @@ class Vertex:
         return self.family[self.dtype]
 
 
-class Attention(NamedTuple):
-    """Which vertices count. An operation takes the others for constants."""
+class GradMode(NamedTuple):
+    """Which entries count. An operation takes the others for constants."""
 
     by_default: bool
     exceptions: set[int]  # Serials.
 
 
-EVERYTHING, NOTHING = Attention(True, set()), Attention(False, set())
+EVERYTHING, NOTHING = GradMode(True, set()), GradMode(False, set())
 
 
 class _Thread(threading.local):
-    attention = EVERYTHING
+    grad_mode = EVERYTHING
 
 
 thread = _Thread()
@@ -81,45 +83,45 @@ serials = itertools.count()
 
 
 @contextmanager
-def attending(attention: Attention) -> Iterator[None]:
-    before, thread.attention = thread.attention, attention
+def in_grad_mode(grad_mode: GradMode) -> Iterator[None]:
+    before, thread.grad_mode = thread.grad_mode, grad_mode
     try:
         yield
     finally:
-        thread.attention = before
+        thread.grad_mode = before
 
 
 def is_on() -> bool:
-    return thread.attention is not NOTHING
+    return thread.grad_mode is not NOTHING
 
 
-def origin(vertex: Vertex) -> Vertex:
+def origin(entry: TapeEntry) -> TapeEntry:
     """A loop's state goes by the name of its first value."""
-    while vertex.op is g.PARAMETER and vertex.sources and vertex.sources[0] is not None:
-        vertex = vertex.sources[0]
-    return vertex
+    while entry.op is g.PARAMETER and entry.sources and entry.sources[0] is not None:
+        entry = entry.sources[0]
+    return entry
 
 
-def counted(vertex: Vertex | None) -> Vertex | None:
-    """The vertex, if it counts."""
-    attention = thread.attention
-    if vertex is None or attention is EVERYTHING:
-        return vertex
-    if attention is NOTHING:
+def counted(entry: TapeEntry | None) -> TapeEntry | None:
+    """The entry, if it counts."""
+    grad_mode = thread.grad_mode
+    if entry is None or grad_mode is EVERYTHING:
+        return entry
+    if grad_mode is NOTHING:
         return None
-    is_exception = origin(vertex).serial in attention.exceptions
-    return vertex if is_exception != attention.by_default or is_memory(vertex) else None
+    is_exception = origin(entry).serial in grad_mode.exceptions
+    return entry if is_exception != grad_mode.by_default or is_memory(entry) else None
 
 
-def is_memory(vertex: Vertex) -> bool:
-    return vertex.op is g.MEMORY or vertex.op is g.LOCAL
+def is_memory(entry: TapeEntry) -> bool:
+    return entry.op is g.MEMORY or entry.op is g.LOCAL
 
 
 class _Tape:
-    """Every vertex that lives, oldest first. It stands in for edges that point forwards."""
+    """Every entry that lives, oldest first. It stands in for edges that point forwards."""
 
     def __init__(self) -> None:
-        self.references: list[weakref.ref[Vertex]] = []
+        self.references: list[weakref.ref[TapeEntry]] = []
         self.room = _LEAST_TAPE
         self._lock = threading.Lock()
 
@@ -132,57 +134,57 @@ class _Tape:
             finally:
                 self._lock.release()
 
-    def since(self, first: Vertex) -> list[Vertex]:
+    def since(self, first: TapeEntry) -> list[TapeEntry]:
         found = []
         for reference in self.references[::-1]:
-            if (vertex := reference()) is first:
+            if (entry := reference()) is first:
                 break
-            if vertex is not None:
-                found.append(vertex)
+            if entry is not None:
+                found.append(entry)
         return found[::-1]
 
 
 tape = _Tape()
 
 
-def make_vertex(
+def make_entry(
     op: Op,
     like: Node,
     family: Any,
-    sources: tuple[Vertex | None, ...] = (),
+    sources: tuple[TapeEntry | None, ...] = (),
     saved: tuple[Any, ...] = (),
     data: Any = None,
-) -> Vertex:
+) -> TapeEntry:
     """It has the type, the shape and the depth of `like`."""
-    vertex = Vertex()
-    vertex.op, vertex.dtype, vertex.shape, vertex.family = op, like.dtype, like.shape, family
-    vertex.sources, vertex.saved, vertex.data = sources, saved, data
-    vertex.result = vertex.grad = None
-    vertex.is_cut = False
-    vertex.serial = next(serials)
-    vertex.depth = 0
+    entry = TapeEntry()
+    entry.op, entry.dtype, entry.shape, entry.family = op, like.dtype, like.shape, family
+    entry.sources, entry.saved, entry.data = sources, saved, data
+    entry.result = entry.grad = None
+    entry.is_cut = False
+    entry.serial = next(serials)
+    entry.depth = 0
     if scopes.opened and (scope := scopes.thread.scope) is not None and scope.depth:
-        vertex.depth = depth = scopes.depth_of(like)
+        entry.depth = depth = scopes.depth_of(like)
         while scope.parent is not None and scope.depth > depth:
             scope = scope.parent
-        if depth and not is_memory(vertex):
-            scope.vertices.append(vertex)
-    attention = thread.attention
-    if not attention.by_default and attention is not NOTHING:
-        attention.exceptions.add(vertex.serial)
-    tape.references.append(weakref.ref(vertex))
+        if depth and not is_memory(entry):
+            scope.entries.append(entry)
+    grad_mode = thread.grad_mode
+    if not grad_mode.by_default and grad_mode is not NOTHING:
+        grad_mode.exceptions.add(entry.serial)
+    tape.references.append(weakref.ref(entry))
     if len(tape.references) > tape.room:
         tape.trim()
-    return vertex
+    return entry
 
 
 def track(node: Node, edges: Sequence[bool] | None = None) -> None:
-    """Gives a new node its vertex, if an operand counts. `edges` may rule some operands out."""
-    attention, op = thread.attention, node.op
-    if attention is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
+    """Gives a new node its entry, if an operand counts. `edges` may rule some operands out."""
+    grad_mode, op = thread.grad_mode, node.op
+    if grad_mode is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
         return
-    sources = [operand.vertex for operand in node.operands]
-    if attention is not EVERYTHING:
+    sources = [operand.entry for operand in node.operands]
+    if grad_mode is not EVERYTHING:
         sources = list(map(counted, sources))
     if edges is not None:
         sources = [source if edge else None for source, edge in zip(sources, edges, strict=True)]
@@ -193,13 +195,13 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
             needed = _needed(node, sources)
             # In a tuple of its own, or the reference counts would not show that they are held.
             saved = (*node.operands,) if needed is None else needed
-            node.vertex = make_vertex(op, node, source.family, tuple(sources), saved, node.data)
+            node.entry = make_entry(op, node, source.family, tuple(sources), saved, node.data)
             if needed is None:
-                node.vertex.result = weakref.ref(node)
+                node.entry.result = weakref.ref(node)
             return
 
 
-def _join_arm(node: Node, sources: list[Vertex | None]) -> None:
+def _join_arm(node: Node, sources: list[TapeEntry | None]) -> None:
     """What an arm computes from its arguments belongs to it, so its derivative is skipped too."""
     scope = scopes.thread.scope
     while scope is not None and scope.depth > scopes.depth_of(node):
@@ -208,7 +210,7 @@ def _join_arm(node: Node, sources: list[Vertex | None]) -> None:
         scope = scope.parent
 
 
-def _needed(node: Node, sources: list[Vertex | None]) -> tuple[Node | None, ...] | None:
+def _needed(node: Node, sources: list[TapeEntry | None]) -> tuple[Node | None, ...] | None:
     """None for all operands and the result. What is held cannot be freed or updated in place."""
     op, operands = node.op, node.operands
     if op in _PRODUCTS:
@@ -242,12 +244,12 @@ def lane_alias(node: Node, scope: scopes.Scope) -> Node:
 
 
 def detached(node: Node) -> Node:
-    return node if node.vertex is None else alias(node)
+    return node if node.entry is None else alias(node)
 
 
 def copied(node: Node, family: Any) -> Node:
     """What a copy in that family has, of a tracked node."""
-    return node if family.differentiable and counted(node.vertex) else alias(node)
+    return node if family.differentiable and counted(node.entry) else alias(node)
 
 
 def fresh(node: Node, family: Any) -> Node:
@@ -255,40 +257,40 @@ def fresh(node: Node, family: Any) -> Node:
     scope, new = scopes.symbolic_scope(), alias(node)
     if scope is not None and node.shape in (g.SINGLE, scope.mask.shape):
         new = lane_alias(node, scope)
-    new.vertex = make_vertex(ops.CAST, new, family, (counted(node.vertex),))
+    new.entry = make_entry(ops.CAST, new, family, (counted(node.entry),))
     return new
 
 
 def track_state(parameter: Node, family: Any, always: bool) -> None:
-    """For a loop's parameter. It is tracked `always` if a later turn may bring a tracked value."""
-    source = parameter.operands[0].vertex
+    """For a loop's parameter. It is tracked `always` if a later iteration may need that."""
+    source = parameter.operands[0].entry
     if source is not None or (always and parameter.dtype.is_float and family.differentiable):
-        parameter.vertex = make_vertex(g.PARAMETER, parameter, family, (source,))
+        parameter.entry = make_entry(g.PARAMETER, parameter, family, (source,))
 
 
 def track_memory(memory: Node, family: Any) -> None:
     """For a `MEMORY` or a `LOCAL` that tracked values reach. Loops may have read it already."""
-    if memory.vertex is None:
-        memory.vertex = make_vertex(memory.op, memory, family)
+    if memory.entry is None:
+        memory.entry = make_entry(memory.op, memory, family)
         scope = scopes.thread.scope
         for outer in scope.outwards() if scope else ():
-            if outer.depth >= memory.vertex.depth:
+            if outer.depth >= memory.entry.depth:
                 outer.construct.found_tracked = True
 
 
-class Turn:
-    """The `data` of the vertices that end one turn of an evaluated loop. Passes evaluate there."""
+class Iteration:
+    """The `data` of the entries that end an evaluated loop's iteration. Passes evaluate there."""
 
 
-def end_turn(state: Sequence[Node]) -> None:
-    turn = Turn()
+def end_iteration(state: Sequence[Node]) -> None:
+    iteration = Iteration()
     for node in state:
-        if node.vertex is not None:
-            node.vertex.data = turn
+        if node.entry is not None:
+            node.entry.data = iteration
 
 
-def release(vertices: list[Vertex]) -> None:
+def release(entries: list[TapeEntry]) -> None:
     """For those of a symbolic body that has ended."""
-    for vertex in vertices:
-        vertex.sources = vertex.saved = ()
-    vertices.clear()
+    for entry in entries:
+        entry.sources = entry.saved = ()
+    entries.clear()

@@ -1,6 +1,7 @@
 """Trees of arrays: tuples, lists, dicts, dataclasses, `DRJIT_STRUCT` objects and nested arrays.
 
-`entries`, `rebuilt` and `set_entry` know the containers, and everything else is written with them.
+`children_of`, `rebuilt` and `set_child` know the containers, and everything else is written with
+them.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def field_names(cls: type) -> Any:
     return names
 
 
-def entries(value: Any) -> list[tuple[Any, Any]] | None:
+def children_of(value: Any) -> list[tuple[Any, Any]] | None:
     """A container's children, each after its index, key or name. None for anything else."""
     if isinstance(value, Nested):
         return list(enumerate(value._items))
@@ -41,18 +42,18 @@ def entries(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def rebuilt(value: Any, children: Sequence[Any]) -> Any:
-    """A new container like `value`, which takes over `children` in the order of `entries`."""
+    """A new container like `value`, which takes over `children` in the order of `children_of`."""
     if isinstance(value, Nested):
         return value._of(list(children))
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(children)
     result = copy.copy(value)
-    for (key, _), child in zip(entries(value) or (), children, strict=True):
-        set_entry(result, key, child)
+    for (key, _), child in zip(children_of(value) or (), children, strict=True):
+        set_child(result, key, child)
     return result
 
 
-def set_entry(value: Any, key: Any, child: Any) -> None:
+def set_child(value: Any, key: Any, child: Any) -> None:
     """Replaces a child of any container but a tuple."""
     if isinstance(value, Nested):
         value._items[key] = child
@@ -66,7 +67,7 @@ def require_shallow(tree: Any, operation: str | None = None) -> None:
     """For when a walk has run out of stack. It raises if the tree is to blame, and else returns."""
     level = [tree]
     for _ in range(_MOST_LEVELS):
-        level = list({id(x): x for value in level for _, x in entries(value) or ()}.values())
+        level = list({id(x): x for value in level for _, x in children_of(value) or ()}.values())
         if not level:
             return
     raise SizeError(
@@ -103,7 +104,7 @@ def leaves(tree: Any, stored: bool = True) -> list[Any]:
             stack += value._items[::-1]
         elif id(value) not in seen:
             seen.add(id(value))
-            stack += [child for _, child in reversed(entries(value) or ())]
+            stack += [child for _, child in reversed(children_of(value) or ())]
     return found
 
 
@@ -111,14 +112,14 @@ def is_tracked(*trees: Any) -> bool:
     """Whether derivatives count for any array in them. It is free if none was ever tracked."""
     if not tracking.tape.references:
         return False
-    return any(tracking.counted(array._node.vertex) for array in leaves(trees))
+    return any(tracking.counted(array._node.entry) for array in leaves(trees))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same structure, with `function` applied to its flat arrays and tensors."""
     if isinstance(tree, (FlatBase, Shaped)):
         return function(tree)
-    if (children := entries(tree)) is None:
+    if (children := children_of(tree)) is None:
         return tree
     try:
         items = [map_leaves(function, child) for _, child in children]
@@ -142,7 +143,7 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
     """`map_leaves`, except that `function` is given each nested array whole."""
     if isinstance(tree, (ArrayBase, Shaped)):
         return function(tree)
-    if (children := entries(tree)) is None:
+    if (children := children_of(tree)) is None:
         return tree
     try:
         return rebuilt(tree, [map_arrays(function, child) for _, child in children])
@@ -153,10 +154,10 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def pairs(operation: str, a: Any, b: Any) -> list[tuple[Any, Any]] | None:
     """The matching children of two containers. None if `a` is an array or has no children."""
-    if isinstance(a, ArrayBase) or (ours := entries(a)) is None:
+    if isinstance(a, ArrayBase) or (ours := children_of(a)) is None:
         return None
     is_alike = type(a) is type(b) or (isinstance(a, list | tuple) and isinstance(b, list | tuple))
-    theirs = dict(entries(b) or ())
+    theirs = dict(children_of(b) or ())
     if not is_alike or theirs.keys() != dict(ours).keys():
         raise OperandError(
             f"{operation}(): a {describe(a)} with the entries {[key for key, _ in ours]} does not "

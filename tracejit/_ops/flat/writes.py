@@ -76,7 +76,7 @@ def _commit(target: FlatBase, node: Node) -> None:
             memory = known.memory
         node.operands = (memory, *lanes)
         if scope.depth:
-            if any(tracking.counted(x.vertex) for x in (*memory.operands, *node.operands)):
+            if any(tracking.counted(x.entry) for x in (*memory.operands, *node.operands)):
                 tracking.track_memory(memory, target._family)
                 tracking.track(node)
             note_line(node)
@@ -90,13 +90,13 @@ def _commit(target: FlatBase, node: Node) -> None:
 def _tracked(family: Family, node: Node) -> Node:
     """Where lanes would race to write a tracked value, the last wins, and gets the derivative."""
     for operand in node.operands:
-        if operand.vertex is not None:
+        if operand.entry is not None:
             break
     else:
         return node
     (old, index, mask, *values), access = node.operands, node.data
     is_plain = node.op is g.SCATTER and access.combine is None and access.lanes != g.SINGLE
-    if is_plain and access.mode not in DISTINCT and any(tracking.counted(x.vertex) for x in values):
+    if is_plain and access.mode not in DISTINCT and any(tracking.counted(x.entry) for x in values):
         lanes = wrap(family[index.dtype], index), wrap(family[BOOL], mask)
         size = old.shape[0] // len(values)
         last = last_lanes(access.operation, size, *lanes, access.lanes[0], access.wraps)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit._ops.flat import tracking
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.elementwise import apply
-from tracejit._ops.flat.ties import Rule, tie
 from tracejit._ops.formulas.floats import Complex, Flat, Formula
 from tracejit.ir import ops
 
@@ -72,12 +72,12 @@ def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
         def wrapper(*operands: Any) -> Any:
             flats = [y for x in operands for y in (x if type(x) is Complex else (x,))]
             for flat in flats:
-                if flat._node.vertex is not None:
-                    with tracking.attending(tracking.NOTHING):
+                if flat._node.entry is not None:
+                    with tracking.in_grad_mode(tracking.NOTHING):
                         value = formula(*operands)
                     rule = _Partials(partials, [type(x) is Complex for x in operands])
                     is_complex = type(value) is Complex
-                    found = tie(value if is_complex else [value], flats, rule)
+                    found = with_rule(value if is_complex else [value], flats, rule)
                     return Complex(*found) if is_complex else found[0]
             return formula(*operands)
 

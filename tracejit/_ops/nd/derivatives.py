@@ -1,12 +1,12 @@
-"""Ties, for arrays of any rank. See `flat.ties`."""
+"""Custom derivatives, for arrays of any rank. See `flat.custom_derivatives`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.gradients import detached
-from tracejit._ops.flat.ties import Rule, tie
 from tracejit._ops.nd.strided import Strided, inverse
 from tracejit.ir.graph import Shape
 
@@ -46,9 +46,9 @@ class _OfViews(Rule):
         self._forward, self._backward = forward, backward
 
     def _values(self, saved: list[Any]) -> tuple[list[Any], list[Any]]:
-        """Tracked outputs would hold themselves, so they are saved bare and tied again here."""
+        """Tracked outputs would hold themselves, so they are saved bare and tracked again here."""
         inputs, bare = saved[: len(self._inputs)], saved[len(self._inputs) :]
-        outputs = _views(self._outputs, tie(bare, inputs, self, bare)) if bare else []
+        outputs = _views(self._outputs, with_rule(bare, inputs, self, bare)) if bare else []
         return _views(self._inputs, inputs), outputs
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
@@ -60,7 +60,7 @@ class _OfViews(Rule):
         return _flats(self._inputs, self._backward(*self._values(saved), given, wanted))
 
 
-def tied(
+def with_derivative(
     outputs: Sequence[Strided],
     inputs: Sequence[Strided],
     forward: Forward,
@@ -74,9 +74,11 @@ def tied(
     ins, outs = ([_Layout(x.shape, x.memory_order()) for x in xs] for xs in (inputs, outputs))
     bare = [detached(x) for x in _flats(outs, outputs)]
     rule = _OfViews(ins, outs, forward, backward)
-    return _views(outs, tie(bare, _flats(ins, inputs), rule, bare if keeps_outputs else ()))
+    return _views(outs, with_rule(bare, _flats(ins, inputs), rule, bare if keeps_outputs else ()))
 
 
 def moving_as(value: Strided, other: Strided) -> Any:
     """The values of one array, with the derivative of another of its shape."""
-    return tied([value], [other], lambda _, __, given: given, lambda _, __, given, ___: given)[0]
+    return with_derivative(
+        [value], [other], lambda _, __, given: given, lambda _, __, given, ___: given
+    )[0]

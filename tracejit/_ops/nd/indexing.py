@@ -154,7 +154,7 @@ def _write_selected(
     distinct: bool,
 ) -> None:
     values = [broadcast_value(operation, part, selection.shape) for part in parts]
-    is_constant = combine is None and all(len(x) == 1 and not x._node.vertex for x in values)
+    is_constant = combine is None and all(len(x) == 1 and not x._node.entry for x in values)
     is_harmless = distinct or len(selection.index) == 1 or is_constant
     _scatter(operation, base, selection, values, combine, repeats=not is_harmless)
 

@@ -14,7 +14,7 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import record
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd import folds, host
-from tracejit._ops.nd.derivatives import tied
+from tracejit._ops.nd.derivatives import with_derivative
 from tracejit._ops.nd.elementwise import Frame
 from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir import graph as g
@@ -105,9 +105,9 @@ def multiply(a: Strided, b: Strided) -> Strided:
     product = MatrixProduct(a, b)
     if not product.needs_rule:
         return product.computed()
-    with tracking.attending(tracking.NOTHING):
+    with tracking.in_grad_mode(tracking.NOTHING):
         result = product.computed()
-    return tied([result], [a, b], _forward, _backward)[0]
+    return with_derivative([result], [a, b], _forward, _backward)[0]
 
 
 def _forward(inputs: list[Strided], _: object, tangents: list[Strided | None]) -> list[Strided]:

@@ -43,8 +43,8 @@ def _is_parted(node: g.Node) -> bool:
     """Whether its operands can stand in for the halves of a node, and for their derivatives."""
     if node.op is not g.INTERLEAVE:
         return False
-    sources = (None, None) if node.vertex is None else node.vertex.sources
-    return sources == tuple([part.vertex for part in node.operands])
+    sources = (None, None) if node.entry is None else node.entry.sources
+    return sources == tuple([part.entry for part in node.operands])
 
 
 class Strided:
@@ -76,7 +76,7 @@ class Strided:
 
     @property
     def is_tracked(self) -> bool:
-        return counted(self.base._node.vertex) is not None
+        return counted(self.base._node.entry) is not None
 
     def flat(self) -> Any:
         """The present values in row-major order, as a typed array of its own."""
@@ -89,7 +89,7 @@ class Strided:
             shape, strides = zip(*axes, strict=True) if axes else ((size,), (1,))
         if size == node.shape[0] and strides == (1,):
             return wrap(cls, node)
-        if (node.op in g.SCALARS and node.vertex is None) or not size:
+        if (node.op in g.SCALARS and node.entry is None) or not size:
             op, data = (node.op, node.data) if size else (g.LITERAL, bytes(node.dtype.size))
             return wrap(cls, make_node(op, node.dtype, (size,), (), data))
         parts = node.operands
@@ -212,7 +212,7 @@ def coordinate(cls: Any, shape: Shape, axis: int) -> Strided:
 def interleave(real: Any, imag: Any, size: int) -> Any:
     """One flat array with the elements of two in turn. Each has that size, or broadcasts to it."""
     cls, a, b = type(real), real._node, imag._node
-    if a.op is b.op is g.LITERAL and a.data == b.data and a.vertex is b.vertex is None:
+    if a.op is b.op is g.LITERAL and a.data == b.data and a.entry is b.entry is None:
         return record(cls, g.LITERAL, (2 * size,), (), a.data)
     parts = [x if len(x) == size else Strided(x, (size,), (0,)).flat() for x in (real, imag)]
     return record(cls, g.INTERLEAVE, (2 * size,), (parts[0]._node, parts[1]._node), cls._dtype)

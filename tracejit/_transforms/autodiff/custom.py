@@ -10,9 +10,9 @@ from typing import Any
 from tracejit._ops.flat import escapes, scopes, tracking
 from tracejit._ops.flat.arguments import bound_arguments, shown
 from tracejit._ops.flat.base import describe, rebind, wrap
+from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, map_stored, matched
-from tracejit._ops.flat.ties import Refusal, Rule, tie
 from tracejit._ops.flat.traits import diff_array_t
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.autodiff.factors import total
@@ -93,7 +93,7 @@ class _Call(Rule):
 
     def __init__(self, op: CustomOp, arguments: dict[str, Any]) -> None:
         self._op, self._arguments = op, _outline(arguments)
-        self._attention = tracking.thread.attention
+        self._grad_mode = tracking.thread.grad_mode
         self.other_inputs: list[Any] = []
         self.other_outputs: list[Any] = []
         self.kept: list[Any] = []  # Arrays in its attributes that belong to a symbolic body.
@@ -130,20 +130,20 @@ class _Call(Rule):
         nodes: list[Node] = [x._node for x in arrays]
         for array, value in zip(arrays, saved[len(saved) - len(arrays) :], strict=True):
             array._node = value._node
-        vertices = [x._node.vertex and tracking.origin(x._node.vertex) for x in shown]
-        before = [vertex and vertex.grad for vertex in vertices]
-        for vertex, gradient in zip(vertices, gradients, strict=True):
-            if vertex is not None:
-                vertex.grad = gradient
+        entries = [x._node.entry and tracking.origin(x._node.entry) for x in shown]
+        before = [entry and entry.grad for entry in entries]
+        for entry, gradient in zip(entries, gradients, strict=True):
+            if entry is not None:
+                entry.grad = gradient
         self._op._call = self
         try:
-            with tracking.attending(self._attention), escapes.excused():  # See `_taken`.
+            with tracking.in_grad_mode(self._grad_mode), escapes.excused():  # See `_taken`.
                 yield
         finally:
             del self._op._call
-            for vertex, gradient in zip(vertices, before, strict=True):
-                if vertex is not None:
-                    vertex.grad = gradient
+            for entry, gradient in zip(entries, before, strict=True):
+                if entry is not None:
+                    entry.grad = gradient
             for array, node in zip(arrays, nodes, strict=True):
                 array._node = node
 
@@ -161,13 +161,13 @@ class _Call(Rule):
             "ordinary operations to get one."
         )
         sources = [x for x in sources if x is not None]
-        return [None if x is None else tie([x], sources, refusal)[0] for x in found]
+        return [None if x is None else with_rule([x], sources, refusal)[0] for x in found]
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         gradients = self._give(self._arguments, tangents) + [None] * len(self.other_outputs)
         with self._running(saved, [*self.other_inputs, *self.other_outputs], gradients):
             self._op.forward()
-            others = [x._node.vertex and x._node.vertex.grad for x in self.other_outputs]
+            others = [x._node.entry and x._node.entry.grad for x in self.other_outputs]
         return self._taken(self.result, others, saved + tangents)
 
     def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
@@ -208,9 +208,9 @@ def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
             f"is used by {instance.name()}.eval(), and is not one of its inputs, so its derivative "
             "would be lost. Pass it as an argument, name it with add_input(), or detach() it."
         )
-        used = read + [x._node.vertex for x in outputs]
-        escapes.check(used, fault, ends=[x._node.vertex for x in inputs])
-    tied = tie(outputs, inputs, call, call.kept)
-    for array, new in zip(outputs, tied, strict=True):
+        used = read + [x._node.entry for x in outputs]
+        escapes.check(used, fault, ends=[x._node.entry for x in inputs])
+    tracked = with_rule(outputs, inputs, call, call.kept)
+    for array, new in zip(outputs, tracked, strict=True):
         rebind(array, new._node)
     return result

@@ -10,8 +10,9 @@ from tracejit._ops.flat.arithmetic import abs, copysign, hypot, power, round, rs
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import apply, select
 from tracejit._ops.flat.ranges import MAX_EXPONENT, PRECISION, decompose, safe_scale
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.transcendental import cos, cosh, exp, exp2, log, sin, sinh, tan
+from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._transforms.autodiff.factors import (
     at_least,
     at_most,
@@ -22,7 +23,6 @@ from tracejit._transforms.autodiff.factors import (
     working_type,
 )
 from tracejit._transforms.autodiff.rules import RULES, Rules
-from tracejit._transforms.autodiff.totals import Totals
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32
@@ -164,41 +164,41 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
 }
 
 
-def _factors(vertex: Vertex, used: list[bool]) -> list[Any]:
+def _factors(entry: TapeEntry, used: list[bool]) -> list[Any]:
     """Arrays among them have the working type, so that they neither overflow nor round early."""
-    arguments = [result(vertex), *saved(vertex)] if vertex.saved else []
-    if vertex.dtype is FLOAT16 and arguments:
+    arguments = [result(entry), *saved(entry)] if entry.saved else []
+    if entry.dtype is FLOAT16 and arguments:
         arguments = [at_least(FLOAT32, x) for x in arguments]
-        if vertex.result is not None:
-            arguments[0] = apply(vertex.op.name, vertex.op, *arguments[1:])
+        if entry.result is not None:
+            arguments[0] = apply(entry.op.name, entry.op, *arguments[1:])
     return [
         None if not is_used else partial(*arguments) if callable(partial) else partial
-        for partial, is_used in zip(PARTIALS[vertex.op], used, strict=True)
+        for partial, is_used in zip(PARTIALS[entry.op], used, strict=True)
     ]
 
 
-def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    if vertex.op is ops.SELECT:
-        return select(saved(vertex)[0], *[0 if x is None else x for x in tangents[1:]])
-    factors = _factors(vertex, [x is not None for x in tangents])
-    return at_most(vertex.dtype, total(map(times, tangents, factors)))
+def _forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    if entry.op is ops.SELECT:
+        return select(saved(entry)[0], *[0 if x is None else x for x in tangents[1:]])
+    factors = _factors(entry, [x is not None for x in tangents])
+    return at_most(entry.dtype, total(map(times, tangents, factors)))
 
 
-def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    factors = _factors(vertex, [source in totals.wanted for source in vertex.sources])
-    for source, factor in zip(vertex.sources, factors, strict=True):
-        totals.add(source, times(cotangent, factor), vertex.shape)
+def _backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    factors = _factors(entry, [source in accumulator.wanted for source in entry.sources])
+    for source, factor in zip(entry.sources, factors, strict=True):
+        accumulator.add(source, times(cotangent, factor), entry.shape)
 
 
-def _cast_forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    return cast(vertex.cls, tangents[0])
+def _cast_forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    return cast(entry.cls, tangents[0])
 
 
-def _cast_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    (source,) = vertex.sources
+def _cast_backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    (source,) = entry.sources
     assert source is not None
     dtype = source.dtype if cotangent._dtype is FLOAT16 else working_type(source.dtype)
-    totals.add(source, cast(source.family[dtype], cotangent), vertex.shape)
+    accumulator.add(source, cast(source.family[dtype], cotangent), entry.shape)
 
 
 RULES.update(dict.fromkeys(PARTIALS, Rules(_forward, _backward, takes_wide=True)))

@@ -11,7 +11,7 @@ from typing import Any
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import apply, select
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
@@ -37,7 +37,7 @@ def at_most(dtype: DType, x: Any) -> Any:
 
 def _is_harmless(node: Node) -> bool:
     """Whether multiplying by it makes no NaN, and keeps zeros."""
-    if node.op is not g.LITERAL or node.vertex is not None:
+    if node.op is not g.LITERAL or node.entry is not None:
         return False
     value = node.dtype.decode(node.data)
     return value != 0 and math.isfinite(value)
@@ -66,17 +66,17 @@ def array_of(family: Any, node: Node | None) -> Any:
     return None if node is None else wrap(family[node.dtype], node)
 
 
-def saved(vertex: Vertex) -> list[Any]:
+def saved(entry: TapeEntry) -> list[Any]:
     """The operands, with None for any that the rule does not need."""
-    arrays = [array_of(vertex.family, node) for node in vertex.saved]
-    return arrays + [None] * (len(vertex.sources) - len(arrays))
+    arrays = [array_of(entry.family, node) for node in entry.saved]
+    return arrays + [None] * (len(entry.sources) - len(arrays))
 
 
-def result(vertex: Vertex) -> Any:
+def result(entry: TapeEntry) -> Any:
     """Its value, which is computed again if nothing has kept it."""
-    if vertex.result is None:
+    if entry.result is None:
         return None
-    if (node := vertex.result()) is None:
-        node = make_node(vertex.op, vertex.dtype, vertex.shape, (*vertex.saved,), vertex.data)
-        node.vertex = vertex
-    return wrap(vertex.cls, node)
+    if (node := entry.result()) is None:
+        node = make_node(entry.op, entry.dtype, entry.shape, (*entry.saved,), entry.data)
+        node.entry = entry
+    return wrap(entry.cls, node)

@@ -8,16 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tracejit._ops.flat import scopes, tracking
-from tracejit._ops.flat.tracking import Vertex
-from tracejit._transforms.autodiff.totals import Totals
+from tracejit._ops.flat.tracking import TapeEntry
+from tracejit._transforms.autodiff.accumulator import Accumulator
 
 
 @dataclass(eq=False)
 class Isolation:
-    first_serial: int  # Older vertices are outside.
+    first_serial: int  # Older entries are outside.
     scope: scopes.Scope | None
-    totals: Totals | None  # Of the pass whose rule is running. It takes what is for the `caught`.
-    caught: frozenset[Vertex | None]
+    accumulator: (
+        Accumulator | None
+    )  # Of the pass whose rule is running. It takes what is for the `caught`.
+    caught: frozenset[TapeEntry | None]
     followers: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -30,9 +32,11 @@ thread = _Thread()
 
 
 @contextmanager
-def isolated(totals: Totals | None = None, hub: Vertex | None = None) -> Iterator[Isolation]:
-    caught = frozenset(() if hub is None else hub.sources)
-    isolation = Isolation(next(tracking.serials), scopes.thread.scope, totals, caught)
+def isolated(
+    accumulator: Accumulator | None = None, producer: TapeEntry | None = None
+) -> Iterator[Isolation]:
+    caught = frozenset(() if producer is None else producer.sources)
+    isolation = Isolation(next(tracking.serials), scopes.thread.scope, accumulator, caught)
     thread.isolations.append(isolation)
     try:
         yield isolation
@@ -49,9 +53,9 @@ def innermost() -> Isolation | None:
     return last if last is not None and last.scope is scopes.thread.scope else None
 
 
-def catcher(vertex: Vertex) -> Totals | None:
-    """The running pass that takes whatever is accumulated into this vertex."""
+def catcher(entry: TapeEntry) -> Accumulator | None:
+    """The running pass that takes whatever is accumulated into this entry."""
     for isolation in reversed(thread.isolations):
-        if isolation.totals is not None and vertex in isolation.caught:
-            return isolation.totals
+        if isolation.accumulator is not None and entry in isolation.caught:
+            return isolation.accumulator
     return None

@@ -8,69 +8,71 @@ from typing import Any
 from tracejit._ops.flat.base import record
 from tracejit._ops.flat.create import empty, view
 from tracejit._ops.flat.gradients import widened
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.nd import folds
 from tracejit._ops.nd.strided import Strided, interleave
+from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import at_least, working_type
 from tracejit._transforms.autodiff.rules import RULES, Rules
-from tracejit._transforms.autodiff.totals import Site, Totals
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.reductions import ReduceMode
 
 
-def _source(vertex: Vertex) -> Vertex:
-    source = vertex.sources[0]
+def _source(entry: TapeEntry) -> TapeEntry:
+    source = entry.sources[0]
     assert source is not None
     return source
 
 
-def _gather_forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    source = widened(tangents[0], _source(vertex).shape)
-    return Site(vertex.data, *vertex.saved[1:]).read(source, *vertex.data.row)
+def _gather_forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    source = widened(tangents[0], _source(entry).shape)
+    return Indexing(entry.data, *entry.saved[1:]).read(source, *entry.data.row)
 
 
-def _gather_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    totals.add_at(_source(vertex), Site(vertex.data, *vertex.saved[1:]), cotangent, vertex.data.row)
+def _gather_backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    accumulator.add_at(
+        _source(entry), Indexing(entry.data, *entry.saved[1:]), cotangent, entry.data.row
+    )
 
 
-def _view_forward(vertex: Vertex, tangents: list[Any]) -> Any:
+def _view_forward(entry: TapeEntry, tangents: list[Any]) -> Any:
     (tangent,) = tangents
     if tangent._size == 1:
         return tangent
-    return record(vertex.cls, g.VIEW, vertex.shape, (tangent._node,), vertex.data)
+    return record(entry.cls, g.VIEW, entry.shape, (tangent._node,), entry.data)
 
 
-def _view_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
+def _view_backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
     """Broadcast axes are summed. What is left is turned back if it can be, or else scattered."""
-    source, (size,), (offset, strides, extents) = _source(vertex), vertex.shape, vertex.data
+    source, (size,), (offset, strides, extents) = _source(entry), entry.shape, entry.data
     if not size:
         return
-    values, are_distinct = widened(cotangent, vertex.shape), False
+    values, are_distinct = widened(cotangent, entry.shape), False
     if size % prod(extents) == 0:
         shape = (size // prod(extents), *extents)
         kept = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
         if len(kept) < sum(extent > 1 for extent in shape):
-            values = at_least(working_type(vertex.dtype), values)
+            values = at_least(working_type(entry.dtype), values)
         x = folds.reduce(Strided(values, shape), ops.ADD, set(range(len(shape))) - set(kept))
         x, places = _in_memory_order(x, [strides[axis] for axis in kept], offset, source)
         if places.is_whole:
-            return totals.add(source, x.flat())
+            return accumulator.add(source, x.flat())
         values, index, are_distinct = x.flat(), places.positions().flat(), _are_distinct(places)
     else:
-        counter = vertex.family[INT64]
+        counter = entry.family[INT64]
         every = record(counter, g.IOTA, source.shape, (), INT64)
-        index = record(counter, g.VIEW, vertex.shape, (every._node,), vertex.data)
-    site = Site(
-        g.Access("view", None, 0, index.shape), index._node, vertex.family[BOOL](True)._node
+        index = record(counter, g.VIEW, entry.shape, (every._node,), entry.data)
+    indexing = Indexing(
+        g.Access("view", None, 0, index.shape), index._node, entry.family[BOOL](True)._node
     )
     mode = ReduceMode.NoConflicts if are_distinct else ReduceMode.Auto
-    return totals.add_at(source, site, values, mode=mode)
+    return accumulator.add_at(source, indexing, values, mode=mode)
 
 
 def _in_memory_order(
-    x: Strided, strides: list[int], offset: int, source: Vertex
+    x: Strided, strides: list[int], offset: int, source: TapeEntry
 ) -> tuple[Strided, Strided]:
     """The values, and their places in the source, both turned so that those places rise."""
     own, start = list(x.strides), x.offset
@@ -92,32 +94,32 @@ def _are_distinct(places: Strided) -> bool:
     return True
 
 
-def _rolled(values: Any, vertex: Vertex, rotation: g.Rotation) -> Any:
+def _rolled(values: Any, entry: TapeEntry, rotation: g.Rotation) -> Any:
     if values._size == 1:
         return values
-    return record(type(values), g.ROLL, vertex.shape, (values._node,), rotation)
+    return record(type(values), g.ROLL, entry.shape, (values._node,), rotation)
 
 
-def _roll_forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    return _rolled(tangents[0], vertex, vertex.data)
+def _roll_forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    return _rolled(tangents[0], entry, entry.data)
 
 
-def _roll_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    extents, shifts = vertex.data
+def _roll_backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    extents, shifts = entry.data
     back = tuple([(extent - shift) % extent for extent, shift in zip(extents, shifts, strict=True)])
-    totals.add(_source(vertex), _rolled(cotangent, vertex, g.Rotation(extents, back)))
+    accumulator.add(_source(entry), _rolled(cotangent, entry, g.Rotation(extents, back)))
 
 
-def _interleave_forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    real, imag = (vertex.cls(0) if x is None else x for x in tangents)
-    return interleave(real, imag, vertex.shape[0] // 2)
+def _interleave_forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    real, imag = (entry.cls(0) if x is None else x for x in tangents)
+    return interleave(real, imag, entry.shape[0] // 2)
 
 
-def _interleave_backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    half = vertex.shape[0] // 2
-    for start, source in enumerate(vertex.sources):
-        if source in totals.wanted:
-            totals.add(
+def _interleave_backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    half = entry.shape[0] // 2
+    for start, source in enumerate(entry.sources):
+        if source in accumulator.wanted:
+            accumulator.add(
                 source, cotangent if cotangent._size == 1 else view(cotangent, start, 2, half)
             )
 

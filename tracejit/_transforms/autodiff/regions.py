@@ -1,7 +1,8 @@
 """The rules of loops and branches. Each is another region, whose body replays the first one's.
 
-There a pass of its own goes over the replayed block. Scatters take part in it as ties, which are
-chained by a *token*, so that they are reached in order, through inner regions too.
+There a pass of its own goes over the replayed block. Scatters take part in it as custom
+derivatives, which are chained by a *token*, so that they are reached in order, through inner
+regions too.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ from typing import Any
 
 from tracejit._ops.flat import reduce, scopes, tracking
 from tracejit._ops.flat.convert import literal
-from tracejit._ops.flat.ties import Rule, tie
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
+from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import array_of, at_least, at_most, total, working_type
-from tracejit._transforms.autodiff.replay import Player, Rows, Target
+from tracejit._transforms.autodiff.replay import Player, Rows, TargetStandIn
 from tracejit._transforms.autodiff.rules import RULES, Rules
-from tracejit._transforms.autodiff.totals import Site, Totals
 from tracejit._transforms.autodiff.trajectory import in_reverse
 from tracejit._transforms.autodiff.writes import Writes, region_writes
 from tracejit._transforms.control.building import choose, repeat
@@ -35,12 +36,12 @@ class _Write(Rule):
     def __init__(self, writes: dict[int, Writes], slot: int, access: g.Access) -> None:
         self._writes, self._slot, self._access = writes, slot, access
 
-    def _site(self, saved: list[Any]) -> Site:
-        return Site(self._access, saved[-2]._node, saved[-1]._node)
+    def _indexing(self, saved: list[Any]) -> Indexing:
+        return Indexing(self._access, saved[-2]._node, saved[-1]._node)
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         if self._slot in self._writes:  # A later pass, for a second derivative, must not write.
-            self._writes[self._slot].push(self._site(saved), saved[1:-2], tangents[1:])
+            self._writes[self._slot].push(self._indexing(saved), saved[1:-2], tangents[1:])
         return tangents[:1]
 
     def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
@@ -48,21 +49,27 @@ class _Write(Rule):
             return cotangents + [None] * (len(wanted) - 1)
         # A token that changes keeps every loop around it from running in the forward order.
         token = -cotangents[0] if writes.is_ordered else cotangents[0]
-        return [token, *writes.pull(self._site(saved), saved[1:-2])]
+        return [token, *writes.pull(self._indexing(saved), saved[1:-2])]
 
 
-def _chain(writes: dict[int, Writes], slot: int, site: Site, row: list[Any], token: Rows) -> None:
-    old, *place = (array_of(row[0]._family, x) for x in (token.nodes[0], site.indices, site.mask))
-    token.nodes = [tie([old], [old, *row], _Write(writes, slot, site.access), place)[0]._node]
+def _chain(
+    writes: dict[int, Writes], slot: int, indexing: Indexing, row: list[Any], token: Rows
+) -> None:
+    old, *place = (
+        array_of(row[0]._family, x) for x in (token.nodes[0], indexing.indices, indexing.mask)
+    )
+    token.nodes = [
+        with_rule([old], [old, *row], _Write(writes, slot, indexing.access), place)[0]._node
+    ]
 
 
 class _Derivative:
     """What the two modes share. Derivatives of state are nodes here, by their slots."""
 
-    def __init__(self, hub: Vertex, written: Sequence[int]) -> None:
+    def __init__(self, producer: TapeEntry, written: Sequence[int]) -> None:
         """The targets in `written` take part."""
-        self.hub, self.family = hub, hub.family
-        self.script: Script = hub.data
+        self.producer, self.family = producer, producer.family
+        self.script: Script = producer.data
         self.writes = {slot: self._writes_of(slot) for slot in written}
         self._tally()
         token = Rows([literal("token", FLOAT32, 0)] if written else [])
@@ -77,10 +84,10 @@ class _Derivative:
         self.active = sorted(
             self.script.active | ({self.token} if self.token is not None else set())
         )
-        self.lanes = literal("lanes", BOOL, True, hub.shape)
+        self.lanes = literal("lanes", BOOL, True, producer.shape)
 
     def _writes_of(self, slot: int) -> Writes:
-        access, saved = self.script.writes[slot], self.hub.saved
+        access, saved = self.script.writes[slot], self.producer.saved
         assert access is not None
         dtype, shape = self.script.targets[slot]
         new = saved[len(saved) - len(self.script.writes) + slot]
@@ -89,11 +96,11 @@ class _Derivative:
 
     def playing(self, visitors: dict[int, Any], token: Rows | None = None) -> Player:
         count = len(self.script.writes)
-        operands: list[Any] = [Target(visitors.get(slot)) for slot in range(count)]
-        for node in self.hub.saved[count : len(self.hub.saved) - count]:
+        operands: list[Any] = [TargetStandIn(visitors.get(slot)) for slot in range(count)]
+        for node in self.producer.saved[count : len(self.producer.saved) - count]:
             if node.op is g.LOCAL:
                 raise NeedsValues("a pass inside a body goes through memory that the body writes")
-            operands.append(Target() if node.op is g.MEMORY else node)
+            operands.append(TargetStandIn() if node.op is g.MEMORY else node)
         return Player(self.script, self.family, operands, token)
 
     def _tally(self) -> None:
@@ -105,23 +112,25 @@ class _Derivative:
         return literal("derivative", self.player.first[slot - self.offset].dtype, 0)
 
     def first_state(self) -> list[Node]:
-        """Lanes that were not running when the loop was traced take no turn."""
+        """Lanes that were not running when the loop was traced take no iteration."""
         going, entering = (
             array_of(self.family, x[0]) for x in (self.player.first, self.player.conditions)
         )
         return [(going & entering)._node, *self.player.first[1:]]
 
     @contextmanager
-    def tracked(self, state: Sequence[Node]) -> Iterator[tuple[list[Node], dict[int, Vertex], int]]:
+    def tracked(
+        self, state: Sequence[Node]
+    ) -> Iterator[tuple[list[Node], dict[int, TapeEntry], int]]:
         """For a replay: the state with new identities, those by slot, and the first serial."""
         oldest, state, identities = next(tracking.serials), list(state), {}
-        with tracking.attending(tracking.EVERYTHING):
+        with tracking.in_grad_mode(tracking.EVERYTHING):
             for slot in self.active:
                 if slot >= self.offset and (self.is_loop or slot == self.token):
                     state[slot - self.offset] = node = tracking.fresh(
                         state[slot - self.offset], self.family
                     )
-                    identities[slot] = node.vertex
+                    identities[slot] = node.entry
             yield state, identities, oldest
 
     def branch(self, arm: Callable[[int], list[Node | None]]) -> list[Node | None]:
@@ -134,9 +143,11 @@ class _Derivative:
 
 
 class _Forward(_Derivative):
-    def __init__(self, hub: Vertex, tangents: list[Any]) -> None:
-        super().__init__(hub, [n for n, write in enumerate(hub.data.writes) if write is not None])
-        pairs = zip(hub.sources, tangents, strict=True)
+    def __init__(self, producer: TapeEntry, tangents: list[Any]) -> None:
+        super().__init__(
+            producer, [n for n, write in enumerate(producer.data.writes) if write is not None]
+        )
+        pairs = zip(producer.sources, tangents, strict=True)
         self._outer = {source: x for source, x in pairs if source is not None and x is not None}
         for slot, writes in self.writes.items():
             writes.start_forward(tangents[slot])
@@ -144,12 +155,12 @@ class _Forward(_Derivative):
     def run(self) -> dict[int, Any]:
         if self.is_loop:
             first = self.first_state()
-            tangents = [self._outer.get(first[slot].vertex) for slot in self.active]
+            tangents = [self._outer.get(first[slot].entry) for slot in self.active]
             first += [
                 self.zero(n) if x is None else x._node
                 for n, x in zip(self.active, tangents, strict=True)
             ]
-            found: Any = repeat(self.label, self.family, self.lanes, first, self._turn)
+            found: Any = repeat(self.label, self.family, self.lanes, first, self._iteration)
             found = found[len(self.player.first) :]
         else:
             found = self.branch(self._arm)
@@ -166,11 +177,11 @@ class _Forward(_Derivative):
         with self.tracked(state) as (state, identities, oldest):
             results = self.player.step(number, state, slots)
         known = self._outer | {x: array_of(self.family, tangents[n]) for n, x in identities.items()}
-        outputs = [results[slot] and results[slot].vertex for slot in self.active]
+        outputs = [results[slot] and results[slot].entry for slot in self.active]
         passes.forward(passes.between(known, outputs, oldest), known)
         return results, [known[x]._node if x in known else None for x in outputs]
 
-    def _turn(self, state: list[Node]) -> list[Node]:
+    def _iteration(self, state: list[Node]) -> list[Node]:
         count = len(self.player.first)
         tangents = dict(zip(self.active, state[count:], strict=True))
         results, found = self._push(0, state[:count], tangents)
@@ -182,7 +193,7 @@ class _Forward(_Derivative):
 
 
 class _NotSummed(Exception):
-    """The cotangents of a loop's state differ from turn to turn."""
+    """The cotangents of a loop's state differ between iterations."""
 
 
 _Outcome = tuple[dict[int, Node], list[Node]]  # For a loop's first state, and for what it used.
@@ -193,12 +204,14 @@ def _working(cotangent: Any) -> Node:
 
 
 class _Backward(_Derivative):
-    """The cotangents of state have its `working_type`, and sums over the turns are float64."""
+    """The cotangents of state have its `working_type`, and sums over the iterations are float64."""
 
-    def __init__(self, hub: Vertex, cotangents: dict[int, Any], totals: Totals) -> None:
-        super().__init__(hub, [~slot for slot in cotangents if slot < 0])
-        self._totals = totals
-        self._wanted = [x for x in dict.fromkeys(hub.sources) if x and x in totals.wanted]
+    def __init__(
+        self, producer: TapeEntry, cotangents: dict[int, Any], accumulator: Accumulator
+    ) -> None:
+        super().__init__(producer, [~slot for slot in cotangents if slot < 0])
+        self._accumulator = accumulator
+        self._wanted = [x for x in dict.fromkeys(producer.sources) if x and x in accumulator.wanted]
         self._seeds = {slot: _working(x) for slot, x in cotangents.items() if slot >= 0}
         if self.token is not None:
             self._seeds[self.token] = self.zero(self.token)
@@ -210,27 +223,27 @@ class _Backward(_Derivative):
 
     def run(self) -> None:
         found = self._loop() if self.is_loop else self.branch(self._arm)
-        for vertex, node in zip(self._wanted, found, strict=True):
-            value = at_most(working_type(vertex.dtype), array_of(self.family, node))
-            self._totals.add(vertex, value, self.hub.shape)
+        for entry, node in zip(self._wanted, found, strict=True):
+            value = at_most(working_type(entry.dtype), array_of(self.family, node))
+            self._accumulator.add(entry, value, self.producer.shape)
         for slot, writes in self.writes.items():
-            if (source := self.hub.sources[slot]) in self._totals.wanted:
-                self._totals.add(source, writes.end_backward())
+            if (source := self.producer.sources[slot]) in self._accumulator.wanted:
+                self._accumulator.add(source, writes.end_backward())
         self.writes.clear()
 
     def _pull(
         self, number: int, state: list[Node], seeds: dict[int, Node], slots: Any
     ) -> tuple[list[Node], dict[int, Node], list[Any]]:
-        """The results, and the cotangents of the state and of the wanted vertices."""
+        """The results, and the cotangents of the state and of the wanted entries."""
         with self.tracked(state) as (state, identities, oldest):
             results = self.player.step(number, state, slots)
         outputs = [
-            (results[n].vertex, array_of(self.family, x)) for n, x in seeds.items() if results[n]
+            (results[n].entry, array_of(self.family, x)) for n, x in seeds.items() if results[n]
         ]
         inputs = [*identities.values(), *self._wanted]
-        found = passes.pull_back(inputs, outputs, oldest, self._totals.sink, rounds=False)
+        found = passes.pull_back(inputs, outputs, oldest, self._accumulator.sink, rounds=False)
         before = {slot: _working(found[x]) for slot, x in identities.items() if x in found}
-        return results, before, [found.get(vertex) for vertex in self._wanted]
+        return results, before, [found.get(entry) for entry in self._wanted]
 
     def _arm(self, number: int) -> list[Node | None]:
         found = self._pull(number, self.player.first, self._seeds, self._seeds)[2]
@@ -246,14 +259,18 @@ class _Backward(_Derivative):
         first = self.first_state()
         before, sums = self._summed(first, zeros) or self._reversed(first, zeros)
         for slot, node in before.items():
-            if first[slot].vertex in self._wanted:
-                self._totals.add(first[slot].vertex, array_of(self.family, node), self.hub.shape)
+            if first[slot].entry in self._wanted:
+                self._accumulator.add(
+                    first[slot].entry, array_of(self.family, node), self.producer.shape
+                )
         return [None if x is zero else x for x, zero in zip(sums, zeros, strict=True)]
 
     def _summed(self, first: list[Node], zeros: list[Node]) -> _Outcome | None:
         """A loop that only adds to its tracked state needs no trajectory, and can run forwards."""
         with suppress(_NotSummed):
-            state = repeat(self.label, self.family, self.lanes, first + zeros, self._summed_turn)
+            state = repeat(
+                self.label, self.family, self.lanes, first + zeros, self._summed_iteration
+            )
             return self._seeds, state[len(first) :]
         return None
 
@@ -264,7 +281,7 @@ class _Backward(_Derivative):
         state = in_reverse(self.label, self.family, self.lanes, start, step, last, self._undo)
         return dict(zip(self.active, state, strict=False)), state[len(self.active) :]
 
-    def _summed_turn(self, state: list[Node]) -> list[Node]:
+    def _summed_iteration(self, state: list[Node]) -> list[Node]:
         count = len(self.player.first)
         results, before, found = self._pull(0, state[:count], self._seeds, None)
         if before != self._seeds:
@@ -279,6 +296,6 @@ class _Backward(_Derivative):
 
 
 RULES[g.REGION] = Rules(
-    lambda hub, tangents: _Forward(hub, tangents).run(),
-    lambda hub, cotangents, totals: _Backward(hub, cotangents, totals).run(),
+    lambda producer, tangents: _Forward(producer, tangents).run(),
+    lambda producer, cotangents, accumulator: _Backward(producer, cotangents, accumulator).run(),
 )

@@ -14,12 +14,12 @@ from typing import Any
 from tracejit._ops.flat import scopes, sites, tracking
 from tracejit._ops.flat.base import common_shape
 from tracejit._ops.flat.convert import cast, literal
+from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.ties import TIE, attach
+from tracejit._transforms.autodiff.accumulator import Indexing
 from tracejit._transforms.autodiff.factors import array_of
-from tracejit._transforms.autodiff.totals import Site
 from tracejit._transforms.control import building
-from tracejit._transforms.control.scripts import Knot, NeedsValues, Script
+from tracejit._transforms.control.scripts import MultiOutput, NeedsValues, Script
 from tracejit.compiler.terms import Control, Term
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -35,13 +35,13 @@ class Rows:
 
 
 @dataclass(eq=False)
-class Target:
+class TargetStandIn:
     """Stands in for an array that is scattered to. `visit` is shown each write, and the `token`.
 
     That is state for the visitor to chain the writes with.
     """
 
-    visit: Callable[[Site, list[Any], Rows], None] | None = None
+    visit: Callable[[Indexing, list[Any], Rows], None] | None = None
 
 
 class Player:
@@ -83,7 +83,7 @@ class Player:
         assert scope is not None
         self._known = self._given | {block.mask: scope.mask}
         self._known.update(zip([x for x, _ in self.control.state], state, strict=False))
-        self._hubs: dict[int, tracking.Vertex | None] = {}
+        self._producers: dict[int, tracking.TapeEntry | None] = {}
         self._set_rows(state[len(self.control.state) :])
         for statement in block.statements:
             if self._matters(self.control.terms[statement]):
@@ -114,10 +114,12 @@ class Player:
 
     def _matters(self, statement: Term) -> bool:
         memories = [self._given.get(x) for x in statement.operands[: statement.indexed]]
-        return any(isinstance(x, Rows) or (isinstance(x, Target) and x.visit) for x in memories)
+        return any(
+            isinstance(x, Rows) or (isinstance(x, TargetStandIn) and x.visit) for x in memories
+        )
 
-    def _knot(self, position: int) -> Knot | None:
-        found = self._script.knots.get(position) if tracking.is_on() else None
+    def _multi(self, position: int) -> MultiOutput | None:
+        found = self._script.multis.get(position) if tracking.is_on() else None
         return found and found[0]
 
     def _value(self, root: int) -> Any:
@@ -125,27 +127,27 @@ class Player:
         while stack:
             position = stack[-1]
             if position not in known:
-                knot = self._knot(position)
-                needed = (*terms[position].operands, *(knot.hidden if knot else ()))
+                multi = self._multi(position)
+                needed = (*terms[position].operands, *(multi.hidden if multi else ()))
                 if waiting := [x for x in needed if x >= 0 and x not in known]:
                     stack += waiting[::-1]
                     continue
-                known[position] = self._make(position, terms[position], knot)
+                known[position] = self._make(position, terms[position], multi)
             stack.pop()
         return known[root]
 
-    def _make(self, position: int, term: Term, knot: Knot | None) -> Any:
+    def _make(self, position: int, term: Term, multi: MultiOutput | None) -> Any:
         operands = [self._known[x] for x in term.operands]
         hidden = (
-            [self._known[x] if x >= 0 else self._extras[~x] for x in knot.hidden] if knot else []
+            [self._known[x] if x >= 0 else self._extras[~x] for x in multi.hidden] if multi else []
         )
         edges = self._script.edges.get(position)
         if term.op is g.REGION:
-            return self._region(position, operands, knot, hidden)
+            return self._region(position, operands, multi, hidden)
         if term.op is g.RESULT:
             return self._result(term, operands[0], edges is not None)
-        if knot is not None:
-            return self._tied(position, operands[0], knot, hidden)
+        if multi is not None:
+            return self._custom(position, operands[0], multi, hidden)
         if term.op.reference is None and term.op is not g.GATHER and term.op is not g.SCATTER:
             raise NeedsValues("a body uses what an atomic found")
         if not isinstance(operands[0], Node):
@@ -175,11 +177,11 @@ class Player:
             array_of(family, node if edges and edges[3 + n] else tracking.detached(node))
             for n, node in enumerate(values)
         ]
-        if isinstance(place, Target):
+        if isinstance(place, TargetStandIn):
             if term.op is g.GATHER or place.visit is None:
                 raise NeedsValues("a body reads what it scatters")
             access = self._access(position, term, common_shape("replay", *operands[1:]))
-            return place.visit(Site(access, index, mask), row, self._token)
+            return place.visit(Indexing(access, index, mask), row, self._token)
         index, mask = cast(family[UINT32], array_of(family, index)), array_of(family, mask)
         rows = [array_of(family, node) for node in place.nodes]
         if row:
@@ -188,38 +190,40 @@ class Player:
         found = select(mask, _picked(rows, index), family[term.dtype](0))._node
         return tracking.detached(found) if edges is None else found
 
-    def _hub(self, op: ops.Op, like: Node, knot: Knot, saved: list[Node]) -> tracking.Vertex | None:
-        pairs = zip(knot.edges, saved, strict=False)
-        sources = tuple([tracking.counted(x.vertex) if edge else None for edge, x in pairs])
+    def _producer(
+        self, op: ops.Op, like: Node, multi: MultiOutput, saved: list[Node]
+    ) -> tracking.TapeEntry | None:
+        pairs = zip(multi.edges, saved, strict=False)
+        sources = tuple([tracking.counted(x.entry) if edge else None for edge, x in pairs])
         if not any(sources):
             return None
-        return tracking.make_vertex(op, like, self._family, sources, tuple(saved), knot.data)
+        return tracking.make_entry(op, like, self._family, sources, tuple(saved), multi.data)
 
-    def _tied(self, position: int, value: Node, knot: Knot, saved: list[Node]) -> Node:
+    def _custom(self, position: int, value: Node, multi: MultiOutput, saved: list[Node]) -> Node:
         scope = scopes.thread.scope
         assert scope is not None
         node = tracking.lane_alias(value, scope)
-        if id(knot) not in self._hubs:
-            self._hubs[id(knot)] = self._hub(TIE, node, knot, saved)
-        if (hub := self._hubs[id(knot)]) is not None:
-            attach(node, hub, self._script.knots[position][1])
+        if id(multi) not in self._producers:
+            self._producers[id(multi)] = self._producer(CUSTOM, node, multi, saved)
+        if (producer := self._producers[id(multi)]) is not None:
+            attach(node, producer, self._script.multis[position][1])
         return node
 
     def _region(
-        self, position: int, operands: list[Any], knot: Knot | None, extras: list[Node]
+        self, position: int, operands: list[Any], multi: MultiOutput | None, extras: list[Node]
     ) -> Any:
         """One that reaches memory is replayed in its turn. Any other is used as it is."""
         region = self._script.region.inner[position]
         if not all(isinstance(x, Node) for x in operands):
-            script = knot.data if knot else Script(region, {}, {}, frozenset(), ())
-            is_shown = any(isinstance(x, Target) and x.visit for x in operands)
+            script = multi.data if multi else Script(region, {}, {}, frozenset(), ())
+            is_shown = any(isinstance(x, TargetStandIn) and x.visit for x in operands)
             token = self._token if is_shown else None
             return Player(script, self._family, [*operands, *extras], token).run()
         shape = common_shape("replay", *operands[region.control.indexed :])
         access = replace(region.access, moment=next(sites.moments), lanes=shape)
         data = region._replace(access=access, results=[])
         node = make_node(g.REGION, self.control.terms[position].dtype, shape, tuple(operands), data)
-        node.vertex = knot and self._hub(g.REGION, node, knot, [*operands, *extras])
+        node.entry = multi and self._producer(g.REGION, node, multi, [*operands, *extras])
         return node
 
     @staticmethod
@@ -228,8 +232,8 @@ class Player:
             found = region[term.attribute]
             return found if is_tracked else tracking.detached(found)
         node = make_node(g.RESULT, term.dtype, region.shape, (region,), term.attribute)
-        if is_tracked and region.vertex is not None:
-            attach(node, region.vertex, term.attribute)
+        if is_tracked and region.entry is not None:
+            attach(node, region.entry, term.attribute)
         return node
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat.tracking import Vertex
-from tracejit._transforms.autodiff.totals import Totals
+from tracejit._ops.flat.tracking import TapeEntry
+from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit.ir.ops import Op
 
 
 class Rules(NamedTuple):
     """Derivatives are flat arrays, of the full size or of size 1, or None for zero."""
 
-    # From the tangents of the sources, of which there is at least one, the vertex's own.
-    forward: Callable[[Vertex, list[Any]], Any]
-    # Sends the vertex's cotangent on to the sources, of which at least one is wanted.
-    backward: Callable[[Vertex, Any, Totals], None]
+    # From the tangents of the sources, of which there is at least one, the entry's own.
+    forward: Callable[[TapeEntry, list[Any]], Any]
+    # Sends the entry's cotangent on to the sources, of which at least one is wanted.
+    backward: Callable[[TapeEntry, Any, Accumulator], None]
     # Whether the cotangent of a float16 may be a float32, which saves rounding it at every step.
     takes_wide: bool = False
 

@@ -11,7 +11,7 @@ from typing import Any
 from tracejit._ops.flat import scopes
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.create import zeros
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.runtime.pending import add_effect
 
@@ -29,19 +29,19 @@ class _Delivery:
         self._sums = construct.sums
 
     def __call__(self) -> None:
-        for vertex, (_, wide) in self._sums.pairs():
-            del self._sums[id(vertex)]
+        for entry, (_, wide) in self._sums.pairs():
+            del self._sums[id(entry)]
             with scopes.lock:  # Another thread may have replaced the gradient by now.
-                await_gradient(vertex)
-                vertex.grad = cast(vertex.cls, wide if vertex.grad is None else wide + vertex.grad)
-            add_effect(vertex.family.device, vertex.grad._node)
+                await_gradient(entry)
+                entry.grad = cast(entry.cls, wide if entry.grad is None else wide + entry.grad)
+            add_effect(entry.family.device, entry.grad._node)
 
 
-def await_gradient(vertex: Vertex) -> None:
+def await_gradient(entry: TapeEntry) -> None:
     """Call it with the lock before adding to a gradient, which another thread's body may have."""
-    while (gradient := vertex.grad) is not None:
+    while (gradient := entry.grad) is not None:
         scopes.await_release(gradient)
-        if vertex.grad is gradient:
+        if entry.grad is gradient:
             return
 
 
@@ -51,30 +51,30 @@ def expect_sums(scope: scopes.Scope) -> None:
         scope.root.followers.append(_Delivery(scope.root))
 
 
-def sink_for(vertex: Vertex) -> Any:
+def sink_for(entry: TapeEntry) -> Any:
     """What the present symbolic body scatters to, in order to add to a gradient of full size."""
-    scope, gradient = scopes.symbolic_scope(), vertex.grad
+    scope, gradient = scopes.symbolic_scope(), entry.grad
     assert scope is not None
     if gradient._dtype is FLOAT64:
         claim(scope, gradient)
         return gradient
     expect_sums(scope)
-    if (found := scope.root.sums.find(vertex)) is None:
+    if (found := scope.root.sums.find(entry)) is None:
         wide = zeros(gradient._family[FLOAT64], gradient.shape)
-        found = scope.root.sums.put(vertex, (gradient, wide))
+        found = scope.root.sums.put(entry, (gradient, wide))
         claim(scope, gradient)  # It is incomplete inside the body, so reading it there must raise.
     return found[1]
 
 
-def added(vertex: Vertex, value: Any) -> Any:
-    """Its gradient plus a value, or None for zero. An evaluated body may read it after any turn."""
-    gradient, scope = vertex.grad, scopes.thread.scope
+def added(entry: TapeEntry, value: Any) -> Any:
+    """Its gradient plus a value, or None for zero. An evaluated loop may read it at any time."""
+    gradient, scope = entry.grad, scopes.thread.scope
     if gradient is None or value is None:
         return value if gradient is None else gradient
     if scope is None or scope.depth or gradient._dtype is FLOAT64:
         return gradient + value
     sums = scope.outwards()[-1].construct.sums
-    rounded, wide = sums.find(vertex) or (None, None)
-    wide = (wide if rounded is gradient else cast(vertex.family[FLOAT64], gradient)) + value
-    add_effect(vertex.family.device, wide._node)
-    return sums.put(vertex, (cast(type(gradient), wide), wide))[0]
+    rounded, wide = sums.find(entry) or (None, None)
+    wide = (wide if rounded is gradient else cast(entry.family[FLOAT64], gradient)) + value
+    add_effect(entry.family.device, wide._node)
+    return sums.put(entry, (cast(type(gradient), wide), wide))[0]

@@ -15,7 +15,7 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.gradients import detached, map_stored, plain_types
-from tracejit._ops.flat.tracking import Attention
+from tracejit._ops.flat.tracking import GradMode
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.autodiff.isolation import isolated
 from tracejit._typed.arrays.replacing import replace_grad
@@ -26,14 +26,14 @@ T = TypeVar("T")
 def enable_grad(*args: Any) -> None:
     """Makes an input of each float array in `args` that is from an `ad` module and is untracked."""
     for array in leaves(args) if tracking.is_on() else ():
-        if array._family.differentiable and array._dtype.is_float and not array._node.vertex:
+        if array._family.differentiable and array._dtype.is_float and not array._node.entry:
             rebind(array, tracking.fresh(array._node, array._family))
 
 
 def disable_grad(*args: Any) -> None:
     """Detaches each array in `args`, in place."""
     for array in leaves(args):
-        if array._node.vertex is not None:
+        if array._node.entry is not None:
             rebind(array, tracking.alias(array._node))
 
 
@@ -44,7 +44,7 @@ def set_grad_enabled(arg: Any, value: bool, /) -> None:
 
 def grad_enabled(*args: Any) -> bool:
     """Whether derivatives are tracked for any array in `args`, and are not suspended."""
-    return any(tracking.counted(array._node.vertex) for array in leaves(args))
+    return any(tracking.counted(array._node.entry) for array in leaves(args))
 
 
 def detach(arg: T, preserve_type: bool = True) -> T:
@@ -63,16 +63,16 @@ def relative_grad(x: Any) -> Any:
 
 @contextmanager
 def _attending(args: tuple[Any, ...], when: bool, counts: bool) -> Iterator[None]:
-    attention = tracking.thread.attention
-    named = {tracking.origin(x._node.vertex).serial for x in leaves(args) if x._node.vertex}
+    grad_mode = tracking.thread.grad_mode
+    named = {tracking.origin(x._node.entry).serial for x in leaves(args) if x._node.entry}
     if when and not args:
-        attention = tracking.EVERYTHING if counts else tracking.NOTHING
+        grad_mode = tracking.EVERYTHING if counts else tracking.NOTHING
     elif when and named and (counts or tracking.is_on()):
-        default, exceptions = attention
-        attention = Attention(
+        default, exceptions = grad_mode
+        grad_mode = GradMode(
             default, exceptions - named if counts == default else exceptions | named
         )
-    with tracking.attending(attention):
+    with tracking.in_grad_mode(grad_mode):
         yield
 
 

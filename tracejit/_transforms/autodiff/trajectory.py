@@ -1,9 +1,9 @@
-"""Runs the turns of a loop last to first, for any number of them, in a fixed amount of memory.
+"""Runs the iterations of a loop last to first, for any number of them, in a fixed amount of memory.
 
 Each lane keeps its state at the positions that are its own with the low digits cleared, or with the
-next digit lowered too: the last few turns, the last few multiples of 16, of 256, and so on. When it
-has gone back over one run of turns, it computes the one before again from the nearest of those.
-So `n` turns take `n` steps forwards for each digit that `n` has.
+next digit lowered too: the last few iterations, the last few multiples of 16, of 256, and so on.
+When it has gone back over one run of iterations, it computes the one before again from the nearest
+of those. So `n` iterations take `n` steps forwards for each digit that `n` has.
 """
 
 from __future__ import annotations
@@ -67,9 +67,9 @@ def in_reverse(
     carried: Nodes,
     undo: Callable[[Nodes, Nodes], Nodes],
 ) -> Nodes:
-    """Gives `carried` after `undo(state, carried)` for each turn's state, from the last one back.
+    """Gives `carried` after `undo(state, carried)` for each iteration's state, last first.
 
-    A state's first node says whether a lane takes the turn. `lanes` is a mask of all of them.
+    A state's first node says whether a lane takes the iteration. `lanes` is a mask of all of them.
     """
     yes, counter = family[BOOL](True)._node, family[UINT64]
 

@@ -1,6 +1,6 @@
 """Passes as users run them: from and to gradients that stay with their arrays.
 
-Inside a loop, a branch or `isolate_grad`, a reverse pass stops at the vertices from outside, which
+Inside a loop, a branch or `isolate_grad`, a reverse pass stops at the entries from outside, which
 are *held*. What reaches them is accumulated, and sent on once the block has ended. Nothing of the
 caller's changes until a pass has succeeded.
 """
@@ -27,15 +27,15 @@ from tracejit._ops.flat.base import (
     wrap,
 )
 from tracejit._ops.flat.create import arange, zeros
+from tracejit._ops.flat.custom_derivatives import CUSTOM
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
-from tracejit._ops.flat.ties import TIE
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.autodiff import isolation, passes, sinks
+from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import at_most, total
-from tracejit._transforms.autodiff.totals import Site, Totals
 from tracejit._transforms.control.scripts import NeedsValues
 from tracejit.compiler.terms import LARGE
 from tracejit.ir import graph as g
@@ -67,49 +67,49 @@ class ADFlag(IntFlag):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.queue: set[Vertex] = set()
+        self.queue: set[TapeEntry] = set()
 
 
 _thread = _Thread()
 
 
-def accumulate(vertex: Vertex, value: Any) -> None:
+def accumulate(entry: TapeEntry, value: Any) -> None:
     """Adds to a gradient. In a symbolic body, each running lane adds its own value."""
-    scope, totals = scopes.symbolic_scope(), isolation.catcher(vertex)
+    scope, accumulator = scopes.symbolic_scope(), isolation.catcher(entry)
     lanes = None if value._size == 1 else value.shape
-    if totals is not None and totals.scope is scopes.thread.scope:
-        totals.add(vertex, value, lanes)
-    elif scope is not None and not vertex.depth:
-        size = vertex.shape[0]
-        index = arange(vertex.family[UINT32 if size <= UINT32.highest else UINT64], size)
+    if accumulator is not None and accumulator.scope is scopes.thread.scope:
+        accumulator.add(entry, value, lanes)
+    elif scope is not None and not entry.depth:
+        size = entry.shape[0]
+        index = arange(entry.family[UINT32 if size <= UINT32.highest else UINT64], size)
         access = g.Access(
             "accum_grad", None, 0, common_shape("accum_grad", index._node, value._node)
         )
-        Site(access, index._node, vertex.family[BOOL](True)._node).write(
-            ops.ADD, _sink(vertex), [value]
+        Indexing(access, index._node, entry.family[BOOL](True)._node).write(
+            ops.ADD, _sink(entry), [value]
         )
-    elif scope is not None and vertex.depth < scope.depth:
+    elif scope is not None and entry.depth < scope.depth:
         raise NeedsValues("an inner body adds to the gradient of an array of the body around it")
-    elif totals is not None:
-        totals.add(vertex, value, lanes)
+    elif accumulator is not None:
+        accumulator.add(entry, value, lanes)
     else:
         with scopes.lock:
-            sinks.await_gradient(vertex)
-            vertex.grad = sinks.added(vertex, fitted("accum_grad", vertex, value))
-        settle(vertex)
+            sinks.await_gradient(entry)
+            entry.grad = sinks.added(entry, fitted("accum_grad", entry, value))
+        settle(entry)
 
 
-def _sink(vertex: Vertex) -> Any:
+def _sink(entry: TapeEntry) -> Any:
     """What a symbolic body scatters a gradient to."""
-    if (totals := isolation.catcher(vertex)) is not None:
-        return totals.sink(vertex)
+    if (accumulator := isolation.catcher(entry)) is not None:
+        return accumulator.sink(entry)
     with scopes.lock:
-        sinks.await_gradient(vertex)
-        if vertex.grad is None or vertex.grad._node.op is not g.MEMORY:
+        sinks.await_gradient(entry)
+        if entry.grad is None or entry.grad._node.op is not g.MEMORY:
             with scopes.lifted():
-                start = zeros(vertex.cls) if vertex.grad is None else vertex.grad
-                vertex.grad = wrap(vertex.cls, widened(start, vertex.shape)._node)
-        return sinks.sink_for(vertex)
+                start = zeros(entry.cls) if entry.grad is None else entry.grad
+                entry.grad = wrap(entry.cls, widened(start, entry.shape)._node)
+        return sinks.sink_for(entry)
 
 
 def compute_soon(array: Any) -> None:
@@ -118,27 +118,27 @@ def compute_soon(array: Any) -> None:
         add_effect(array._family.device, array._node)
 
 
-def settle(vertex: Vertex) -> None:
+def settle(entry: TapeEntry) -> None:
     """Has the next evaluation store the gradient, unless it has been cleared by then.
 
     Until it is stored it may depend on the array itself, and that cycle keeps both in memory.
     """
-    reference = weakref.ref(vertex)
+    reference = weakref.ref(entry)
 
     def gradient() -> Node | None:
         found = reference()
         node = None if found is None or found.grad is None else found.grad._node
         return node if node is not None and node.operands and node.stamp >= -1 else None
 
-    if gradient() and not vertex.depth and vertex.shape[0] < LARGE:
-        add_pending(vertex.family.device, gradient)
+    if gradient() and not entry.depth and entry.shape[0] < LARGE:
+        add_pending(entry.family.device, gradient)
 
 
 class Postponed:
     """The part of some reverse passes that lies outside a block."""
 
     def __init__(self) -> None:
-        self.members: set[Vertex] = set()
+        self.members: set[TapeEntry] = set()
         self.flags = ADFlag.Default
 
     def __call__(self) -> None:
@@ -155,10 +155,10 @@ class Postponed:
 class _Pass:
     """It follows every edge between two of its members."""
 
-    def __init__(self, members: set[Vertex], flags: int, seeds: dict[Vertex, Any]) -> None:
+    def __init__(self, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> None:
         self._members, self._flags, self._seeds = members, flags, seeds
         self._order = passes.in_order(members)
-        self._used = {x for vertex in self._order for x in vertex.sources if x in members}
+        self._used = {x for entry in self._order for x in entry.sources if x in members}
         self._scope, self._isolation = scopes.thread.scope, isolation.innermost()
         self._depth = self._scope.depth if self._scope else 0
         block = self._isolation or (self._scope and self._scope.construct)
@@ -166,57 +166,57 @@ class _Pass:
         if self._depth:
             passes.enter_body(self._order)
 
-    def _follows_edge(self, vertex: Vertex) -> bool:
-        return not self._members.isdisjoint(vertex.sources)
+    def _follows_edge(self, entry: TapeEntry) -> bool:
+        return not self._members.isdisjoint(entry.sources)
 
-    def _keeps(self, vertex: Vertex, goes_on: bool, is_fed: bool) -> bool:
+    def _keeps(self, entry: TapeEntry, goes_on: bool, is_fed: bool) -> bool:
         cleared = ADFlag.ClearInterior if is_fed else ADFlag.ClearInput
-        return vertex.op not in (g.REGION, TIE) and not (goes_on and self._flags & cleared)
+        return entry.op not in (g.REGION, CUSTOM) and not (goes_on and self._flags & cleared)
 
-    def _cut(self, vertices: Iterable[Vertex]) -> None:
-        """A body's vertices may be needed by a later turn, or by the derivative of the whole.
+    def _cut(self, entries: Iterable[TapeEntry]) -> None:
+        """A body's entries may be needed by a later iteration, or by the derivative of the whole.
 
         An edge stays if it also carries the derivative by an input that is not in this pass.
         """
         if not self._flags & ADFlag.ClearEdges or self._scope is not None:
             return
-        spent: set[Vertex | None] = set(self._members)
-        for vertex in filter(self._follows_edge, vertices):
-            vertex.is_cut |= not spent.isdisjoint(vertex.sources)
-            vertex.sources = tuple([None if x in spent else x for x in vertex.sources])
-            if any(vertex.sources):
-                spent.discard(vertex)
+        spent: set[TapeEntry | None] = set(self._members)
+        for entry in filter(self._follows_edge, entries):
+            entry.is_cut |= not spent.isdisjoint(entry.sources)
+            entry.sources = tuple([None if x in spent else x for x in entry.sources])
+            if any(entry.sources):
+                spent.discard(entry)
             else:
-                vertex.saved, vertex.data = (), None
+                entry.saved, entry.data = (), None
 
-    def forward(self) -> dict[Vertex, Any]:
+    def forward(self) -> dict[TapeEntry, Any]:
         """Returns the tangents, cleared or not."""
         if is_recording() and any(x.data is tracking.OUTSIDE for x in self._order):
             need_values("a forward pass from an argument that is computed from tracked arrays")
         tangents = {x: x.grad for x in self._order if x.grad is not None} | self._seeds
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             passes.forward(self._order, tangents)
         own = [x for x in self._order if x.serial >= self._first_serial]
         ends = [] if self._scope else [x for x in self._order if x not in self._used]
-        for vertex in (*own, *ends):
-            keeps = self._keeps(vertex, vertex in self._used, self._follows_edge(vertex))
-            vertex.grad = tangents.get(vertex) if keeps else None
-            if vertex.result is not None or vertex in self._used:
-                settle(vertex)
+        for entry in (*own, *ends):
+            keeps = self._keeps(entry, entry in self._used, self._follows_edge(entry))
+            entry.grad = tangents.get(entry) if keeps else None
+            if entry.result is not None or entry in self._used:
+                settle(entry)
         self._cut(own)
         return tangents
 
-    def _is_held(self, vertex: Vertex) -> bool:
-        if self._depth and (not vertex.depth or self._isolation is None):
-            return not vertex.depth
-        return vertex.serial < self._first_serial
+    def _is_held(self, entry: TapeEntry) -> bool:
+        if self._depth and (not entry.depth or self._isolation is None):
+            return not entry.depth
+        return entry.serial < self._first_serial
 
     def backward(self, is_resumed: bool = False) -> None:
         inner = [x for x in self._order if not self._is_held(x)]
         own = [x for x in inner if x.depth == self._depth]
         # Other threads may be adding to these too, so their old gradients are read last.
         inputs = {x for x in own if self._is_input(x)}
-        inner, own = ([x for x in vertices if x not in inputs] for vertices in (inner, own))
+        inner, own = ([x for x in entries if x not in inputs] for entries in (inner, own))
         starts = {x: x.grad for x in own if x.grad is not None} | self._seeds
         kept = {x for x in own if self._keeps(x, self._follows_edge(x), x in self._used)}
         # What was made in the body around this one cannot keep what only some lanes have.
@@ -224,55 +224,55 @@ class _Pass:
             x for x in inner if x.depth < self._depth and x.op is ops.CAST and not any(x.sources)
         }
         is_evaluated = self._scope is not None and not self._depth
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             with scopes.lifted() if is_evaluated else nullcontext():
-                totals = Totals(self._members, _sink if self._depth else None)
-                for vertex, value in starts.items():
+                accumulator = Accumulator(self._members, _sink if self._depth else None)
+                for entry, value in starts.items():
                     if (
                         is_evaluated
                         and not is_resumed
-                        and (vertex in self._seeds or self._follows_edge(vertex))
+                        and (entry in self._seeds or self._follows_edge(entry))
                     ):
-                        value = self._masked(value, vertex)
-                    totals.add(vertex, value, None if value._size == 1 else value.shape)
-                found = passes.backward(inner, totals, kept | strays)
-                self._add_to_inputs(inputs, totals)
-                arrivals = [*totals.take_all(), *[(x, found[x]) for x in strays if x in found]]
-            for vertex, value in arrivals:
-                accumulate(vertex, value)
-        for vertex in own:
-            vertex.grad = found.get(vertex)
-            if vertex.grad is not None:
-                settle(vertex)
+                        value = self._masked(value, entry)
+                    accumulator.add(entry, value, None if value._size == 1 else value.shape)
+                found = passes.backward(inner, accumulator, kept | strays)
+                self._add_to_inputs(inputs, accumulator)
+                arrivals = [*accumulator.take_all(), *[(x, found[x]) for x in strays if x in found]]
+            for entry, value in arrivals:
+                accumulate(entry, value)
+        for entry in own:
+            entry.grad = found.get(entry)
+            if entry.grad is not None:
+                settle(entry)
         if len(inner) + len(inputs) < len(self._order):
             self._postpone(self._members.difference(inner, inputs))
         self._cut(inner)
 
-    def _is_input(self, vertex: Vertex) -> bool:
-        is_end = vertex.op is ops.CAST and not vertex.is_cut and not self._follows_edge(vertex)
-        return is_end and not self._depth and vertex not in self._seeds
+    def _is_input(self, entry: TapeEntry) -> bool:
+        is_end = entry.op is ops.CAST and not entry.is_cut and not self._follows_edge(entry)
+        return is_end and not self._depth and entry not in self._seeds
 
     @staticmethod
-    def _add_to_inputs(inputs: set[Vertex], totals: Totals) -> None:
+    def _add_to_inputs(inputs: set[TapeEntry], accumulator: Accumulator) -> None:
         with scopes.lock:
             while busy := [x for x in inputs if x.grad is not None and scopes.is_taken(x.grad)]:
                 sinks.await_gradient(busy[0])
             gradients = {}
-            for vertex in passes.in_order(inputs)[::-1]:
-                if (old := vertex.grad) is not None:
-                    totals.add(vertex, old, None if old._size == 1 else old.shape)
-                gradients[vertex] = at_most(vertex.dtype, totals.take(vertex))
+            for entry in passes.in_order(inputs)[::-1]:
+                if (old := entry.grad) is not None:
+                    accumulator.add(entry, old, None if old._size == 1 else old.shape)
+                gradients[entry] = at_most(entry.dtype, accumulator.take(entry))
             completely(partial(_set_gradients, gradients))
 
-    def _masked(self, value: Any, vertex: Vertex) -> Any:
+    def _masked(self, value: Any, entry: TapeEntry) -> Any:
         """An evaluated body runs in all lanes, and only counts in some."""
         assert self._scope is not None
-        mask = vertex.family[BOOL]
-        require_device_of_scope("traverse", vertex.family, self._scope)
-        running = self._scope.restrict(mask(True)._node, vertex.shape)
+        mask = entry.family[BOOL]
+        require_device_of_scope("traverse", entry.family, self._scope)
+        running = self._scope.restrict(mask(True)._node, entry.shape)
         return select(wrap(mask, running), widened(value, running.shape), 0)
 
-    def _postpone(self, held: set[Vertex]) -> None:
+    def _postpone(self, held: set[TapeEntry]) -> None:
         scope, block = self._scope, self._isolation
         if block is not None:
             followers = block.followers
@@ -283,39 +283,39 @@ class _Pass:
         later.members |= held
         # A rule that is running belongs to a pass that still needs its edges.
         if not self._flags & ADFlag.ClearEdges or any(
-            x.totals for x in isolation.thread.isolations
+            x.accumulator for x in isolation.thread.isolations
         ):
             later.flags = ADFlag.ClearVertices
 
 
-def _set_gradients(gradients: dict[Vertex, Any]) -> None:
-    for vertex, value in gradients.items():
-        vertex.grad = value
+def _set_gradients(gradients: dict[TapeEntry, Any]) -> None:
+    for entry, value in gradients.items():
+        entry.grad = value
         if value is not None:
-            settle(vertex)
+            settle(entry)
 
 
-def resume(vertices: list[Vertex], flags: int) -> None:
-    """Sends on the gradients that a block has left at these vertices."""
+def resume(entries: list[TapeEntry], flags: int) -> None:
+    """Sends on the gradients that a block has left at these entries."""
     _fill_rules()
-    _Pass(passes.ancestors(vertices), flags, {}).backward(is_resumed=True)
+    _Pass(passes.ancestors(entries), flags, {}).backward(is_resumed=True)
 
 
 def _fill_rules() -> None:
     import_module("tracejit._transforms.autodiff.library")
 
 
-def _reached(mode: ADMode, vertices: list[Vertex]) -> set[Vertex]:
+def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
     if mode is ADMode.Backward:
-        return passes.ancestors(vertices)
-    later = tracking.tape.since(passes.in_order(vertices)[0]) if vertices else []
+        return passes.ancestors(entries)
+    later = tracking.tape.since(passes.in_order(entries)[0]) if entries else []
     depth = scope.depth if (scope := scopes.thread.scope) else 0
-    return passes.descendants(vertices, [x for x in later if x.depth <= depth])
+    return passes.descendants(entries, [x for x in later if x.depth <= depth])
 
 
 def _run(
-    mode: ADMode, members: set[Vertex], flags: int, seeds: dict[Vertex, Any]
-) -> dict[Vertex, Any]:
+    mode: ADMode, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]
+) -> dict[TapeEntry, Any]:
     _fill_rules()
     queued, _thread.queue = _thread.queue, set()
     if escapes.watches:
@@ -324,14 +324,14 @@ def _run(
             "is met by backward() or forward(), which would clear or lose its derivative. Use "
             "tracejit.functional inside too, or detach() the array.",
         )
-    one, attention = _Pass(members | queued, flags, seeds), tracking.thread.attention
+    one, grad_mode = _Pass(members | queued, flags, seeds), tracking.thread.grad_mode
     try:
         if mode is ADMode.Forward:
             return one.forward()
         one.backward()
         return {}
     finally:
-        tracking.thread.attention = attention  # Ctrl-C can strike as a `with` block ends.
+        tracking.thread.grad_mode = grad_mode  # Ctrl-C can strike as a `with` block ends.
 
 
 def _direction(operation: str, mode: ADMode) -> ADMode:
@@ -351,7 +351,7 @@ def _checked_flags(operation: str, flags: Any) -> int:
 
 
 def _tracked(operation: str, tree: Any, flags: int) -> list[Any]:
-    arrays = [x for x in leaves(tree) if tracking.counted(x._node.vertex)]
+    arrays = [x for x in leaves(tree) if tracking.counted(x._node.entry)]
     if not arrays and not flags & ADFlag.AllowNoGrad:
         raise OperandError(
             f"{operation}(): no derivative is tracked for this {describe(tree)}. Use the types of "
@@ -363,8 +363,8 @@ def _tracked(operation: str, tree: Any, flags: int) -> list[Any]:
 
 def enqueue(mode: ADMode, *args: Any) -> None:
     """Adds to the next `traverse` what depends on `args`, or for `Backward`, what they do on."""
-    vertices = [x._node.vertex for x in _tracked("enqueue", args, ADFlag.AllowNoGrad)]
-    _thread.queue |= _reached(_direction("enqueue", mode), vertices)
+    entries = [x._node.entry for x in _tracked("enqueue", args, ADFlag.AllowNoGrad)]
+    _thread.queue |= _reached(_direction("enqueue", mode), entries)
 
 
 def traverse(mode: ADMode, flags: ADFlag | int = ADFlag.Default) -> None:
@@ -373,17 +373,17 @@ def traverse(mode: ADMode, flags: ADFlag | int = ADFlag.Default) -> None:
 
 
 def _from(operation: str, mode: ADMode, tree: Any, flags: Any, overrides: bool) -> None:
-    flags, seeds = _checked_flags(operation, flags), dict[Vertex, Any]()
+    flags, seeds = _checked_flags(operation, flags), dict[TapeEntry, Any]()
     arrays = _tracked(operation, tree, flags)
     if mode is ADMode.Backward:  # A view of `tracejit.numpy` may show an element several times.
         tree = [x.__copy__() for x in leaves(tree, stored=False)] or tree
         arrays = _tracked(operation, tree, flags)
     for array, one in chain(*[matched(operation, x, 1) for x in leaves(tree, stored=False)]):
-        vertex = tracking.counted(array._node.vertex)
-        if vertex is not None and (overrides or vertex.grad is None or vertex in seeds):
+        entry = tracking.counted(array._node.entry)
+        if entry is not None and (overrides or entry.grad is None or entry in seeds):
             # An array that is among the outputs twice counts twice.
-            seeds[vertex] = total((seeds.get(vertex), one)) if mode is ADMode.Backward else one
-    _run(mode, _reached(mode, [x._node.vertex for x in arrays]), flags, seeds)
+            seeds[entry] = total((seeds.get(entry), one)) if mode is ADMode.Backward else one
+    _run(mode, _reached(mode, [x._node.entry for x in arrays]), flags, seeds)
     for array in arrays if mode is ADMode.Backward else ():
         if array._size == 1:  # A loss, most likely. It then shares a kernel with its gradient.
             compute_soon(array)
@@ -393,11 +393,11 @@ def _to(operation: str, mode: ADMode, args: tuple[Any, ...], flags: Any) -> Any:
     if len(args) > 1 and isinstance(args[-1], ADFlag):
         args, flags = args[:-1], args[-1]
     flags, tree = _checked_flags(operation, flags), args[0] if len(args) == 1 else args
-    vertices = [x._node.vertex for x in _tracked(operation, tree, flags)]
+    entries = [x._node.entry for x in _tracked(operation, tree, flags)]
     opposite = ADMode.Forward if mode is ADMode.Backward else ADMode.Backward
-    found = _run(mode, _reached(opposite, vertices), flags, {})
+    found = _run(mode, _reached(opposite, entries), flags, {})
     return derivatives(
-        tree, lambda x: x._node.vertex and found.get(x._node.vertex, x._node.vertex.grad)
+        tree, lambda x: x._node.entry and found.get(x._node.entry, x._node.entry.grad)
     )
 
 
@@ -435,17 +435,17 @@ def accum_grad(target: Any, source: Any) -> None:
     """Adds to the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("accum_grad", target, source):
-        if (vertex := tracking.counted(array._node.vertex)) is not None and value._size:
-            if vertex.shape != g.SINGLE:
-                fitted("accum_grad", vertex, value)
-            changes.append((tracking.origin(vertex), detached(value)))
+        if (entry := tracking.counted(array._node.entry)) is not None and value._size:
+            if entry.shape != g.SINGLE:
+                fitted("accum_grad", entry, value)
+            changes.append((tracking.origin(entry), detached(value)))
     scope = scopes.thread.scope
-    for vertex, value in changes:
-        if scope is not None and not scope.depth and not isolation.catcher(vertex):
+    for entry, value in changes:
+        if scope is not None and not scope.depth and not isolation.catcher(entry):
             lanes = common_shape(
                 "accum_grad", value._node, *[] if value._size > 1 else [scope.mask]
             )
             require_device_of_scope("accum_grad", value._family, scope)
             running = scope.restrict(value._family[BOOL](True)._node, lanes)
             value = select(wrap(value._family[BOOL], running), widened(value, lanes), 0)
-        accumulate(vertex, value)
+        accumulate(entry, value)

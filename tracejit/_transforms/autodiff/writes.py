@@ -16,19 +16,19 @@ from tracejit._ops.flat.base import wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.gradients import widened
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.writes import scatter_exch
+from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import at_least, at_most, result, saved, times, total
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit._transforms.autodiff.sharing import sharing
 from tracejit._transforms.autodiff.sinks import claim
-from tracejit._transforms.autodiff.totals import Site, Totals
 from tracejit._transforms.control.scripts import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 
-Visitor = Callable[[Site, Sequence[Any]], None]
+Visitor = Callable[[Indexing, Sequence[Any]], None]
 
 
 class Writes:
@@ -52,7 +52,7 @@ class Writes:
     def start_forward(self, tangent: Any) -> None:
         self._derivative = self._own(tangent)
 
-    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+    def push(self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[Any]) -> None:
         raise NotImplementedError
 
     def end_forward(self) -> Any:
@@ -61,7 +61,7 @@ class Writes:
     def start_backward(self, cotangent: Any) -> None:
         self._derivative = self._own(cotangent)
 
-    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[Any]:
         raise NotImplementedError
 
     def end_backward(self) -> Any:
@@ -72,16 +72,16 @@ class Writes:
 class _Distinct(Writes):
     """Plain writes, of which no two have one index."""
 
-    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
-        site.write(None, self._derivative, tangents, site.access.mode)
+    def push(self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        indexing.write(None, self._derivative, tangents, indexing.access.mode)
 
-    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
-        self._written = site, len(row)
-        return site.read_row(self._derivative, len(row))
+    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[Any]:
+        self._written = indexing, len(row)
+        return indexing.read_row(self._derivative, len(row))
 
     def end_backward(self) -> Any:
-        site, length = self._written
-        site.write(None, self._derivative, [None] * length, site.access.mode)
+        indexing, length = self._written
+        indexing.write(None, self._derivative, [None] * length, indexing.access.mode)
         return self._derivative
 
 
@@ -90,25 +90,25 @@ class _Racing(Writes):
 
     is_ordered = True
 
-    def _survivors(self, site: Site, row: Sequence[Any]) -> list[tuple[Any, Any]]:
+    def _survivors(self, indexing: Indexing, row: Sequence[Any]) -> list[tuple[Any, Any]]:
         """For each column, the indices of its elements, and the lanes that may have won."""
-        family, found = self._cls._family, site.read_row(self._new, len(row))
-        index = cast(family[INT64], wrap(family[site.indices.dtype], site.indices))
-        if site.access.wraps:
+        family, found = self._cls._family, indexing.read_row(self._new, len(row))
+        index = cast(family[INT64], wrap(family[indexing.indices.dtype], indexing.indices))
+        if indexing.access.wraps:
             rows = argument(family[INT64], self._shape[0] // len(row))
             index = select(index < 0, index + rows, index)
-        mask = wrap(family[BOOL], site.mask)
+        mask = wrap(family[BOOL], indexing.mask)
         return [
             (index * len(row) + column, mask & ((x == y) | ((x != x) & (y != y))))
             for column, (x, y) in enumerate(zip(row, found, strict=True))
         ]
 
-    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
-        access = replace(site.access, wraps=False)
-        for (index, mask), tangent in zip(self._survivors(site, row), tangents, strict=True):
-            Site(access, index._node, mask._node).write(None, self._derivative, [tangent])
+    def push(self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+        access = replace(indexing.access, wraps=False)
+        for (index, mask), tangent in zip(self._survivors(indexing, row), tangents, strict=True):
+            Indexing(access, index._node, mask._node).write(None, self._derivative, [tangent])
 
-    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
+    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[Any]:
         scope = scopes.symbolic_scope()
         assert scope is not None
         if tracking.is_on():
@@ -116,7 +116,7 @@ class _Racing(Writes):
         claim(scope, self._derivative)
         return [
             scatter_exch(self._derivative, 0, index, mask)
-            for index, mask in self._survivors(site, row)
+            for index, mask in self._survivors(indexing, row)
         ]
 
 
@@ -130,17 +130,19 @@ class _Combining(Writes):
         self._summed_in = self._cls if op is ops.ADD else self._cls._family[FLOAT64]
         self._tallies = [(op, self._own(x)) for op, x in self._sharing.tallies(*args[-2:])]
 
-    def _members(self, site: Site, row: Sequence[Any], method: Callable[..., Any]) -> list[Any]:
+    def _members(
+        self, indexing: Indexing, row: Sequence[Any], method: Callable[..., Any]
+    ) -> list[Any]:
         """What a method of the sharing gives, as a row for each of its items."""
         needs = self._sharing.needs_result
-        results = site.read_row(self._new, len(row)) if needs else [None] * len(row)
+        results = indexing.read_row(self._new, len(row)) if needs else [None] * len(row)
         return list(zip(*map(method, row, results), strict=True))
 
     def tally(self) -> Visitor | None:
-        def visit(site: Site, row: Sequence[Any]) -> None:
-            found = self._members(site, row, self._sharing.tallies)
+        def visit(indexing: Indexing, row: Sequence[Any]) -> None:
+            found = self._members(indexing, row, self._sharing.tallies)
             for (op, target), values in zip(self._tallies, found, strict=True):
-                site.write(op, target, [value for _, value in values])
+                indexing.write(op, target, [value for _, value in values])
 
         return visit if self._tallies else None
 
@@ -152,11 +154,11 @@ class _Combining(Writes):
         tangent = at_least(cls._dtype, tangent)
         self._parts = [self._own(cls(0) if tangent is None else times(tangent, x)) for x in factors]
 
-    def push(self, site: Site, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+    def push(self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[Any]) -> None:
         if any(tangent is not None for tangent in tangents):
-            factors = self._members(site, row, partial(self._sharing.own, is_forward=True))
+            factors = self._members(indexing, row, partial(self._sharing.own, is_forward=True))
             for part, own in zip(self._parts, factors, strict=True):
-                site.write(ops.ADD, part, list(map(times, tangents, own)), site.access.mode)
+                indexing.write(ops.ADD, part, list(map(times, tangents, own)), indexing.access.mode)
 
     def end_forward(self) -> Any:
         return at_most(self._cls._dtype, total(map(times, self._parts, self._common(True))))
@@ -165,10 +167,10 @@ class _Combining(Writes):
         self._parts = [times(cotangent, common) for common in self._common(False)]
         self._whole = [widened(part, self._shape) for part in self._parts]
 
-    def pull(self, site: Site, row: Sequence[Any]) -> list[Any]:
-        factors = self._members(site, row, partial(self._sharing.own, is_forward=False))
+    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[Any]:
+        factors = self._members(indexing, row, partial(self._sharing.own, is_forward=False))
         terms = [
-            map(times, site.read_row(part, len(row)), own)
+            map(times, indexing.read_row(part, len(row)), own)
             for part, own in zip(self._whole, factors, strict=True)
         ]
         return list(map(total, zip(*terms, strict=True)))
@@ -183,31 +185,31 @@ def region_writes(combine: ops.Op | None, cls: Any, shape: g.Shape, old: Any, ne
     return _Combining(combine, cls, shape, old, new)
 
 
-def _scatter(vertex: Vertex) -> tuple[Writes, Site, list[Any]]:
-    old, _, _, *row = saved(vertex)
-    site, contents = Site(vertex.data, *vertex.saved[1:3]), (vertex.cls, vertex.shape, old)
-    if vertex.data.combine is None:
-        return _Distinct(*contents, None), site, row
-    writes = _Combining(vertex.data.combine, *contents, result(vertex))
+def _scatter(entry: TapeEntry) -> tuple[Writes, Indexing, list[Any]]:
+    old, _, _, *row = saved(entry)
+    indexing, contents = Indexing(entry.data, *entry.saved[1:3]), (entry.cls, entry.shape, old)
+    if entry.data.combine is None:
+        return _Distinct(*contents, None), indexing, row
+    writes = _Combining(entry.data.combine, *contents, result(entry))
     if (visit := writes.tally()) is not None:
-        visit(site, row)
-    return writes, site, row
+        visit(indexing, row)
+    return writes, indexing, row
 
 
-def _forward(vertex: Vertex, tangents: list[Any]) -> Any:
-    writes, site, row = _scatter(vertex)
+def _forward(entry: TapeEntry, tangents: list[Any]) -> Any:
+    writes, indexing, row = _scatter(entry)
     writes.start_forward(tangents[0])
-    writes.push(site, row, tangents[3:])
+    writes.push(indexing, row, tangents[3:])
     return writes.end_forward()
 
 
-def _backward(vertex: Vertex, cotangent: Any, totals: Totals) -> None:
-    writes, site, row = _scatter(vertex)
+def _backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+    writes, indexing, row = _scatter(entry)
     writes.start_backward(cotangent)
-    for source, value in zip(vertex.sources[3:], writes.pull(site, row), strict=True):
-        totals.add(source, value, vertex.data.lanes)
-    if vertex.sources[0] in totals.wanted:
-        totals.add(vertex.sources[0], writes.end_backward())
+    for source, value in zip(entry.sources[3:], writes.pull(indexing, row), strict=True):
+        accumulator.add(source, value, entry.data.lanes)
+    if entry.sources[0] in accumulator.wanted:
+        accumulator.add(entry.sources[0], writes.end_backward())
 
 
 RULES[g.SCATTER] = Rules(_forward, _backward, takes_wide=True)

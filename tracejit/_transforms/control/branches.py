@@ -215,7 +215,7 @@ def _run(
     with attempt.scope(condition) as scope, watch.running():
         arguments = list(before.leaves())
         scope.originals = {id(x.value): (x.value, x.value) for x in arguments}
-        scope.arguments = {x.node.vertex for x in arguments} - {None}
+        scope.arguments = {x.node.entry for x in arguments} - {None}
         result = snapshot(function(*before.value))
     left, outside = snapshot(before.value), watch.finish(scope)
     attempt.restore()

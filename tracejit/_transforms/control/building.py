@@ -42,7 +42,7 @@ def repeat(
         with attempt.scope(tracing.running(entering)) as scope:
             parameters = [scope.parameter(node) for node in state]
             for parameter in parameters:
-                parameter.vertex = None
+                parameter.entry = None
                 if tracking.is_on():
                     tracking.track_state(parameter, family, always=True)
             following = body(parameters[:])
@@ -87,7 +87,7 @@ class Scratch:
         for column in self.columns:
             column.take_over(scope)
             if tracking.is_on() and column.memory.dtype.is_float:
-                column.memory.vertex = tracking.make_vertex(g.LOCAL, column.memory, family)
+                column.memory.entry = tracking.make_entry(g.LOCAL, column.memory, family)
 
     def read(self, index: Any) -> list[Node]:
         return [

@@ -31,7 +31,7 @@ _STATEMENTS = g.EFFECTS - {g.UPDATED}
 _new_term = partial(tuple.__new__, Term)  # Twice as fast as calling the class.
 
 
-def _is_ordered(target: scopes.Target) -> bool:
+def _is_ordered(target: scopes.ScatterTarget) -> bool:
     """Whether anything but one commuting operation reaches the target."""
     kinds = {(access.combine, access.mode) for access in target.accesses}
     return len(kinds) != 1 or next(iter(kinds))[0] is None
@@ -45,7 +45,7 @@ class Body:
         self._terms: list[Term] = []
         self._blocks: list[Block] = []
         self._state: tuple[tuple[int, int], ...] = ()
-        self._sites: list[g.Site] = []
+        self._sites: list[g.CheckedAccess] = []
         self._own: list[Node] = []
         self._inner: dict[int, g.Region] = {}
         self._scribe = Scribe(construct, depth)
@@ -159,7 +159,7 @@ class Body:
             return data.control
         source = node.operands[0]
         if op is g.GATHER and (source.op in g.SYMBOLS or not depth_of(source)):
-            attribute: Any = choice.reading(node, is_in_region=True)
+            attribute: Any = choice.gather_attributes(node, is_in_region=True)
         elif op in _STATEMENTS and source.op in (g.MEMORY, g.LOCAL):
             attribute = choice.statement(node, self._is_ordered(source, scope))
         else:
@@ -225,7 +225,7 @@ class Body:
         self._publish(region, results[count:], self._scribe.finish(region, results, versions))
         return results[:count]
 
-    def _version(self, region: Node, slot: int, target: scopes.Target) -> Node:
+    def _version(self, region: Node, slot: int, target: scopes.ScatterTarget) -> Node:
         access = g.Access(self._construct.operation, None, 0, region.shape, slot=slot)
         if not _is_ordered(target):
             first = target.accesses[0]

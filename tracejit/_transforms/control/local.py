@@ -42,8 +42,8 @@ class Column:
         self.first = [row._node for row in self.rows]
         self.memory = make_node(g.LOCAL, self.cls._dtype, (self.size,), (), scope.construct)
         self.memory.stamp = -1 - scope.depth
-        if any(row.vertex for row in self.first):
-            self.memory.vertex = tracking.make_vertex(g.LOCAL, self.memory, self.cls._family)
+        if any(row.entry for row in self.first):
+            self.memory.entry = tracking.make_entry(g.LOCAL, self.memory, self.cls._family)
 
     def give_back(self, nodes: Sequence[Node]) -> None:
         for row, node in zip(self.rows, nodes, strict=True):
@@ -130,7 +130,9 @@ class Local(Opaque, Generic[T]):
             for column in self.columns:
                 column.take_over(owner)
         for scope in around:
-            if not scope.depth and not depth:  # An evaluated loop evaluates it after each turn.
+            if (
+                not scope.depth and not depth
+            ):  # An evaluated loop evaluates it after each iteration.
                 scope.construct.locals[id(self)] = self
         return owner is not None
 

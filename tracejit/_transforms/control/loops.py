@@ -1,4 +1,4 @@
-"""`while_loop`. The condition is asked once beforehand, and then at the end of each turn."""
+"""`while_loop`. The condition is asked once beforehand, and then at the end of each iteration."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ def while_loop(
     """`while cond(*state): state = body(*state)`, for each lane by itself. Returns the state.
 
     With a Python condition that is just what happens. With a mask, `mode` is "symbolic", which
-    traces the body into the kernel, or "evaluated", which runs a kernel for each turn. `labels`
-    name the state in errors, and `label` the loop in generated code. Unless `strict` is off, it is
-    an error if a part of the state that is no array changes. The last two options change nothing.
+    traces the body into the kernel, or "evaluated", which runs a kernel for each iteration.
+    `labels` name the state in errors, and `label` the loop in generated code. Unless `strict` is
+    off, it is an error if a part of the state that is no array changes. The last two options change
+    nothing.
     """
     tracing.check_options(_OPERATION, mode, label, cond, body)
     if not isinstance(state, tuple | list):
@@ -65,7 +66,7 @@ def while_loop(
             return state
         if going is not True:
             break
-        state = _turn(body, state)
+        state = _iteration(body, state)
     construct = tracing.start(_OPERATION, going._family, mode, JitFlag.SymbolicLoops, label)
     construct.shape = shape
     if construct.symbolic:
@@ -76,7 +77,7 @@ def while_loop(
     return _Loop(construct, cond, body, going, strict, labels).evaluated(state)
 
 
-def _turn(body: Callable[..., State], state: State) -> State:
+def _iteration(body: Callable[..., State], state: State) -> State:
     result = body(*state)
     if not isinstance(result, tuple | list) or len(result) != len(state):
         found = (
@@ -127,7 +128,7 @@ class _Loop:
 
     def _run(self, state: State) -> tuple[State, Node]:
         """The next state, and which lanes go on with it."""
-        state = _turn(self._body, state)
+        state = _iteration(self._body, state)
         again = convert(
             _OPERATION, self._mask, tracing.as_condition(_OPERATION, self._cond(*state))
         )
@@ -143,9 +144,9 @@ class _Loop:
             if not reduce.any(active):
                 construct.finish()
                 return state
-            state, active._node, changed = self._evaluated_turn(state, active._node)
+            state, active._node, changed = self._evaluated_iteration(state, active._node)
 
-    def _evaluated_turn(self, state: State, active: Node) -> tuple[State, Node, list[Any]]:
+    def _evaluated_iteration(self, state: State, active: Node) -> tuple[State, Node, list[Any]]:
         """The next state, the lanes that go on, and what has changed outside the state."""
         merger = Merger(self._construct, self._strict, {"state": self._labels})
         with tracing.attempt(self._construct, snapshot(state)) as attempt:
@@ -168,7 +169,7 @@ class _Loop:
             merger.commit(nodes)
             for place, value in assigned.items():
                 place.set(value)
-        tracking.end_turn(nodes)
+        tracking.end_iteration(nodes)
         changed = [slot.array for slot in merger.slots] + outside.kept
         return state, _node(ops.AND, active, again), changed
 
@@ -234,11 +235,11 @@ class _Loop:
         return first.value, False
 
     def _finds_derivatives(self, merger: Merger) -> bool:
-        """Whether the body was traced without some that later turns would bring."""
+        """Whether the body was traced without some that later iterations would bring."""
         construct = self._construct
         found = construct.found_tracked
         for parameter, new in (slot.nodes for slot in merger.slots):
-            if parameter.vertex is None and tracking.counted(new.vertex):
+            if parameter.entry is None and tracking.counted(new.entry):
                 found, construct.tracks_state = found or not construct.tracks_state, True
         return found
 

@@ -13,7 +13,7 @@ from tracejit._ops.flat import evaluation
 from tracejit._ops.flat.base import ArrayBase, describe
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.trees import entries
+from tracejit._ops.flat.trees import children_of
 from tracejit._transforms.control.state import Opaque
 
 _FORMATTER = string.Formatter()
@@ -67,7 +67,7 @@ def _fields(fmt: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[s
             yield field
         if not (spec or conversion or isinstance(value, str)):
             yield from _pieces(value, "", ())
-        elif value is THREAD_ID or isinstance(value, ArrayBase) or entries(value) is not None:
+        elif value is THREAD_ID or isinstance(value, ArrayBase) or children_of(value) is not None:
             raise ValueError(f"{{{name}}} has options, which only plain values take. Remove them")
         else:
             yield format(_FORMATTER.convert_field(value, conversion), spec or "")
@@ -77,7 +77,7 @@ def _pieces(value: Any, indent: str, around: tuple[int, ...]) -> Iterator[str | 
     if value is THREAD_ID or isinstance(value, ArrayBase):
         yield Gap(copy(value), indent)
         return
-    children = None if isinstance(value, Opaque) else entries(value)
+    children = None if isinstance(value, Opaque) else children_of(value)
     if children is None:
         text = f"{value:g}" if isinstance(value, float) else str(value)
         yield repr(value) if isinstance(value, str) else text.replace("\n", "\n" + indent)

@@ -13,9 +13,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.scopes import Construct, Scope
-from tracejit._ops.flat.ties import TIE, attach
-from tracejit._ops.flat.tracking import REACHED, Vertex, counted
+from tracejit._ops.flat.tracking import REACHED, TapeEntry, counted
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
@@ -40,8 +40,8 @@ class NeedsValues(ScopeError):
 _warned: dict[Any, Any] = {}
 
 
-class Knot(NamedTuple):
-    """A hub of the body: a tie, or an inner region."""
+class MultiOutput(NamedTuple):
+    """A tape entry of the body with several results: a custom derivative, or an inner region."""
 
     data: Any
     edges: tuple[bool, ...]
@@ -50,24 +50,26 @@ class Knot(NamedTuple):
 
 
 class Script(NamedTuple):
-    """The `data` of a region's hub, which saves the operands, the extras and the final targets.
+    """The `data` of a region's tape entry, which saves operands, extras and final targets.
 
     *Extras* are the nodes from outside that only derivatives use.
     """
 
     region: g.Region
     edges: dict[int, tuple[bool, ...]]  # For each tracked term, the operands that count.
-    knots: dict[int, tuple[Knot, int]]  # For each term that is a hub or a tie's result, with slot.
+    multis: dict[
+        int, tuple[MultiOutput, int]
+    ]  # For each term that is a multi-output entry or a custom derivative's result, with slot.
     active: frozenset[int]  # The tracked ones among its results, and then all of its local rows.
     writes: tuple[g.Access | None, ...]  # For each target that is tracked, how it is written.
     targets: tuple[tuple[DType, g.Shape], ...] = ()
 
 
-def _hub_of(node: Node) -> Vertex | None:
-    vertex = node.vertex
-    if vertex is None or node.op is g.REGION:
-        return vertex
-    return vertex.sources[0] if vertex.op is g.RESULT and node.op is not g.RESULT else None
+def _producer_of(node: Node) -> TapeEntry | None:
+    entry = node.entry
+    if entry is None or node.op is g.REGION:
+        return entry
+    return entry.sources[0] if entry.op is g.RESULT and node.op is not g.RESULT else None
 
 
 class Scribe:
@@ -78,12 +80,12 @@ class Scribe:
         self._targets = list(construct.targets.values())
         self._columns = [c for local in construct.locals.values() for c in local.columns]
         self._edges: dict[int, tuple[bool, ...]] = {}
-        self._knots: dict[int, tuple[Knot, int]] = {}
+        self._multis: dict[int, tuple[MultiOutput, int]] = {}
         self._extras: dict[Node, int] = {}
         self._scopes: list[Scope] = []
         self._results: list[Sequence[Node]] = []  # Of each block.
         self._state: Sequence[Node] = ()
-        self._active: set[Vertex] = set()
+        self._active: set[TapeEntry] = set()
 
     def add_block(
         self,
@@ -98,7 +100,7 @@ class Scribe:
         self._scopes.append(scope)
         self._results.append(results)
         self._state = state
-        knots: dict[Vertex, Knot] = {}
+        multis: dict[TapeEntry, MultiOutput] = {}
 
         def reference(node: Node) -> int:
             if node.op is g.PARAMETER and node.data is self._construct and node not in state:
@@ -107,58 +109,67 @@ class Scribe:
                 return convert(node)
             return ~self._extras.setdefault(node, len(self._extras))
 
-        while scope.vertices and tracking.is_on() and first < len(own):
+        while scope.entries and tracking.is_on() and first < len(own):
             node, first = own[first], first + 1
-            if node.vertex is None:
+            if node.entry is None:
                 continue
-            if node.op is ops.CAST and node.vertex is node.operands[0].vertex:
-                self._edges[convert(node)] = (True,)  # The vertex is borrowed.
+            if node.op is ops.CAST and node.entry is node.operands[0].entry:
+                self._edges[convert(node)] = (True,)  # The entry is borrowed.
                 continue
-            if (hub := _hub_of(node)) is None:
-                self._edges[convert(node)] = _edges(node.vertex)
+            if (producer := _producer_of(node)) is None:
+                self._edges[convert(node)] = _edges(node.entry)
                 continue
-            if hub not in knots:
-                hidden = hub.saved if hub.op is TIE else hub.saved[len(node.operands) :]
-                knots[hub] = Knot(hub.data, _edges(hub), tuple(map(reference, hidden)))
-            self._knots[convert(node)] = (knots[hub], node.vertex.data if hub.op is TIE else 0)
+            if producer not in multis:
+                hidden = (
+                    producer.saved
+                    if producer.op is CUSTOM
+                    else producer.saved[len(node.operands) :]
+                )
+                multis[producer] = MultiOutput(
+                    producer.data, _edges(producer), tuple(map(reference, hidden))
+                )
+            self._multis[convert(node)] = (
+                multis[producer],
+                node.entry.data if producer.op is CUSTOM else 0,
+            )
 
     def finish(self, region: Node, results: list[Node], versions: list[Node]) -> list[Node]:
         """`versions` has the node for each target. Returns those that are to be used."""
-        if any(x.vertex for x in (*region.operands, *self._extras)):
+        if any(x.entry for x in (*region.operands, *self._extras)):
             self._find_active()
-            if any(x.vertex in self._active and x.vertex.data is REACHED for x in self._state):
+            if any(x.entry in self._active and x.entry.data is REACHED for x in self._state):
                 raise NeedsValues(
-                    "a pass inside a loop reaches state that has derivatives from earlier turns "
+                    "a pass inside a loop reaches state with derivatives from earlier iterations "
                     "(detach it, if those are not wanted)"
                 )
             versions = self._track(region, results, versions)
         for scope in self._scopes:
-            tracking.release(scope.vertices)
+            tracking.release(scope.entries)
         return versions
 
     def _find_active(self) -> None:
-        """Those vertices that depend on one from outside."""
+        """Those entries that depend on one from outside."""
         carried = [*zip(self._results[0], self._state, strict=False)]
         carried += [(target.memory.operands[0], target.memory) for target in self._targets]
         carried += [(row, column.memory) for column in self._columns for row in column.first]
-        feeds: defaultdict[Vertex, list[Vertex]] = defaultdict(list)
+        feeds: defaultdict[TapeEntry, list[TapeEntry]] = defaultdict(list)
         for source, user in carried:
-            if counted(source.vertex) and user.vertex:
-                feeds[source.vertex].append(user.vertex)
-        for vertex in chain(*[scope.vertices for scope in self._scopes]):
-            for used in filter(None, vertex.sources):
-                feeds[used].append(vertex)
-                if tracking.is_memory(used) and vertex.op is not g.GATHER:
-                    feeds[vertex].append(used)
-        stack = [vertex for vertex in feeds if vertex.depth < self._depth]
+            if counted(source.entry) and user.entry:
+                feeds[source.entry].append(user.entry)
+        for entry in chain(*[scope.entries for scope in self._scopes]):
+            for used in filter(None, entry.sources):
+                feeds[used].append(entry)
+                if tracking.is_memory(used) and entry.op is not g.GATHER:
+                    feeds[entry].append(used)
+        stack = [entry for entry in feeds if entry.depth < self._depth]
         while stack:
-            if (vertex := stack.pop()) not in self._active:
-                self._active.add(vertex)
-                stack += feeds.get(vertex, ())
+            if (entry := stack.pop()) not in self._active:
+                self._active.add(entry)
+                stack += feeds.get(entry, ())
 
     def _is_active(self, node: Node) -> bool:
-        vertex = counted(node.vertex)
-        return vertex is not None and (vertex.depth < self._depth or vertex in self._active)
+        entry = counted(node.entry)
+        return entry is not None and (entry.depth < self._depth or entry in self._active)
 
     def _track(self, region: Node, results: list[Node], versions: list[Node]) -> list[Node]:
         outputs: list[Sequence[Node]] = [[x] for x in self._state]
@@ -172,29 +183,30 @@ class Scribe:
         writes = tuple(map(self._writing, self._targets))
         # The old contents only matter to an operation that compares or multiplies.
         saved = [*region.operands, *self._extras]
-        sources = tuple([counted(node.vertex) for node in saved])
+        sources = tuple([counted(node.entry) for node in saved])
         olds = [x if _is_nonlinear(w) else None for x, w in zip(saved, writes, strict=False)]
         finals = [x if _needs_final(w) else None for x, w in zip(versions, writes, strict=True)]
         kinds = tuple([(x.dtype, x.shape) for x in versions])
-        script = Script(region.data, self._edges, self._knots, active, writes, kinds)
+        script = Script(region.data, self._edges, self._multis, active, writes, kinds)
         held = (*olds, *saved[len(olds) :], *finals)
         family = self._construct.family.flat
         family = next((source.family for source in sources if source), family)
-        hub = tracking.make_vertex(g.REGION, region, family, sources, held, script)
-        region.vertex = None if writes else hub  # For the region around it, if there is one.
+        producer = tracking.make_entry(g.REGION, region, family, sources, held, script)
+        region.entry = None if writes else producer  # For the region around it, if there is one.
         for slot in sorted(shown):
-            attach(results[slot], hub, slot)
-        # The hub may hold a final version, which must then not hold the hub.
+            attach(results[slot], producer, slot)
+        # The multi-output entry may hold a final version, which must then not hold the multi-output
+        # entry.
         versions = [tracking.alias(x) if f else x for x, f in zip(versions, finals, strict=True)]
         for slot, write in enumerate(writes):
             if write is not None:
-                attach(versions[slot], hub, ~slot)
+                attach(versions[slot], producer, ~slot)
         return versions
 
     def _memories(self) -> list[Node]:
         return [target.memory for target in self._targets]
 
-    def _writing(self, target: scopes.Target) -> g.Access | None:
+    def _writing(self, target: scopes.ScatterTarget) -> g.Access | None:
         if target.is_read:
             raise NeedsValues("a body reads what it scatters, or uses what an atomic found")
         if not self._is_active(target.memory):
@@ -212,5 +224,5 @@ def _needs_final(write: g.Access | None) -> bool:
     return write is not None and write.combine is not ops.ADD
 
 
-def _edges(vertex: Vertex) -> tuple[bool, ...]:
-    return tuple([source is not None for source in vertex.sources])
+def _edges(entry: TapeEntry) -> tuple[bool, ...]:
+    return tuple([source is not None for source in entry.sources])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import is_taken, lock
-from tracejit._ops.flat.trees import entries, rebuilt, set_entry
+from tracejit._ops.flat.trees import children_of, rebuilt, set_child
 from tracejit._transforms.reflection.facets import MISSING
 from tracejit._typed.tensors.core import make
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
@@ -55,7 +55,7 @@ class Tree(NamedTuple):
         if self.shape is not None:
             return make(children[0], self.shape)
         if isinstance(self.value, dict | list):  # It may have other keys by now.
-            result = rebuilt(self.value, [child for _, child in entries(self.value) or ()])
+            result = rebuilt(self.value, [child for _, child in children_of(self.value) or ()])
             self._replace(value=result).fill(children)
             return result
         return rebuilt(self.value, children)
@@ -71,7 +71,7 @@ class Tree(NamedTuple):
             if isinstance(container, dict) and tuple(container) != self.keys:
                 container.clear()
             for key, child in zip(self.keys or (), children, strict=True):
-                set_entry(container, key, child)
+                set_child(container, key, child)
 
     def restore(self) -> None:
         """Gives each container the children that it had."""
@@ -108,7 +108,7 @@ def snapshot(value: Any, depth: int = 0) -> Tree:
             return Tree(value, value._node.operands[0] if is_taken(value) else value._node)
     if isinstance(value, Shaped):
         return Tree(value, None, ("array",), (snapshot(value._stored()),), value.shape)
-    if isinstance(value, Opaque) or (found := entries(value)) is None:
+    if isinstance(value, Opaque) or (found := children_of(value)) is None:
         return Tree(value)
     if depth > _DEEPEST:
         raise OperandError(

@@ -119,7 +119,7 @@ class Attempt:
         self.before.restore()
         del self._followers[self._earlier_followers :]
         for scope in self.scopes:
-            tracking.release(scope.vertices)
+            tracking.release(scope.entries)
         scopes.end([x for scope in self.scopes for x in scope.parameters], self.construct)
 
 

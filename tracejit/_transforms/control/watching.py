@@ -22,7 +22,7 @@ from typing import Any
 from tracejit._ops.flat import reduce, scopes
 from tracejit._ops.flat.base import ArrayBase, Nested, Shaped, describe, wrap
 from tracejit._ops.flat.scopes import Scope
-from tracejit._ops.flat.trees import entries, leaves, map_leaves
+from tracejit._ops.flat.trees import children_of, leaves, map_leaves
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.effects import Effects
 from tracejit._transforms.control.state import Tree, is_traced, zero_like
@@ -287,8 +287,8 @@ def _why_not_by_lane(array: Any, old: Node, origin: Reading | None, scope: Scope
         return "an array of tracejit.numpy"
     if array._family.device is not scope.construct.family.device:
         return "an array of the other back end"
-    if new.vertex is not None and new.vertex.op is ops.CAST and old.vertex is None:
-        return None if any(new.vertex.sources) else "by enable_grad()"
+    if new.entry is not None and new.entry.op is ops.CAST and old.entry is None:
+        return None if any(new.entry.sources) else "by enable_grad()"
     return None
 
 
@@ -356,7 +356,7 @@ def _can_be_merged(old: Any, new: Any) -> bool:
     """If so, the merger sees to the details."""
     if new is None or new is MISSING:
         return False
-    is_structure = entries(old) is not None and type(old) is type(new)
+    is_structure = children_of(old) is not None and type(old) is type(new)
     return _has_lanes(old) or _has_lanes(new) or is_structure or type(old) is type(new) is bool
 
 
@@ -366,7 +366,7 @@ def _clear_other_lanes(array: Any, scope: Scope) -> None:
     is_own = bool(scope.depth) and scopes.depth_of(node) >= scope.depth
     is_alike = array._family.device is scope.construct.family.device
     has_lanes = node.shape == condition.shape or (node.shape == SINGLE and node.op in SCALARS)
-    is_input = node.vertex is not None and not any(node.vertex.sources)  # It must stay one.
+    is_input = node.entry is not None and not any(node.entry.sources)  # It must stay one.
     if has_lanes and is_alike and not is_own and not is_input:
         operands = (condition, node, zero_like(node))
         array._node = tracing.lanewise(scope.construct.operation, ops.SELECT, *operands)

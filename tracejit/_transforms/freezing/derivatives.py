@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import wrap
-from tracejit._ops.flat.ties import Refusal, tie
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.custom_derivatives import Refusal, with_rule
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.traversal import Postponed, resume, settle
-from tracejit._transforms.freezing.outline import Outline
+from tracejit._transforms.freezing.treedefs import TreeDef
 from tracejit.ir import ops
 from tracejit.ir.graph import Node
 
@@ -27,67 +27,67 @@ _REFUSAL = Refusal(
 class _Result(NamedTuple):
     place: int
     family: Any
-    vertex: int  # Among those of the inputs, and then those that are made.
+    entry: int  # Among those of the inputs, and then those that are made.
     is_computed: bool  # It still has edges, which a replay cannot give it.
 
 
 class Derivatives:
     def __init__(
         self,
-        outline: Outline,
-        vertices: Sequence[Vertex],
+        treedef: TreeDef,
+        entries: Sequence[TapeEntry],
         gradients: Sequence[Node | None],
         inputs: Sequence[Node],
         postponed: Postponed,
     ) -> None:
-        """The `vertices` are those of the stand-ins, and they began with these `gradients`."""
-        numbers = {vertex: number for number, vertex in enumerate(vertices)}
+        """The `entries` are those of the stand-ins, and they began with these `gradients`."""
+        numbers = {entry: number for number, entry in enumerate(entries)}
         self._results = []
-        for node, (place, family) in outline.nodes.items():
-            if node.vertex is not None and not any(node is x for x in inputs):
-                number = numbers.setdefault(node.vertex, len(numbers))
-                is_computed = number >= len(vertices) and any(node.vertex.sources)
+        for node, (place, family) in treedef.nodes.items():
+            if node.entry is not None and not any(node is x for x in inputs):
+                number = numbers.setdefault(node.entry, len(numbers))
+                is_computed = number >= len(entries) and any(node.entry.sources)
                 self._results.append(_Result(place, family, number, is_computed))
         self._gradients: list[tuple[int, int | None]] = []
-        for vertex, number in numbers.items():
+        for entry, number in numbers.items():
             before = gradients[number] if number < len(gradients) else None
-            if (None if vertex.grad is None else vertex.grad._node) is not before:
-                result = None if vertex.grad is None else outline.place(vertex.grad)
+            if (None if entry.grad is None else entry.grad._node) is not before:
+                result = None if entry.grad is None else treedef.place(entry.grad)
                 self._gradients.append((number, result))
-        self._reached = [n for n, vertex in enumerate(vertices) if vertex in postponed.members]
+        self._reached = [n for n, entry in enumerate(entries) if entry in postponed.members]
         self._flags = postponed.flags
 
     def __bool__(self) -> bool:
         return bool(self._results or self._gradients or self._reached)
 
     def attach(
-        self, nodes: list[Node], arrays: Sequence[Any], vertices: list[Vertex]
+        self, nodes: list[Node], arrays: Sequence[Any], entries: list[TapeEntry]
     ) -> Callable[[], None]:
         """Tracks the results, which must be nodes of their own. The others are the inputs'.
 
         It returns a function that hands out the gradients.
         """
-        made: dict[int, Vertex] = dict(enumerate(vertices))
-        sources = [x for x in arrays if x._node.vertex is not None]
+        made: dict[int, TapeEntry] = dict(enumerate(entries))
+        sources = [x for x in arrays if x._node.entry is not None]
         for place, family, number, is_computed in sorted(self._results, key=lambda x: x[-1]):
             node = nodes[place]
             if number not in made and is_computed and sources:
-                with tracking.attending(tracking.EVERYTHING):
-                    (tied,) = tie([wrap(family[node.dtype], node)], sources, _REFUSAL)
-                made[number] = tied._node.vertex
+                with tracking.in_grad_mode(tracking.EVERYTHING):
+                    (tracked,) = with_rule([wrap(family[node.dtype], node)], sources, _REFUSAL)
+                made[number] = tracked._node.entry
             elif number not in made:
-                made[number] = tracking.make_vertex(ops.CAST, node, family, (None,))
+                made[number] = tracking.make_entry(ops.CAST, node, family, (None,))
                 sources.append(wrap(family[node.dtype], node))
-            node.vertex = made[number]
+            node.entry = made[number]
 
         def hand_out() -> None:
             for number, result in self._gradients:
-                vertex = made[number]
-                vertex.grad = None if result is None else wrap(vertex.cls, nodes[result])
-                settle(vertex)
+                entry = made[number]
+                entry.grad = None if result is None else wrap(entry.cls, nodes[result])
+                settle(entry)
 
         return hand_out
 
-    def resume(self, vertices: list[Vertex]) -> None:
-        if reached := [vertices[n] for n in self._reached if any(vertices[n].sources)]:
+    def resume(self, entries: list[TapeEntry]) -> None:
+        if reached := [entries[n] for n in self._reached if any(entries[n].sources)]:
             resume(reached, self._flags)

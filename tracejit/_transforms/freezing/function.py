@@ -37,7 +37,7 @@ _MOST_BYTES = 2**28  # Of the data that they have taken from the host.
 @dataclass(slots=True)
 class _Shortcut:
     flags: int
-    attention: tracking.Attention
+    grad_mode: tracking.GradMode
     guard: Guard
     recording: Recording
     sizes: tuple[int, ...]
@@ -125,18 +125,18 @@ class FrozenFunction:
         if (
             shortcut is not None
             and flags == shortcut.flags
-            and tracking.thread.attention is shortcut.attention
+            and tracking.thread.grad_mode is shortcut.grad_mode
         ):
             with lock:  # No other thread may change the arrays between the test and the launch.
-                found, recording, vertices = shortcut.guard(roots), shortcut.recording, None
+                found, recording, entries = shortcut.guard(roots), shortcut.recording, None
                 if found is not None and shortcut.relations is None:
                     shortcut.was_taken = True
                     return recording.run(found[0], found[1], shortcut.sizes, ())
                 if found is not None and (inputs := _alike(shortcut, found[1])) is not None:
-                    shortcut.was_taken, vertices = True, list(inputs.vertices)
-                    result = recording.run(found[0], inputs.arrays, shortcut.sizes, vertices)
-            if vertices is not None:
-                recording.resume(vertices)
+                    shortcut.was_taken, entries = True, list(inputs.entries)
+                    result = recording.run(found[0], inputs.arrays, shortcut.sizes, entries)
+            if entries is not None:
+                recording.resume(entries)
                 return result
         return self._look_up([self.f, *roots], args, kwargs)
 
@@ -145,7 +145,7 @@ class FrozenFunction:
         call = functools.partial(self.f, *args, **kwargs)
         if self._limit == 0:
             return call()
-        snapshot, vertices = Snapshot(self._reach, roots), None
+        snapshot, entries = Snapshot(self._reach, roots), None
         self._reach = snapshot.reach
         for may_record in (True, False):
             with lock:
@@ -160,16 +160,16 @@ class FrozenFunction:
                 recording = _matching(kind, inputs)
                 if recording is not None and _are_ready(recording, inputs):
                     self._note_repeat(key, snapshot, inputs, recording, len(roots))
-                    sizes, vertices = tuple(inputs.sizes), list(inputs.vertices)
-                    result = recording.run(snapshot.objects, inputs.arrays, sizes, vertices)
+                    sizes, entries = tuple(inputs.sizes), list(inputs.entries)
+                    result = recording.run(snapshot.objects, inputs.arrays, sizes, entries)
                     break
                 is_new = may_record and recording is None and kind.is_recordable
                 recording = self._begin(kind, inputs) if is_new else None
             if recording is None or not self._record(kind, recording, call, snapshot, inputs):
                 return call()
-        if vertices is None or recording is None:
+        if entries is None or recording is None:
             return call()
-        recording.resume(vertices)
+        recording.resume(entries)
         return result
 
     def _kind(self, key: tuple[Any, ...]) -> _Kind:
@@ -193,8 +193,8 @@ class FrozenFunction:
         self._last = (recording, sizes)
         if self._repeats == WORTH_WRITING:
             guard = guard_for(count, snapshot, inputs, recording.opaque)
-            relations = inputs.relations if inputs.vertices else None
-            setting = thread.flags, tracking.thread.attention
+            relations = inputs.relations if inputs.entries else None
+            setting = thread.flags, tracking.thread.grad_mode
             self._shortcut = _Shortcut(*setting, guard, recording, sizes, key, relations)
 
     def _begin(self, kind: _Kind, inputs: Inputs) -> Recording:
@@ -263,8 +263,8 @@ class FrozenFunction:
 
 
 def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
-    attention = tracking.thread.attention
-    setting = thread.flags & _TRACED, attention is tracking.NOTHING, attention.by_default
+    grad_mode = tracking.thread.grad_mode
+    setting = thread.flags & _TRACED, grad_mode is tracking.NOTHING, grad_mode.by_default
     return count, *setting, *snapshot.key, *inputs.relations
 
 

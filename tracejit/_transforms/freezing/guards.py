@@ -16,7 +16,7 @@ from tracejit._transforms.reflection.facets import MISSING, Chosen
 from tracejit._transforms.reflection.reach import IDENTITY
 from tracejit._transforms.reflection.snapshot import Snapshot, is_atom
 from tracejit._transforms.reflection.trail import Reading
-from tracejit.runtime.extents import Extent
+from tracejit.runtime.symints import SymInt
 
 # From the roots after the function, the snapshot's objects and the inputs' arrays.
 Guard = Callable[..., tuple[list[Any], list[Any]] | None]
@@ -42,7 +42,7 @@ class _Writer(Writer):
         name, value = f"v{position}", self._snapshot.found[position]
         first = self._snapshot.positions.get(id(value), position)
         same_type = f"type({name}) is {self.constant(type(value))}"
-        if is_atom(value) or type(value) is Extent:
+        if is_atom(value) or type(value) is SymInt:
             self.require(same_type, f"{name} == {self.constant(value)}")
         else:
             self.require(same_type if first == position else f"{name} is v{first}")
@@ -92,7 +92,7 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
     fixed = {id(x.holder) for x in snapshot.readings if x.facet is IDENTITY}
     writer.differ([name for key, name in names.items() if key not in fixed])
     objects, arrays = ", ".join(names.values()), list[str]()
-    if inputs.vertices:
+    if inputs.entries:
         found = ", ".join(names[id(array)] for array in snapshot.arrays)
         writer.lines.append(f"return [{objects}], [{found}]")
         return writer.function("roots")
@@ -103,7 +103,7 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
             continue
         arrays.append(name)
         writer.lines.append(f"n{place} = {name}._node")
-        same = [f"n{place}.op is {writer.constant(node.op)}", f"n{place}.vertex is None"]
+        same = [f"n{place}.op is {writer.constant(node.op)}", f"n{place}.entry is None"]
         same.append(f"n{place}.shape == {writer.constant(node.shape)}")
         data = ".failure is None" if place in opaque else f" == {writer.constant(node.data)}"
         writer.require(*same, f"n{place}.data{data}")

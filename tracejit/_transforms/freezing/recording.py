@@ -15,10 +15,10 @@ from tracejit._transforms.autodiff import isolation
 from tracejit._transforms.autodiff.traversal import Postponed
 from tracejit._transforms.freezing.derivatives import Derivatives
 from tracejit._transforms.freezing.inputs import Inputs, StandIns
-from tracejit._transforms.freezing.outline import Outline
 from tracejit._transforms.freezing.overlay import is_stranger, overlaid
 from tracejit._transforms.freezing.replays import Replay
 from tracejit._transforms.freezing.template import Template
+from tracejit._transforms.freezing.treedefs import TreeDef
 from tracejit._transforms.freezing.tripwire import guarded
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline
@@ -28,11 +28,11 @@ from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir import graph as g
 from tracejit.ir.graph import Node
 from tracejit.runtime import evaluate, pending, recorder
-from tracejit.runtime.extents import Ledger
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.recorder import Cut, FreezeError, Unrecordable
 from tracejit.runtime.settings import JitFlag, process, scoped_set_flag, thread
+from tracejit.runtime.symints import ShapeEnv
 
 Sizes = tuple[int, ...]
 
@@ -56,37 +56,37 @@ class _Left:
 
 
 def _recorded(
-    ledger: Ledger, attention: tracking.Attention, action: Callable[[], None]
+    shape_env: ShapeEnv, grad_mode: tracking.GradMode, action: Callable[[], None]
 ) -> list[Cut]:
     """Where it evaluates. A context manager would not do: Ctrl-C can strike as it ends."""
     cuts: list[Cut] = []
-    before, isolations = tracking.thread.attention, len(isolation.thread.isolations)
+    before, isolations = tracking.thread.grad_mode, len(isolation.thread.isolations)
     try:
-        recorder.recordings.add(ledger)
-        recorder.thread.cuts, tracking.thread.attention = cuts, attention
+        recorder.recordings.add(shape_env)
+        recorder.thread.cuts, tracking.thread.grad_mode = cuts, grad_mode
         thread.flags |= _SCOPE
-        row_major.cache_clear()  # An extent and the number that it holds are equal as keys.
+        row_major.cache_clear()  # A symbolic int and the number that it holds are equal as keys.
         action()
         return cuts
     finally:
-        ledger.owner = recorder.thread.cuts = None
+        shape_env.owner = recorder.thread.cuts = None
         thread.flags &= ~_SCOPE
-        tracking.thread.attention = before
+        tracking.thread.grad_mode = before
         del isolation.thread.isolations[isolations:]
-        recorder.recordings.discard(ledger)
+        recorder.recordings.discard(shape_env)
         row_major.cache_clear()
 
 
 class Recording:
     def __init__(self, inputs: Inputs, opaque: set[int]) -> None:
         """The inputs outside `opaque` are literals, whose values become part of it."""
-        self.ledger, self.opaque = Ledger(), opaque
+        self.shape_env, self.opaque = ShapeEnv(), opaque
         nodes = [array._node for array in inputs.arrays]
         self.literals = [(n, x.op, x.data) for n, x in enumerate(nodes) if n not in opaque]
         self._allowed = tuple(inputs.sizes)  # The last sizes that passed the guards.
         self._replays: LruCache[Replay] = LruCache(_MOST_REPLAYS)
         self._last: tuple[Any, Replay | None] = (None, None)
-        self._stand_ins = StandIns(inputs, opaque, self.ledger)
+        self._stand_ins = StandIns(inputs, opaque, self.shape_env)
 
     @property
     def held_bytes(self) -> int:
@@ -103,7 +103,7 @@ class Recording:
             and has_free_rows(x.shape)
             and id(x._stored()) in nodes
         }
-        gradients = [x.grad for x in self._stand_ins.vertices if x.grad is not None]
+        gradients = [x.grad for x in self._stand_ins.entries if x.grad is not None]
         try:
             overlaid(partial(self._trace, function, snapshot, inputs), nodes, shapes, gradients)
         finally:
@@ -119,9 +119,9 @@ class Recording:
             return any(map(is_stranger, arrays_in(new, snapshot.positions)))
 
         stand_ins, baseline = self._stand_ins, Baseline(snapshot, is_foreign)
-        gradients = [None if x.grad is None else x.grad._node for x in stand_ins.vertices]
-        self._outline = outline = Outline(snapshot.objects, self.ledger)
-        self._template = template = Template(self.ledger, stand_ins.nodes)
+        gradients = [None if x.grad is None else x.grad._node for x in stand_ins.entries]
+        self._treedef = treedef = TreeDef(snapshot.objects, self.shape_env)
+        self._template = template = Template(self.shape_env, stand_ins.nodes)
         rebound: dict[int, list[int | None]] = {}
 
         def run() -> None:
@@ -129,24 +129,24 @@ class Recording:
                 result = guarded(function, snapshot)
                 postponed = Postponed.among(boundary.followers)
                 boundary.followers.clear()
-            rebound.update(self._outline_changes(snapshot, inputs, baseline))
-            outline.finish(result)
+            rebound.update(self._note_changes(snapshot, inputs, baseline))
+            treedef.finish(result)
             self._derivatives = Derivatives(
-                outline, stand_ins.vertices, gradients, stand_ins.nodes, postponed
+                treedef, stand_ins.entries, gradients, stand_ins.nodes, postponed
             )
 
         try:
-            cuts = _recorded(self.ledger, stand_ins.attention, run)
+            cuts = _recorded(self.shape_env, stand_ins.grad_mode, run)
         finally:
             completely(baseline.restore)
         self._cuts = [(device, template.add(roots)) for device, roots in cuts]
-        self._results = template.add(outline.nodes)
+        self._results = template.add(treedef.nodes)
         for device in pending.devices():
             template.add(pending.take(device))
         self._note_results(stand_ins.nodes, rebound)
         template.seal()
 
-    def _outline_changes(
+    def _note_changes(
         self, snapshot: Snapshot, inputs: Inputs, baseline: Baseline
     ) -> dict[int, list[int | None]]:
         """For each input, it returns what has become of its arrays."""
@@ -158,12 +158,12 @@ class Recording:
                 raise Unrecordable(f"a draw from the generator {snapshot.path_at(position)!r}")
             if not facet.is_replayable:
                 raise Unrecordable(f"a write to {snapshot.path_at(position)!r}")
-            self._outline.change(change)
+            self._treedef.change(change)
         rebound: dict[int, list[int | None]] = {}
         places = {id(value): place for place, value in enumerate(snapshot.objects)}
         for array, slot in zip(snapshot.arrays, inputs.places, strict=False):
             is_same = array._node is self._stand_ins.nodes[slot]
-            new = None if is_same else self._outline.rebind(places[id(array)], array)
+            new = None if is_same else self._treedef.rebind(places[id(array)], array)
             rebound.setdefault(slot, []).append(new)
         return rebound
 
@@ -172,7 +172,7 @@ class Recording:
         self._aliased = []  # The results that share a slot, and need nodes of their own.
         last: dict[Any, list[int]] = {}
         for (node, (place, family)), slot in zip(
-            self._outline.nodes.items(), self._results, strict=True
+            self._treedef.nodes.items(), self._results, strict=True
         ):
             if template.is_computed(slot) and slot not in owned:
                 owned.add(slot)
@@ -180,7 +180,7 @@ class Recording:
             elif slot >= len(inputs) or node is not inputs[slot]:
                 self._aliased.append(place)
         self._cuts += last.items()
-        self._outline.nodes = {}
+        self._treedef.nodes = {}
         # Inputs that may be updated in place, with the result that takes over from each.
         self._consumed = [
             (slot, self._results[new[0]])
@@ -189,7 +189,7 @@ class Recording:
             if len(new) == 1 and new[0] is not None
         ]
 
-    def run(self, objects: list[Any], arrays: list[Any], sizes: Sizes, vertices: Any) -> Any:
+    def run(self, objects: list[Any], arrays: list[Any], sizes: Sizes, entries: Any) -> Any:
         """For a snapshot's objects, and the rest as in `Inputs`. They are evaluated. A hot path."""
         key: Any = (sizes, process.threads)
         if self._consumed:
@@ -201,18 +201,18 @@ class Recording:
             self._evaluate(arrays, sizes, key[2:], key) if replay is None else replay.run(arrays)
         )
         if self._is_plain:
-            return self._outline.apply(objects, nodes, sizes)
+            return self._treedef.apply(objects, nodes, sizes)
         for place in self._aliased:
             nodes[place] = tracking.alias(nodes[place])
-        hand_out = self._derivatives.attach(nodes, arrays, vertices)
-        return self._outline.apply(objects, nodes, sizes, hand_out)
+        hand_out = self._derivatives.attach(nodes, arrays, entries)
+        return self._treedef.apply(objects, nodes, sizes, hand_out)
 
-    def resume(self, vertices: Any) -> None:
+    def resume(self, entries: Any) -> None:
         """After `run`, it takes the function's passes on past its arguments."""
-        self._derivatives.resume(vertices)
+        self._derivatives.resume(entries)
 
     def allows(self, inputs: Inputs) -> bool:
-        if (sizes := tuple(inputs.sizes)) != self._allowed and not self.ledger.allows(sizes):
+        if (sizes := tuple(inputs.sizes)) != self._allowed and not self.shape_env.allows(sizes):
             return False
         self._allowed = sizes
         return True

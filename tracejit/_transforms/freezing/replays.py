@@ -82,7 +82,7 @@ class Replay:
                 node.dtype = dtype
                 node.shape = shape
                 node.stamp = 0
-                node.vertex = None
+                node.entry = None
             launch.run(frame, nodes)
             for slot in finished:
                 nodes[slot] = None

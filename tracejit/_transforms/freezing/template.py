@@ -12,7 +12,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.ops import Op
-from tracejit.runtime.extents import Encoded, Extent, Ledger, value_of
+from tracejit.runtime.symints import Encoded, ShapeEnv, SymInt, value_of
 
 
 class _Step(NamedTuple):
@@ -31,8 +31,8 @@ def _nothing() -> None:
 class Template:
     """Nodes have slots, and the inputs come first. Once sealed, it holds no traced node."""
 
-    def __init__(self, ledger: Ledger, inputs: Sequence[Node]) -> None:
-        self._ledger = ledger
+    def __init__(self, shape_env: ShapeEnv, inputs: Sequence[Node]) -> None:
+        self._shape_env = shape_env
         self._steps: list[_Step] = []
         self._count = len(inputs)
         self.slots = {node: slot for slot, node in enumerate(inputs)}
@@ -64,7 +64,7 @@ class Template:
 
     def seal(self) -> None:
         for node in self.slots:
-            node.vertex = None
+            node.entry = None
         self.slots = {}
 
     def is_computed(self, slot: int) -> bool:
@@ -76,11 +76,11 @@ class Template:
 
     def instance(self, inputs: list[Node], sizes: Sequence[int]) -> list[Node]:
         """The node for each slot."""
-        nodes, resolver = inputs, Resolver(self._ledger, sizes)
+        nodes, resolver = inputs, Resolver(self._shape_env, sizes)
         for op, dtype, shape, slots, data, is_offered in self._steps:
             operands = tuple([nodes[slot] for slot in slots])
-            if type(data) is Encoded and data.extent.ledger is self._ledger:
-                data = dtype.encode(resolver(data.extent))
+            if type(data) is Encoded and data.size.shape_env is self._shape_env:
+                data = dtype.encode(resolver(data.size))
             elif op is g.UPDATED:
                 data = operands[1].data.updates[data.slot][1]
             elif data is not None:
@@ -99,15 +99,15 @@ _CONSTANTS = g.SCALARS | {g.BUFFER}
 
 
 class Resolver:
-    """Gives a value with its extents worked out for these sizes, and with no links to nodes."""
+    """Gives a value with its symbolic ints worked out for these sizes, and no links to nodes."""
 
-    def __init__(self, ledger: Ledger, sizes: Sequence[int]) -> None:
-        self._ledger, self._sizes = ledger, sizes
+    def __init__(self, shape_env: ShapeEnv, sizes: Sequence[int]) -> None:
+        self._shape_env, self._sizes = shape_env, sizes
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
-        if kind is Extent:
-            is_own = value.ledger is self._ledger
+        if kind is SymInt:
+            is_own = value.shape_env is self._shape_env
             return value_of(value.formula, self._sizes) if is_own else value.value
         if kind is tuple:
             return value if value is g.SINGLE else tuple(map(self, value))

@@ -29,7 +29,7 @@ from tracejit._transforms.reflection.reach import (
     full_name,
 )
 from tracejit._transforms.reflection.trail import Reading, Trail
-from tracejit.runtime.extents import Extent
+from tracejit.runtime.symints import SymInt
 
 _ATOM_IDS = frozenset(map(id, (int, bool, str, bytes, type(None), range, type(...), type(MISSING))))
 
@@ -110,7 +110,7 @@ class Snapshot(Trail):
             if id(kind) in _ATOM_IDS:
                 key.append(value)
                 continue
-            if kind is Extent:  # One that an earlier recording left behind.
+            if kind is SymInt:  # One that an earlier recording left behind.
                 key.append(value.value)
                 continue
             known = layouts.get(id(kind))

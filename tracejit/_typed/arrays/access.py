@@ -22,7 +22,7 @@ from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.families import Dynamic
 from tracejit._ops.flat.reads import read_broadcasting, read_rows
-from tracejit._ops.flat.trees import entries, leaves, map_leaves, pairs
+from tracejit._ops.flat.trees import children_of, leaves, map_leaves, pairs
 from tracejit._ops.flat.writes import write
 from tracejit._typed.arrays.claims import sole_writers
 from tracejit.ir import ops
@@ -52,7 +52,7 @@ def gather(
     shape = None if shape is None else tuple(listed("gather", "shape", shape))
     if type(source) is dtype and isinstance(source, FlatBase):
         result = read_broadcasting("gather", type(source), source, index, active)
-    elif entries(source) is None:
+    elif children_of(source) is None:
         result = _from_flat(dtype, source, index, active, shape)
     else:
         result = _from_tree(dtype, source, index, active)

@@ -14,81 +14,81 @@ from typing import Any
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import FlatBase, Nested
 from tracejit._ops.flat.scopes import births
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._typed.arrays.labels import label_node, node_label
 from tracejit.ir import ops
 from tracejit.ir.graph import Node
 
 Memo = dict[Any, Any]
-ARGUMENT = "argument"  # The `data` of a vertex that a caller's derivative starts or ends at.
+ARGUMENT = "argument"  # The `data` of a tape entry that a caller's derivative starts or ends at.
 
 
 def as_argument(node: Node) -> Node:
     """Marks a new input as an argument that a function is differentiated by, and returns it."""
-    node.vertex.data = ARGUMENT
+    node.entry.data = ARGUMENT
     return node
 
 
-def _is_first(vertex: Vertex) -> bool:
+def _is_first(entry: TapeEntry) -> bool:
     """Whether a copy of a history starts here. It must not lead around an argument."""
-    return vertex.data is ARGUMENT or not any(vertex.sources)
+    return entry.data is ARGUMENT or not any(entry.sources)
 
 
-def _is_input(vertex: Vertex) -> bool:
-    is_bare = vertex.op is ops.CAST and vertex.data is None and not vertex.is_cut
-    return is_bare and not any(vertex.sources)
+def _is_input(entry: TapeEntry) -> bool:
+    is_bare = entry.op is ops.CAST and entry.data is None and not entry.is_cut
+    return is_bare and not any(entry.sources)
 
 
 class _Twins:
-    """The copies of tracked nodes and their vertices, for one call of `deepcopy`."""
+    """The copies of tracked nodes and their entries, for one call of `deepcopy`."""
 
     def __init__(self) -> None:
         self._nodes: dict[Node, Node] = {}
-        self._vertices: dict[Vertex, Vertex] = {}
-        # Computed arrays share the originals' vertices until an input is met, which saves copying
+        self._entries: dict[TapeEntry, TapeEntry] = {}
+        # Computed arrays share the originals' entries until an input is met, which saves copying
         # their whole history. These are their handles until then, and afterwards it is None.
         self._waiting: list[FlatBase] | None = []
 
     def add(self, array: FlatBase, can_wait: bool) -> None:
-        vertex = array._node.vertex
-        if self._waiting is not None and can_wait and not _is_input(vertex):
+        entry = array._node.entry
+        if self._waiting is not None and can_wait and not _is_input(entry):
             self._waiting.append(array)
             return
         arrays, self._waiting = [*(self._waiting or ()), array], None
         for each in arrays:
-            if (original := each._node.vertex) is not None:
+            if (original := each._node.entry) is not None:
                 self._copy_history(original)
                 each._node = self._node(each._node)
-                each._node.vertex.grad = None if original.grad is None else original.grad.__copy__()
-        if _is_input(vertex):
-            self._vertices[vertex].sources = (None,)
+                each._node.entry.grad = None if original.grad is None else original.grad.__copy__()
+        if _is_input(entry):
+            self._entries[entry].sources = (None,)
 
-    def _copy_history(self, last: Vertex) -> None:
-        """The copy of a first vertex depends on that vertex, until `add` meets it as an input."""
+    def _copy_history(self, last: TapeEntry) -> None:
+        """The copy of a first entry depends on that entry, until `add` meets it as an input."""
         stack, found = [last], set()
         while stack:
-            if (vertex := stack.pop()) not in found and vertex not in self._vertices:
-                found.add(vertex)
-                stack += () if _is_first(vertex) else filter(None, vertex.sources)
-        for vertex in sorted(found, key=lambda vertex: vertex.serial):
-            self._vertices[vertex] = self._copy(vertex)
+            if (entry := stack.pop()) not in found and entry not in self._entries:
+                found.add(entry)
+                stack += () if _is_first(entry) else filter(None, entry.sources)
+        for entry in sorted(found, key=lambda entry: entry.serial):
+            self._entries[entry] = self._copy(entry)
 
-    def _copy(self, vertex: Vertex) -> Vertex:
-        like: Any = vertex  # It has a node's type and shape.
-        if _is_first(vertex):
-            return tracking.make_vertex(ops.CAST, like, vertex.family, (vertex,))
-        sources = tuple([x and self._vertices[x] for x in vertex.sources])
-        saved = tuple([x and self._node(x) for x in vertex.saved])
-        twin = tracking.make_vertex(vertex.op, like, vertex.family, sources, saved, vertex.data)
-        twin.result, twin.is_cut = vertex.result, vertex.is_cut
+    def _copy(self, entry: TapeEntry) -> TapeEntry:
+        like: Any = entry  # It has a node's type and shape.
+        if _is_first(entry):
+            return tracking.make_entry(ops.CAST, like, entry.family, (entry,))
+        sources = tuple([x and self._entries[x] for x in entry.sources])
+        saved = tuple([x and self._node(x) for x in entry.saved])
+        twin = tracking.make_entry(entry.op, like, entry.family, sources, saved, entry.data)
+        twin.result, twin.is_cut = entry.result, entry.is_cut
         return twin
 
     def _node(self, node: Node) -> Node:
-        if node.vertex not in self._vertices:
+        if node.entry not in self._entries:
             return node
         if node not in self._nodes:
             twin = self._nodes[node] = tracking.alias(node)
-            twin.vertex = self._vertices[node.vertex]
+            twin.entry = self._entries[node.entry]
             label_node(twin, node_label(node))
         return self._nodes[node]
 
@@ -99,7 +99,7 @@ def separate(array: FlatBase, memo: Memo, can_wait: bool = True) -> None:
     If it `can_wait`, the handle may be rebound later, so nothing must be computed from it yet. In
     a loop or a branch, where state is no input in one mode, a copy is the identity in both.
     """
-    if array._node.vertex is not None and scopes.thread.scope is None:
+    if array._node.entry is not None and scopes.thread.scope is None:
         if _Twins not in memo:
             memo[_Twins] = _Twins()
         memo[_Twins].add(array, can_wait)

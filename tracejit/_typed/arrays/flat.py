@@ -79,7 +79,7 @@ class FlatArray(FlatBase, CommonMethods):
         if opened:
             self._birth = births.stamp
         value: Any = values[0] if len(values) == 1 else values
-        if type(value) is cls and value._node.vertex is None:
+        if type(value) is cls and value._node.entry is None:
             self._node = value._node
             return
         is_movable = isinstance(value, ArrayBase) and not isinstance(value, Nested)
@@ -186,7 +186,7 @@ class FlatArray(FlatBase, CommonMethods):
     @property
     def index_ad(self) -> int:
         """A number that stands for the array's derivative, or 0 if none is tracked."""
-        return 0 if self._node.vertex is None else self._node.vertex.serial + 1
+        return 0 if self._node.entry is None else self._node.entry.serial + 1
 
     @property
     def state(self) -> VarState:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracejit._ops.flat.base import FlatBase, Shaped, describe
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.trees import entries
+from tracejit._ops.flat.trees import children_of
 from tracejit.ir.graph import Node
 from tracejit.runtime.interrupts import WeakTable
 
@@ -46,4 +46,4 @@ def set_label(*args: Any, **kwargs: Any) -> None:
             label_node(value._node, label)
         elif id(value) not in seen:
             seen.add(id(value))
-            stack += [(x, label and f"{label}_{key}") for key, x in entries(value) or ()]
+            stack += [(x, label and f"{label}_{key}") for key, x in children_of(value) or ()]

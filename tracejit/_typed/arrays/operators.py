@@ -54,14 +54,14 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             b.shape = SINGLE
             b.operands = ()
             b.stamp = 0
-            b.vertex = None
+            b.entry = None
             try:
                 b.data = dtype.pack(other)
             except (OverflowError, struct.error):
                 b.data = encode(name, dtype, other)
         else:
             return mixed(name, op, self, other, reflected, in_place)
-        node.data = node.vertex = None
+        node.data = node.entry = None
         node.stamp = 0
         node.op = op
         node.operands = (b, a) if reflected else (a, b)
@@ -77,7 +77,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
                 note_change(self)
             else:
                 result._birth = births.stamp
-        if a.vertex is not None or b.vertex is not None:
+        if a.entry is not None or b.entry is not None:
             track(node)
         result._node = node
         if next(ticks):

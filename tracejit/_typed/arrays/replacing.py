@@ -14,10 +14,10 @@ from tracejit._ops.flat.base import (
     wrap,
 )
 from tracejit._ops.flat.convert import NUMBERS
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.elementwise import promote
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import detached, map_stored, widened
-from tracejit._ops.flat.ties import Rule, tie
 from tracejit._ops.flat.trees import map_pairs
 from tracejit.ir.graph import SINGLE
 
@@ -38,9 +38,9 @@ def _replace_flat(value: Any, other: Any) -> Any:
         )
     value, other = widened(value, other.shape), widened(other, value.shape)
     if scopes.opened and any(scopes.depth_of(x._node) for x in (value, other)):
-        return tie([value], [other], _Identity())[0]
+        return with_rule([value], [other], _Identity())[0]
     node = tracking.alias(value._node)
-    node.vertex = tracking.counted(other._node.vertex)
+    node.entry = tracking.counted(other._node.entry)
     return wrap(type(value), node)
 
 

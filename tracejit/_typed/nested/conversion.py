@@ -26,7 +26,7 @@ def component(operation: str, cls: Any, value: Any, explicit: bool = False) -> A
     if len(cls._dims) > 1:
         return inner._of(components(operation, inner, value, explicit))
     if cls._family.is_traced:
-        if type(value) is inner and value._node.vertex is None:
+        if type(value) is inner and value._node.entry is None:
             return wrap(inner, value._node)
         is_moved = explicit and isinstance(value, FlatBase | Shaped)
         return inner(value) if is_moved else convert(operation, inner, value)

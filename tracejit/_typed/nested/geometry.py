@@ -70,7 +70,7 @@ def normalize(arg: Any, /) -> Any:
         return unit._family[FLOAT16](unit)
     # The slope may be in range where the squares are not.
     if is_tracked(arg) and not isinstance(arg, Matrix):
-        with tracking.attending(tracking.NOTHING):
+        with tracking.in_grad_mode(tracking.NOTHING):
             scale = map_stored(scale_to_one, sum(abs(plain(arg))))
         arg = arg * scale
     return arg * rsqrt(squared_norm(arg))

@@ -106,7 +106,7 @@ class Vector(NestedArray[Component]):
                 item._birth = births.stamp
             if type(value) is flat:
                 node = value._node
-                item._node = node if node.vertex is None else copied(node, flat._family)
+                item._node = node if node.entry is None else copied(node, flat._family)
             elif type(value) in self._scalars:
                 item._node = literal(type(self).__name__, self._dtype, value)
             else:

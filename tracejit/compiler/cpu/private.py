@@ -102,7 +102,7 @@ class PrivateScatter(Effect[ChunkTiling]):
                 else:
                     queue.push(index, mask, [value], is_whole)
 
-    def finish_turn(self) -> None:
+    def finish_iteration(self) -> None:
         self._queue.drain_if_full()
 
     def finish_run(self) -> None:

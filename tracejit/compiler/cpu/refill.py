@@ -43,8 +43,8 @@ _MOST_LOOPS = 4  # In one kernel. Each adds to the time that it takes to compile
 # Costs, in the units of `Op.cost`.
 _REFILL, _REFILL_PER_VALUE = 80, 3
 _ACCESS = 24
-_INNER_TURNS = 8
-_WORTH_REFILLS = 0.125  # A turn must cost this many.
+_INNER_ITERATIONS = 8
+_WORTH_REFILLS = 0.125  # An iteration must cost this many.
 
 
 class RefillTiling(ChunkTiling):
@@ -52,7 +52,9 @@ class RefillTiling(ChunkTiling):
 
     def __init__(self, lanes: int, loops: dict[int, int]) -> None:
         super().__init__(DOMAIN, _LONGEST_SPAN)
-        self.loops = loops  # For each, in order, how many idle turns of a lane pay for a refill.
+        self.loops = (
+            loops  # For each, in order, how many idle iterations of a lane pay for a refill.
+        )
         packets = (DOMAIN // (THREADS * (_SPANS_PER_THREAD * lanes))).at_least(_SHORTEST_SPAN)
         self._length = (packets * lanes).at_most(_LONGEST_SPAN)
         self.spans_per_row = self.spans = self.tasks = DOMAIN.ceil_div(self._length)
@@ -75,11 +77,13 @@ def choose_loops(values: Values) -> dict[int, int]:
             continue
         moved = len(nesting.slots[region]) + len(nesting.results[region])
         refill = _REFILL + _REFILL_PER_VALUE * (moved + len(_captured(nesting, region)))
-        turn = _cost(terms, nesting, region)
+        iteration = _cost(terms, nesting, region)
         varying = nesting.varying_with([*nesting.varying, *[x for x, _ in control.state]])
-        if turn >= _WORTH_REFILLS * refill and not _loses_much(terms, varying - nesting.varying):
+        if iteration >= _WORTH_REFILLS * refill and not _loses_much(
+            terms, varying - nesting.varying
+        ):
             nesting.varying = varying
-            chosen[region] = -(-values.b.lanes * refill // turn)
+            chosen[region] = -(-values.b.lanes * refill // iteration)
     return chosen
 
 
@@ -109,7 +113,7 @@ def _can_refill(
 
 
 def _loses_much(terms: tuple[Term, ...], apart: set[int]) -> bool:
-    """Whether an index or an inner loop relies on the lanes being at the same turn."""
+    """Whether an index or an inner loop relies on the lanes being at the same iteration."""
     for term in terms:
         if (term.op is g.GATHER or term.op in g.EFFECTS) and term.operands[1] in apart:
             return True
@@ -125,8 +129,8 @@ def _cost(terms: tuple[Term, ...], nesting: Nesting, region: int) -> int:
         for position in nesting.work[region, number]:
             term = terms[position]
             if term.op is g.REGION:
-                turns = _INNER_TURNS if term.attribute.state else 1
-                total += turns * _cost(terms, nesting, position)
+                iterations = _INNER_ITERATIONS if term.attribute.state else 1
+                total += iterations * _cost(terms, nesting, position)
             elif term.op is g.GATHER:
                 total += _ACCESS // min(term.row_length, 2)
             else:
@@ -250,12 +254,12 @@ class Refilled:
             allowed = b.select(head.get() < count, b.constant(patience, INT64), INT64.highest)
             waste = b.variable("waste", b.constant(0, INT64))
 
-            def is_worth_a_turn() -> Value:
+            def is_worth_iterating() -> Value:
                 waste.set(waste.get() + count_bits(b.ballot(~going.get())).cast(INT64))
                 return waste.get() < allowed
 
-            with self._regions.repeat(label, going, is_worth_a_turn):
-                self._regions.turn(self._region, place, going.get(), going, state, {})
+            with self._regions.repeat(label, going, is_worth_iterating):
+                self._regions.iteration(self._region, place, going.get(), going, state, {})
         return done.get()
 
     def _retire(self, done: Value, lanes: Value, owner: Value, state: dict[int, Variable]) -> Value:

@@ -22,7 +22,7 @@ _BETWEEN_POLLS = 2**23  # In the units of `Op.cost`: a few milliseconds at most.
 
 class CpuRegions(Regions):
     def start_task(self) -> None:
-        self._cost = self.values.fusion.cost  # No turn of a loop costs more.
+        self._cost = self.values.fusion.cost  # No iteration of a loop costs more.
         # All loops draw on one budget, so that nesting short ones cannot put off the poll.
         self._budget = self.b.variable("budget", self.b.constant(_BETWEEN_POLLS, INT64))
         self._refilled: dict[int, Refilled] = {}

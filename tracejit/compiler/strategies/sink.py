@@ -40,7 +40,7 @@ class Sink(Generic[T]):
     def packet(self, place: Place) -> None:
         raise NotImplementedError
 
-    def finish_turn(self) -> None:
+    def finish_iteration(self) -> None:
         """Ends the body of a loop that has had this sink apply a statement."""
 
     def finish_run(self) -> None:

@@ -1,11 +1,11 @@
-"""Adds up what a reverse pass sends to each vertex.
+"""Adds up what a reverse pass sends to each entry.
 
 An array of size 1 stands for that value in every lane, so each comes with its number of lanes.
-Nothing is reduced or scattered until it is needed: a vertex then takes one sum for each number of
-lanes, and the columns of a gathered row go back as one row.
+Nothing is reduced or scattered until it is needed: a tape entry then takes one sum for each number
+of lanes, and the columns of a gathered row go back as one row.
 
 A running sum loses accuracy with each term, so a long one is kept in float64, and float16 is never
-added as such. A value may therefore be of a wider type than its vertex.
+added as such. A value may therefore be of a wider type than its entry.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tracejit._ops.flat.base import common_shape, wrap
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.create import empty, zeros
 from tracejit._ops.flat.gradients import widened
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.factors import at_least, at_most, working_type
 from tracejit._transforms.autodiff.sinks import claim, expect_sums
 from tracejit.ir import graph as g
@@ -34,7 +34,7 @@ _LEAST_PATCHED = 2**16  # Converting a smaller array costs less than those.
 _COPIED_PER_PATCH = 32  # So many elements are converted in the time that one is patched.
 
 
-class Site(NamedTuple):
+class Indexing(NamedTuple):
     """Where an access went, so that its derivative can go there too."""
 
     access: g.Access
@@ -86,34 +86,36 @@ class Site(NamedTuple):
 @dataclass(slots=True)
 class _Total:
     dense: dict[Shape, Any] = field(default_factory=dict)  # By the number of lanes.
-    rows: dict[Any, tuple[Site, ReduceMode, list[Any]]] = field(default_factory=dict)
+    rows: dict[Any, tuple[Indexing, ReduceMode, list[Any]]] = field(default_factory=dict)
     sink: Any = None
     terms: int = 0  # The most that any one element may have been sent.
 
-    def sum_type(self, vertex: Vertex) -> DType:
+    def sum_type(self, entry: TapeEntry) -> DType:
         if self.terms <= 1:
-            return vertex.dtype
-        return working_type(vertex.dtype) if self.terms <= _FEW_TERMS else FLOAT64
+            return entry.dtype
+        return working_type(entry.dtype) if self.terms <= _FEW_TERMS else FLOAT64
 
-    def plus(self, vertex: Vertex, partial: Any, value: Any) -> Any:
+    def plus(self, entry: TapeEntry, partial: Any, value: Any) -> Any:
         if partial is None:
             return value
-        if self.terms > _FEW_TERMS or vertex.dtype is FLOAT16:
-            dtype = self.sum_type(vertex)
+        if self.terms > _FEW_TERMS or entry.dtype is FLOAT16:
+            dtype = self.sum_type(entry)
             return at_least(dtype, partial) + at_least(dtype, value)
         return partial + value
 
     def scatter(self, target: Any) -> Any:
-        for site, mode, row in self.rows.values():
-            site.write(ops.ADD, target, row, mode)
+        for indexing, mode, row in self.rows.values():
+            indexing.write(ops.ADD, target, row, mode)
         return target
 
-    def is_sparse(self, vertex: Vertex) -> bool:
+    def is_sparse(self, entry: TapeEntry) -> bool:
         """Whether `patch` costs less than converting the whole array."""
-        if len(self.rows) > _MOST_PATCHES or vertex.shape[0] < _LEAST_PATCHED or tracking.is_on():
+        if len(self.rows) > _MOST_PATCHES or entry.shape[0] < _LEAST_PATCHED or tracking.is_on():
             return False
-        updates = sum(site.access.lanes[0] * len(row) for site, _, row in self.rows.values())
-        return updates * _COPIED_PER_PATCH <= vertex.shape[0]
+        updates = sum(
+            indexing.access.lanes[0] * len(row) for indexing, _, row in self.rows.values()
+        )
+        return updates * _COPIED_PER_PATCH <= entry.shape[0]
 
     def patch(self, target: Any) -> Any:
         """`scatter`, by way of float64. Only the elements that are named go there and back."""
@@ -123,114 +125,116 @@ class _Total:
         return target
 
     def _copy(self, source: Any, target: Any) -> None:
-        for site, _, row in self.rows.values():
-            site.write(None, target, site.read_row(source, len(row)))
+        for indexing, _, row in self.rows.values():
+            indexing.write(None, target, indexing.read_row(source, len(row)))
 
 
-def _own(vertex: Vertex, dtype: DType, value: Any) -> Any:
+def _own(entry: TapeEntry, dtype: DType, value: Any) -> Any:
     """A full array that may be scattered to, of that type or a wider one. None is zero."""
-    start = vertex.family[dtype](0) if value is None else at_least(dtype, value)
-    return wrap(type(start), widened(start, vertex.shape)._node)
+    start = entry.family[dtype](0) if value is None else at_least(dtype, value)
+    return wrap(type(start), widened(start, entry.shape)._node)
 
 
-class Totals:
+class Accumulator:
     """With a `sink`, it serves a pass inside a symbolic body, where each lane has its own values.
 
-    Whatever is to be scattered then goes to the array that `sink` gives for the vertex.
+    Whatever is to be scattered then goes to the array that `sink` gives for the entry.
     """
 
     def __init__(
-        self, wanted: Container[Vertex], sink: Callable[[Vertex], Any] | None = None
+        self, wanted: Container[TapeEntry], sink: Callable[[TapeEntry], Any] | None = None
     ) -> None:
         self.wanted, self._sink = wanted, sink
         self.is_lanewise = sink is not None
         self.scope = scopes.thread.scope
-        self._totals: dict[Vertex, _Total] = {}
-        self._results: dict[Vertex, dict[int, Any]] = {}
+        self._totals: dict[TapeEntry, _Total] = {}
+        self._results: dict[TapeEntry, dict[int, Any]] = {}
         if sink is not None and (scope := scopes.symbolic_scope()) is not None:
             expect_sums(scope)
 
-    def _of(self, vertex: Vertex) -> _Total:
-        return self._totals.get(vertex) or self._totals.setdefault(vertex, _Total())
+    def _of(self, entry: TapeEntry) -> _Total:
+        return self._totals.get(entry) or self._totals.setdefault(entry, _Total())
 
-    def add(self, vertex: Vertex | None, value: Any, lanes: Shape | None = None) -> None:
-        """By default the value is for the vertex's own lanes."""
-        if value is not None and vertex is not None and vertex in self.wanted:
-            found = self._of(vertex)
+    def add(self, entry: TapeEntry | None, value: Any, lanes: Shape | None = None) -> None:
+        """By default the value is for the entry's own lanes."""
+        if value is not None and entry is not None and entry in self.wanted:
+            found = self._of(entry)
             found.terms += 1
-            lanes = vertex.shape if lanes is None or self.is_lanewise else lanes
-            found.dense[lanes] = found.plus(vertex, found.dense.get(lanes), value)
+            lanes = entry.shape if lanes is None or self.is_lanewise else lanes
+            found.dense[lanes] = found.plus(entry, found.dense.get(lanes), value)
 
     def add_at(
         self,
-        vertex: Vertex,
-        site: Site,
+        entry: TapeEntry,
+        indexing: Indexing,
         value: Any,
         row: tuple[int, int] = (1, 0),
         mode: ReduceMode = ReduceMode.Auto,
     ) -> None:
         length, column = row
-        key = (site.indices, site.mask, length, site.access.wraps)
-        found = self._of(vertex)
-        values = found.rows.setdefault(key, (site, mode, [None] * length))[2]
+        key = (indexing.indices, indexing.mask, length, indexing.access.wraps)
+        found = self._of(entry)
+        values = found.rows.setdefault(key, (indexing, mode, [None] * length))[2]
         if found.terms <= _FEW_TERMS:
-            found.terms += 1 if mode in DISTINCT or site.is_distinct() else site.access.lanes[0]
-        values[column] = found.plus(vertex, values[column], value)
+            found.terms += (
+                1 if mode in DISTINCT or indexing.is_distinct() else indexing.access.lanes[0]
+            )
+        values[column] = found.plus(entry, values[column], value)
 
-    def add_result(self, hub: Vertex, slot: int, value: Any) -> None:
-        self._results.setdefault(hub, {})[slot] = value
+    def add_result(self, producer: TapeEntry, slot: int, value: Any) -> None:
+        self._results.setdefault(producer, {})[slot] = value
 
-    def sink(self, vertex: Vertex) -> Any:
-        """An array that a loop or a branch may scatter to, on the vertex's account."""
+    def sink(self, entry: TapeEntry) -> Any:
+        """An array that a loop or a branch may scatter to, on the entry's account."""
         if self._sink is not None:
-            return self._sink(vertex)
-        found = self._of(vertex)
+            return self._sink(entry)
+        found = self._of(entry)
         if found.sink is None:
-            found.sink = zeros(vertex.family[FLOAT64], vertex.shape)
+            found.sink = zeros(entry.family[FLOAT64], entry.shape)
         return found.sink
 
-    def _summed(self, vertex: Vertex, found: _Total, is_final: bool) -> Any:
+    def _summed(self, entry: TapeEntry, found: _Total, is_final: bool) -> Any:
         """In the type in which it was added up, unless nothing more will be added."""
         value = None
         for lanes, term in found.dense.items():
-            if lanes != vertex.shape:
-                term = reduce.sum(widened(at_least(working_type(vertex.dtype), term), lanes))
-            value = found.plus(vertex, value, term)
+            if lanes != entry.shape:
+                term = reduce.sum(widened(at_least(working_type(entry.dtype), term), lanes))
+            value = found.plus(entry, value, term)
         if found.sink is not None:
-            value = found.plus(vertex, value, found.sink)
+            value = found.plus(entry, value, found.sink)
         if not found.rows:
             return value
         if self.is_lanewise:
-            found.scatter(self.sink(vertex))
+            found.scatter(self.sink(entry))
             return value
-        dtype = found.sum_type(vertex)
-        if is_final and dtype is FLOAT64 and found.is_sparse(vertex):
-            target = _own(vertex, working_type(vertex.dtype), value)
+        dtype = found.sum_type(entry)
+        if is_final and dtype is FLOAT64 and found.is_sparse(entry):
+            target = _own(entry, working_type(entry.dtype), value)
             return found.scatter(target) if target._dtype is dtype else found.patch(target)
-        return found.scatter(_own(vertex, dtype, value))
+        return found.scatter(_own(entry, dtype, value))
 
-    def take(self, vertex: Vertex) -> Any:
-        """All that is for the vertex, or None. That of a hub is a dictionary by result.
+    def take(self, entry: TapeEntry) -> Any:
+        """The entry's cotangent, or None. A multi-output entry has a dictionary by result.
 
-        It has the vertex's type, or that type's `working_type`.
+        It has the entry's type, or that type's `working_type`.
         """
-        if (found := self._totals.pop(vertex, None)) is None:
-            return self._results.pop(vertex, None)
-        value = self._summed(vertex, found, is_final=True)
-        if value is None or value._dtype is vertex.dtype:
+        if (found := self._totals.pop(entry, None)) is None:
+            return self._results.pop(entry, None)
+        value = self._summed(entry, found, is_final=True)
+        if value is None or value._dtype is entry.dtype:
             return value
-        return at_most(working_type(vertex.dtype), value)
+        return at_most(working_type(entry.dtype), value)
 
-    def take_all(self, rounds: bool = True) -> Iterator[tuple[Vertex, Any]]:
-        """If it `rounds`, each value has the type of its vertex."""
-        for vertex in list(self._totals):
-            if (value := self.take(vertex)) is not None:
-                yield vertex, at_most(vertex.dtype, value) if rounds else value
+    def take_all(self, rounds: bool = True) -> Iterator[tuple[TapeEntry, Any]]:
+        """If it `rounds`, each value has the type of its entry."""
+        for entry in list(self._totals):
+            if (value := self.take(entry)) is not None:
+                yield entry, at_most(entry.dtype, value) if rounds else value
 
     def evaluate(self) -> None:
         """Stores all that is outstanding, so that the work so far makes kernels of its own."""
-        for vertex in list(self._totals):
-            found = self._totals.pop(vertex)
-            if (value := self._summed(vertex, found, is_final=False)) is not None:
-                self._totals[vertex] = _Total({vertex.shape: value}, terms=found.terms)
+        for entry in list(self._totals):
+            found = self._totals.pop(entry)
+            if (value := self._summed(entry, found, is_final=False)) is not None:
+                self._totals[entry] = _Total({entry.shape: value}, terms=found.terms)
         evaluation.eval([x.dense for x in self._totals.values()], self._results)

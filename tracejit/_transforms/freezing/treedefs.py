@@ -24,9 +24,9 @@ from tracejit._transforms.reflection.libraries import Owner, module_of
 from tracejit._transforms.reflection.reach import IDENTITY, Layout, Reach, Role
 from tracejit._transforms.reflection.snapshot import arrays_in, is_atom
 from tracejit.ir.graph import Node
-from tracejit.runtime.extents import Extent, Ledger
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.recorder import Unrecordable
+from tracejit.runtime.symints import ShapeEnv, SymInt
 
 
 class Call(NamedTuple):
@@ -41,9 +41,9 @@ _IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, 
 _EMPTY: facets.State = ((), ())
 
 
-class Outline:
-    def __init__(self, objects: Sequence[Any], ledger: Ledger) -> None:
-        self._ledger = ledger
+class TreeDef:
+    def __init__(self, objects: Sequence[Any], shape_env: ShapeEnv) -> None:
+        self._shape_env = shape_env
         self._only: Any = None  # The type of the result, if that array is all there is.
         self._known = {id(value): place for place, value in enumerate(objects)}
         self._kept: list[Any] = []  # So that no identity is used again meanwhile.
@@ -83,8 +83,8 @@ class Outline:
 
     def _maker(self, value: Any) -> Maker:
         kind = type(value)
-        if kind is Extent:
-            return lambda call: Resolver(self._ledger, call.sizes)(value)
+        if kind is SymInt:
+            return lambda call: Resolver(self._shape_env, call.sizes)(value)
         if is_atom(value):
             return lambda call: value
         if isinstance(value, tuple | frozenset):

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import wrap
-from tracejit._ops.flat.tracking import Vertex
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
 
-TIE = Op("tie", -1)  # Only vertices have it, and their `data` is a `Tie`.
+CUSTOM = Op("custom", -1)  # Only entries have it, and their `data` is a `CustomDerivative`.
 
 
 class Rule:
-    """The derivative of a tie. All arrays are flat, and None stands for zeros.
+    """The derivative of a custom derivative. All arrays are flat, and None stands for zeros.
 
     `saved` has the inputs, and then whatever else was saved. A rule must take its arrays from
     there, since a loop's derivative runs the body again with others. Written as ordinary array
@@ -45,17 +45,17 @@ class Refusal(Rule):
         raise NotImplementedError(self._message)
 
 
-class Tie(NamedTuple):
+class CustomDerivative(NamedTuple):
     rule: Rule
     classes: tuple[Any, ...]  # Of the saved arrays.
     shapes: tuple[g.Shape, ...]  # Of the outputs.
 
 
-def tie(
+def with_rule(
     outputs: Sequence[Any], inputs: Sequence[Any], rule: Rule, saved: Sequence[Any] = ()
 ) -> list[Any]:
     """New flat arrays with the values of `outputs`, whose derivative is the rule's alone."""
-    sources = tuple([tracking.counted(x._node.vertex) for x in inputs])
+    sources = tuple([tracking.counted(x._node.entry) for x in inputs])
     if not any(sources) or not outputs:
         return [wrap(type(x), tracking.detached(x._node)) for x in outputs]
     arrays, scope = [*inputs, *saved], scopes.symbolic_scope()
@@ -63,15 +63,17 @@ def tie(
         nodes = [tracking.lane_alias(x._node, scope) for x in outputs]
     else:
         nodes = [tracking.alias(x._node) for x in outputs]
-    data = Tie(rule, tuple(map(type, arrays)), tuple([node.shape for node in nodes]))
+    data = CustomDerivative(rule, tuple(map(type, arrays)), tuple([node.shape for node in nodes]))
     held = tuple([x._node for x in arrays])
-    hub = tracking.make_vertex(TIE, nodes[0], outputs[0]._family, sources, held, data)
+    producer = tracking.make_entry(CUSTOM, nodes[0], outputs[0]._family, sources, held, data)
     for slot, (node, output) in enumerate(zip(nodes, outputs, strict=True)):
         if node.dtype.is_float and output._family.differentiable:
-            attach(node, hub, slot, output._family)
+            attach(node, producer, slot, output._family)
     return [wrap(type(x), node) for x, node in zip(outputs, nodes, strict=True)]
 
 
-def attach(node: Node, hub: Vertex, slot: int, family: Any = None) -> None:
-    """Makes a new node one of the results of a hub."""
-    node.vertex = tracking.make_vertex(g.RESULT, node, family or hub.family, (hub,), (), slot)
+def attach(node: Node, producer: TapeEntry, slot: int, family: Any = None) -> None:
+    """Makes a new node one of the results of a multi-output entry."""
+    node.entry = tracking.make_entry(
+        g.RESULT, node, family or producer.family, (producer,), (), slot
+    )

@@ -1,8 +1,9 @@
 """Sizes that remember how they were computed, while a frozen function is being recorded.
 
-An `Extent` passes for the integer that it holds. Arithmetic on it builds a formula, and whatever
-lets its value decide something adds a guard to the ledger: a comparison guards its outcome, and any
-other use the value itself. So a recording is right for all sizes that pass its guards.
+An `SymInt` passes for the integer that it holds. Arithmetic on it builds a formula, and whatever
+lets its value decide something adds a guard to the shape environment: a comparison guards its
+outcome, and any other use the value itself. So a recording is right for all sizes that pass its
+guards.
 """
 
 from __future__ import annotations
@@ -29,21 +30,23 @@ def value_of(formula: Formula, sizes: Sequence[int]) -> Any:
     return formula[0](value_of(formula[1], sizes), value_of(formula[2], sizes))
 
 
-class Ledger:
+class ShapeEnv:
     def __init__(self) -> None:
         self.guards: dict[Formula, Any] = {}  # The value that each must have.
-        self.owner: int | None = threading.get_ident()  # To anyone else, an extent is a number.
+        self.owner: int | None = (
+            threading.get_ident()
+        )  # To anyone else, a symbolic int is a number.
 
     def allows(self, sizes: Sequence[int]) -> bool:
         """The guards are in order, so each may rely on those before it."""
         return all(value_of(formula, sizes) == value for formula, value in self.guards.items())
 
 
-class Extent:
-    __slots__ = ("depth", "formula", "ledger", "value")
+class SymInt:
+    __slots__ = ("depth", "formula", "shape_env", "value")
 
-    def __init__(self, ledger: Ledger, formula: Formula, value: Any, depth: int = 0) -> None:
-        self.ledger, self.formula, self.value, self.depth = ledger, formula, value, depth
+    def __init__(self, shape_env: ShapeEnv, formula: Formula, value: Any, depth: int = 0) -> None:
+        self.shape_env, self.formula, self.value, self.depth = shape_env, formula, value, depth
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -52,11 +55,11 @@ class Extent:
 
     @property
     def is_live(self) -> bool:
-        return self.ledger.owner == threading.get_ident()
+        return self.shape_env.owner == threading.get_ident()
 
     def __index__(self) -> int:
         if self.is_live:
-            self.ledger.guards[self.formula] = self.value
+            self.shape_env.guards[self.formula] = self.value
         return self.value
 
     __int__ = __trunc__ = __floor__ = __ceil__ = __index__
@@ -72,7 +75,7 @@ class Extent:
     def __neg__(self) -> Any:
         return 0 - self  # type: ignore[operator]
 
-    def __pos__(self) -> Extent:
+    def __pos__(self) -> SymInt:
         return self
 
     def __abs__(self) -> Any:
@@ -94,31 +97,31 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "mod": None}
 
 
-def _operation(name: str, is_reflected: bool) -> Callable[[Extent, Any], Any]:
+def _operation(name: str, is_reflected: bool) -> Callable[[SymInt, Any], Any]:
     function: Any = getattr(operator, name, None) or getattr(operator, f"{name}_", divmod)
     is_followed = name in _COMPARISONS or name in _NEUTRAL
     neutral = None if is_reflected and name not in ("add", "mul") else _NEUTRAL.get(name)
 
-    def method(self: Extent, other: Any) -> Any:
-        if type(other) is Extent and not (other.is_live and other.ledger is self.ledger):
+    def method(self: SymInt, other: Any) -> Any:
+        if type(other) is SymInt and not (other.is_live and other.shape_env is self.shape_env):
             other = other.__index__()
-        if type(other) not in (int, Extent) or not is_followed or not self.is_live:
+        if type(other) not in (int, SymInt) or not is_followed or not self.is_live:
             if not isinstance(other, int | float | complex):
                 return NotImplemented
-            pair = [x.__index__() if type(x) is Extent else x for x in (self, other)]
+            pair = [x.__index__() if type(x) is SymInt else x for x in (self, other)]
             return function(*pair[:: -1 if is_reflected else 1])
         if type(other) is int and other == neutral:
             return self
-        operands = [x if type(x) is Extent else Extent(self.ledger, x, x) for x in (self, other)]
+        operands = [x if type(x) is SymInt else SymInt(self.shape_env, x, x) for x in (self, other)]
         a, b = operands[:: -1 if is_reflected else 1]
         formula, value = (function, a.formula, b.formula), function(a.value, b.value)
         if name in _COMPARISONS:
             if a.formula != b.formula:
-                self.ledger.guards[formula] = value
+                self.shape_env.guards[formula] = value
             return value
         if name in ("floordiv", "mod") and type(b.formula) is tuple:
             bool(b)  # It is not zero.
-        result = Extent(self.ledger, formula, value, a.depth + b.depth + 1)
+        result = SymInt(self.shape_env, formula, value, a.depth + b.depth + 1)
         return result if result.depth < _DEEPEST else result.__index__()
 
     return method
@@ -129,18 +132,18 @@ def _by_value(function: Any) -> Callable[..., Any]:
 
 
 for _name in _COMPARISONS:
-    setattr(Extent, f"__{_name}__", _operation(_name, False))
+    setattr(SymInt, f"__{_name}__", _operation(_name, False))
 for _name in (*_NEUTRAL, "truediv", "pow", "lshift", "rshift", "and", "or", "xor", "divmod"):
-    setattr(Extent, f"__{_name}__", _operation(_name, False))
-    setattr(Extent, f"__r{_name}__", _operation(_name, True))
+    setattr(SymInt, f"__{_name}__", _operation(_name, False))
+    setattr(SymInt, f"__r{_name}__", _operation(_name, True))
 for _name, _function in {
     "float": float, "complex": complex, "repr": repr, "format": format, "round": round,
     "invert": operator.invert,
 }.items():  # fmt: skip
-    setattr(Extent, f"__{_name}__", _by_value(_function))
+    setattr(SymInt, f"__{_name}__", _by_value(_function))
 
 
 class Encoded(bytes):
-    """The `data` of a scalar node whose value is an extent."""
+    """The `data` of a scalar node whose value is a symbolic int."""
 
-    extent: Extent
+    size: SymInt

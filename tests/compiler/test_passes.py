@@ -48,7 +48,7 @@ def test_a_traced_graph():
         """
         %0: float32[#1] = buffer
         %1: float32[#6] = reduce<op=add counter=int32 blocked> %0
-        %2: float32[#1] = view<rank=2 stride=0 repeats is_long> %1
+        %2: float32[#1] = view<rank=2 stride=0 repeats is_long has_runs> %1
         %3: float32[#1] = div %0, %2
         return %3
         """,
@@ -137,7 +137,7 @@ def test_too_few_rows_stay_flat():
         kernel over #1:  # it needs the finished result of a reduction
           %0: float32 = buffer
           %1: float32 = buffer
-          %2: float32 = view<rank=2 stride=0 repeats is_long like=2> %1
+          %2: float32 = view<rank=2 stride=0 repeats is_long has_runs like=2> %1
           %3: float32 = div %0, %2
           store %3
         """,

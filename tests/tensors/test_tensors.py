@@ -142,7 +142,7 @@ def test_scans():
         (lambda t: tj.block_sum([t], 2), "flat array"),
         (lambda t: tj.block_prefix_sum(t, 2), "flat array"),
         (lambda t: tj.compress(t > 0), "flat array"),
-        (lambda t: tj.sum(t, 3), "axis 3"),
+        (lambda t: tj.sum(t, 3), "axis is 3"),
         (lambda t: tj.zeros(TensorXf, (-1, -1)), "from 0"),
         (lambda t: t[:, t > 0], "only index"),
         (lambda t: t[0.5], "cannot index"),

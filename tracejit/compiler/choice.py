@@ -30,6 +30,7 @@ _TINY_BLOCK = 9
 _NARROW_EXTENTS = {(1, 0): 256, (0, 1): 8}  # The most, by strides.
 _LONG_ROW = 32  # An operand with shorter rows is gathered, and not read in tiles or in pieces.
 _WORTH_TILES = 2**15
+_MOST_IN_RUNS = 2**21  # A larger output gains more from aligned stores, which go around the cache.
 _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _PADDED_PER_UPDATE = 10  # Padding costs a third of each thread's copy, and one more copy.
@@ -52,6 +53,8 @@ def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> View
     if stride is None and extents and extents[-1] >= _LONG_ROW and size >= _WORTH_TILES:
         near = (axis for axis, outer in enumerate(strides[:-1]) if 0 < abs(outer) <= 2)
         crosses = next(near, None)
+    is_long = not extents or extents[-1] >= _LONG_ROW
+    narrow = len(strides) == 2 and extents[0] <= _NARROW_EXTENTS.get(strides, 0)
     return ViewAttributes(
         rank=len(strides),
         stride=stride,
@@ -60,8 +63,9 @@ def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> View
         repeats=0 in strides,
         crosses=crosses,
         is_transpose=crosses == 0 and strides[:-1] == (1,),
-        narrow=len(strides) == 2 and extents[0] <= _NARROW_EXTENTS.get(strides, 0),
-        is_long=not extents or extents[-1] >= _LONG_ROW,
+        narrow=narrow,
+        is_long=is_long,
+        has_runs=bool(extents) and is_long and stride in (0, 1) and size < _MOST_IN_RUNS,
     )
 
 
@@ -71,7 +75,8 @@ def roll_attributes(node: g.Node) -> RollAttributes:
 
 @functools.lru_cache(1024)
 def _rolling(extents: g.Shape) -> RollAttributes:
-    return RollAttributes(len(extents), 2 * prod(extents) >= HUGE, extents[-1] >= _LONG_ROW)
+    size, is_long = prod(extents), extents[-1] >= _LONG_ROW
+    return RollAttributes(len(extents), 2 * size >= HUGE, is_long, is_long and size < _MOST_IN_RUNS)
 
 
 def gather_attributes(node: g.Node, is_in_region: bool = False) -> GatherAttributes:

@@ -97,6 +97,7 @@ class Place:
         self.pieces: Pieces | None = None  # For where the ramp does not hold.
         self.slot = 0  # Which copy of an unrolled body this is.
         self.row: tuple[Row, int] | None = None  # With the column.
+        self.sources: dict[int, Place] = {}  # Where some views and rolls read, if that is known.
         self.known: dict[int, Value] = {}
 
     @staticmethod

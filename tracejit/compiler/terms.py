@@ -117,6 +117,7 @@ class ViewAttributes(NamedTuple):
     is_transpose: bool  # Of a matrix with contiguous rows.
     narrow: bool  # It repeats elements or a row so that a packet's are all in one packet.
     is_long: bool  # Its last axis has many packets' worth of elements.
+    has_runs: bool  # Its rows are best visited one by one. See `cpu.runs`.
     like: int | None = None  # Set by the scheduler: the fusion's first view of the same extents.
 
 
@@ -126,6 +127,7 @@ class RollAttributes(NamedTuple):
     rank: int
     huge: bool
     is_long: bool
+    has_runs: bool
 
 
 class GatherAttributes(NamedTuple):

@@ -144,6 +144,8 @@ class Values:
             return self.regions.run(position, place)  # type: ignore[return-value]
         if term.op is g.RESULT:
             return place.known[term.operands[0]][term.attribute]  # type: ignore[index]
+        if position in place.sources:
+            return self.at(term.operands[0], place.sources[position])
         if term.op is g.VIEW:
             return self.at(term.operands[0], self.through_view(position, place))
         if term.op is g.ROLL:
@@ -195,7 +197,7 @@ class Values:
         view = self.terms[position].attribute
         return [size_of(view.like, STRIDES + view.rank + axis) for axis in range(view.rank - 1)]
 
-    def through_view(self, position: int, place: Place) -> Place:
+    def _map(self, position: int) -> Map:
         b, view = self.b, self.terms[position].attribute
         strides = [
             b.constant(view.stride, INT64)
@@ -204,34 +206,37 @@ class Values:
             for axis in range(view.rank)
         ]
         offset, counter = b.size("offset", size_of(position, OFFSET)), INT64 if view.huge else INT32
-        m = Map(offset, strides, self.extents(position), view.stride, counter)
-        result = through(b, place, m)
+        return Map(offset, strides, self.extents(position), view.stride, counter)
+
+    def _roll(self, position: int) -> Roll:
+        rank, is_huge, *_ = self.terms[position].attribute
+        sizes = [size_of(position, EXTENTS + number) for number in range(2 * rank)]
+        return Roll(sizes[:rank], sizes[rank:], INT64 if is_huge else INT32)
+
+    def locator(self, position: int) -> Callable[[Value], tuple[Value, Value]]:
+        """From an index into a view or a roll: its source's, and how many follow on in the row."""
+        if self.terms[position].op is g.ROLL:
+            return self._roll(position).piece
+        return partial(piece, m=self._map(position))
+
+    def through_view(self, position: int, place: Place) -> Place:
+        b, term, m = self.b, self.terms[position], self._map(position)
+        result, view = through(b, place, m), term.attribute
         if view.narrow and place.start is not None and b.target.permute and not b.target.gpu:
-            result.window = window(place.start, m, self.size(self.terms[position].operands[0]))
-        elif view.stride == 1 and view.rank > 1 and self.terms[position].dtype.size < 4:
-            self._offer_pieces(
-                position, place, result, partial(piece, m=m)
-            )  # Nothing gathers those.
+            result.window = window(place.start, m, self.size(term.operands[0]))
+        elif view.stride == 1 and view.rank > 1 and term.dtype.size < 4:  # Nothing gathers those.
+            self._offer_pieces(position, place, result)
         return result
 
     def _through_roll(self, position: int, place: Place) -> Place:
-        rank, is_huge, _ = self.terms[position].attribute
-        sizes = [size_of(position, EXTENTS + number) for number in range(2 * rank)]
-        roll = Roll(sizes[:rank], sizes[rank:], INT64 if is_huge else INT32)
-        result = roll.through(self.b, place)
-        self._offer_pieces(position, place, result, roll.piece)
+        result = self._roll(position).through(self.b, place)
+        self._offer_pieces(position, place, result)
         return result
 
-    def _offer_pieces(
-        self,
-        position: int,
-        place: Place,
-        result: Place,
-        locate: Callable[[Value], tuple[Value, Value]],
-    ) -> None:
+    def _offer_pieces(self, position: int, place: Place, result: Place) -> None:
         term = self.terms[position]
         if term.attribute.is_long and place.start is not None:
-            result.pieces = Pieces(place.start, locate, self.size(term.operands[0]))
+            result.pieces = Pieces(place.start, self.locator(position), self.size(term.operands[0]))
 
     def checked_place(self, position: int, place: Place, array: int | None = None) -> Place:
         """Where a gather or an effect goes. Lanes with a bad index are reported and turned off."""

@@ -25,15 +25,12 @@ from tracejit.numpy.datatypes import (
 )
 from tracejit.numpy.elementwise import angle, clip, conj, imag, isclose, real, round, where
 from tracejit.numpy.indexing import nonzero
-from tracejit.numpy.manipulation import (
-    append, array_split, ascontiguousarray, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays,
-    broadcast_shapes, broadcast_to, column_stack, concat, concatenate, copy, diff, dstack,
-    expand_dims, flip, fliplr, flipud, hstack, matrix_transpose, moveaxis, ndim, pad, permute_dims,
-    ravel, repeat, roll, rot90, shape, size, split, squeeze, stack, swapaxes, take, take_along_axis,
-    tile, unstack, vstack,
+from tracejit.numpy.joining import (
+    append, column_stack, concat, concatenate, diff, dstack, hstack, stack, vstack,
 )
 from tracejit.numpy.methods import ndarray
 from tracejit.numpy.products import matmul
+from tracejit.numpy.rearranging import pad, repeat, roll, take, take_along_axis, tile
 from tracejit.numpy.reductions import (
     all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, max,
     mean, min, prod, std, sum, var,
@@ -42,7 +39,6 @@ from tracejit.numpy.samples import convolve, gradient, interp, trapezoid
 from tracejit.numpy.sets import (
     bincount, histogram, isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
-from tracejit.numpy.shapes import reshape, transpose
 from tracejit.numpy.sorting import argsort, digitize, searchsorted, sort
 from tracejit.numpy.statistics import corrcoef, cov, median, nanmedian, percentile, quantile
 from tracejit.numpy.ufuncs import (
@@ -53,6 +49,12 @@ from tracejit.numpy.ufuncs import (
     log2, logaddexp, logaddexp2, logical_and, logical_not, logical_or, logical_xor, maximum,
     minimum, multiply, negative, nextafter, not_equal, positive, pow, rad2deg, reciprocal,
     remainder, rint, sign, signbit, sin, sinc, sinh, sqrt, square, subtract, tan, tanh, trunc,
+)
+from tracejit.numpy.views import (
+    array_split, ascontiguousarray, atleast_1d, atleast_2d, atleast_3d, broadcast_arrays,
+    broadcast_shapes, broadcast_to, copy, expand_dims, flip, fliplr, flipud, matrix_transpose,
+    moveaxis, ndim, permute_dims, ravel, reshape, rot90, shape, size, split, squeeze, swapaxes,
+    transpose, unstack,
 )
 
 

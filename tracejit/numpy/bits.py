@@ -39,6 +39,7 @@ class Origin:
         array = object.__new__(self.public)
         array._view = Strided(self.base, view.shape, view.strides, view.offset)
         array._origin, array.dtype, array._depth, array._is_boxed = self, dtype, 0, True
+        array._signature = None
         is_narrowed = self.source.dtype.kind == "b" and self._part is not BOOL  # To 0 or 1.
         array._is_locked = self.source._is_locked or is_narrowed
         return array

@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat.arguments import listed, shown
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT32
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axes_of,
-    axis_of,
     common_type,
     converted,
     copied,

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.axes import axes_of
 from tracejit.numpy import elementwise, reductions
-from tracejit.numpy.core import asarray, axes_of, boxed, common_type, converted, copied
+from tracejit.numpy.core import asarray, boxed, common_type, converted, copied
 from tracejit.numpy.datatypes import finfo
 from tracejit.numpy.dtypes import DEFAULTS, as_dtype, floating, promote
 from tracejit.numpy.elementwise import FUNCTIONS, isclose, where

@@ -31,6 +31,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.subclasses import plain_array
 from tracejit._ops.flat.trees import is_tracked, leaves, require_shallow
 from tracejit._ops.nd import host
+from tracejit._ops.nd.axes import integers as symbolic_integers
 from tracejit._ops.nd.copies import join
 from tracejit._ops.nd.strided import Strided, interleave, inverse, merged_axes, row_major
 from tracejit._typed.tensors.core import tensor_of, view_of
@@ -43,18 +44,17 @@ _COMPLEX64 = np.dtype("complex64")
 _PARTS_OF_PAIRS = (AffineMap(0, (2,)), AffineMap(1, (2,)))
 
 
-class AxisError(np.exceptions.AxisError):
-    def __str__(self) -> str:
-        return self.args[0]
-
-
 class Array(Shaped):
-    __slots__ = ("__weakref__", "_depth", "_displaced", "_is_boxed", "_is_locked", "_view", "dtype")
+    __slots__ = (
+        "__weakref__", "_depth", "_displaced", "_is_boxed", "_is_locked", "_signature", "_view",
+        "dtype",
+    )  # fmt: skip
 
     public: ClassVar[type[Array]]  # `ndarray`, which is defined after the functions that it calls.
     _view: Strided
     dtype: Dtype
-    _depth: int  # See `pacing`.
+    _depth: int  # See `chains`.
+    _signature: object  # See `recipes`. It is None until one is looked for.
     _is_boxed: bool  # See `_is_scalar`.
     _is_locked: bool  # It is read-only, since a write could not reach the array that it stands for.
     _displaced: tuple[Array, Any, Any]  # See `swaps`. It is usually unset.
@@ -116,7 +116,7 @@ def make(view: Strided, dtype: Dtype | None = None) -> Any:
     """The array of a view. For a complex `dtype`, it is the view of the real parts."""
     array = object.__new__(Array.public)
     array._view, array._depth, array._is_boxed, array._is_locked = view, 0, False, False
-    array.dtype = view.base._dtype.numpy if dtype is None else dtype
+    array.dtype, array._signature = view.base._dtype.numpy if dtype is None else dtype, None
     return array
 
 
@@ -445,31 +445,5 @@ def integer(operation: str, name: str, value: Any) -> int:
 
 
 def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
-    """From one, or from a sequence or an array of them."""
-    if type(value) is int:
-        return (value,)
-    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
-        return value
-    require_short(operation, value)
-    if isinstance(value, Array | np.ndarray):
-        value = plain_array(operation, value).tolist()
-    given = value if isinstance(value, tuple | list | range) else (value,)
-    return tuple([one if type(one) is int else integer(operation, name, one) for one in given])
-
-
-def axis_of(operation: str, axis: Any, ndim: int) -> int:
-    axis = axis if type(axis) is int else integer(operation, "axis", axis)
-    if not -ndim <= axis < ndim:
-        raise AxisError(f"{operation}(): axis is {axis}, and the array has {ndim} dimensions.")
-    return axis % ndim
-
-
-def axes_of(operation: str, axis: Any, ndim: int) -> tuple[int, ...]:
-    """From None for all of them, an integer, or a sequence."""
-    if axis is None:
-        return tuple(range(ndim))
-    given = axis if isinstance(axis, tuple | list) else (axis,)
-    axes = tuple([axis_of(operation, one, ndim) for one in given])
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{operation}(): axis is {axis}, which names an axis twice.")
-    return axes
+    """The same for one, or for a sequence or a vector of them."""
+    return tuple(map(operator.index, symbolic_integers(operation, name, value)))

@@ -18,6 +18,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.flat.subclasses import require_plain
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.host import MOST_AXES
 from tracejit._ops.nd.strided import Strided, broadcast_value, coordinate, inverse
 from tracejit.ir.dtypes import INT32, INT64
@@ -27,7 +28,6 @@ from tracejit.numpy.core import (
     Array,
     as_type,
     axes_in,
-    axis_of,
     boxed,
     common_type,
     converted,

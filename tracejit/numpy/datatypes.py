@@ -32,6 +32,7 @@ from tracejit._ops.flat.base import ArrayBase, Shaped
 from tracejit.numpy.core import asarray, boxed, converted, copied, in_order, moved
 from tracejit.numpy.dtypes import DEFAULTS, FAMILIES, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.hosted import on_behalf_of
+from tracejit.numpy.recipes import with_recipes
 
 __all__ = [
     "bool", "bool_", "int8", "int16", "int32", "int64", "intp", "uint8", "uint16", "uint32",
@@ -67,6 +68,8 @@ def astype(
 ) -> Any:
     """The values in another type. With `copy=False`, it is `x` itself if nothing changes."""
     x = asarray(x)
+    if x.ndim and order == "K" and copy and device is None:
+        return _cast(x, dtype)
     result = converted(x, as_dtype("astype", dtype))
     result = result if device is None else moved(result, family_on("astype", device))
     if not x.ndim:  # A scalar stays one, and so does an array.
@@ -75,6 +78,12 @@ def astype(
     if result is not x and order == "K":
         return result
     return in_order("astype", result, order, copy or result is not x or None)
+
+
+@with_recipes()
+def _cast(x: Any, dtype: Any) -> Any:
+    result = converted(x, as_dtype("astype", dtype))
+    return in_order("astype", x, "K", copy=True) if result is x else result
 
 
 def errstate(**settings: Any) -> Any:

@@ -16,12 +16,11 @@ from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.formulas import COMPLEX, REAL, Complex
-from tracejit._ops.formulas.tables import primitive_for
 from tracejit._ops.nd.elementwise import Frame
 from tracejit._ops.nd.strided import interleave
-from tracejit.ir import ops
 from tracejit.ir.dtypes import UINT64
 from tracejit.numpy import indexing
+from tracejit.numpy.chains import extended
 from tracejit.numpy.core import (
     Array,
     Elements,
@@ -41,8 +40,7 @@ from tracejit.numpy.core import (
     viewing,
 )
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, as_dtype, floating, promote
-from tracejit.numpy.pacing import paced
-from tracejit.numpy.recipes import Recipe, Recipes
+from tracejit.numpy.recipes import Recipes, with_recipes
 
 _IN_FLOATS = """
     acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh deg2rad divide exp exp2 expm1
@@ -144,34 +142,32 @@ def _compare_integers(name: str, items: list[Any]) -> Any:
     return lifted(name, compare, items)
 
 
-def _recipe(name: str, operands: Sequence[Any]) -> Recipe | None:
-    """For operands that `_compute` has taken, unless it treats them in some special way."""
-    arrays, dtype = [x for x in operands if isinstance(x, Array)], common_type(operands)
-    is_mixed = dtype.kind == "f" and all(common_type([x]).kind in "biu" for x in operands)
-    if not arrays or dtype.kind == "c" or is_mixed or not all(x.size for x in arrays):
-        return None
-    part = PARTS[_working_type(name, dtype)]
-    op = ops.POW if name == "pow" and part.is_float else primitive_for(name, part)
-    return None if op is None else Recipe(name, op, part, operands)
+def _number_type(name: str, operands: Sequence[Any]) -> Dtype | None:
+    dtype = common_type(operands)
+    return None if dtype.kind == "c" else _working_type(name, dtype)
 
 
 def _function(name: str) -> Callable[..., Any]:
-    arity, recipes = 1 + (name in _BINARY), Recipes(partial(_recipe, name))
+    arity = 1 + (name in _BINARY)
+    recipes = Recipes(lambda *xs: _compute(name, xs), arity, partial(_number_type, name))
+    apply = recipes.applier()
 
     def function(*operands: Any, out: Any = None, dtype: Any = None, where: Any = True) -> Any:
         if len(operands) != arity:
             if len(operands) == arity + 1 and out is None:
                 return function(*operands[:-1], out=operands[-1], dtype=dtype, where=where)
             raise TypeError(f"{name}(): got {len(operands)} operands. Pass {arity}.")
-        is_square = name == "pow" and type(operands[1]) in (int, float) and operands[1] == 2
-        if is_square and isinstance(x := operands[0], Array) and x.dtype.kind == "f":
-            return FUNCTIONS["multiply"](x, x, out=out, dtype=dtype, where=where)
-        if dtype is not None or is_square or (result := recipes.follow(operands)) is None:
-            result = paced(_compute(name, operands, dtype), operands)
-            recipes.learn(operands)
+        if name == "pow" and type(operands[1]) in (int, float) and operands[1] == 2:
+            if isinstance(x := operands[0], Array) and x.dtype.kind == "f":
+                return FUNCTIONS["multiply"](x, x, out=out, dtype=dtype, where=where)
+            result = extended(_compute(name, operands, dtype), operands)
+        elif dtype is not None:
+            result = extended(_compute(name, operands, dtype), operands)
+        else:
+            result = apply(*operands)
         return result if out is None else store(name, out, result, where)
 
-    function.follow = recipes.follow if name != "pow" else lambda _: None  # type: ignore[attr-defined]
+    function.recipes = {} if name == "pow" else recipes.known  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The elementwise `{name}`, with NumPy's promotion and broadcasting."
     return function
@@ -225,6 +221,16 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     """`x1` where the condition holds, and `x2` elsewhere. With neither, this is `nonzero`."""
     if x1 is None and x2 is None:
         return indexing.nonzero(condition)
+    return _choose(condition, x1, x2)
+
+
+def _choices_type(operands: Sequence[Any]) -> Dtype | None:
+    dtype = common_type(operands[1:])
+    return dtype if isinstance(operands[0], Array) and dtype.kind != "c" else None
+
+
+@with_recipes(3, _choices_type)
+def _choose(condition: Any, x1: Any, x2: Any) -> Any:
     (mask, *choices), family = gathered("where", (condition, x1, x2))
     arrays = [as_type("where", mask, DEFAULTS[bool], family)]
     arrays += [as_type("where", x, common_type(choices), family) for x in choices]
@@ -234,7 +240,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
             return Complex(select(mask, a.real, b.real), select(mask, a.imag, b.imag))
         return select(mask, a, b)
 
-    return paced(lifted("where", choose, arrays), (condition, x1, x2))
+    return lifted("where", choose, arrays)
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None, out: Any = None) -> Any:

@@ -23,22 +23,14 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import FLOAT64, INT64, HostArray
-from tracejit.numpy.core import (
-    asarray,
-    axis_of,
-    converted,
-    copied,
-    integer,
-    integers,
-    make,
-    require_shape,
-)
+from tracejit.numpy.chains import extended
+from tracejit.numpy.core import asarray, converted, copied, integer, integers, make, require_shape
 from tracejit.numpy.derivatives import moving_as, with_derivative
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, as_dtype, family_on, promote
 from tracejit.numpy.hosted import call
-from tracejit.numpy.pacing import paced
 from tracejit.numpy.rearranging import pad, roll
 from tracejit.numpy.views import along
 
@@ -101,7 +93,7 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
             out[...] = values
 
     dtype = PARTS[dtype].numpy if passes[-1].name in _TO_REALS else dtype
-    result = paced(call(operation, tuple(shape), dtype, fill, source), [x])
+    result = extended(call(operation, tuple(shape), dtype, fill, source), [x])
     if not x._view.is_tracked:
         return result
 

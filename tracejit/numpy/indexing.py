@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracejit._ops.nd import keys
 from tracejit._ops.nd.strided import Strided
 from tracejit.ir import ops
 from tracejit.numpy import swaps
+from tracejit.numpy.chains import before_shifting
 from tracejit.numpy.core import (
     Array,
     as_reals,
@@ -76,13 +78,17 @@ def _key(operation: str, x: Array, key: Any) -> list[Any]:
 
 
 def get_item(x: Array, key: Any, operation: str = "getitem") -> Any:
-    items = _key(operation, x, _with_integers(x, key))
-    found = nd.read(operation, parts(x), items)
-    if found[0].base is not x._view.base:
-        return from_parts(found)
-    result = viewing(x, found[0])
+    items: Sequence[Any] = key if type(key) is tuple else (key,)
+    if (view := keys.basic_view(x._view, items)) is None:
+        items = _key(operation, x, _with_integers(x, key))
+        found = nd.read(operation, parts(x), items)
+        if (view := found[0]).base is not x._view.base:
+            return from_parts(found)
+    if x._depth and len(view.shape) == x.ndim:
+        before_shifting(x)
+    result = viewing(x, view)
     # As in NumPy, a single element is a value and not a view, so `x[i], x[j] = x[j], x[i]` works.
-    if not result.ndim and not any(item is ... for item in items):
+    if not view.shape and not any(item is ... for item in items):
         return copied(result)
     if len(items) == 1 and type(items[0]) is int:
         swaps.note_row(result)

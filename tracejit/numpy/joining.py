@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.nd.copies import join, joined_shape
+from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.nd.axes import axis_of
+from tracejit._ops.nd.copies import arranged, join, joined_shape
 from tracejit.numpy.core import (
     as_reals,
     asarray,
-    axis_of,
     common_type,
     converted,
     copied,
@@ -24,25 +24,17 @@ from tracejit.numpy.dtypes import as_dtype
 from tracejit.numpy.views import (
     along,
     arrays_of,
-    atleast_1d,
-    atleast_2d,
-    atleast_3d,
     broadcast_to,
-    expand_dims,
 )
 
 
-def _pieces(operation: str, arrays: Any) -> list[Any]:
+def _join(operation: str, arrays: Any, axis: Any = 0, dtype: Any = None) -> Any:
+    """If `axis` is None, they are flattened."""
     pieces = arrays_of(operation, listed(operation, "the sequence of arrays", arrays))
-    if not pieces:
-        raise ValueError(f"{operation}(): the sequence is empty. Pass at least one array.")
-    return pieces
-
-
-def _join(operation: str, pieces: list[Any], axis: Any, dtype: Any = None) -> Any:
-    if axis is None:
+    if axis is None and operation != "stack":
         pieces, axis = [x.reshape(-1) for x in pieces], 0
-    axis = axis_of(operation, axis, pieces[0].ndim)
+    views, axis = arranged(operation, [x._view for x in pieces], axis)
+    pieces = [make(view, x.dtype) for view, x in zip(views, pieces, strict=True)]
     shape = joined_shape(operation, [x.shape for x in pieces], axis)
     dtype = common_type({x.dtype: x for x in pieces}.values()) if dtype is None else dtype
     dtype = as_dtype(operation, dtype)
@@ -58,7 +50,7 @@ def _join(operation: str, pieces: list[Any], axis: Any, dtype: Any = None) -> An
 
 def concat(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None) -> Any:
     """The arrays one after another along an axis. If that is None, they are flattened."""
-    return _join("concat", _pieces("concat", arrays), axis, dtype)
+    return _join("concat", arrays, axis, dtype)
 
 
 concatenate = concat
@@ -66,42 +58,32 @@ concatenate = concat
 
 def stack(arrays: Any, /, axis: int = 0, *, dtype: Any = None) -> Any:
     """Arrays of one shape, side by side along a new axis."""
-    pieces = _pieces("stack", arrays)
-    for x in pieces:
-        if x.shape != pieces[0].shape:
-            raise SizeError(
-                f"stack(): the shapes {pieces[0].shape} and {x.shape} differ. Make them the same, "
-                "or use concat()."
-            )
-    axis = axis_of("stack", axis, pieces[0].ndim + 1)
-    return _join("stack", [expand_dims(x, axis) for x in pieces], axis, dtype)
+    return _join("stack", arrays, axis, dtype)
 
 
 def vstack(arrays: Any, /, *, dtype: Any = None) -> Any:
     """Joins along the first axis. A vector is a row."""
-    return _join("vstack", [atleast_2d(x) for x in _pieces("vstack", arrays)], 0, dtype)
+    return _join("vstack", arrays, dtype=dtype)
 
 
 def hstack(arrays: Any, /, *, dtype: Any = None) -> Any:
     """Joins along the second axis, or vectors end to end."""
-    pieces = [atleast_1d(x) for x in _pieces("hstack", arrays)]
-    return _join("hstack", pieces, int(pieces[0].ndim > 1), dtype)
+    return _join("hstack", arrays, dtype=dtype)
 
 
 def dstack(arrays: Any, /) -> Any:
     """Joins along the third axis, after `atleast_3d`."""
-    return _join("dstack", [atleast_3d(x) for x in _pieces("dstack", arrays)], 2)
+    return _join("dstack", arrays)
 
 
 def column_stack(arrays: Any, /) -> Any:
     """Joins along the second axis. A vector is a column."""
-    pieces = [x if x.ndim > 1 else atleast_2d(x).T for x in _pieces("column_stack", arrays)]
-    return _join("column_stack", pieces, 1)
+    return _join("column_stack", arrays)
 
 
 def append(x: Any, /, values: Any, axis: int | None = None) -> Any:
     """A new array with `values` after `x`. Without an axis, both are flattened."""
-    return _join("append", _pieces("append", (x, values)), axis)
+    return _join("append", (x, values), axis)
 
 
 def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:

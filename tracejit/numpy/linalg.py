@@ -16,19 +16,12 @@ from tracejit._ops.flat.arguments import require_number, shown
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.gradients import detached, map_stored
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.axes import axes_of
 from tracejit._ops.nd.strided import broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT64
 from tracejit.numpy import contractions, factorisations
 from tracejit.numpy.contractions import tensordot, vecdot
-from tracejit.numpy.core import (
-    asarray,
-    axes_of,
-    converted,
-    copied,
-    integer,
-    make,
-    parts,
-)
+from tracejit.numpy.core import asarray, converted, copied, integer, make, parts
 from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.dtypes import DEFAULTS, PARTS, Dtype, promote
 from tracejit.numpy.elementwise import where

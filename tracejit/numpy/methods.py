@@ -47,17 +47,20 @@ def _method(name: str) -> Method:
 def _operator(name: str) -> tuple[Method, Method, Method]:
     """The plain, reflected and in-place forms."""
     function = FUNCTIONS.get(name) or _method(name)
-    follow = getattr(function, "follow", lambda _: None)
+    find = getattr(function, "recipes", {}).get
 
     def plain(self: Any, other: Any) -> Any:
-        if (result := follow((self, other))) is not None:
+        kind = type(other)
+        recipe = find((self._signature, other._signature if kind is ndarray else kind))
+        if recipe is not None and (result := recipe(self, other)) is not None:
             return result
         if name == "multiply" and isinstance(other, np.matrix) and self.ndim:
             return _namespace().atleast_2d(self) @ other  # That is what `*` means for one.
         return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def reflected(self: Any, other: Any) -> Any:
-        if (result := follow((other, self))) is not None:
+        recipe = find((type(other), self._signature))
+        if recipe is not None and (result := recipe(other, self)) is not None:
             return result
         repeats = name == "multiply" and isinstance(other, list | tuple) and self._is_scalar
         if not isinstance(other, _OPERANDS) or (repeats and self.dtype.kind in "iu"):
@@ -182,7 +185,8 @@ class ndarray(Array, Exportable):
 
     @property
     def T(self) -> Any:
-        return viewing(self, self._view.permute(range(self.ndim)[::-1]))
+        view = self._view
+        return viewing(self, Strided(view.base, view.shape[::-1], view.strides[::-1], view.offset))
 
     @property
     def mT(self) -> Any:

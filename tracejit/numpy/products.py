@@ -27,10 +27,11 @@ from tracejit.numpy.core import (
 from tracejit.numpy.dtypes import PARTS, Dtype, promote
 from tracejit.numpy.elementwise import FUNCTIONS
 from tracejit.numpy.hosted import call
-from tracejit.numpy.pacing import paced
+from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.reductions import sum
 
 
+@with_recipes(2)
 def matmul(x1: Any, x2: Any, /) -> Any:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
     if isinstance(x1, Array) and isinstance(x2, Array) and (found := _dot(x1, x2)) is not None:
@@ -43,9 +44,9 @@ def matmul(x1: Any, x2: Any, /) -> Any:
         return _by_parts(a, b, dtype)
     if dtype.kind == "c" and product.suits_blas(PARTS[dtype], is_complex=True):
         operands = converted(a, dtype), converted(b, dtype)
-        return paced(call("matmul", product.shape, dtype, fill_with_product, *operands), items)
+        return call("matmul", product.shape, dtype, fill_with_product, *operands)
     if dtype in (np.float32, np.float64) and not product.has_vector:
-        return paced(make(multiply(converted(a, dtype)._view, converted(b, dtype)._view)), items)
+        return make(multiply(converted(a, dtype)._view, converted(b, dtype)._view))
     rows, columns = make(product.rows, a.dtype), make(product.columns, b.dtype)
     if product.has_vector:
         return sum_of_products(rows, columns, product.axis, dtype)

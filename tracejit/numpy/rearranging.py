@@ -14,15 +14,16 @@ import numpy as np
 from tracejit._ops.flat import reads
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.nd.copies import repeated, rolled
+from tracejit._ops.nd.axes import axis_of
+from tracejit._ops.nd.copies import repeated, rolled, sources_of_repeats
 from tracejit._ops.nd.strided import Strided
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.dtypes import INT32
 from tracejit.ir.graph import Shape
+from tracejit.numpy.chains import before_shifting
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axis_of,
     converted,
     copied,
     each_part,
@@ -38,8 +39,7 @@ from tracejit.numpy.creation import counter, undefined, variable
 from tracejit.numpy.dtypes import DEFAULTS
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.indexing import get_item
-from tracejit.numpy.pacing import paced
-from tracejit.numpy.reductions import cumsum
+from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.views import along, arrays_of, broadcast_to
 
 _MOST_SLICED_AXES = 3  # Each doubles or triples the number of slices.
@@ -117,8 +117,14 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
 def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
     """Moves elements towards the end of some axes, or of the flattened array, and around."""
     x = x if isinstance(x, Array) else asarray(x)
+    before_shifting(x)
+    return _roll(x, shift, axis)
+
+
+@with_recipes()
+def _roll(x: Any, shift: Any, axis: Any) -> Any:
     if axis is None:
-        return roll(x.reshape(-1), shift, 0).reshape(x.shape)
+        return _roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = integers("roll", "shift", shift), integers("roll", "axis", axis)
     shifts = shifts * len(axes) if len(shifts) == 1 else shifts
     axes = axes * len(shifts) if len(axes) == 1 else axes
@@ -127,9 +133,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
     totals = [0] * x.ndim
     for one, amount in zip(axes, shifts, strict=True):
         totals[axis_of("roll", one, x.ndim)] += amount
-    if x.dtype.kind == "c":
-        return each_part(lambda part: rolled(part, totals), x)
-    return paced(make(rolled(x._view, totals)), (x,))
+    return each_part(lambda part: rolled(part, totals), x)
 
 
 def _suits_slices(x: Array, axes: Collection[int]) -> bool:
@@ -162,14 +166,8 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Any:
             f"repeat(): repeats has the shape {repeats.shape}. Give one count, or one for each of "
             f"the {x.shape[axis]} elements."
         )
-    repeats = asarray(repeats, DEFAULTS[int], device=x.device)
-    if repeats.size and (least := int(repeats.min())) < 0:
-        raise SizeError(f"repeat(): cannot repeat {least} times. Use 0 or more.")
-    # The source of an element is the number of runs that have ended before it.
-    ends = cumsum(repeats)
-    total = int(ends[-1]) if ends.size else 0
-    ended = filled("repeat", 0, (total + 1,), DEFAULTS[int], x._family).at[ends].add(1)
-    return _remapped("repeat", x, {axis: cumsum(ended)[:total]})
+    sources = sources_of_repeats(asarray(repeats, DEFAULTS[int], device=x.device)._view.flat())
+    return _remapped("repeat", x, {axis: make(Strided(sources, sources.shape))})
 
 
 def _pairs(name: str, given: Any, ndim: int) -> Any:

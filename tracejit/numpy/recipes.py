@@ -1,145 +1,268 @@
-"""Repeats an elementwise operation on operands like earlier ones. This is tracing's hot path.
+"""Repeats a function on operands like earlier ones. This is tracing's hot path.
 
-Promotion and broadcasting depend only on the operands' types and layouts. So they are worked out
-once, and a later call just makes the nodes.
+Promotion, broadcasting and checks depend only on the operands' types and layouts, and on the other
+arguments. So a function that keeps being called alike is traced once on placeholders, and the
+`Function` is written out as a *recipe*: Python code that just makes its nodes.
 """
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from tracejit._ops.flat.create import empty
+from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import wrap
 from tracejit._ops.flat.scopes import opened
-from tracejit._ops.flat.tracking import track
-from tracejit._ops.nd.elementwise import Frame
-from tracejit._ops.nd.strided import Strided, affine_map
+from tracejit._ops.nd.folds import LEAST_BROADCAST
+from tracejit._ops.nd.strided import Strided
+from tracejit._ops.writing import WORTH_WRITING, Writer
+from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, DType
-from tracejit.ir.graph import INTERLEAVE, LITERAL, SCALARS, SINGLE, VIEW, Node, make_node
-from tracejit.numpy.core import Array, require_shape
-from tracejit.numpy.pacing import DEEPEST, settle
+from tracejit.ir.function import Function, FunctionBuilder, Step, placeholder
+from tracejit.ir.graph import Node
+from tracejit.numpy.chains import LONGEST, extended, settle
+from tracejit.numpy.core import Array, filled, make
+from tracejit.numpy.dtypes import PARTS, Dtype
 from tracejit.runtime.checkpoint import checkpoint
 from tracejit.runtime.recorder import recordings
+from tracejit.runtime.settings import JitFlag, thread
 from tracejit.runtime.ticks import ticks
 
-_MOST_RECIPES = 512  # For each function.
-_NUMBERS = (bool, int, float)
-_SIMPLIFIED = SCALARS | {INTERLEAVE}  # A view of one of these needs no node.
-_new = object.__new__
+F = TypeVar("F", bound=Callable[..., Any])
+Recipe = Callable[..., Any]  # From the operands, the result, or None to take the general path.
+NumberType = Callable[[Sequence[Any]], Dtype | None]
+
+_MOST_SIGNATURES = 1024  # For each function.
+_MOST_STEPS = 200
+_NUMBERS = (int, float)
+_PLAIN = frozenset({int, bool, str, type, type(None), *map(type, PARTS)})
+_FAST_MATH = int(JitFlag.FastMath)
+_SIMPLIFIED = g.SCALARS | {g.INTERLEAVE}  # A view of one of these needs no node.
 
 
-class Recipe:
-    """What to record for one operation in the type `dtype`."""
+@functools.lru_cache(4096)
+def _token(*layout: Any) -> object:
+    """It hashes faster than what it stands for."""
+    return object()
 
-    __slots__ = ("cls", "dtype", "maps", "op", "result", "shape", "size", "strides")
 
-    def __init__(self, name: str, op: ops.Op, dtype: DType, operands: Sequence[Any]) -> None:
-        views = [x._view if isinstance(x, Array) else None for x in operands]
-        arrays = [x for x in views if x is not None]
-        frame, self.op, self.dtype = Frame(name, arrays), op, dtype
-        self.maps = [None if x is None else affine_map(frame.lined_up(x)) for x in views]
-        self.size = (size,) if (size := require_shape(name, frame.shape)) != 1 else SINGLE
-        self.cls = arrays[0].base._family[BOOL if op.compares else dtype]
-        result = frame.result(empty(self.cls, size))
-        self.shape, self.strides = result.shape, result.strides
-        self.result = self.cls._dtype, self.cls._dtype.numpy
+def signature(x: Array) -> object:
+    """Arrays with one signature differ only in their values and their offsets."""
+    view = x._view
+    cls: Any = type(view.base)
+    token = _token(cls, x.dtype, view.shape, view.strides, view.base._node.shape)
+    x._signature = token
+    return token
 
 
 class Recipes:
-    """Those of one function. Its general path teaches them, so errors are only raised there."""
+    """Those of one function. Its general path teaches them, so errors are only raised there.
 
-    def __init__(self, write: Callable[[Sequence[Any]], Recipe | None]) -> None:
-        self._write = write
-        self._known: dict[tuple[Any, ...], Recipe | None] = {}
+    The first `arity` arguments are its operands. If `number_type` gives the type in which it takes
+    the Python numbers among them, one recipe serves all of their values.
+    """
 
-    def learn(self, operands: Sequence[Any]) -> None:
-        """A signature gets its recipe when it is met for the second time."""
-        is_plain = all(isinstance(x, Array) or type(x) in _NUMBERS for x in operands)
-        if not is_plain or opened or recordings:
-            return
-        key = sum(map(_signature, operands), ())
-        if len(self._known) >= _MOST_RECIPES:
-            self._known.clear()
-        if key not in self._known:
-            self._known[key] = None
-        elif self._known[key] is None:
-            self._known[key] = self._write(operands)
+    def __init__(
+        self, function: Callable[..., Any], arity: int, number_type: NumberType | None = None
+    ) -> None:
+        self._function, self._arity, self._number_type = function, arity, number_type
+        self.known: dict[tuple[Any, ...], Recipe] = {}
+        self._calls: dict[tuple[Any, ...], int] = {}
 
-    def follow(self, operands: Sequence[Any]) -> Any:
-        """The result, or None if the general path has to be taken."""
-        if opened or recordings:
-            return None
-        key: tuple[Any, ...] = ()
-        for x in operands:  # `_signature`, written out.
-            if isinstance(x, Array):
-                view = x._view
-                base = view.base
-                key += (type(base), x.dtype, view.shape, view.strides, base._node.shape)
-            elif type(x) in _NUMBERS:
-                key += (type(x),)
-            else:
+    def applier(self) -> Callable[..., Any]:
+        """The function, by way of its recipes. A key has each operand's signature, or its class."""
+        arity, find, takes_numbers = self._arity, self.known.get, self._number_type is not None
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            key: tuple[Any, ...] = (*kwargs,) if kwargs else ()
+            if opened or recordings or len(args) < arity:
+                return self._general(None, args, kwargs)
+            for x in (operands := args[:arity]):
+                if type(x) is Array.public:
+                    key += (x._signature or signature(x),)
+                elif takes_numbers and type(x) in _NUMBERS:
+                    key += (type(x),)
+                else:
+                    return self._general(None, args, kwargs)
+            for x in (*args[arity:], *kwargs.values()) if kwargs else args[arity:]:
+                if type(x) is tuple:
+                    for item in x:
+                        if type(item) is not int:
+                            return self._general(None, args, kwargs)
+                elif type(x) not in _PLAIN:
+                    return self._general(None, args, kwargs)
+                key += (type(x), x)
+            if (recipe := find(key)) is not None and (result := recipe(*operands)) is not None:
+                return result
+            return self._general(None if recipe else key, args, kwargs)
+
+        return apply
+
+    def _general(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = self._function(*args, **kwargs)
+        if key is not None:
+            self._count(key, args, kwargs)
+        return extended(result, args[: self._arity]) if isinstance(result, Array) else result
+
+    def _count(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if len(self._calls) >= _MOST_SIGNATURES:
+            self._calls.clear()
+            self.known.clear()
+        self._calls[key] = calls = self._calls.get(key, 0) + 1
+        if calls == WORTH_WRITING:
+            operands, rest = args[: self._arity], args[self._arity :]
+            recipe = self._learn(operands, lambda *xs: self._function(*xs, *rest, **kwargs))
+            if recipe is not None:
+                self.known[key] = recipe
+
+    def _learn(self, operands: Sequence[Any], function: Callable[..., Any]) -> Recipe | None:
+        arrays = [x for x in operands if isinstance(x, Array)]
+        models = list(operands)
+        if len(arrays) < len(operands):
+            dtype = self._number_type(operands) if arrays and self._number_type else None
+            if dtype is None:
                 return None
-        if (recipe := self._known.get(key)) is None:
+            number = filled("recipe", 0, (), dtype, arrays[0]._family)
+            models = [x if isinstance(x, Array) else number for x in operands]
+        plain, tracked = (_Trace(function, models, is_tracked) for is_tracked in (False, True))
+        if not plain.can_be_repeated:
             return None
-        dtype, nodes, depth, is_tracked, place = recipe.dtype, [], 0, False, 0
-        for mapping in recipe.maps:
-            x = operands[place]
-            place += 1
-            if type(x) in _NUMBERS:
-                try:
-                    nodes.append(make_node(LITERAL, dtype, SINGLE, (), dtype.pack(x)))
-                except (OverflowError, struct.error):
-                    return None
-                continue
-            view = x._view
-            node = view.base._node
-            if node.operands and x._depth > depth:
-                depth = x._depth
-            if mapping is not None:
-                if node.op in _SIMPLIFIED:
-                    return None
-                if view.offset != mapping.offset:
-                    mapping = mapping._replace(offset=view.offset)
-                size = recipe.size if mapping.extents or view.size != 1 else SINGLE
-                node = _derived(VIEW, node.dtype, size, node, mapping)
-            if node.dtype is not dtype:
-                node = _derived(ops.CAST, dtype, node.shape, node, dtype)
-            is_tracked |= node.entry is not None
-            nodes.append(node)
-        flat, view, array = _new(recipe.cls), _new(Strided), _new(Array.public)
-        flat._node = node = Node()
-        node.dtype, array.dtype = recipe.result
-        node.op = recipe.op
-        node.shape = recipe.size
-        node.operands = tuple(nodes)
-        node.data = node.entry = None
-        node.stamp = view.offset = 0
-        view.base = flat
-        view.shape = recipe.shape
-        view.strides = recipe.strides
-        array._view = view
-        array._depth = depth + 1
-        array._is_boxed = array._is_locked = False
-        if is_tracked:
-            track(node)
-        if next(ticks):
-            checkpoint(recipe.cls._family.device, node)
-        if depth >= DEEPEST:
-            settle(array)
-        return array
+        follows_tape = tracked.follows_tape and tracked.function.steps == plain.function.steps
+        return _RecipeWriter(plain, operands, follows_tape).recipe()
 
 
-def _signature(x: Any) -> tuple[Any, ...]:
-    if not isinstance(x, Array):
-        return (type(x),)
-    view = x._view
-    return type(view.base), x.dtype, view.shape, view.strides, view.base._node.shape
+def with_recipes(arity: int = 1, number_type: NumberType | None = None) -> Callable[[F], F]:
+    """For a function that gives a new array, reads no values, and has no effects."""
+
+    def decorate(function: F) -> F:
+        return cast(F, functools.wraps(function)(Recipes(function, arity, number_type).applier()))
+
+    return decorate
 
 
-def _derived(op: ops.Op, dtype: DType, shape: tuple[int, ...], source: Node, data: Any) -> Node:
-    node = make_node(op, dtype, shape, (source,), data)
-    if source.entry is not None:
-        track(node)
-    return node
+class _Trace:
+    """One call on placeholders, which are laid out as the `models` are."""
+
+    def __init__(self, function: Callable[..., Any], models: list[Any], is_tracked: bool) -> None:
+        self.arrays = [self._stand_in(x, is_tracked) for x in models]
+        parameters = [x._view.base._node for x in self.arrays]
+        with tracking.in_grad_mode(tracking.EVERYTHING):
+            self.result = function(*self.arrays)
+        builder = FunctionBuilder(parameters)
+        self.function: Function = builder.function(builder.add([self.result._view.base._node]))
+        # Whether tracking each node in turn gives the result its derivative.
+        self.follows_tape = all(_is_tracked_as_usual(x) for x in builder.slots if x.operands)
+
+    @staticmethod
+    def _stand_in(x: Any, is_tracked: bool) -> Any:
+        cls, view = type(x._view.base), x._view
+        node = placeholder(cls._dtype, view.base._node.shape)
+        if is_tracked and node.dtype.is_float:
+            node.entry = tracking.make_entry(ops.CAST, node, cls._family, (None,))
+        return make(Strided(wrap(cls, node), view.shape, view.strides, view.offset), x.dtype)
+
+    @property
+    def can_be_repeated(self) -> bool:
+        """An access names the user's line, and a view shares its operand's handle."""
+        steps = self.function.steps
+        return (
+            len(steps) <= _MOST_STEPS
+            and not any(type(x.data) is g.Access or x.op in (g.BUFFER, g.REGION) for x in steps)
+            and not any(self.result._view.base is x._view.base for x in self.arrays)
+        )
+
+
+def _is_tracked_as_usual(node: Node) -> bool:
+    sources = tuple([x.entry for x in node.operands])
+    if not any(sources) or not node.dtype.is_float or node.op in tracking.PIECEWISE_CONSTANT:
+        return node.entry is None
+    return node.entry is not None and node.entry.op is node.op and node.entry.sources == sources
+
+
+class _RecipeWriter(Writer):
+    """In the code, operand k is `xk`, and the node in slot k is `nk`."""
+
+    def __init__(self, trace: _Trace, operands: Sequence[Any], follows_tape: bool) -> None:
+        super().__init__()
+        self._trace, self._steps, self._follows_tape = trace, trace.function.steps, follows_tape
+        self._arrays = [slot for slot, x in enumerate(operands) if isinstance(x, Array)]
+        self._count = len(operands)
+
+    def recipe(self) -> Recipe:
+        c = self.constant
+        flags = f"{c(thread)}.flags & {_FAST_MATH} != {thread.flags & _FAST_MATH}"
+        self._give_up_if(f"{c(opened)} or {c(recordings)} or {flags}")
+        self.lines.append("depth = 0")
+        for slot in range(self._count):
+            (self._read_array if slot in self._arrays else self._read_number)(slot)
+        is_tracked = " or ".join(f"n{slot}.entry is not None" for slot in self._arrays)
+        if self._follows_tape:
+            self.lines.append(f"is_tracked = {is_tracked}")
+        else:
+            self._give_up_if(is_tracked)
+        for slot, step in enumerate(self._steps, self._count):
+            self._make(slot, step)
+        self._give_result()
+        return self.function(", ".join(f"x{slot}" for slot in range(self._count)))
+
+    def _give_up_if(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: return None")
+
+    def _read_array(self, slot: int) -> None:
+        """It gives up wherever the general path would look at what the operand is made from."""
+        c, function, node = self.constant, self._trace.function, f"n{slot}"
+        users = {step.op for step in self._steps if slot in step.operands}
+        self.lines += [
+            f"v{slot} = x{slot}._view; {node} = v{slot}.base._node",
+            f"if {node}.operands and x{slot}._depth > depth: depth = x{slot}._depth",
+        ]
+        if users != {g.VIEW} or slot in function.results:
+            view = self._trace.arrays[slot]._view
+            if not view.is_whole:
+                self._give_up_if(f"v{slot}.offset != {view.offset}")
+        if users & {g.VIEW, g.ROLL}:
+            self._give_up_if(f"{node}.op in {c(_SIMPLIFIED)}")
+        is_long = any(step.shape[0] >= LEAST_BROADCAST for step in self._steps)
+        is_long = is_long or function.parameters[slot][1][0] >= LEAST_BROADCAST
+        if any(x.op is g.CALL or (is_long and x.op is g.REDUCE) for x in self._steps):
+            self._give_up_if(f"{node}.op is not {c(g.BUFFER)}")
+
+    def _read_number(self, slot: int) -> None:
+        dtype = self._trace.function.parameters[slot][0]
+        self.lines += [
+            f"try: data = {self.constant(dtype.pack)}(x{slot})",
+            f"except {self.constant((OverflowError, struct.error))}: return None",
+        ]
+        self.node(f"n{slot}", g.LITERAL, dtype, g.SINGLE, [], "data")
+
+    def _make(self, slot: int, step: Step) -> None:
+        c, data = self.constant, self.constant(step.data)
+        if step.op is g.VIEW and (source := step.operands[0]) in self._arrays:
+            view = self._trace.arrays[source]._view
+            if not view.is_whole:  # The slice may have moved.
+                offset = f"v{source}.offset + {step.data.offset - view.offset}"
+                fields = f"({offset}, {c(step.data.strides)}, {c(step.data.extents)})"
+                data = f"{c(tuple.__new__)}({c(g.AffineMap)}, {fields})"
+        name = f"n{slot}"
+        self.node(name, step.op, step.dtype, step.shape, [f"n{x}" for x in step.operands], data)
+        if step.operands and step.dtype.is_float and self._follows_tape:
+            self.lines.append(f"if is_tracked: {c(tracking.track)}({name})")
+        if step.operands and (step.op is not g.VIEW or slot in self._trace.function.results):
+            device = c(self._trace.result._family.device)
+            self.lines.append(f"if next({c(ticks)}): {c(checkpoint)}({device}, {name})")
+
+    def _give_result(self) -> None:
+        c, result = self.constant, self._trace.result
+        view, new, (slot,) = result._view, c(object.__new__), self._trace.function.results
+        self.lines += [
+            f"flat = {new}({c(type(view.base))}); flat._node = n{slot}",
+            f"view = {new}({c(Strided)}); view.base = flat; view.offset = {view.offset}",
+            f"view.shape = {c(view.shape)}; view.strides = {c(view.strides)}",
+            f"x = {new}({c(Array.public)}); x._view = view; x.dtype = {c(result.dtype)}",
+            f"x._is_boxed = {result._is_boxed}; x._is_locked = False",
+            f"x._signature = {c(signature(result))}; x._depth = depth + 1",
+            f"if depth >= {LONGEST}: {c(settle)}(x)",
+            "return x",
+        ]

@@ -12,14 +12,13 @@ from tracejit._ops.flat.arguments import require_number
 from tracejit._ops.flat.convert import argument
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd import folds
+from tracejit._ops.nd.axes import axes_of, axis_of, kept
 from tracejit._ops.nd.strided import Strided, broadcast_shapes, coordinate
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axes_of,
-    axis_of,
     boxed,
     converted,
     copied,
@@ -36,6 +35,7 @@ from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.dtypes import DEFAULTS, Dtype, as_dtype
 from tracejit.numpy.elementwise import FUNCTIONS, imag, real, store
 from tracejit.numpy.elementwise import where as choose
+from tracejit.numpy.recipes import with_recipes
 
 _BOOL, _INDEX = DEFAULTS[bool], DEFAULTS[int]
 _ON_BOOLEANS = {ops.ADD: ops.OR, ops.MUL: ops.AND, ops.MIN: ops.AND, ops.MAX: ops.OR}
@@ -49,8 +49,7 @@ def _op_for(op: ops.Op, x: Array) -> ops.Op:
 def _kept(result: Any, x: Array, axes: tuple[int, ...], keepdims: bool) -> Any:
     if not keepdims:
         return result
-    shape = tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
-    return boxed(viewing(result, result._view.reshaped(shape)))
+    return boxed(viewing(result, result._view.reshaped(kept(x.shape, axes))))
 
 
 def require_real(name: str, x: Array) -> None:
@@ -128,6 +127,7 @@ def _summed(name: str, x: Any, dtype: Any, out: Any = None) -> Any:
     return x if dtype is None else converted(x, as_dtype(name, dtype))
 
 
+@with_recipes()
 def sum(
     x: Any,
     /,
@@ -144,6 +144,7 @@ def sum(
     return delivered("sum", _reduce("sum", ops.ADD, x, axis, keepdims, initial, where), out)
 
 
+@with_recipes()
 def prod(
     x: Any,
     /,
@@ -160,6 +161,7 @@ def prod(
     return delivered("prod", _reduce("prod", ops.MUL, x, axis, keepdims, initial, where), out)
 
 
+@with_recipes()
 def min(
     x: Any,
     /,
@@ -175,6 +177,7 @@ def min(
     return delivered("min", _reduce("min", ops.MIN, x, axis, keepdims, initial, where), out)
 
 
+@with_recipes()
 def max(
     x: Any,
     /,
@@ -190,6 +193,7 @@ def max(
     return delivered("max", _reduce("max", ops.MAX, x, axis, keepdims, initial, where), out)
 
 
+@with_recipes()
 def all(
     x: Any, /, axis: Any = None, *, out: Any = None, keepdims: bool = False, where: Any = True
 ) -> Any:
@@ -198,6 +202,7 @@ def all(
     return delivered("all", _reduce("all", ops.MUL, x, axis, keepdims, where=where), out)
 
 
+@with_recipes()
 def any(
     x: Any, /, axis: Any = None, *, out: Any = None, keepdims: bool = False, where: Any = True
 ) -> Any:
@@ -206,6 +211,7 @@ def any(
     return delivered("any", _reduce("any", ops.ADD, x, axis, keepdims, where=where), out)
 
 
+@with_recipes()
 def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """How many elements are not zero."""
     x = converted(asarray(x), _BOOL)
@@ -232,6 +238,7 @@ def _average(name: str, x: Any, axis: Any, keepdims: bool, where: Any, lost: flo
     return total / converted(FUNCTIONS["maximum"](counts - lost, 0), cls._dtype.numpy)
 
 
+@with_recipes()
 def mean(
     x: Any,
     /,
@@ -263,6 +270,7 @@ def _variance(
     return delivered(name, result if dtype.kind == "c" else converted(result, dtype), out)
 
 
+@with_recipes()
 def var(
     x: Any,
     /,
@@ -279,6 +287,7 @@ def var(
     return _variance("var", x, axis, dtype, out, correction or ddof, keepdims, where)
 
 
+@with_recipes()
 def std(
     x: Any,
     /,
@@ -313,11 +322,13 @@ def _position(name: str, op: ops.Op, x: Any, axis: Any, out: Any, keepdims: bool
     return delivered(name, result, out)
 
 
+@with_recipes()
 def argmin(x: Any, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
     """The index of the first smallest element, or of the first NaN."""
     return _position("argmin", ops.MIN, x, axis, out, keepdims)
 
 
+@with_recipes()
 def argmax(x: Any, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
     """The index of the first largest element, or of the first NaN."""
     return _position("argmax", ops.MAX, x, axis, out, keepdims)
@@ -372,11 +383,13 @@ def running(name: str, op: ops.Op, x: Any, axis: Any, dtype: Any = None, out: An
     return delivered(name, result, out)
 
 
+@with_recipes()
 def cumsum(x: Any, /, axis: Any = None, dtype: Any = None, *, out: Any = None) -> Any:
     """Running sums, of the flattened array if there is no axis."""
     return running("cumsum", ops.ADD, x, axis, dtype, out)
 
 
+@with_recipes()
 def cumprod(x: Any, /, axis: Any = None, dtype: Any = None, *, out: Any = None) -> Any:
     """Running products, of the flattened array if there is no axis."""
     return running("cumprod", ops.MUL, x, axis, dtype, out)

@@ -6,18 +6,10 @@ from typing import Any
 
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.numpy import reductions
-from tracejit.numpy.core import (
-    asarray,
-    axes_of,
-    axis_of,
-    converted,
-    copied,
-    gathered,
-    make,
-    promoted,
-)
+from tracejit.numpy.core import asarray, converted, copied, gathered, make, promoted
 from tracejit.numpy.creation import counter, variable
 from tracejit.numpy.derivatives import moving_as
 from tracejit.numpy.dtypes import DEFAULTS, promote

@@ -19,6 +19,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.flat.subclasses import require_plain
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, HostArray
@@ -26,7 +27,6 @@ from tracejit.ir.reductions import ReduceMode
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axis_of,
     converted,
     each_part,
     filled,

@@ -17,12 +17,12 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
 from tracejit._ops.nd import sorting as nd
+from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import UINT8
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axis_of,
     each_part,
     flat_parts,
     host_array,

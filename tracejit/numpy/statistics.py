@@ -8,10 +8,10 @@ from typing import Any
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._ops.nd.axes import axes_of
 from tracejit.numpy.core import (
     Array,
     asarray,
-    axes_of,
     common_type,
     converted,
     host_array,

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
 from typing import Any
 
-from tracejit._ops.flat.arguments import require_few
 from tracejit._ops.flat.base import ArrayBase, Shaped
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.escapes import unwatched
-from tracejit._ops.nd import strided
+from tracejit._ops.nd import strided, views
+from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import (
     as_type,
     asarray,
     axes_in,
-    axes_of,
-    axis_of,
+    boxed,
     common_type,
+    copied,
     gathered,
     host_array,
     in_order,
     integer,
     integers,
+    make,
     require_shape,
     viewing,
 )
-from tracejit.numpy.shapes import transpose
-
-permute_dims = transpose
 
 
 def arrays_of(operation: str, values: Iterable[Any]) -> list[Any]:
@@ -73,6 +70,30 @@ def ascontiguousarray(x: Any, /, dtype: Any = None) -> Any:
     return atleast_1d(asarray(x, dtype, "C"))
 
 
+def reshape(x: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
+    """The same elements in another shape. One extent may be -1, for whatever is left."""
+    x, given = asarray(x), integers("reshape", "the shape", shape)
+    shape = views.completed_shape(x.shape, given)
+    if order != "C":
+        if order in ("K", "k"):
+            raise ValueError("reshape(): order is 'K'. Use 'C', 'F' or 'A'.")
+        if axes_in("reshape", order, max(x.ndim, 2), x)[0]:
+            return boxed(reshape(transpose(x), shape[::-1], copy=copy).T)
+    view = None if copy else x._view.reshape(shape)
+    if view is None and copy is False:
+        raise ValueError(f"reshape(): this view needs a copy to become {given}. Allow one.")
+    return boxed(viewing(x, view) if view else make(copied(x)._view.reshaped(shape), x.dtype))
+
+
+def transpose(x: Any, /, axes: Any = None) -> Any:
+    """The axes in the given order, or reversed."""
+    x = asarray(x)
+    return viewing(x, views.transpose(x._view, axes))
+
+
+permute_dims = transpose
+
+
 def ravel(x: Any, /, order: Any = "C") -> Any:
     """The elements along one axis: a view if they are contiguous, and otherwise a copy."""
     x = asarray(x)
@@ -108,68 +129,49 @@ def broadcast_arrays(*arrays: Any) -> list[Any]:
 
 def expand_dims(x: Any, /, axis: Any = 0) -> Any:
     """A view with an axis of extent 1 at each of those places in the result."""
-    x, given = asarray(x), integers("expand_dims", "axis", axis)
-    added = axes_of("expand_dims", given, x.ndim + len(given))
-    return x[(*[None if one in added else slice(None) for one in range(x.ndim + len(added))], ...)]
+    x = asarray(x)
+    return boxed(viewing(x, views.expand_dims(x._view, axis)))
 
 
 def squeeze(x: Any, /, axis: Any = None) -> Any:
     """A view without those axes of extent 1, or without any."""
     x = asarray(x)
-    dropped = [
-        one for one in axes_of("squeeze", axis, x.ndim) if axis is not None or x.shape[one] == 1
-    ]
-    if any(x.shape[one] != 1 for one in dropped):
-        raise SizeError(
-            f"squeeze(): axis is {axis} and the shape {x.shape}. Name only axes of extent 1."
-        )
-    return viewing(x, x._view.permute([one for one in range(x.ndim) if one not in dropped]))
+    return viewing(x, views.squeeze(x._view, axis))
 
 
-def _at_least(arrays: Iterable[Any], added: list[tuple[int, ...]]) -> Any:
-    """`added` has the new axes for each rank that is too low."""
+def _at_least(arrays: Iterable[Any], ndim: int) -> Any:
     found = [asarray(x) for x in arrays]
-    found = [expand_dims(x, added[x.ndim]) if x.ndim < len(added) else x for x in found]
+    found = [
+        x if x.ndim >= ndim else boxed(viewing(x, views.at_least(x._view, ndim))) for x in found
+    ]
     return found[0] if len(found) == 1 else tuple(found)
 
 
 def atleast_1d(*arrays: Any) -> Any:
     """Each array, with a number as a vector."""
-    return _at_least(arrays, [(0,)])
+    return _at_least(arrays, 1)
 
 
 def atleast_2d(*arrays: Any) -> Any:
     """Each array, with a number or a vector as a row."""
-    return _at_least(arrays, [(0, 1), (0,)])
+    return _at_least(arrays, 2)
 
 
 def atleast_3d(*arrays: Any) -> Any:
     """Each array as `atleast_2d` gives it, and a matrix with a last axis of extent 1."""
-    return _at_least(arrays, [(0, 1, 2), (0, 2), (2,)])
+    return _at_least(arrays, 3)
 
 
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
     """A view with some axes in new places. The others keep their order."""
     x = asarray(x)
-    moving = axes_of("moveaxis", integers("moveaxis", "source", source), x.ndim)
-    places = axes_of("moveaxis", integers("moveaxis", "destination", destination), x.ndim)
-    if len(moving) != len(places):
-        raise ValueError(
-            f"moveaxis(): source is {source} and destination {destination}. Give each axis a place."
-        )
-    order = [axis for axis in range(x.ndim) if axis not in moving]
-    for place, axis in sorted(zip(places, moving, strict=True)):
-        order.insert(place, axis)
-    return viewing(x, x._view.permute(order))
+    return viewing(x, views.moveaxis(x._view, source, destination))
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Any:
     """A view in which two axes have changed places."""
     x = asarray(x)
-    order = list(range(x.ndim))
-    first, second = (axis_of("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
-    order[first], order[second] = second, first
-    return viewing(x, x._view.permute(order))
+    return viewing(x, views.swapaxes(x._view, axis1, axis2))
 
 
 def matrix_transpose(x: Any, /) -> Any:
@@ -179,8 +181,8 @@ def matrix_transpose(x: Any, /) -> Any:
 
 def _flip(operation: str, x: Any, axis: Any) -> Any:
     x = asarray(x)
-    axes = axes_of(operation, axis, x.ndim)
-    return x[tuple([slice(None, None, -1 if one in axes else 1) for one in range(x.ndim)])]
+    view = views.flip(x._view, axes_of(operation, axis, x.ndim))
+    return viewing(x, view) if x.ndim else copied(x)
 
 
 def flip(x: Any, /, axis: Any = None) -> Any:
@@ -217,23 +219,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
 
 def _split(operation: str, x: Any, cuts: Any, axis: int) -> list[Any]:
     x = asarray(x)
-    axis = axis_of(operation, axis, x.ndim)
-    if ndim(cuts):
-        ends = [0, *integers(operation, "indices_or_sections", cuts), x.shape[axis]]
-    else:
-        is_whole = isinstance(cuts, float) and cuts.is_integer()
-        count = int(cuts) if is_whole else integer(operation, "indices_or_sections", cuts)
-        if count < 1:
-            raise SizeError(f"{operation}(): cannot make {count} sections. Ask for 1 or more.")
-        require_few(operation, "the number of sections", count)
-        each, spare = divmod(x.shape[axis], count)
-        if spare and operation == "split":
-            raise SizeError(
-                f"split(): an extent of {x.shape[axis]} has no {count} equal sections. Use "
-                "array_split()."
-            )
-        ends = [0, *accumulate([each + (section < spare) for section in range(count)])]
-    return [x[along(axis, slice(start, stop))] for start, stop in pairwise(ends)]
+    return [viewing(x, part) for part in views.split(operation, x._view, cuts, axis)]
 
 
 def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Any]:

@@ -30,7 +30,8 @@ from tracejit._ops.flat.evaluation import schedule
 from tracejit._ops.flat.reads import read
 from tracejit._ops.flat.scopes import symbolic_scope
 from tracejit._ops.flat.sizes import width
-from tracejit._typed.tensors.core import TensorBase, axis_of, make
+from tracejit._ops.nd.axes import axis_of
+from tracejit._typed.tensors.core import TensorBase, make
 from tracejit._typed.tensors.indexing import get_item
 from tracejit._typed.tensors.sorting import argsort
 from tracejit.ir.dtypes import INT32, INT64, UINT32, UINT64

@@ -5,10 +5,7 @@ from __future__ import annotations
 import threading
 
 from tracejit.ir.graph import Node
-from tracejit.ir.ops import Op
 from tracejit.runtime.device import Device
-
-INPUT = Op("input", 0)  # A node that stands for an argument. It is never evaluated.
 
 Cut = tuple[Device, list[Node]]
 

@@ -39,7 +39,7 @@ class Hang(BaseException):
 
 def _state():
     process = dict(vars(settings.process))
-    inside = len(scopes.opened), scopes.thread.scope, tracking.thread.attention
+    inside = len(scopes.opened), scopes.thread.scope, tracking.thread.grad_mode
     return settings.thread.flags, process, inside
 
 

@@ -11,9 +11,10 @@ from tracejit._ops.flat import evaluation, scopes
 from tracejit._ops.flat.base import ArrayBase, Nested, describe, require_typed, wrap
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.nd.axes import axes_of
 from tracejit._ops.nd.strided import Strided
 from tracejit._transforms.autodiff.state import grad_enabled
-from tracejit._typed.tensors.core import axes_of, checked_shape, like, view_of
+from tracejit._typed.tensors.core import checked_shape, like, view_of
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.llvm import Float
 

@@ -19,7 +19,7 @@ from tracejit._ops.formulas import (
 from tracejit._ops.formulas.complex_arithmetic import Complex, choose, less, less_equal, partwise
 from tracejit._ops.formulas.floats import LN2, Flat, Formula, widened
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, DType
+from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import LITERAL
 from tracejit.ir.ops import Op
 
@@ -112,13 +112,6 @@ def _float_test(test: Formula, otherwise: bool) -> Formula:
 
 def _power(x: Flat, y: Flat) -> Flat:
     return apply("pow", ops.POW, x, y) if x._dtype.is_float else real.integer_power(x, y)
-
-
-def primitive_for(name: str, dtype: DType) -> Op | None:
-    """The one operation that a real formula records for that type, if it is so simple."""
-    op = _OPERATIONS.get(name) or _OR_UNCHANGED.get(name)
-    op = _ALSO_LOGICAL[name][dtype is BOOL] if name in _ALSO_LOGICAL else op
-    return op if op is not None and dtype in op.accepts else None
 
 
 REAL: dict[str, Formula] = {

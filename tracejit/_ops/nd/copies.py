@@ -4,13 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
-from tracejit._ops.flat.base import record, require_size
-from tracejit._ops.flat.create import empty
+from tracejit._ops.flat import evaluation, reduce, writes
+from tracejit._ops.flat.base import record, require_size, wrap
+from tracejit._ops.flat.convert import argument
+from tracejit._ops.flat.create import empty, zeros
 from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.scan import cumsum
+from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.indexing import assign
 from tracejit._ops.nd.strided import Strided
+from tracejit._ops.nd.views import at_least, expand_dims, transpose
+from tracejit.ir import ops
 from tracejit.ir.graph import ROLL, SCALARS, Rotation, Shape
+from tracejit.ir.reductions import ReduceMode
+
+
+def arranged(operation: str, pieces: Sequence[Strided], axis: Any = 0) -> tuple[list[Strided], int]:
+    """The views that one of the joining functions puts end to end, and along which axis."""
+    if not pieces:
+        raise SizeError(f"{operation}(): the sequence is empty. Pass at least one array.")
+    if operation == "stack":
+        shape = pieces[0].shape
+        if others := [x.shape for x in pieces if x.shape != shape]:
+            raise SizeError(
+                f"stack(): the shapes {shape} and {others[0]} differ. Make them the same, or use "
+                "concat()."
+            )
+        axis = axis_of("stack", axis, len(shape) + 1)
+        return [expand_dims(x, axis) for x in pieces], axis
+    if operation == "hstack":
+        return [at_least(x, 1) for x in pieces], int(len(pieces[0].shape) > 1)
+    if operation == "column_stack":
+        return [x if len(x.shape) > 1 else transpose(at_least(x, 2)) for x in pieces], 1
+    if operation in ("vstack", "dstack"):
+        ndim, axis = (2, 0) if operation == "vstack" else (3, 2)
+        return [at_least(x, ndim) for x in pieces], axis
+    return list(pieces), axis_of(operation, axis, len(pieces[0].shape))
 
 
 def joined_shape(operation: str, shapes: Sequence[Shape], axis: int) -> Shape:
@@ -49,6 +80,19 @@ def repeated(operation: str, x: Strided, counts: Sequence[int], each: bool) -> S
     require_size(operation, "the number of elements", view.size)
     shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
     return Strided(view.flat(), shape)
+
+
+def sources_of_repeats(counts: Any) -> Any:
+    """For elements that are repeated so often, the index of each copy. It evaluates at once."""
+    ends, least = cumsum(counts), reduce.min(counts)
+    evaluation.eval(ends, least)
+    if int(least) < 0:
+        raise SizeError(f"repeat(): cannot repeat {int(least)} times. Use 0 or more.")
+    total = require_size("repeat", "the sum of repeats", ends[-1] if len(ends) else 0)
+    # The source of an element is the number of runs that have ended before it.
+    ended, is_inside = zeros(type(counts), total), ends < argument(type(counts), total)
+    node = writes.updated("repeat", ops.ADD, ended, [1], ends, is_inside, ReduceMode.Auto)
+    return cumsum(wrap(type(counts), node))
 
 
 def rolled(x: Strided, shifts: Sequence[int]) -> Strided:

@@ -22,7 +22,7 @@ from tracejit.ir.reductions import identity
 # Rows that a lane folds in one pass. With more, their lines would compete for one cache set.
 _ROWS_PER_PASS = 8
 _ROWS_IN_LAST_PASS = 16
-_LEAST_BROADCAST, _EXPANSION = 2**16, 8
+LEAST_BROADCAST, _EXPANSION = 2**16, 8
 _SUM = g.Fold(ops.ADD)
 _LEAST_COLUMNS = {False: 32, True: 2**13}  # To keep a CPU busy with a scan, and a GPU.
 
@@ -30,14 +30,15 @@ _LEAST_COLUMNS = {False: 32, True: 2**13}  # To keep a CPU busy with a scan, and
 def is_broadcast(node: g.Node) -> bool:
     """Whether a node has many elements, and many more than any array that it is computed from."""
     size, stack, seen = node.shape[0], [node], {node}
-    if size < _LEAST_BROADCAST:
+    if size < LEAST_BROADCAST or not (node.operands or node.op in g.SCALARS):
         return False
     while stack:
-        node = stack.pop()
-        if node.op not in g.SCALARS and not node.operands and node.shape[0] * _EXPANSION > size:
-            return False
-        stack += (fresh := {x for x in node.operands if x.shape[0] * _EXPANSION > size} - seen)
-        seen |= fresh
+        for operand in stack.pop().operands:
+            if operand.shape[0] * _EXPANSION > size and operand not in seen:
+                if not operand.operands and operand.op not in g.SCALARS:
+                    return False
+                seen.add(operand)
+                stack.append(operand)
     return True
 
 
@@ -92,8 +93,8 @@ def reduce_axis(flat: Any, op: ops.Op, length: int, inner: int, one_pass: bool =
         )
     while length > 1:
         left = 1 if one_pass or length <= _ROWS_IN_LAST_PASS else -(-length // _ROWS_PER_PASS)
-        if outer * left * inner > _LEAST_BROADCAST and is_broadcast(flat._node):
-            left = max(_LEAST_BROADCAST // (outer * inner), 1)  # Or much of it would be stored.
+        if outer * left * inner > LEAST_BROADCAST and is_broadcast(flat._node):
+            left = max(LEAST_BROADCAST // (outer * inner), 1)  # Or much of it would be stored.
         fold = g.Fold(op, length * inner, width=left * inner)
         flat, length = record(cls, g.REDUCE, (outer * left * inner,), (flat._node,), fold), left
     return flat

@@ -15,7 +15,8 @@ from tracejit._ops.flat.gradients import detached
 from tracejit._ops.nd.strided import Strided
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import HostArray
-from tracejit.runtime.recorder import INPUT, need_values
+from tracejit.ir.function import INPUT
+from tracejit.runtime.recorder import need_values
 
 MOST_AXES = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 

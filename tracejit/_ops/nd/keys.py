@@ -73,6 +73,36 @@ def nonzero(mask: Strided) -> list[Any]:
     return [cast(family[INT64], axis) for axis in (index, *reversed(found))]
 
 
+def basic_view(x: Strided, key: Sequence[Any]) -> Strided | None:
+    """The usual case, quickly: a good key of plain integers, slices and None. Else it is None."""
+    old_shape, old_strides, offset, axis = x.shape, x.strides, x.offset, 0
+    shape: g.Shape = ()
+    strides: g.Shape = ()
+    try:
+        for item in key:
+            if item is None:
+                shape += (1,)
+                strides += (0,)
+                continue
+            extent, stride = old_shape[axis], old_strides[axis]
+            axis += 1
+            if type(extent) is not int:
+                return None
+            if type(item) is slice:
+                chosen = range(extent)[item]
+                count = len(chosen)
+                shape += (count,)
+                strides += (stride * chosen.step if count > 1 else stride,)
+                offset += stride * chosen.start if count else 0
+            elif type(item) is int:
+                offset += stride * range(extent)[item]
+            else:
+                return None
+    except (IndexError, TypeError, ValueError):
+        return None
+    return Strided(x.base, shape + old_shape[axis:], strides + old_strides[axis:], offset)
+
+
 class Key:
     """A key, applied as far as strides can. That gives `view`, and `arrays` do the rest."""
 

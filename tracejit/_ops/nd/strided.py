@@ -160,14 +160,6 @@ class Strided:
         return order
 
 
-def affine_map(x: Strided) -> g.AffineMap | None:
-    """That of the view which `flat` records, or None if it is all of its base, in order."""
-    axes = merged_axes(x.shape, x.strides) or [(1, 1)]
-    if axes == [(len(x.base), 1)]:
-        return None
-    return g.AffineMap(x.offset, tuple([s for _, s in axes]), tuple([n for n, _ in axes[1:]]))
-
-
 def inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
 

@@ -3,7 +3,7 @@
 A call is matched at three levels, and only a miss at one goes on to the slower one below:
 
 1. `replays`: the launches for these very sizes.
-2. `template`: the traced graph, for any sizes that pass its guards. It is evaluated as usual.
+2. The traced `Function`, for any sizes that pass its guards. It is evaluated as usual.
 3. `recording`: the function itself is traced, on stand-ins for the arrays that it can reach.
 
 Start at `function.py`.

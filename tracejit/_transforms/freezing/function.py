@@ -13,10 +13,10 @@ from typing import Any
 from tracejit._ops.flat import evaluation, scopes, tracking
 from tracejit._ops.flat.base import describe
 from tracejit._ops.flat.convert import constant_view, upload
+from tracejit._ops.writing import WORTH_WRITING
 from tracejit._transforms.freezing.guards import Guard, guard_for
 from tracejit._transforms.freezing.inputs import Inputs, are_readable
 from tracejit._transforms.freezing.recording import Overtaken, Recording
-from tracejit._transforms.freezing.writing import WORTH_WRITING
 from tracejit._transforms.reflection.reach import Reach
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.ir.graph import BUFFER, MEMORY, SCALARS

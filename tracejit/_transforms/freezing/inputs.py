@@ -11,8 +11,8 @@ from tracejit._ops.flat.tracking import GradMode, TapeEntry
 from tracejit._typed.arrays.copying import ARGUMENT
 from tracejit.ir import graph as g
 from tracejit.ir import ops
+from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node, make_node
-from tracejit.runtime.recorder import INPUT
 from tracejit.runtime.symints import ShapeEnv, SymInt
 
 

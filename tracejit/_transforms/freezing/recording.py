@@ -17,7 +17,7 @@ from tracejit._transforms.freezing.derivatives import Derivatives
 from tracejit._transforms.freezing.inputs import Inputs, StandIns
 from tracejit._transforms.freezing.overlay import is_stranger, overlaid
 from tracejit._transforms.freezing.replays import Replay
-from tracejit._transforms.freezing.template import Template
+from tracejit._transforms.freezing.specialising import Resolver
 from tracejit._transforms.freezing.treedefs import TreeDef
 from tracejit._transforms.freezing.tripwire import guarded
 from tracejit._transforms.reflection import facets
@@ -26,6 +26,7 @@ from tracejit._transforms.reflection.reach import has_free_rows
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
 from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir import graph as g
+from tracejit.ir.function import INPUT, FunctionBuilder
 from tracejit.ir.graph import Node
 from tracejit.runtime import evaluate, pending, recorder
 from tracejit.runtime.interrupts import completely
@@ -90,7 +91,7 @@ class Recording:
 
     @property
     def held_bytes(self) -> int:
-        return self._template.held_bytes
+        return self._function.held_bytes
 
     def trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
         """It leaves everything as it found it."""
@@ -109,7 +110,7 @@ class Recording:
         finally:
             for device in pending.devices():
                 pending.take(device)
-            stand_ins = [x for x in self._stand_ins.nodes if x.op is recorder.INPUT]
+            stand_ins = [x for x in self._stand_ins.nodes if x.op is INPUT]
             scopes.end(stand_ins, _Left)  # type: ignore[arg-type]
             del self._stand_ins
         self._is_plain = not self._aliased and not self._derivatives
@@ -121,7 +122,7 @@ class Recording:
         stand_ins, baseline = self._stand_ins, Baseline(snapshot, is_foreign)
         gradients = [None if x.grad is None else x.grad._node for x in stand_ins.entries]
         self._treedef = treedef = TreeDef(snapshot.objects, self.shape_env)
-        self._template = template = Template(self.shape_env, stand_ins.nodes)
+        builder = FunctionBuilder(stand_ins.nodes)
         rebound: dict[int, list[int | None]] = {}
 
         def run() -> None:
@@ -139,12 +140,14 @@ class Recording:
             cuts = _recorded(self.shape_env, stand_ins.grad_mode, run)
         finally:
             completely(baseline.restore)
-        self._cuts = [(device, template.add(roots)) for device, roots in cuts]
-        self._results = template.add(treedef.nodes)
+        self._cuts = [(device, builder.add(roots)) for device, roots in cuts]
+        self._results = builder.add(treedef.nodes)
         for device in pending.devices():
-            template.add(pending.take(device))
+            builder.add(pending.take(device))
+        self._function = builder.function(self._results)
         self._note_results(stand_ins.nodes, rebound)
-        template.seal()
+        for node in builder.slots:
+            node.entry = None
 
     def _note_changes(
         self, snapshot: Snapshot, inputs: Inputs, baseline: Baseline
@@ -168,13 +171,13 @@ class Recording:
         return rebound
 
     def _note_results(self, inputs: list[Node], rebound: dict[int, list[int | None]]) -> None:
-        template, owned = self._template, set()
+        function, owned = self._function, set()
         self._aliased = []  # The results that share a slot, and need nodes of their own.
         last: dict[Any, list[int]] = {}
         for (node, (place, family)), slot in zip(
             self._treedef.nodes.items(), self._results, strict=True
         ):
-            if template.is_computed(slot) and slot not in owned:
+            if function.is_computed(slot) and slot not in owned:
                 owned.add(slot)
                 last.setdefault(family.device, []).append(slot)
             elif slot >= len(inputs) or node is not inputs[slot]:
@@ -185,7 +188,7 @@ class Recording:
         self._consumed = [
             (slot, self._results[new[0]])
             for slot, new in rebound.items()
-            if slot in template.targets() and slot in self.opaque and slot not in self._results
+            if slot in function.targets() and slot in self.opaque and slot not in self._results
             if len(new) == 1 and new[0] is not None
         ]
 
@@ -220,7 +223,8 @@ class Recording:
     def _evaluate(self, arrays: list[Any], sizes: Sizes, free: Any, key: Any) -> list[Node]:
         """Makes the graph for these sizes, and notes the launches that evaluate it."""
         replay = Replay([array._node for array in arrays])
-        nodes = self._template.instance([array._node for array in arrays], sizes)
+        resolver = Resolver(self.shape_env, sizes)
+        nodes = self._function.inline([array._node for array in arrays], resolver.step)
         results = [nodes[slot] for slot in self._results]
         cuts = [(device, [nodes[slot] for slot in roots]) for device, roots in self._cuts]
         held = [array._node for array in arrays]  # Or it could be updated in place just this once.

@@ -1,4 +1,4 @@
-"""The launches that one instance of a template took, to be repeated on other buffers."""
+"""The launches that one call of a recording took, to be repeated on other buffers."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tracejit._transforms.freezing.writing import WORTH_WRITING, Writer
+from tracejit._ops.writing import WORTH_WRITING, Writer
 from tracejit.ir.dtypes import DType
-from tracejit.ir.graph import BUFFER, Node, Shape, make_node
+from tracejit.ir.graph import BUFFER, Node, Shape
 from tracejit.runtime import batches
 from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
 
@@ -110,7 +110,6 @@ class Replay:
             lines += [f"del b{slot}" for slot in finished if slot in made]
             writer.lines += lines
         for slot in made.keys() & self._results:
-            fixed = ", ".join(map(writer.constant, (BUFFER, *made[slot])))
-            writer.lines.append(f"n{slot} = {writer.constant(make_node)}({fixed}, (), b{slot})")
+            writer.node(f"n{slot}", BUFFER, *made[slot], (), f"b{slot}")
         writer.lines.append(f"return [{', '.join(map(node, self._results))}]")
         return writer.function("arrays")

@@ -27,9 +27,10 @@ from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.reduce import reduced
 from tracejit._ops.flat.scan import scanned
 from tracejit._ops.flat.trees import leaves
+from tracejit._ops.nd.axes import axes_of
 from tracejit._typed.arrays.operators import multiply_add
 from tracejit._typed.nested.conversion import component, components
-from tracejit._typed.tensors.core import axes_of, checked_shape
+from tracejit._typed.tensors.core import checked_shape
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.graph import Fold, Shape

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tracejit._ops.flat.arguments import require_short
 from tracejit._ops.flat.base import (
     MAX_SIZE,
     ArrayBase,
@@ -20,7 +19,6 @@ from tracejit._ops.flat.base import (
     Nested,
     Shaped,
     describe,
-    require_integer,
     require_size,
     require_typed,
 )
@@ -29,14 +27,11 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.subclasses import plain_array, require_plain
 from tracejit._ops.flat.trees import leaves, require_shallow
 from tracejit._ops.nd import copies, folds
+from tracejit._ops.nd.axes import axes_of, axis_of, integers, kept
 from tracejit._ops.nd.strided import Strided, broadcast_shapes, broadcast_value, coordinate
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Fold, Shape
 from tracejit.ir.ops import Op
-
-
-class AxisError(SizeError, IndexError):
-    """An array has no such axis."""
 
 
 class TensorBase(Compound, Shaped):
@@ -191,14 +186,6 @@ def _from_rows(operation: str, cls: Any, rows: Sequence[Any], moves: bool) -> St
     return Strided(convert(operation, cls, np.array(rows, object).ravel().tolist()), shape)
 
 
-def integers(operation: str, name: str, given: Any) -> tuple[int, ...]:
-    """From an integer or a sequence of them."""
-    require_short(operation, given)
-    is_sequence = isinstance(given, (tuple, list, Sequence)) or getattr(given, "ndim", 0) == 1
-    is_sequence = is_sequence and not isinstance(given, (str, bytes))
-    return tuple([require_integer(operation, name, x) for x in (given if is_sequence else [given])])
-
-
 def checked_shape(operation: str, given: Any) -> Shape:
     shape = integers(operation, "each extent", given)
     for extent in shape:
@@ -206,26 +193,3 @@ def checked_shape(operation: str, given: Any) -> Shape:
             require_size(operation, f"an extent of the shape {shape}", extent)
     require_size(operation, "the number of elements", prod(shape))
     return shape
-
-
-def axis_of(operation: str, axis: Any, ndim: int) -> int:
-    axis = require_integer(operation, "the axis", axis)
-    if not -ndim <= axis < ndim:
-        way_out = f"Use one from {-ndim} to {ndim - 1}." if ndim else "Add one with expand_dims."
-        raise AxisError(f"{operation}(): axis {axis} is out of range for {ndim} axes. {way_out}")
-    return axis % ndim
-
-
-def axes_of(operation: str, axis: Any, ndim: int) -> tuple[int, ...]:
-    """From an integer or a sequence. None and `...` mean all of them."""
-    if axis is None or axis is ...:
-        return tuple(range(ndim))
-    axes = tuple([axis_of(operation, one, ndim) for one in integers(operation, "each axis", axis)])
-    if len(set(axes)) < len(axes):
-        raise AxisError(f"{operation}(): the axes {axis} have one twice. Name each once.")
-    return axes
-
-
-def kept(shape: Shape, axes: Sequence[int]) -> Shape:
-    """The shape of a reduction with `keepdims`."""
-    return tuple([1 if axis in axes else extent for axis, extent in enumerate(shape)])

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tracejit._ops.flat import scopes, writes
-from tracejit._ops.flat.arguments import bound_arguments, require_few, shown
+from tracejit._ops.flat.arguments import bound_arguments, shown
 from tracejit._ops.flat.base import (
-    ArrayBase,
     FlatBase,
     Nested,
     Typed,
-    describe,
     require_array,
-    require_size,
     require_type,
     require_typed,
     wrap,
@@ -27,17 +23,11 @@ from tracejit._ops.flat.create import arange, copy, empty
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.reduce import counter_type
 from tracejit._ops.flat.trees import leaves, map_arrays, map_leaves
+from tracejit._ops.nd import views
+from tracejit._ops.nd.axes import axis_of, integers
 from tracejit._ops.nd.keys import Key
 from tracejit._ops.nd.strided import Strided
-from tracejit._typed.tensors.core import (
-    AxisError,
-    axes_of,
-    axis_of,
-    integers,
-    like,
-    tensor_of,
-    view_of,
-)
+from tracejit._typed.tensors.core import like, tensor_of, view_of
 from tracejit.ir.graph import Shape
 from tracejit.ir.reductions import ReduceMode
 
@@ -47,14 +37,6 @@ def _is_column_major(operation: str, order: str, like: Any) -> bool:
     if order not in ("A", "C", "F"):
         raise SizeError(f"{operation}(): order is {shown(order)}. Use 'A', 'C' or 'F'.")
     return order == "F" or (order == "A" and hasattr(like, "_dims"))
-
-
-def _flipped(x: Strided) -> Strided:
-    return x.permute(range(len(x.shape))[::-1])
-
-
-def _sliced(operation: str, x: Strided, axis: int, part: slice) -> Strided:
-    return Key(operation, x, [*[slice(None)] * axis, part]).view
 
 
 def _interleaved(operation: str, array: Any) -> Any:
@@ -76,11 +58,11 @@ def _ravelled(operation: str, array: Any, is_column_major: bool) -> Any:
     if is_column_major and isinstance(array, Nested) and array._family.is_traced:
         return _interleaved(operation, array)
     x = view_of(operation, array)
-    return (_flipped(x) if is_column_major else x).flat()
+    return (views.transpose(x) if is_column_major else x).flat()
 
 
 def _shaped(operation: str, cls: Any, flat: Any, shape: Shape, is_column_major: bool) -> Any:
-    x = _flipped(Strided(flat, shape[::-1])) if is_column_major else Strided(flat, shape)
+    x = views.transpose(Strided(flat, shape[::-1])) if is_column_major else Strided(flat, shape)
     if not issubclass(cls, Nested) or not cls._family.is_traced or len(shape) != len(cls._dims) + 1:
         return convert(operation, cls, tensor_of(x))
 
@@ -125,18 +107,6 @@ def unravel(dtype: type[Typed], array: Any, order: str = "A") -> Typed:
     return _shaped("unravel", dtype, array, shape, is_column_major)
 
 
-def _completed(old: Shape, given: Shape, shrink: bool) -> Shape:
-    size, known = prod(old), prod([extent for extent in given if extent != -1])
-    shape = tuple([size // known if extent == -1 and known else extent for extent in given])
-    fits = prod(shape) <= size if shrink else prod(shape) == size
-    if not fits or given.count(-1) > 1 or min(shape, default=0) < 0:
-        raise SizeError(
-            f"reshape(): the shape {old} cannot become {given}. Keep the size, or reduce it with "
-            "shrink=True. One extent may be -1."
-        )
-    return shape
-
-
 def reshape(*args: Any, **kwargs: Any) -> Any:
     """`reshape([dtype,] value, shape, order="A", shrink=False)`: the elements in another shape.
 
@@ -167,7 +137,9 @@ def _reshape(dtype: Any, value: Any, shape: Any, order: str = "A", shrink: bool 
             return map_leaves(reshaped, array)  # The number of lanes.
         like = array if isinstance(array, Nested) else cls
         is_column_major = _is_column_major("reshape", order, like)
-        new = _completed(require_typed("reshape", "the value", array).shape, given, shrink)
+        new = views.completed_shape(
+            require_typed("reshape", "the value", array).shape, given, shrink
+        )
         flat = _ravelled("reshape", array, is_column_major)
         return _shaped("reshape", cls, flat, new, is_column_major)
 
@@ -189,86 +161,43 @@ def reverse(value: Any, axis: int = 0) -> Any:
         items, axis = value._items, axis_of("reverse", axis, value.ndim)  # type: ignore[attr-defined]
         return value._of([reverse(x, axis - 1) for x in items] if axis else copy(items[::-1]))
     x = view_of("reverse", value)
-    axis = axis_of("reverse", axis, value.ndim)
-    return like(value, _sliced("reverse", x, axis, slice(None, None, -1)))
+    return like(value, views.flip(x, [axis_of("reverse", axis, value.ndim)]))
 
 
 def transpose(value: Any, /, axes: Any = None) -> Any:
     """The axes in the given order, or reversed."""
-    x = view_of("transpose", value)
-    order = axes_of("transpose", axes, value.ndim)
-    if len(order) != value.ndim:
-        raise AxisError(f"transpose(): axes is {axes}. It must name all {value.ndim} axes.")
-    return like(value, x.permute(order[::-1] if axes is None else order))
+    return like(value, views.transpose(view_of("transpose", value), axes))
 
 
 def swapaxes(value: Any, /, axis1: int, axis2: int) -> Any:
     """Two axes exchanged."""
-    x = view_of("swapaxes", value)
-    a, b = (axis_of("swapaxes", axis, value.ndim) for axis in (axis1, axis2))
-    return like(value, x.permute([{a: b, b: a}.get(axis, axis) for axis in range(value.ndim)]))
+    return like(value, views.swapaxes(view_of("swapaxes", value), axis1, axis2))
 
 
 def moveaxis(arg: Any, /, source: Any, destination: Any) -> Any:
     """Some axes moved to new places. The others keep their order."""
-    x = view_of("moveaxis", arg)
-    moved, places = (axes_of("moveaxis", axes, arg.ndim) for axes in (source, destination))
-    if len(moved) != len(places):
-        raise AxisError(
-            f"moveaxis(): source is {source} and destination is {destination}. Give a place for "
-            "each axis."
-        )
-    order = [axis for axis in range(arg.ndim) if axis not in moved]
-    for place, axis in sorted(zip(places, moved, strict=True)):
-        order.insert(place, axis)
-    return like(arg, x.permute(order))
+    return like(arg, views.moveaxis(view_of("moveaxis", arg), source, destination))
 
 
 def squeeze(value: Any, /, axis: Any = None) -> Any:
     """A tensor without those axes, which must have extent 1. By default, without all such."""
-    x = view_of("squeeze", value)
-    named = axes_of("squeeze", axis, value.ndim)
-    dropped = [one for one in named if x.shape[one] == 1]
-    if axis is not None and len(dropped) < len(named):
-        raise SizeError(
-            f"squeeze(): axis is {axis}, and the shape is {x.shape}. Name only axes of extent 1."
-        )
-    return tensor_of(x.permute([one for one in range(value.ndim) if one not in dropped]))
+    return tensor_of(views.squeeze(view_of("squeeze", value), axis))
 
 
 def expand_dims(value: Any, /, axis: Any) -> Any:
     """A tensor with new axes of extent 1, at those places of the result."""
-    x, added = view_of("expand_dims", value), integers("expand_dims", "each axis", axis)
-    shape = list(x.shape)
-    for place in sorted(axes_of("expand_dims", added, value.ndim + len(added))):
-        shape.insert(place, 1)
-    return tensor_of(x.reshaped(tuple(shape)))
+    return tensor_of(views.expand_dims(view_of("expand_dims", value), axis))
 
 
-def _split(operation: str, value: Any, where: Any, axis: int, equal: bool) -> list[Any]:
-    x = view_of(operation, value)
-    axis = axis_of(operation, axis, value.ndim)
-    if isinstance(where, NUMBERS) or (isinstance(where, ArrayBase) and not where.shape):
-        count = require_size(operation, "the number of sections", where, least=1)
-        require_few(operation, "the number of sections", count)
-        least, extra = divmod(x.shape[axis], count)
-        if extra and equal:
-            raise SizeError(
-                f"{operation}(): axis {axis} of the shape {x.shape} does not divide into {count} "
-                "equal parts. Use array_split."
-            )
-        where = list(accumulate([least + (part < extra) for part in range(count - 1)]))
-    elif not hasattr(where, "__iter__"):
-        raise OperandError(f"{operation}(): got a {describe(where)}. Pass a count, or indices.")
-    ends = pairwise([0, *integers(operation, "each index", where), None])
-    return [like(value, _sliced(operation, x, axis, slice(*pair))) for pair in ends]
+def _split(operation: str, value: Any, cuts: Any, axis: int) -> list[Any]:
+    return [like(value, x) for x in views.split(operation, view_of(operation, value), cuts, axis)]
 
 
 def split(value: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Any]:
     """So many equal parts along an axis, or the parts between those indices."""
-    return _split("split", value, indices_or_sections, axis, equal=True)
+    return _split("split", value, indices_or_sections, axis)
 
 
 def array_split(value: Any, sections: Any, /, axis: int = 0) -> list[Any]:
     """`split`, except that the first parts may be one longer than the others."""
-    return _split("array_split", value, sections, axis, equal=False)
+    return _split("array_split", value, sections, axis)

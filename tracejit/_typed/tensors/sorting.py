@@ -12,9 +12,10 @@ from tracejit._ops.flat.convert import NUMBERS, argument, cast
 from tracejit._ops.flat.create import arange
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd import sorting
+from tracejit._ops.nd.axes import axes_of, axis_of, kept
 from tracejit._ops.nd.keys import Key
 from tracejit._ops.nd.strided import Strided
-from tracejit._typed.tensors.core import axes_of, axis_of, kept, like, make, view_of
+from tracejit._typed.tensors.core import like, make, view_of
 from tracejit.ir.dtypes import INT64, UINT32, UINT64
 
 

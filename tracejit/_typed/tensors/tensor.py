@@ -26,7 +26,17 @@ from tracejit.ir.dtypes import HostArray
 
 
 def _operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
-    return lambda self, other: operators.mixed(name, op, self, other, reflected, in_place=False)
+    of_flats = operators.binary(name, op, reflected)
+
+    def method(self: Any, other: Any) -> Any:
+        kind = type(other)
+        if kind is type(self) and other._shape == self._shape:
+            return make(of_flats(self._stored(), other._stored()), self._shape)
+        if kind is float or kind is int:
+            return make(of_flats(self._stored(), other), self._shape)
+        return operators.mixed(name, op, self, other, reflected, in_place=False)
+
+    return method
 
 
 def _in_place(function: Method) -> Method:

@@ -13,6 +13,7 @@ from tracejit.compiler.cpu.private import PrivateScatter
 from tracejit.compiler.cpu.reduce import Reduce
 from tracejit.compiler.cpu.refill import RefillTiling, choose_loops
 from tracejit.compiler.cpu.regions import CpuRegions
+from tracejit.compiler.cpu.runs import RunTiling, terms_in_runs
 from tracejit.compiler.cpu.scan import Compress, Scan
 from tracejit.compiler.cpu.scatter import AtomicScatter
 from tracejit.compiler.cpu.short import PacketReduce
@@ -35,6 +36,7 @@ _WORTH_TWO_COPIES = 150
 _ACCESS_BULK = 24  # A gather or a scatter is spelled out for each lane.
 # The cost of a task that is long enough to be worth handing to another thread.
 _TASK_COST = 2**17
+_PACKETS_IN_RUNS = 256
 _ROWS = {
     Output.SHORT_REDUCE: 16,
     Output.COLUMN_REDUCE: 8,
@@ -95,13 +97,16 @@ def choose_tiling(values: Values) -> ChunkTiling:
         # The chunk decides how a sum rounds, so it must not depend on what else is in the kernel.
         while not folds and chunk * cost > _TASK_COST and chunk > 16 * target.lanes:
             chunk //= 2
-        tiling = ChunkTiling(DOMAIN, chunk, fusion.runs_backwards)
+        if members := terms_in_runs(values):  # Each span ends with a slow packet.
+            tiling = RunTiling(values, members, max(chunk, _PACKETS_IN_RUNS * target.lanes))
+        else:
+            tiling = ChunkTiling(DOMAIN, chunk, fusion.runs_backwards)
     accesses = _scattered_accesses(values)
     is_short = fusion.cost + _ACCESS_BULK * accesses <= _WORTH_TWO_COPIES
     tiling.twice = is_short and not fusion.single
     # Every CPU's own prefetcher loses its streams among scattered accesses, or a long body, and
     # Intel's stops at each page. Where it does keep up, help slows a sum by up to 45%.
-    keeps_up = target.reads_ahead and is_short and not accesses
+    keeps_up = (target.reads_ahead and is_short and not accesses) or type(tiling) is RunTiling
     if not (keeps_up or fusion.single or fusion.runs_backwards):
         values.read_ahead = READ_AHEAD
     tiling.workers = _worker_limit(fusion)

@@ -1,0 +1,39 @@
+"""Writes a Python function for one traced graph, where loops over its parts would take too long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracejit.ir.dtypes import DType
+from tracejit.ir.graph import Node, Shape
+from tracejit.ir.ops import Op
+
+WORTH_WRITING = 8  # After so many calls. It costs about as much as thirty.
+
+
+class Writer:
+    """The code holds only names and numbers of our own making. All values are in its globals."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._variables: dict[str, Any] = {}
+
+    def constant(self, value: Any) -> str:
+        self._variables[name := f"c{len(self._variables)}"] = value
+        return name
+
+    def node(
+        self, name: str, op: Op, dtype: DType, shape: Shape, operands: Sequence[str], data: str
+    ) -> None:
+        """Writes what `make_node` does."""
+        c, listed = self.constant, "".join(f"{x}, " for x in operands)
+        self.lines += [
+            f"{name} = {c(Node)}(); {name}.op = {c(op)}; {name}.dtype = {c(dtype)}",
+            f"{name}.shape = {c(shape)}; {name}.operands = ({listed}); {name}.data = {data}",
+            f"{name}.stamp = 0; {name}.entry = None",
+        ]
+
+    def function(self, parameters: str) -> Any:
+        exec("\n    ".join([f"def written({parameters}):", *self.lines]), self._variables)
+        return self._variables.pop("written")

@@ -19,7 +19,7 @@ from tracejit.compiler.nests.forming import form_nests
 from tracejit.compiler.schedule import schedule
 from tracejit.compiler.verifying import verify_graph, verify_steps
 from tracejit.ir.verifier import verify
-from tracejit.runtime import plans, programs
+from tracejit.runtime import caches, programs
 from tracejit.runtime.cpu import CPU, jit
 from tracejit.runtime.cuda import CUDA, assembler
 from tracejit.runtime.settings import process, thread
@@ -114,8 +114,8 @@ def verified_and_isolated(request, monkeypatch):
 
     monkeypatch.setattr(programs, "lower", checked)
     monkeypatch.setattr(Walk, "graph", checked_graph)
-    monkeypatch.setattr(plans, "form_nests", checked_nests)
-    monkeypatch.setattr(plans, "schedule", checked_steps)
+    monkeypatch.setattr(caches, "form_nests", checked_nests)
+    monkeypatch.setattr(caches, "schedule", checked_steps)
     monkeypatch.setattr(CUDA, "allocate", devices.poisoned)
     monkeypatch.setattr(thread, "flags", thread.flags)
     for name, value in vars(process).items():

@@ -208,14 +208,14 @@ def test_each_lane_has_its_own_derivative_inside_a_body(mode):
     assert_allclose(iterate(6, newton, ad.Float(1, 1), mode=mode), [2**0.5, 3], 1e-6)
 
 
-def test_a_pass_inside_never_drops_earlier_turns():
+def test_a_pass_inside_never_drops_earlier_iterations():
     def step(i, y):
         y = y * x
         tj.backward(y)
         return y
 
     x = inputs(2)
-    with pytest.warns(RuntimeWarning, match="earlier turns"):
+    with pytest.warns(RuntimeWarning, match="earlier iterations"):
         iterate(3, step, ad.Float(1))
     assert list(x.grad) == [1 + 4 + 12]
 

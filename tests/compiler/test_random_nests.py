@@ -10,7 +10,7 @@ import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.seeds import seeds
 from tracejit.ir.graph import NEST
-from tracejit.runtime import plans
+from tracejit.runtime import caches
 
 EXTENTS = [1, 2, 3, 3, 4, 8, 9, 12, 17, 33, 50, 64, 100, 130, 270]
 LARGEST = 300_000
@@ -128,14 +128,14 @@ def test_with_other_lanes(seed, cpu_level):
 
 @pytest.mark.only("cpu")
 def test_many_programs_have_nests(monkeypatch):
-    form_nests, nested = plans.form_nests, set()
+    form_nests, nested = caches.form_nests, set()
 
     def noted(*arguments):
         graph, numbers = form_nests(*arguments)
         nested.update(seed for term in graph.terms if term.op is NEST)
         return graph, numbers
 
-    monkeypatch.setattr(plans, "form_nests", noted)
+    monkeypatch.setattr(caches, "form_nests", noted)
     for seed in range(20):
         tj.kernel_source(Program(seed).values[-1][0], form="ir")
     assert len(nested) >= 10

@@ -55,12 +55,37 @@ def test_suspension_is_part_of_the_call():
 
 def test_no_derivative_is_silently_lost_at_the_boundary():
     x = inputs([1, 2])
-    y = tj.freeze(lambda x: x * x)(x)
+
+    def with_a_new_input(x):
+        tj.enable_grad(w := Float(3))
+        return w, w * x
+
     with pytest.raises(NotImplementedError, match="inside the function"):
-        tj.backward(y)
+        tj.backward(tj.freeze(with_a_new_input)(x)[1])
     y, x.grad = x * 3, 1
     with pytest.warns(RuntimeWarning, match="a forward pass"):
         assert list(tj.freeze(lambda y: tj.forward_to(y * 2))(y)) == [6, 6]
+
+
+def test_passes_go_through_it_from_outside_at_any_size():
+    def step(x, k):
+        total = tj.zeros(Float, tj.width(x))
+        tj.scatter_add(total, x * x * k, tj.arange(UInt, tj.width(x)))
+        return total, tj.sum(x), x
+
+    frozen = tj.freeze(step)
+    for size in (2, 3, 3, 3, 3, 3, 70):
+        x, k = inputs(list(range(size)), [0.5])
+        y = x
+        for _ in range(3):
+            y, total, same = frozen(x * 1, k)
+        tj.backward(y + total + same, tj.ADFlag.ClearVertices)
+        assert list(x.grad) == [n + size + 1 for n in range(size)]
+        assert k.grad[0] == sum(n * n for n in range(size))
+        tj.clear_grad((x, k))
+        tj.forward(k)
+        assert list(y.grad) == [n * n for n in range(size)]
+    assert frozen.n_recordings == 1
 
 
 def test_functional_gradients_through_a_loop():

@@ -50,7 +50,7 @@ CHANGES = {
 
 
 def moments_of(change, prepare):
-    for _ in range(3):  # Until nothing more is compiled.
+    for _ in range(6):  # Until nothing more is compiled or cached.
         things = prepare()
         count = interrupt(lambda: change(*things))  # noqa: B023
     return sorted({*range(0, count, count // SPREAD + 1), *range(max(count - LAST, 0), count)})

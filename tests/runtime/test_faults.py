@@ -112,14 +112,14 @@ def test_effects_that_an_error_held_up_run_next_time():
 
 
 def test_an_interruption_between_two_results_loses_neither(monkeypatch):
-    commit = launches._commit
+    commit = launches.commit
 
     def half_way(nodes, results):
-        monkeypatch.setattr(launches, "_commit", commit)
+        monkeypatch.setattr(launches, "commit", commit)
         commit(nodes, dict(list(results.items())[:1]))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(launches, "_commit", half_way)
+    monkeypatch.setattr(launches, "commit", half_way)
     counter = UInt32(0)
     slots = tj.scatter_inc(counter, UInt32(0, 0))
     with pytest.raises(KeyboardInterrupt):

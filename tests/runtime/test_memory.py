@@ -117,8 +117,8 @@ def test_a_kernel_loads_when_the_free_pages_are_far_apart():
 def test_very_many_evaluations_and_kernels_leave_memory_bounded():
     """With small caches. `benchmarks/endurance.py` has the real ones, and 5,000 kernels."""
     run_python("""
-        from tracejit.runtime import plans
-        plans._CAPACITY = 5000
+        from tracejit.runtime import caches
+        caches._CAPACITY = 5000
 
         def work(kernels, evaluations):
             for number in kernels:

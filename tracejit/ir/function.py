@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import DType
+from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.ops import Op
 
 INPUT = Op("input", 0)  # A node that stands for a parameter while a function is traced.
+# A function that is only inlined when a plan is made: see `runtime.expansion`.
+APPLY = Op("apply", -1)  # The arguments; an `Application`. It is as large as the largest of them.
+OUTPUT = Op("output", 1)  # An application; the slot of one of its results.
 _CONSTANTS = g.SCALARS | {g.BUFFER}
 
 
@@ -31,6 +34,12 @@ class Step(NamedTuple):
     is_offered: bool = False  # A result that its region stores, if it has a name.
 
 
+class Application(NamedTuple):
+    function: Function
+    access: g.Access  # Its moment is that of all the function's accesses.
+    outputs: list[g.Reference]
+
+
 def placeholder(dtype: DType, shape: Shape) -> Node:
     return make_node(INPUT, dtype, shape)
 
@@ -38,12 +47,14 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
 class Function:
     """It holds no traced node, but it does hold the buffers that its steps read."""
 
-    __slots__ = ("__weakref__", "parameters", "results", "steps")
+    __slots__ = ("_moments", "parameters", "results", "steps")
 
     def __init__(
         self, parameters: Sequence[tuple[DType, Shape]], steps: Sequence[Step], results: list[int]
     ) -> None:
         self.parameters, self.steps, self.results = parameters, steps, results
+        moments = sorted({access.moment for x in steps if (access := access_of(x))})
+        self._moments = {moment: rank / len(moments) for rank, moment in enumerate(moments)}
 
     @classmethod
     def between(cls, parameters: Sequence[Node], results: Iterable[Node]) -> Function:
@@ -55,6 +66,10 @@ class Function:
     def held_bytes(self) -> int:
         return sum(int(x.shape[0]) * x.dtype.size for x in self.steps if x.op is g.BUFFER)
 
+    def layouts(self) -> list[tuple[DType, Shape]]:
+        """For each slot."""
+        return [*self.parameters, *[(step.dtype, step.shape) for step in self.steps]]
+
     def is_computed(self, slot: int) -> bool:
         count = len(self.parameters)
         return slot >= count and self.steps[slot - count].op not in _CONSTANTS
@@ -64,13 +79,42 @@ class Function:
         return {step.operands[0] for step in self.steps if step.op in g.EFFECTS}
 
     def inline(
-        self, arguments: Sequence[Node], rewrite: Callable[[Step], Step] | None = None
+        self,
+        arguments: Sequence[Node],
+        moment: float,
+        rewrite: Callable[[Step], Step] | None = None,
     ) -> list[Node]:
-        """A new, untracked node for each slot. `rewrite` may change each step on its way."""
+        """A new, untracked node for each slot. `rewrite` may change each step on its way.
+
+        Its accesses keep their order, and come after that `moment` and before the next.
+        """
         nodes = list(arguments)
         for step in self.steps if rewrite is None else map(rewrite, self.steps):
-            nodes.append(instantiate(step, tuple([nodes[slot] for slot in step.operands])))
+            nodes.append(node := instantiate(step, tuple([nodes[x] for x in step.operands])))
+            if access := access_of(node):
+                access.moment = moment + self._moments[access.moment]
         return nodes
+
+    def applied(self, arguments: Sequence[Node], moment: float) -> list[Node]:
+        """The results. Those that have to be computed are outputs of one node."""
+        application = Application(self, g.Access("apply", None, moment, g.SINGLE), [])
+        shape = max([shape for _, shape in self.parameters], default=g.SINGLE)
+        node = make_node(APPLY, BOOL, shape, tuple(arguments), application)
+        found = {}
+        for slot in dict.fromkeys(self.results):
+            if slot < len(arguments):
+                found[slot] = arguments[slot]
+            elif not (step := self.steps[slot - len(arguments)]).operands:
+                found[slot] = instantiate(step, ())
+            else:
+                found[slot] = make_node(OUTPUT, step.dtype, step.shape, (node,), slot)
+                application.outputs.append(weakref.ref(found[slot]))
+        return [found[slot] for slot in self.results]
+
+
+def access_of(x: Node | Step) -> g.Access | None:
+    access = x.data.access if x.op is g.REGION else x.data
+    return access if type(access) is g.Access else None
 
 
 def instantiate(step: Step, operands: tuple[Node, ...]) -> Node:
@@ -106,13 +150,15 @@ def step_of(node: Node, operands: tuple[int, ...]) -> Step:
 class FunctionBuilder:
     """Turns traced nodes into steps."""
 
-    def __init__(self, parameters: Sequence[Node]) -> None:
+    def __init__(self, parameters: Sequence[Node], keeps_aliases: bool = False) -> None:
+        """By default, a node that only gives another a new identity shares that one's slot."""
+        self._keeps_aliases = keeps_aliases
         self._parameters = [(node.dtype, node.shape) for node in parameters]
         self._steps: list[Step] = []
         self.slots = {node: slot for slot, node in enumerate(parameters)}
 
     def add(self, roots: Iterable[Node]) -> list[int]:
-        """Their slots. A node that only gives another a new identity shares that one's."""
+        """Their slots."""
         roots, slots = list(roots), self.slots
         stack = roots[::-1]
         while stack:
@@ -125,7 +171,7 @@ class FunctionBuilder:
 
     def _slot(self, node: Node) -> int:
         operands = tuple([self.slots[x] for x in node.operands])
-        if node.op is ops.CAST and node.dtype is node.operands[0].dtype:
+        if node.op is ops.CAST and node.dtype is node.operands[0].dtype and not self._keeps_aliases:
             return operands[0]
         if node.op is g.BUFFER:
             node.data.shared = True  # Every application gets this very memory.

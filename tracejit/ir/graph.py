@@ -147,7 +147,7 @@ class Access:
 
     operation: str
     location: Location | None  # None if bad indices go unreported.
-    moment: int  # Rises with each access that is traced.
+    moment: float  # Rises with each access that is traced.
     lanes: Shape
     combine: Op | None = None
     mode: ReduceMode = ReduceMode.Auto

@@ -56,7 +56,7 @@ def _by_numpy(
 
     def fill(out: HostArray, *operands: HostArray) -> None:
         for (start, stop), result in zip(pairwise(ends), results_for(*operands), strict=True):
-            out[start:stop] = np.ravel(result).view(part)
+            out[..., start:stop] = np.ravel(result).view(part).reshape(out[..., start:stop].shape)
 
     packed = call(operation, (ends[-1],), part, fill, *arrays)._view.base
     if not is_recording():  # A matrix that is singular, say, raises here.

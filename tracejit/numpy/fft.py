@@ -80,7 +80,7 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
             )
         steps.append((_Pass(name, length, axis), shape[axis]))
         shape[axis] = length // 2 + 1 if name in _FROM_REALS else length
-        calls.append((getattr(np.fft, name), (int(length), axis, norm)))
+        calls.append((getattr(np.fft, name), (int(length), axis - x.ndim, norm)))
     require_shape(operation, tuple(shape))
     source = x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy)
 

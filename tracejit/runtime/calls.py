@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from tracejit.ir.graph import BUFFER, Node, Routine
 from tracejit.runtime import faults
 from tracejit.runtime.device import Device
+from tracejit.runtime.walk import Frame
 
 
 class Call:
@@ -19,13 +19,14 @@ class Call:
     def __init__(self, device: Device, inputs: list[int], output: int) -> None:
         self.device, self.inputs, self.outputs = device, inputs, [output]
         self.finished: list[int] = []
+        self.donors: dict[int, int] = {}
         self.stale = self._is_replica = False
         self._routine: Routine
 
-    def run(self, walk: Any, nodes: list[Node]) -> None:
+    def run(self, frame: Frame, nodes: list[Node]) -> None:
         device, node = self.device, nodes[self.outputs[0]]
         if not self._is_replica:
-            self._routine = node.data
+            self._routine = frame.routines.get(self.outputs[0]) or node.data
         inputs = [nodes[position] for position in self.inputs]
         with faults.waiting(device) if device.gpu else nullcontext():
             operands = [device.read(x.data, x.dtype, 0, prod(x.shape)) for x in inputs]
@@ -46,5 +47,5 @@ class Call:
         twin._is_replica, twin._routine = True, self._routine
         return twin
 
-    def as_call(self, walk: Any) -> None:
+    def as_call(self, frame: Frame) -> None:
         """It needs its nodes."""

@@ -12,8 +12,8 @@ from tracejit.runtime.settings import JitBackend
 if TYPE_CHECKING:
     from tracejit.ir.kernel import Kernel
     from tracejit.ir.target import Target
+    from tracejit.runtime.caches import Cache
     from tracejit.runtime.journal import Journal
-    from tracejit.runtime.plans import Cache
 
 
 class Failure(NamedTuple):
@@ -39,6 +39,15 @@ class NotStartedError(Exception):
 
 # Runs a kernel, given its pointer parameters and the bytes of its scalar ones.
 Runner = Callable[[list[Buffer], Sequence[bytes]], None]
+
+
+class Job(NamedTuple):
+    """The `job` of a CPU's runner. Several can be launched together: see `cpu/pool.ll`."""
+
+    head: bytes  # The addresses and the scalars follow it.
+    workers: int
+    launch: Callable[[bytes], object]  # For jobs with no more workers than that.
+    code: object  # It keeps the machine code alive.
 
 
 class Executable(ABC):

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from tracejit.ir.function import INPUT
 from tracejit.ir.graph import BUFFER, Node, Reference
 from tracejit.runtime import faults, pending, recorder
 from tracejit.runtime.device import Device
@@ -21,7 +22,8 @@ from tracejit.runtime.walk import Walk
 if TYPE_CHECKING:
     from tracejit.ir.kernel import Kernel
     from tracejit.ir.target import Target
-    from tracejit.runtime.plans import Cache, Observer
+    from tracejit.runtime.caches import Cache
+    from tracejit.runtime.plans import Observer
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -61,6 +63,8 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
                 if device.gpu and device.journal is not None:
                     device.journal.trim()
                 walk = Walk(roots, device.gpu)
+                if walk.is_abstract and not (walk := _without_placeholders(walk)).nodes:
+                    return True
                 if walk.failed:
                     walk = _without_failures(device, walk, nodes)
                 cache = device.cache or _new_cache(device)
@@ -108,7 +112,7 @@ def kernels(device: Device, nodes: list[Node], target: Target) -> list[Kernel]:
 
 
 def _new_cache(device: Device) -> Cache:
-    from tracejit.runtime.plans import Cache  # It brings in the compiler.
+    from tracejit.runtime.caches import Cache  # It brings in the compiler.
 
     device.cache = Cache(device)
     return device.cache
@@ -128,6 +132,19 @@ def _can_be_walked(reference: Reference) -> bool:
     except faults.ScopeError:
         return False
     return True
+
+
+def _without_placeholders(walk: Walk) -> Walk:
+    """While a function is traced, what depends on its parameters has no values."""
+    users: dict[Node, list[Node]] = {node: [] for node in walk.nodes}
+    for node in walk.nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    stack = [node for node in walk.nodes if node.op is INPUT]
+    while stack:
+        stack += users.pop(stack.pop(), ())
+    walk.forget()
+    return Walk([root for root in walk.nodes[: walk.root_count] if root in users], walk.gpu)
 
 
 def _without_failures(device: Device, walk: Walk, wanted: list[Node]) -> Walk:

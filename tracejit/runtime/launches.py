@@ -16,21 +16,21 @@ from tracejit.ir import sizes as formulas
 from tracejit.ir.graph import BUFFER, Node
 from tracejit.ir.kernel import Role
 from tracejit.runtime import faults, history
-from tracejit.runtime.device import Batch, Buffer, Device, NotStartedError, Runner
+from tracejit.runtime.device import Batch, Buffer, Device, Job, NotStartedError, Runner
 from tracejit.runtime.journal import FaultRecord, Journal
 from tracejit.runtime.programs import Variants
 from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, thread
-from tracejit.runtime.walk import Walk
+from tracejit.runtime.walk import Frame
 
 _KEPT_SCRATCH = 1024  # Bytes. Allocating so few would cost as much as the kernel.
 _BLOCKING = int(JitFlag.LaunchBlocking)
 
 
-def _picker(slots: list[int]) -> Callable[[list[bytes]], Any]:
+def picker(slots: list[int]) -> Callable[[list[bytes]], Any]:
     return itemgetter(*slots) if slots else itemgetter(slice(0))
 
 
-def _commit(nodes: list[Node], results: dict[int, Buffer]) -> None:
+def commit(nodes: list[Node], results: dict[int, Buffer]) -> None:
     for position in results:
         node = nodes[position]
         node.data = results[position]
@@ -42,10 +42,34 @@ class Launch:
     """It remembers the program and the sizes that it last ran with."""
 
     __slots__ = (
-        "_allocate", "_arguments", "_baked", "_buffer_terms", "_buffers", "_checked", "_donors",
-        "_journal", "_kept_scratch", "_on_gpu", "_pick_baked", "_record", "_runner",
-        "_scalar_slots", "_scratch", "_size_slots", "cut", "device", "domain", "finished", "inputs",
-        "is_replica", "members", "outputs", "program", "stale", "variants",
+        "_allocate",
+        "_baked",
+        "_buffer_terms",
+        "_checked",
+        "_journal",
+        "_kept_scratch",
+        "_on_gpu",
+        "_pick_baked",
+        "_record",
+        "_runner",
+        "_scalar_slots",
+        "_size_slots",
+        "arguments",
+        "baked_slots",
+        "buffers",
+        "cut",
+        "device",
+        "domain",
+        "donors",
+        "finished",
+        "inputs",
+        "is_replica",
+        "members",
+        "outputs",
+        "program",
+        "scratch",
+        "stale",
+        "variants",
     )  # fmt: skip
 
     _runner: Runner
@@ -64,105 +88,106 @@ class Launch:
         self.finished: list[int] = []  # Nodes that no later launch needs.
         self._scalar_slots = {t: slots[p] for t, p in enumerate(step.members) if p in slots}
         self._size_slots = [graph.sizes[position] for position in step.members]
-        self._donors = {}  # For an output that is updated in place, whose buffer it takes.
+        self.donors = {}  # For an output that is updated in place, whose buffer it takes.
         for output in step.fusion.outputs:
             first = terms[step.fusion.chain(output)[0]]
             if first.op in g.EFFECTS and first.attribute.in_place:
-                self._donors[step.members[output]] = step.members[first.operands[0]]
+                self.donors[step.members[output]] = step.members[first.operands[0]]
         # The scalars that the program has compiled in. There is no program yet, so none match.
-        self._pick_baked = _picker([])
+        self._pick_baked = picker([])
         self._baked: Any = None
         self.stale = True  # The sizes have changed.
         self.is_replica = False
 
-    def run(self, walk: Walk, nodes: list[Node]) -> None:
-        """A hot path, where even an empty loop costs. A replica's nodes are not the walk's."""
+    def run(self, frame: Frame, nodes: list[Node]) -> None:
+        """A hot path, where even an empty loop costs. A replica's nodes are not the frame's."""
         if not self.is_replica:
-            if self._pick_baked(walk.scalars) != self._baked:
-                self._specialise(walk)
+            if self._pick_baked(frame.scalars) != self._baked:
+                self._specialise(frame)
             if self.stale:
-                self._resize(walk)
+                self._resize(frame)
         results, buffers, allocate = {}, [], self._allocate
-        for position, size in self._buffers:
+        for position, size in self.buffers:
             if size is None:
                 buffers.append(nodes[position].data)
             else:
                 results[position] = buffer = allocate(size)
                 buffers.append(buffer)
-        if self._scratch:
-            buffers += self._kept_scratch or map(allocate, self._scratch)
+        if self.scratch:
+            buffers += self._kept_scratch or map(allocate, self.scratch)
         record = None
         if self._checked:
             record = self._record or self._journal.take_record(len(self._checked))
             self._record = None
             buffers.append(record.buffer)
-        arguments = self._argument_bytes(walk.scalars) if self._arguments else ()
-        if self._donors:  # If the kernel is interrupted, their old contents are gone.
-            for position, donor in self._donors.items():
+        arguments = self.argument_bytes(frame.scalars) if self.arguments else ()
+        if self.donors:  # If the kernel is interrupted, their old contents are gone.
+            for position, donor in self.donors.items():
                 results[position], nodes[donor].data = nodes[donor].data, faults.LOST
         runner = self._runner
         try:
             if thread.flags & REPORTING or process.log_level >= LOGGING:
-                with history.reporting(self, walk.sizes[self.domain]):
+                with history.reporting(self, frame.sizes[self.domain]):
                     runner(buffers, arguments)
             else:
                 runner(buffers, arguments)
         except NotStartedError as error:
-            for position, donor in self._donors.items():
+            for position, donor in self.donors.items():
                 nodes[donor].data = results[position]
             raise error.__cause__ or error from None
         self.program.times = None
         is_doubtful = self._on_gpu or (record is not None and record.words[0])
         if is_doubtful:
-            self._note(walk, buffers, record)
+            self._note(frame, buffers, record)
         else:
             self._record = record
         try:
-            _commit(nodes, results)
+            commit(nodes, results)
         except BaseException:  # Ctrl-C. An effect and what it fetched must not be parted.
-            _commit(nodes, results)
+            commit(nodes, results)
             raise
         if is_doubtful and (not self._on_gpu or thread.flags & _BLOCKING):
             self.device.wait()
             self._journal.settle()
             self._journal.raise_unreported()
 
-    def _specialise(self, walk: Walk) -> None:
+    def _specialise(self, frame: Frame) -> None:
         self._baked = None  # In case this is interrupted.
-        scalars = {term: walk.scalars[slot] for term, slot in self._scalar_slots.items()}
+        scalars = {term: frame.scalars[slot] for term, slot in self._scalar_slots.items()}
         self.program = program = self.variants.program(self.device, scalars)
         self._buffer_terms = [p.source for p in program.parameters[Role.BUFFER]]
-        self._arguments = [
+        self.arguments = [
             (self._scalar_slots[term], derive, self.variants.fusion.terms[term].dtype)
             for term, derive in (p.source for p in program.parameters[Role.SCALAR])
         ]
         self._checked = [term for p in program.parameters[Role.FAULTS] for term in p.source]
         self._record = None
         self.stale = True
-        self._pick_baked = _picker([self._scalar_slots[term] for term in program.constants])
-        self._baked = self._pick_baked(walk.scalars)
+        self.baked_slots = [self._scalar_slots[term] for term in program.constants]
+        self._pick_baked = picker(self.baked_slots)
+        self._baked = self._pick_baked(frame.scalars)
 
-    def _resize(self, walk: Walk) -> None:
+    def _resize(self, frame: Frame) -> None:
         threads = self.device.parallelism()
 
         def fact(size: Any) -> int:
             if size.function == "term":
-                return walk.sizes[self._size_slots[size.operands[0]][size.operands[1]]]
-            return walk.sizes[self.domain] if size.function == "domain" else threads
+                return frame.sizes[self._size_slots[size.operands[0]][size.operands[1]]]
+            return frame.sizes[self.domain] if size.function == "domain" else threads
 
         def number(size: formulas.Size | int) -> int:
             return formulas.evaluate(size, fact)
 
         program = self.program
-        made = {p: walk.nodes[p] for p in self.outputs if p not in self._donors}
+        made = {p: frame.nodes[p] for p in self.outputs if p not in self.donors}
         sizes = {position: prod(node.shape) * node.dtype.size for position, node in made.items()}
         positions = [self.members[term] for term in self._buffer_terms]
         # For each parameter, the node that has its buffer, or that gets a new one of some size.
-        self._buffers = [(self._donors.get(p, p), sizes.get(p)) for p in positions]
-        self._scratch = [number(p.source) * p.dtype.size for p in program.parameters[Role.SCRATCH]]
+        self.buffers = [(self.donors.get(p, p), sizes.get(p)) for p in positions]
+        self.scratch = [number(p.source) * p.dtype.size for p in program.parameters[Role.SCRATCH]]
         self._kept_scratch = None
-        if sum(self._scratch) <= _KEPT_SCRATCH:
-            self._kept_scratch = list(map(self._allocate, self._scratch))
+        if sum(self.scratch) <= _KEPT_SCRATCH:
+            self._kept_scratch = list(map(self._allocate, self.scratch))
         self._runner = program.executable.bind(
             [number(p.source) for p in program.parameters[Role.SIZE]],
             [number(tasks) for tasks in program.tasks],
@@ -170,29 +195,38 @@ class Launch:
         )
         self.stale = False
 
-    def _note(self, walk: Walk, buffers: list[Buffer], record: FaultRecord | None) -> None:
+    def _note(self, frame: Frame, buffers: list[Buffer], record: FaultRecord | None) -> None:
         if record is not None or self._journal.entries:
             sites: dict[int, g.CheckedAccess] = {}
             for position, terms in groupby(self._checked, self.members.__getitem__):
-                site = walk.sites[position]  # The terms of a body count as their region.
+                site = frame.sites[position]  # The terms of a body count as their region.
                 sites.update(zip(terms, site[0].inner or [site], strict=True))
             by_term = dict(zip(self._buffer_terms, buffers, strict=False))
             self._journal.add(self.variants.fusion, by_term, record, sites)
 
-    def _argument_bytes(self, scalars: list[bytes]) -> list[bytes]:
+    def argument_bytes(self, scalars: list[bytes]) -> list[bytes]:
         return [
             scalars[slot] if derive is None else derive(dtype, scalars[slot])
-            for slot, derive, dtype in self._arguments
+            for slot, derive, dtype in self.arguments
         ]
 
-    # The rest is for frozen functions.
+    # The rest is for frozen functions and sequences, and says what it last did.
+
+    @property
+    def job(self) -> Job | None:
+        return getattr(self._runner, "job", None)
+
+    @property
+    def checked_count(self) -> int:
+        return len(self._checked)
 
     def replica(self, slots: dict[int, int]) -> Launch:
         """One that does just what this last did, to the nodes in these other places."""
         twin = copy.copy(self)
         twin.is_replica, twin._record = True, None
-        twin._buffers = [(slots[position], size) for position, size in self._buffers]
-        twin._donors = {slots[output]: slots[donor] for output, donor in self._donors.items()}
+        twin.buffers = [(slots[position], size) for position, size in self.buffers]
+        twin.outputs = [slots[position] for position in self.outputs]
+        twin.donors = {slots[output]: slots[donor] for output, donor in self.donors.items()}
         return twin
 
     @property
@@ -201,13 +235,13 @@ class Launch:
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(size or 0 for _, size in self._buffers) + sum(self._scratch)
+        return sum(size or 0 for _, size in self.buffers) + sum(self.scratch)
 
-    def as_call(self, walk: Walk) -> tuple[list[tuple[int, int | None]], list[int], Any] | None:
+    def as_call(self, frame: Frame) -> tuple[list[tuple[int, int | None]], list[int], Any] | None:
         """Its buffers, scratch sizes and arguments, if a replica only has to call its runner."""
-        if self._on_gpu or self._donors or self._checked:
+        if self._on_gpu or self.donors or self._checked:
             return None
-        return self._buffers, self._scratch, self._argument_bytes(walk.scalars)
+        return self.buffers, self.scratch, self.argument_bytes(frame.scalars)
 
     def join(self, batch: Batch) -> None:
         """For a replica, since its program and its sizes never change."""

@@ -5,53 +5,47 @@ A plan refers to nodes by their numbers in a `Walk`, and holds none of them.
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from tracejit.compiler.lower import lower
-from tracejit.compiler.nests.forming import form_nests, has_axes
-from tracejit.compiler.schedule import schedule
 from tracejit.compiler.steps import Step
 from tracejit.compiler.terms import Graph
 from tracejit.ir import graph as g
-from tracejit.ir.graph import Node
-from tracejit.ir.kernel import Kernel
-from tracejit.ir.target import Target
 from tracejit.runtime.calls import Call
 from tracejit.runtime.device import Device
 from tracejit.runtime.launches import Launch
-from tracejit.runtime.lru import LruCache
-from tracejit.runtime.programs import Variants, outline
-from tracejit.runtime.settings import process
-from tracejit.runtime.walk import Walk
+from tracejit.runtime.programs import Variants
+from tracejit.runtime.sequences import WORTH_SEQUENCING, LaunchSequence, runs_of
+from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
+from tracejit.runtime.walk import Frame
 
-# The caches are bounded in terms, with a surcharge for each entry.
-_CAPACITY = 1_000_000
-_PLAN_WEIGHT = 250
-_KERNEL_WEIGHT = 500
-_MOST_SIZES, _MOST_NESTINGS = 256, 16  # For one graph.
+_MOST_SEQUENCINGS = 8  # For one plan, each for other names.
 
-Observer = Callable[[Launch | Call, Walk], None]
+Observer = Callable[[Launch | Call, Frame], None]
 
 
-def _scalar_slots(graph: Graph) -> dict[int, int]:
+def scalar_slots(graph: Graph) -> dict[int, int]:
     """For each scalar term, its place in the walk's list of them."""
     scalars = (position for position, term in enumerate(graph.terms) if term.op in g.SCALARS)
     return {position: slot for slot, position in enumerate(scalars)}
 
 
 class Plan:
-    def __init__(self, cache: Cache, graph: Graph) -> None:
-        slots = _scalar_slots(graph)
+    def __init__(
+        self, device: Device, graph: Graph, steps: list[Step], variants: Callable[[Step], Variants]
+    ) -> None:
+        slots = scalar_slots(graph)
         self.launches: list[Launch | Call] = []
-        for step in schedule(graph):
+        for step in steps:
             if (term := graph.terms[output := step.members[-1]]).op is g.CALL:
-                self.launches.append(Call(cache.device, list(term.operands), output))
+                self.launches.append(Call(device, list(term.operands), output))
             else:
-                self.launches.append(Launch(cache.device, step, cache.variants(step), graph, slots))
+                self.launches.append(Launch(device, step, variants(step), graph, slots))
         self._sizes: list[int] = []
-        self._threads = 0
+        self._threads = self._repeats = 0
+        self._scalars: list[bytes] = []  # Of the last run.
+        self._operands = [term.operands for term in graph.terms] if len(steps) > 1 else []
+        self._sequences: dict[tuple[int, ...], dict[int, tuple[range, LaunchSequence]]] = {}
         # A long plan lets go of each node as early as it can, so that temporaries do not pile up.
         last_use = {}
         for launch in self.launches:
@@ -60,76 +54,60 @@ class Plan:
             launch.finished.append(position)
         self._inline = [p for p in range(len(graph.terms)) if p not in last_use]
 
-    def run(self, walk: Walk, observe: Observer | None = None) -> None:
-        if walk.sizes != self._sizes or process.threads != self._threads:
-            for launch in self.launches:
+    def run(self, frame: Frame, observe: Observer | None = None) -> None:
+        launches = self.launches
+        if frame.sizes != self._sizes or process.threads != self._threads:
+            for launch in launches:
                 launch.stale = True
-            self._sizes, self._threads = walk.sizes, process.threads
-        if len(self.launches) == 1 and observe is None:
-            return self.launches[0].run(walk, walk.nodes)
-        nodes: list[Node | None] = walk.nodes  # type: ignore[assignment]
+            self._sizes, self._threads, self._repeats = frame.sizes, process.threads, 0
+            self._sequences.clear()
+        if len(launches) == 1 and observe is None:
+            return launches[0].run(frame, frame.nodes)
+        sequences = self._sequences_for(frame) if observe is None else {}
+        nodes: list[Any] = frame.nodes
         for position in self._inline:
             nodes[position] = None
-        for launch in self.launches:
-            launch.run(walk, walk.nodes)
-            if observe is not None:
-                observe(launch, walk)
+        done = 0
+        for place, launch in enumerate(launches):
+            if place in sequences:
+                members, sequence = sequences[place]
+                if sequence.run(frame.scalars, nodes):
+                    done = members.stop
+                else:
+                    self._repeats = 0
+                    self._sequences.clear()
+            if place >= done:
+                launch.run(frame, nodes)
+                if observe is not None:
+                    observe(launch, frame)
             for position in launch.finished:
                 nodes[position] = None
+        self._repeats += 1
+        self._scalars = frame.scalars
         return None
 
-
-class NestedPlans:
-    """For a graph with reductions along axes, whose loop nests depend on the sizes."""
-
-    def __init__(self, cache: Cache, graph: Graph) -> None:
-        self._cache, self._graph = weakref.proxy(cache), graph
-        self._by_sizes: LruCache[tuple[Plan, list[int]]] = LruCache(_MOST_SIZES)
-        self._by_nests: LruCache[Plan] = LruCache(_MOST_NESTINGS)
-
-    def run(self, walk: Walk, observe: Observer | None = None) -> None:
-        sizes = tuple(walk.sizes)
-        plan, numbers = self._by_sizes.get(sizes) or self._by_sizes.add(sizes, self._new(sizes), 1)
-        walk.sizes += numbers
-        plan.run(walk, observe)
-
-    def _new(self, sizes: tuple[int, ...]) -> tuple[Plan, list[int]]:
-        graph, numbers = form_nests(self._graph, sizes, self._cache.device.target())
-        key = tuple([(position, x) for position, x in enumerate(graph.terms) if x.op is g.NEST])
-        plan = self._by_nests.get(key) or self._by_nests.add(key, Plan(self._cache, graph), 1)
-        return plan, numbers
-
-
-class Cache:
-    """A device's plans and kernels."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.plans: LruCache[Plan | NestedPlans] = LruCache(_CAPACITY)
-        self._by_fusion: LruCache[Variants] = LruCache(_CAPACITY)
-        self._outlines: dict[int, weakref.ref[Variants]] = {}  # The newest with each outline.
-
-    def new_plan(self, walk: Walk) -> Plan | NestedPlans:
-        plan = (NestedPlans if has_axes(graph := walk.graph()) else Plan)(self, graph)
-        return self.plans.add(walk.key, plan, _PLAN_WEIGHT + len(walk.nodes))
-
-    def variants(self, step: Step) -> Variants:
-        if known := self._by_fusion.get(step.fusion):
-            return known
-        key = outline(step.fusion)
-        relative = self._outlines.get(key)
-        variants = Variants(step.fusion, None if relative is None else relative())
-        self._outlines[key] = weakref.ref(variants, partial(self._outlines.pop, key))
-        return self._by_fusion.add(step.fusion, variants, _KERNEL_WEIGHT + len(step.members))
-
-    def kernels(self, walk: Walk, target: Target) -> list[Kernel]:
-        """Those that evaluating would launch. The caches learn nothing of them."""
-        graph, found = form_nests(walk.graph(), walk.sizes, target)[0], []
-        slots = _scalar_slots(graph)
-        for step in schedule(graph):
-            if step.fusion.terms[-1].op is g.CALL:
-                continue
-            variants = self._by_fusion.get(step.fusion) or Variants(step.fusion, None)
-            scalars = {t: walk.scalars[slots[p]] for t, p in enumerate(step.members) if p in slots}
-            found.append(lower(step.fusion, variants.constants(scalars), target))
+    def _sequences_for(self, frame: Frame) -> dict[int, tuple[range, LaunchSequence]]:
+        """By the place of the first member."""
+        is_watched = thread.flags & REPORTING or process.log_level >= LOGGING
+        if min(self._repeats, len(self.launches)) < WORTH_SEQUENCING or is_watched:
+            return {}
+        if (found := self._sequences.get(visible := frame.visible())) is None:
+            if len(self._sequences) >= _MOST_SEQUENCINGS:
+                return {}
+            found = self._sequences[visible] = dict(self._sequence(visible))
         return found
+
+    def _sequence(self, visible: tuple[int, ...]) -> Iterator[tuple[int, Any]]:
+        launches: list[Any] = self.launches
+        stored = {position for launch in launches for position in launch.outputs}
+        stack, exposed = list(visible), set(visible)
+        while stack:  # What is not stored will be computed again from its operands.
+            if (position := stack.pop()) not in stored:
+                stack += (fresh := set(self._operands[position]) - exposed)
+                exposed |= fresh
+        last = {position: place for place, x in enumerate(launches) for position in x.inputs}
+        for members in runs_of(launches):
+            own = launches[members.start : members.stop]
+            made = [position for launch in own for position in launch.outputs]
+            kept = {x for x in made if x in exposed or last.get(x, 0) >= members.stop}
+            yield members.start, (members, LaunchSequence(own, [self._scalars] * len(own), kept))

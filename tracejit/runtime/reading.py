@@ -18,6 +18,11 @@ def read(device: Device, node: Node, start: int, count: int) -> HostArray:
                 "those of the first call. Return the array, or choose by select() or if_stmt()."
             )
         evaluate(device, [node])
+        if node.op is not BUFFER:
+            raise recorder.TracingError(
+                f"{recorder.thread.transformation or 'vmap'}(): this array stands for any argument "
+                "of the function, and has no values. Return it, or choose by where() or select()."
+            )
     if node.data.failure is not None:
         faults.refuse(device, faults.failure_of(node))
     if not device.gpu:

@@ -1,4 +1,7 @@
-"""What evaluation does while a frozen function is being recorded: it only notes where it would."""
+"""What evaluation does while a frozen function is being recorded: it only notes where it would.
+
+What needs values stops such a recording, and also the tracing of a function by `vmap` or the like.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ recordings: set[object] = set()  # One for each, in any thread. Hot paths test t
 
 class _Thread(threading.local):
     cuts: list[Cut] | None = None
+    transformation: str | None = None  # The innermost one that is tracing a function.
 
 
 thread = _Thread()
@@ -21,6 +25,10 @@ thread = _Thread()
 
 class FreezeError(RuntimeError):
     """A frozen function does something that a replay could not repeat."""
+
+
+class TracingError(RuntimeError):
+    """A function does something that its one tracing for a transformation cannot stand for."""
 
 
 class Unrecordable(BaseException):
@@ -35,3 +43,12 @@ def need_values(what: str) -> None:
     """For an operation whose launches depend on values, or that computes on the host."""
     if is_recording():
         raise Unrecordable(what)
+    refuse_in_transformation(what)
+
+
+def refuse_in_transformation(what: str) -> None:
+    if thread.transformation is not None:
+        raise TracingError(
+            f"{thread.transformation}(): the function is traced once, with no values, so it cannot "
+            f"have {what}. Move that out of it."
+        )

@@ -22,12 +22,14 @@ from tracejit.compiler import choice
 from tracejit.compiler.terms import HUGE, LARGE, Graph, Term
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
+from tracejit.ir.function import APPLY, INPUT, OUTPUT
 from tracejit.ir.graph import BUFFER, IOTA, SINGLE, CheckedAccess, Node, Shape, make_node
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import line_of, noted
 from tracejit.runtime.settings import process
 
 _NOTHING: tuple[int, ...] = ()
+_NO_ROUTINES: dict[int, g.Routine] = {}
 _FEW = 3
 _next_base = 1
 
@@ -56,11 +58,32 @@ def _unreadable(node: Node) -> ScopeError:
     return node.data.unreadable()
 
 
-class Walk:
+class Frame:
+    """What the launches of a plan need of one evaluation."""
+
+    __slots__ = ("nodes", "routines", "scalars", "sites", "sizes")
+
+    def __init__(
+        self,
+        nodes: list[Node],
+        scalars: list[bytes],
+        sizes: list[int],
+        sites: dict[int, CheckedAccess],
+        routines: dict[int, g.Routine],
+    ) -> None:
+        self.nodes, self.scalars, self.sizes = nodes, scalars, sizes
+        self.sites, self.routines = sites, routines  # The second is for nodes that lack theirs.
+
+    def visible(self) -> tuple[int, ...]:
+        """The nodes that something outside the graph may ask for afterwards."""
+        raise NotImplementedError
+
+
+class Walk(Frame):
     __slots__ = (
-        "_structure_length", "accesses", "again", "attributes", "base", "failed", "fetched", "gpu",
-        "joined", "key", "named", "needs_names", "nodes", "offered", "root_count", "scalars",
-        "shapes", "sites", "sizes",
+        "_structure_length", "accesses", "again", "applies", "attributes", "base", "failed",
+        "fetched", "gpu", "is_abstract", "joined", "key", "named", "needs_names", "offered",
+        "root_count", "shapes",
     )  # fmt: skip
 
     def __init__(self, roots: list[Node], gpu: bool = False) -> None:
@@ -77,7 +100,8 @@ class Walk:
         self.again: list[int] = []
         self.accesses = self.fetched = self.offered = self.named = _NOTHING
         self.joined: list[int] = []  # Nodes that were added before any user had met them.
-        self.failed = self.needs_names = False
+        self.routines = _NO_ROUTINES
+        self.failed = self.needs_names = self.applies = self.is_abstract = False
         structure: list[Any] = []
         details: list[Any] = []
         try:
@@ -136,6 +160,8 @@ class Walk:
             elif node.op is BUFFER:
                 if node.data.failure is not None:
                     self.failed = True
+            elif node.op is INPUT:
+                self.is_abstract = True
             elif node.op is not IOTA:
                 self.scalars.append(node.data)
             details.append(node.dtype)
@@ -179,8 +205,13 @@ class Walk:
             if fetched := data.fetched and data.fetched():
                 self.fetched += (self._join(fetched),)
             details.append(self.fetched[-1] if fetched else None)
-        elif op is g.RESULT:
+        elif op is g.RESULT or op is OUTPUT:
             attribute = data
+        elif op is APPLY:
+            attribute, self.applies, self.needs_names = data.function, True, True
+            self.sites[node.stamp - self.base] = (data.access, node.shape)
+            outputs = [reference() for reference in data.outputs]
+            details.append(tuple([self._join(x) for x in outputs if x is not None and x.operands]))
         elif op is g.CALL:
             attribute = data.name
         elif op is g.REGION:
@@ -246,9 +277,16 @@ class Walk:
             for position in self.attributes
             if nodes[position].op in g.EFFECTS
         ]
-        every = self.again or self.offered
+        every = self.again or self.offered or self.applies
         named = self._held_outside(structure, range(len(nodes)) if every else targets)
         self.named = (*named, *[p for p in targets if self._is_frozen(nodes[p])])
+
+    def visible(self) -> tuple[int, ...]:
+        named = self.named
+        if not (self.again or self.offered or self.applies):
+            structure = self.key[: self._structure_length]
+            named = tuple(self._held_outside(structure, range(self.root_count, len(self.nodes))))
+        return (*range(self.root_count), *self.fetched, *named)
 
     def hoarded_bytes(self) -> int:
         """The size of the buffers that only this graph keeps alive."""

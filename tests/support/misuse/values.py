@@ -159,6 +159,11 @@ EXAMPLES = {
     "tj.wrap": [["'tracejit'", "'tracejit'"]],
     "functional.grad": [["lambda x: tj.sum(x * x, None)"]],
     "functional.value_and_grad": [["lambda x: tj.sum(x * x, None)"]],
+    "functional.vmap": [["lambda x: x * x"]],
+    "functional.jacobian": [["lambda x: x * x"]],
+    "functional.hessian": [["lambda x: x * x"]],
+    "functional.checkpoint": [["lambda x: x * x"]],
+    "functional.scan": [["lambda c, x: (c, x)", "$", "$"]],
     "functional.jvp": [["lambda x: x * x", "($,)", "($,)"]],
     "dda.dda": [
         [*_RAYS, "Array3u(2)", *_BOX, "lambda n, *a: (n + 1, True)", "UInt32(0)", "Bool(True)"]

@@ -11,6 +11,7 @@ import tracejit.numpy as xp
 from tests.support.scripts import drawing, model
 from tracejit import functional
 from tracejit.auto import ad
+from tracejit.runtime.recorder import FreezeError, TracingError
 
 SUFFIXES = {"float32": "f", "float64": "f64", "int64": "i64"}
 STEP = 1e-6
@@ -114,6 +115,45 @@ def _dot(first, second):
     return sum(np.sum(np.array(a) * b) for a, b in zip(first, second, strict=True))
 
 
+def _unless_it_needs_values(transform):
+    def transformed(function):
+        def call(*data):
+            try:
+                return transform(function)(*data)
+            except (TracingError, FreezeError):
+                return function(*data)
+
+        return call
+
+    return transformed
+
+
+@_unless_it_needs_values
+def _mapped(function):
+    """The second example of three."""
+    mapped = functional.vmap(function)
+    return lambda *data: [y[1] for y in mapped(*[xp.stack([x * 0.5, x, x]) for x in data])]
+
+
+def _scanned(function):
+    def scanned(*data):
+        ys = functional.scan(lambda carry, _: (carry, function(*carry)), data, length=2)[1]
+        return [y[1] for y in ys]
+
+    return scanned
+
+
+# None of these changes what a function gives.
+TRANSFORMATIONS = [
+    lambda function: function,
+    _mapped,
+    _scanned,
+    functional.checkpoint,
+    _unless_it_needs_values(tj.freeze),
+    lambda function: _mapped(functional.checkpoint(function)),
+]
+
+
 def check_derivatives(script, seed):
     """Forward or in reverse, in a random direction, against central differences."""
     traced, eager = programs(script)
@@ -121,8 +161,10 @@ def check_derivatives(script, seed):
 
     def derivative(data, fixed, steps, weights):
         def function(*data):
-            return _real_parts(xp, traced(data, fixed, []), as_numpy)
+            given = tj.copy((data, fixed))  # The script may change them, and may run again.
+            return _real_parts(xp, traced(*given, []), as_numpy)
 
+        function = TRANSFORMATIONS[seed // 3 % len(TRANSFORMATIONS)](function)
         if seed % 3 == 0:
             return functional.jvp(function, data, steps)
         results, pull_back = functional.vjp(function, *data)
@@ -142,7 +184,8 @@ def check_derivatives(script, seed):
         weights = [rng.uniform(-1, 1, y.shape) for y in near[1]]
         behind, here, ahead = (_dot(values, weights) for values in near)
         arguments = [[_on_device(x) for x in xs] for xs in (data, fixed, steps, weights)]
-        results, rates = derivative(*arguments)
+        for _ in range(3 if seed % 5 == 0 else 1):  # The third pass comes from the cache.
+            results, rates = derivative(*arguments)
         tj.eval(results, rates)
         for got, want in zip(results, near[1], strict=True):
             assert_allclose(np.array(got), np.array(want), 1e-9, 1e-9, strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, tracking
@@ -22,6 +22,9 @@ class Rule:
     there, since a loop's derivative runs the body again with others. Written as ordinary array
     code, it can be differentiated in its turn.
     """
+
+    # Equal for rules of one class that record the same. With None, the rule runs in every pass.
+    key: Hashable = None
 
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         """From the inputs' tangents, the outputs'."""

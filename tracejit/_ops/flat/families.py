@@ -38,6 +38,8 @@ FLAT, TENSOR, ANY_LENGTH = Form("Flat"), Form("Tensor"), Form("Array", (Dynamic,
 class Family(dict[DType, Any]):
     """The classes of one form in one module, by element type."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
     def __init__(self, module: TypeModule, form: Form) -> None:
         self.module, self.form = module, form
         self.device = module.device

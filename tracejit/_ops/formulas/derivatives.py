@@ -33,6 +33,7 @@ def _weighted(weights: Sequence[Flat], values: Sequence[Flat]) -> Flat:
 class _Partials(Rule):
     def __init__(self, partials: Sequence[Formula | None], are_complex: list[bool]) -> None:
         self._partials, self._are_complex = partials, are_complex
+        self.key = (*partials, *are_complex)
 
     def _grouped(self, flats: Sequence[Any]) -> list[Any]:
         """An item for each operand."""

@@ -20,7 +20,7 @@ class _Layout(NamedTuple):
     """Arrays are flattened in the order of their memory, so a transposed one is not copied."""
 
     shape: Shape
-    order: list[int]
+    order: tuple[int, ...]
 
     def flat(self, x: Strided | None) -> Any:
         return None if x is None else x.broadcast_to(self.shape).permute(self.order).flat()
@@ -44,6 +44,8 @@ class _OfViews(Rule):
     ) -> None:
         self._inputs, self._outputs = inputs, outputs
         self._forward, self._backward = forward, backward
+        if getattr(backward, "__closure__", True) is None:
+            self.key = (backward.__code__, *inputs, None, *outputs)
 
     def _values(self, saved: list[Any]) -> tuple[list[Any], list[Any]]:
         """Tracked outputs would hold themselves, so they are saved bare and tracked again here."""
@@ -71,7 +73,7 @@ def with_derivative(
 
     What it returns may broadcast to the shapes that it is for.
     """
-    ins, outs = ([_Layout(x.shape, x.memory_order()) for x in xs] for xs in (inputs, outputs))
+    ins, outs = ([_Layout(x.shape, (*x.memory_order(),)) for x in xs] for xs in (inputs, outputs))
     bare = [detached(x) for x in _flats(outs, outputs)]
     rule = _OfViews(ins, outs, forward, backward)
     return _views(outs, with_rule(bare, _flats(ins, inputs), rule, bare if keeps_outputs else ()))

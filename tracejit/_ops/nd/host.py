@@ -16,7 +16,7 @@ from tracejit._ops.nd.strided import Strided
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.function import INPUT
-from tracejit.runtime.recorder import need_values
+from tracejit.runtime.recorder import is_recording, need_values
 
 MOST_AXES = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 
@@ -37,7 +37,8 @@ def host_shape(shape: g.Shape) -> g.Shape:
 
 def to_host(x: Strided, lasting: bool = False) -> HostArray:
     """The values, read-only. A `lasting` result may outlive changes to `x`, which then copy it."""
-    need_values("an operation that NumPy carries out")
+    if is_recording():
+        need_values("an operation that NumPy carries out")
     x = _readable(x)
     values = host_view(x.base)
     if lasting and x.base._node.op is g.BUFFER and not values.flags.owndata:
@@ -69,16 +70,25 @@ def call(
 ) -> Strided:
     """A lazy array with no derivative. `fill` gets it and the operands as NumPy's, and writes it.
 
-    A frozen function is recorded again for other sizes.
+    Under `vmap` they all have one more axis in front, and the operands have one rank. A frozen
+    function is recorded again for other sizes.
     """
     views = [_readable(x) for x in operands]
     layouts = [(_fixed(host_shape(x.shape)), _fixed(x.strides), int(x.offset)) for x in views]
     shape = _fixed(host_shape(shape))
 
+    sizes, rank = [len(x.base) for x in views], max(len(x.shape) for x in views)
+
     def run(result: HostArray, *flats: HostArray) -> None:
-        arrays = [_laid_out(x, *layout) for x, layout in zip(flats, layouts, strict=True)]
+        batch = () if result.size == prod(shape) else (result.size // prod(shape),)
+        arrays = []
+        for flat, size, (own, strides, offset) in zip(flats, sizes, layouts, strict=True):
+            if batch:
+                ones = (1,) * (rank - len(own))
+                own, strides = (*batch, *ones, *own), (size * (flat.size > size), *ones, *strides)
+            arrays.append(_laid_out(flat, own, strides, offset))
         with np.errstate(all="ignore"):
-            fill(result.reshape(shape), *arrays)
+            fill(result.reshape(batch + shape), *arrays)
 
     nodes = tuple([detached(x.base)._node for x in views])
     return Strided(record(cls, g.CALL, (prod(shape),), nodes, g.Routine(name, run)), shape)

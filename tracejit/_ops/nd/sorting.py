@@ -42,12 +42,14 @@ def sort(x: Strided, axis: int, descending: bool = False) -> Strided:
     if x.base._family.device.gpu:
         return _on_device(x, axis, descending, wants_indices=False)
 
+    along = axis - len(x.shape)
+
     def fill(out: HostArray, values: HostArray) -> None:
         out[...] = values
-        out.sort(axis, kind="stable" if out.itemsize == 1 else None)
+        out.sort(along, kind="stable" if out.itemsize == 1 else None)
         # NumPy's unstable sort is many times faster, and only zeros can tell the difference.
         if out.dtype.kind == "f" and not out.all():
-            before, after = np.moveaxis(values, axis, -1), np.moveaxis(out, axis, -1)
+            before, after = np.moveaxis(values, along, -1), np.moveaxis(out, along, -1)
             after[after == 0] = before[before == 0]
 
     result = host.call("sort", type(x.base), x.shape, fill, _flipped(x, axis) if descending else x)
@@ -63,9 +65,11 @@ def argsort(x: Strided, axis: int, descending: bool = False) -> Strided:
     if cls._family.device.gpu:
         return _on_device(x, axis, descending, wants_indices=True)
 
+    along = axis - len(x.shape)
+
     def fill(out: HostArray, values: HostArray) -> None:
-        order = np.argsort(values, axis, kind="stable")
-        out[...] = out.shape[axis] - 1 - np.flip(order, axis) if descending else order
+        order = np.argsort(values, along, kind="stable")
+        out[...] = out.shape[along] - 1 - np.flip(order, along) if descending else order
 
     return host.call("argsort", cls, x.shape, fill, _flipped(x, axis) if descending else x)
 

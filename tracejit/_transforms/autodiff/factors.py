@@ -15,6 +15,7 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node, make_node
 
 
@@ -35,8 +36,10 @@ def at_most(dtype: DType, x: Any) -> Any:
     return cast(x._family[dtype], x) if is_wider else x
 
 
-def _is_harmless(node: Node) -> bool:
-    """Whether multiplying by it makes no NaN, and keeps zeros."""
+def is_harmless(node: Node) -> bool:
+    """Whether multiplying by it makes no NaN, and keeps zeros. A placeholder is told."""
+    if node.op is INPUT:
+        return node.data is True
     if node.op is not g.LITERAL or node.entry is not None:
         return False
     value = node.dtype.decode(node.data)
@@ -53,7 +56,7 @@ def times(x: Any, factor: Any) -> Any:
         return x if factor == 1 else -x if factor == -1 else x * factor
     if factor._dtype is BOOL:
         return select(factor, x, 0)
-    is_plain = _is_harmless(x._node) or _is_harmless(factor._node)
+    is_plain = is_harmless(x._node) or is_harmless(factor._node)
     return apply("scale", ops.MUL if is_plain else ops.SCALE, x, factor)
 
 

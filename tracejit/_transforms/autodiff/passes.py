@@ -14,6 +14,7 @@ from typing import Any
 from tracejit._ops.flat import evaluation, scopes, tracking
 from tracejit._ops.flat.tracking import Iteration, TapeEntry
 from tracejit._transforms.autodiff.accumulator import Accumulator
+from tracejit._transforms.autodiff.caching import cached
 from tracejit._transforms.autodiff.factors import at_most, total
 from tracejit._transforms.autodiff.rules import RULES
 from tracejit._transforms.control.scripts import NeedsValues
@@ -124,10 +125,20 @@ def pull_back(
     rounds: bool = True,
 ) -> dict[TapeEntry, Any]:
     """A whole reverse pass, which goes through nothing older than `oldest`. See `take_all`."""
-    ends = set(inputs)
+    ends = list(dict.fromkeys(inputs))
     order = between(ends, [entry for entry, _ in seeds], oldest)
-    accumulator = Accumulator({*order, *ends}, sink)
-    for entry, cotangent in seeds:
-        accumulator.add(entry, cotangent)
-    backward(order, accumulator)
-    return dict(accumulator.take_all(rounds))
+    numbers = {entry: number for number, entry in enumerate([*ends, *order])}
+    seeds = [(entry, x) for entry, x in seeds if entry in numbers and x is not None]
+    places = tuple([numbers[entry] for entry, _ in seeds])  # type: ignore[index]
+
+    def run(entries: list[TapeEntry], cotangents: list[Any]) -> dict[TapeEntry, Any]:
+        accumulator = Accumulator(set(entries), sink)
+        for place, cotangent in zip(places, cotangents, strict=True):
+            accumulator.add(entries[place], cotangent)
+        backward(entries[len(ends) :], accumulator)
+        return dict(accumulator.take_all(rounds))
+
+    arguments = list(numbers), [x for _, x in seeds]
+    may_cache = sink is None and not tracking.is_on()
+    found = cached(run, (len(ends), places, rounds), *arguments) if may_cache else None
+    return run(*arguments) if found is None else found

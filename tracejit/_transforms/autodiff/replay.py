@@ -44,6 +44,13 @@ class TargetStandIn:
     visit: Callable[[Indexing, list[Any], Rows], None] | None = None
 
 
+@dataclass(eq=False)
+class SourceStandIn:
+    """Stands in for an array that is gathered from. `read` gives what each gather does."""
+
+    read: Callable[[Indexing], Node]
+
+
 class Player:
     """One region with its operands. Its *state* is that of a loop, then all rows, then the token.
 
@@ -167,6 +174,8 @@ class Player:
         access.wraps = term.attribute.wraps
         if term.op is g.GATHER:
             access.row = (term.row_length, term.attribute.column)
+        else:
+            access.combine = term.attribute.combine
         return access
 
     def _reach(self, position: int, term: Term, operands: list[Any], edges: Any) -> Any:
@@ -177,6 +186,9 @@ class Player:
             array_of(family, node if edges and edges[3 + n] else tracking.detached(node))
             for n, node in enumerate(values)
         ]
+        if isinstance(place, SourceStandIn):
+            access = self._access(position, term, common_shape("replay", index, mask))
+            return place.read(Indexing(access, index, mask))
         if isinstance(place, TargetStandIn):
             if term.op is g.GATHER or place.visit is None:
                 raise NeedsValues("a body reads what it scatters")

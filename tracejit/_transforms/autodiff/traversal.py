@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from enum import IntEnum, IntFlag
 from functools import partial
 from importlib import import_module
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from tracejit._ops.flat import escapes, scopes, tracking
@@ -35,6 +37,7 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.autodiff import isolation, passes, sinks
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
+from tracejit._transforms.autodiff.caching import cached
 from tracejit._transforms.autodiff.factors import at_most, total
 from tracejit._transforms.control.scripts import NeedsValues
 from tracejit.compiler.terms import LARGE
@@ -44,7 +47,7 @@ from tracejit.ir.dtypes import BOOL, UINT32, UINT64
 from tracejit.ir.graph import Node
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.pending import add_effect, add_pending
-from tracejit.runtime.recorder import is_recording, need_values
+from tracejit.runtime.recorder import is_recording, need_values, refuse_in_transformation
 
 
 class ADMode(IntEnum):
@@ -295,13 +298,42 @@ def _set_gradients(gradients: dict[TapeEntry, Any]) -> None:
             settle(entry)
 
 
+def _backward_from_cache(members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> bool:
+    """A reverse pass through all that the seeds depend on, if it has been traced before."""
+    order = passes.in_order(members)
+    places = tuple([bisect_left(order, x.serial, key=attrgetter("serial")) for x in seeds])
+
+    def run(entries: list[TapeEntry], arrays: list[Any]) -> dict[TapeEntry, Any]:
+        for place, gradient in zip(having, arrays[len(seeds) :], strict=True):
+            entries[place].grad = gradient
+        starts = {entries[place]: x for place, x in zip(places, arrays, strict=False)}
+        _Pass(set(entries), flags, starts).backward()
+        changed = {entries[place] for place in having}
+        return {x: x.grad for x in entries if x.grad is not None or x in changed}
+
+    with scopes.lock:  # Other threads may be adding to the gradients.
+        having = tuple([place for place, x in enumerate(order) if x.grad is not None])
+        gradients = [order[place].grad for place in having]
+        if any(x._node.op is g.MEMORY for x in gradients):
+            return False
+        found = cached(run, (flags, places, having), order, [*seeds.values(), *gradients])
+        if found is None:
+            return False
+        completely(partial(_set_gradients, found))
+    for entry in order if flags & ADFlag.ClearEdges else ():
+        if any(sources := entry.sources):
+            entry.sources, entry.is_cut = (None,) * len(sources), True
+            entry.saved, entry.data = (), None
+    return True
+
+
 def resume(entries: list[TapeEntry], flags: int) -> None:
     """Sends on the gradients that a block has left at these entries."""
-    _fill_rules()
+    fill_rules()
     _Pass(passes.ancestors(entries), flags, {}).backward(is_resumed=True)
 
 
-def _fill_rules() -> None:
+def fill_rules() -> None:
     import_module("tracejit._transforms.autodiff.library")
 
 
@@ -316,7 +348,8 @@ def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
 def _run(
     mode: ADMode, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]
 ) -> dict[TapeEntry, Any]:
-    _fill_rules()
+    fill_rules()
+    refuse_in_transformation("backward() or forward(), which keep gradients")
     queued, _thread.queue = _thread.queue, set()
     if escapes.watches:
         escapes.check(
@@ -324,6 +357,9 @@ def _run(
             "is met by backward() or forward(), which would clear or lose its derivative. Use "
             "tracejit.functional inside too, or detach() the array.",
         )
+    is_whole = mode is ADMode.Backward and bool(seeds) and not queued
+    if is_whole and _backward_from_cache(members, flags, seeds):
+        return {}
     one, grad_mode = _Pass(members | queued, flags, seeds), tracking.thread.grad_mode
     try:
         if mode is ADMode.Forward:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import FlatBase
+from tracejit._ops.flat.sites import moments
 from tracejit._ops.nd.strided import row_major
 from tracejit._transforms.autodiff import isolation
 from tracejit._transforms.autodiff.traversal import Postponed
@@ -19,11 +20,11 @@ from tracejit._transforms.freezing.overlay import is_stranger, overlaid
 from tracejit._transforms.freezing.replays import Replay
 from tracejit._transforms.freezing.specialising import Resolver
 from tracejit._transforms.freezing.treedefs import TreeDef
-from tracejit._transforms.freezing.tripwire import guarded
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline
 from tracejit._transforms.reflection.reach import has_free_rows
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
+from tracejit._transforms.reflection.tripwire import guarded
 from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir import graph as g
 from tracejit.ir.function import INPUT, FunctionBuilder
@@ -133,7 +134,7 @@ class Recording:
             rebound.update(self._note_changes(snapshot, inputs, baseline))
             treedef.finish(result)
             self._derivatives = Derivatives(
-                treedef, stand_ins.entries, gradients, stand_ins.nodes, postponed
+                treedef, stand_ins.entries, gradients, stand_ins.nodes, postponed, self.shape_env
             )
 
         try:
@@ -189,7 +190,7 @@ class Recording:
             (slot, self._results[new[0]])
             for slot, new in rebound.items()
             if slot in function.targets() and slot in self.opaque and slot not in self._results
-            if len(new) == 1 and new[0] is not None
+            if len(new) == 1 and new[0] is not None and not self._derivatives.keeps_inputs
         ]
 
     def run(self, objects: list[Any], arrays: list[Any], sizes: Sizes, entries: Any) -> Any:
@@ -207,7 +208,7 @@ class Recording:
             return self._treedef.apply(objects, nodes, sizes)
         for place in self._aliased:
             nodes[place] = tracking.alias(nodes[place])
-        hand_out = self._derivatives.attach(nodes, arrays, entries)
+        hand_out = self._derivatives.attach(nodes, arrays, entries, sizes)
         return self._treedef.apply(objects, nodes, sizes, hand_out)
 
     def resume(self, entries: Any) -> None:
@@ -224,7 +225,9 @@ class Recording:
         """Makes the graph for these sizes, and notes the launches that evaluate it."""
         replay = Replay([array._node for array in arrays])
         resolver = Resolver(self.shape_env, sizes)
-        nodes = self._function.inline([array._node for array in arrays], resolver.step)
+        nodes = self._function.inline(
+            [array._node for array in arrays], next(moments), resolver.step
+        )
         results = [nodes[slot] for slot in self._results]
         cuts = [(device, [nodes[slot] for slot in roots]) for device, roots in self._cuts]
         held = [array._node for array in arrays]  # Or it could be updated in place just this once.

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tracejit._ops.writing import WORTH_WRITING, Writer
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import BUFFER, Node, Shape
 from tracejit.runtime import batches
+from tracejit.runtime.sequences import LaunchSequence, runs_of
 from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
+from tracejit.runtime.walk import Frame
 
 if TYPE_CHECKING:
     from tracejit.runtime.calls import Call
     from tracejit.runtime.launches import Launch
-    from tracejit.runtime.walk import Walk
-
-
-class _Frame:
-    """What a launch needs of a `Walk`."""
-
-    __slots__ = ("scalars", "sites", "sizes")
-
-    def __init__(self, walk: Walk) -> None:
-        self.scalars, self.sizes, self.sites = walk.scalars, walk.sizes, walk.sites
 
 
 # A launch, its frame, its outputs, the slots that it uses, and those that no later one needs.
 _Step = tuple[Any, Any, list[tuple[int, DType, Shape]], list[int], list[int]]
+# The place after its last member, a sequence, its outputs, and the slots that it finishes with.
+_Sequence = tuple[int, LaunchSequence, list[tuple[int, DType, Shape]], list[int]]
+
+
+def _make(nodes: list[Any], outputs: list[tuple[int, DType, Shape]]) -> None:
+    for slot, dtype, shape in outputs:
+        nodes[slot] = node = Node()
+        node.dtype = dtype
+        node.shape = shape
+        node.stamp = 0
+        node.entry = None
 
 
 class Replay:
@@ -41,6 +44,7 @@ class Replay:
         self._steps: list[_Step] = []
         self._results: list[int] = []
         self._runs = 0
+        self._sequences: dict[int, _Sequence] = {}  # By their first members.
         self._written: Callable[[list[Any]], list[Node]] | None = None
 
     def _slot(self, node: Node, is_made: bool = False) -> int:
@@ -49,12 +53,13 @@ class Replay:
             self._rest.append(None if is_made else node)
         return self._slots[key]
 
-    def note(self, launch: Launch | Call, walk: Walk) -> None:
-        nodes = walk.nodes
+    def note(self, launch: Launch | Call, frame: Frame) -> None:
+        nodes = frame.nodes
         slots = {position: self._slot(nodes[position]) for position in launch.inputs}
         slots |= {position: self._slot(nodes[position], True) for position in launch.outputs}
         outputs = [(slots[p], nodes[p].dtype, nodes[p].shape) for p in launch.outputs]
-        step: _Step = (launch.replica(slots), _Frame(walk), outputs, list(slots.values()), [])
+        kept = Frame([], frame.scalars, frame.sizes, frame.sites, {})
+        step: _Step = (launch.replica(slots), kept, outputs, list(slots.values()), [])
         self._steps.append(step)
 
     def finish(self, results: Sequence[Node]) -> None:
@@ -71,22 +76,42 @@ class Replay:
             return self._launch(self._written, arrays)
         self._runs += 1
         if self._runs == WORTH_WRITING:
-            self._written = self._write()
+            self._sequences = dict(self._sequence())
+            self._written = None if self._sequences else self._write()
         return self._launch(self._step_by_step, arrays)
 
     def _step_by_step(self, arrays: list[Any]) -> list[Node]:
         nodes: list[Any] = [array._node for array in arrays] + self._rest
-        for launch, frame, outputs, _, finished in self._steps:
-            for slot, dtype, shape in outputs:
-                nodes[slot] = node = Node()
-                node.dtype = dtype
-                node.shape = shape
-                node.stamp = 0
-                node.entry = None
+        is_watched = thread.flags & REPORTING or process.log_level >= LOGGING
+        sequences, place = {} if is_watched else self._sequences, 0
+        while place < len(self._steps):
+            if place in sequences:
+                stop, sequence, outputs, finished = sequences[place]
+                _make(nodes, outputs)
+                if sequence.run(None, nodes):
+                    place = stop
+                    for slot in finished:
+                        nodes[slot] = None
+                    continue
+            launch, frame, outputs, _, finished = self._steps[place]
+            _make(nodes, outputs)
             launch.run(frame, nodes)
             for slot in finished:
                 nodes[slot] = None
+            place += 1
         return [nodes[slot] for slot in self._results]
+
+    def _sequence(self) -> Iterator[tuple[int, _Sequence]]:
+        last = {slot: place for place, step in enumerate(self._steps) for slot in step[3]}
+        last |= dict.fromkeys(self._results, len(self._steps))
+        for members in runs_of([step[0] for step in self._steps]):
+            own = self._steps[members.start : members.stop]
+            made = [output for step in own for output in step[2]]
+            kept = [output for output in made if last[output[0]] >= members.stop]
+            scalars, slots = [step[1].scalars for step in own], {x[0] for x in kept}
+            sequence = LaunchSequence([step[0] for step in own], scalars, slots)
+            finished = {slot for step in own for slot in step[4]} - {x[0] for x in made}
+            yield members.start, (members.stop, sequence, kept, list(finished))
 
     def _write(self) -> Callable[[list[Any]], list[Node]] | None:
         """`_step_by_step` as straight-line code, if no launch needs the nodes in between."""

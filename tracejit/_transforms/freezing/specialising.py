@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tracejit._transforms.functions.taped import TapedFunction
 from tracejit.ir import graph as g
-from tracejit.ir.function import Step
+from tracejit.ir.function import Function, Step
 from tracejit.runtime.symints import Encoded, ShapeEnv, SymInt, value_of
 
 
@@ -22,6 +23,13 @@ class Resolver:
         if type(data) is Encoded and data.size.shape_env is self._shape_env:
             data = step.dtype.encode(self(data.size))
         return step._replace(shape=self(step.shape), data=self(data))
+
+    def taped(self, taped: TapedFunction) -> TapedFunction:
+        function = taped.function
+        parameters = [(dtype, self(shape)) for dtype, shape in function.parameters]
+        function = Function(parameters, list(map(self.step, function.steps)), function.results)
+        tape = [x._replace(shape=self(x.shape), data=self(x.data)) for x in taped.tape]
+        return TapedFunction(function, tape, taped.entries)
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)

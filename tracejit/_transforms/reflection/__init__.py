@@ -9,6 +9,7 @@ both ask a `Snapshot`, which walks that state:
 - `facets` read and write each kind of container.
 - `reach` chooses the facets for each type, as the code that has been met demands.
 - `trail` names what a walk has found, and `changes` compares it with a later moment.
+- `tripwire` stops code just before it does what a snapshot cannot account for.
 
 The walk has no limit of size or depth. It leaves out only what no code that it has met can get at.
 Start at `snapshot.py`.

@@ -70,7 +70,7 @@ class Parcel:
     def __init__(self, placement: Placement, is_copy: bool) -> None:
         node, device = placement.flat._node, placement.device
         evaluate.evaluate(device, [node])
-        if node.data.failure is not None or _may_have_fault(device):
+        if node.op is not g.BUFFER or node.data.failure is not None or _may_have_fault(device):
             reading.read(device, node, 0, 0)  # It raises if the array came from a bad index.
         node.data.shared = True
         size, strides = node.dtype.size, placement.strides

@@ -23,6 +23,8 @@ from tracejit.ir.graph import SINGLE
 
 
 class _Identity(Rule):
+    key = ()
+
     def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
         return tangents
 

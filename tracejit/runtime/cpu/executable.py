@@ -9,7 +9,7 @@ from tracejit.codegen_llvm.machines import Level
 from tracejit.ir.kernel import Kernel, Role
 from tracejit.runtime.cpu.jit import Library
 from tracejit.runtime.cpu.pool import the_pool
-from tracejit.runtime.device import Buffer, Executable, Runner
+from tracejit.runtime.device import Buffer, Executable, Job, Runner
 
 
 class CpuExecutable(Executable):
@@ -26,7 +26,7 @@ class CpuExecutable(Executable):
         pool = the_pool()
         workers = min(workers, max(tasks))
         stages = [word for stage in zip(self._stages, tasks, strict=True) for word in stage]
-        words = [workers, len(tasks), *stages, *sizes]  # The job that `pool.ll` describes.
+        words = [0, workers, len(tasks), *stages, *sizes]  # The job that `pool.ll` describes.
         head = struct.pack(f"={len(words)}q", *words)
         pack = struct.Struct(f"={len(head)}s{self._pointers}Q" + "8s" * self._scalars).pack
         launch = pool.launch
@@ -39,4 +39,9 @@ class CpuExecutable(Executable):
                 addresses.append(buffer.address)
             launch(pack(head, *addresses, *scalars))
 
+        def launch_jobs(jobs: bytes) -> None:
+            pool.grow(workers)
+            launch(jobs)
+
+        run.job = Job(head, workers, launch_jobs, self)  # type: ignore[attr-defined]
         return run

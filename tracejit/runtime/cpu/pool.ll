@@ -1,7 +1,8 @@
 ; The thread pool. Start reading at @launch.
 ;
-; A job is an array of i64: the number of workers, the number of stages, a function and a number
-; of tasks for each stage, and then the kernel's arguments. One job runs at a time.
+; A job is an array of i64: its length if another job follows and else 0, the number of workers, the
+; number of stages, a function and a number of tasks for each stage, and then the kernel's
+; arguments. One job runs at a time.
 ;
 ; Each helper has a mailbox, whose state is
 ;   0  idle: it spins for a while, then goes to sleep
@@ -25,7 +26,7 @@
 ; Kernels read this too, through @tracejit_poll.
 @interrupted = internal global i8 0, align 128
 
-; A Python function of one argument, the job as bytes. Going through ctypes would cost more than
+; A Python function of one argument, the jobs as bytes. Going through ctypes would cost more than
 ; a small kernel does.
 @launch.name = internal constant [7 x i8] c"launch\00"
 @launch.method = internal global { ptr, ptr, i32, ptr } { ptr @launch.name, ptr @launch, i32 8, ptr null }
@@ -37,18 +38,23 @@ define ptr @new_launch_function() {
 
 define internal ptr @launch(ptr %self, ptr %bytes) {
 entry:
-  %job = call ptr @PyBytes_AsString(ptr %bytes)
-  %workers = load i64, ptr %job
-  %count.at = getelementptr i64, ptr %job, i64 1
-  %count = load i64, ptr %count.at
-  %stages = getelementptr i64, ptr %job, i64 2
-  %arguments = getelementptr { ptr, i64 }, ptr %stages, i64 %count
+  %first = call ptr @PyBytes_AsString(ptr %bytes)
   store atomic i8 0, ptr @interrupted monotonic, align 1
   store ptr null, ptr @python
+  br label %begin
+
+begin:
+  %job = phi ptr [%first, %entry], [%following, %job.done]
+  %workers.at = getelementptr i64, ptr %job, i64 1
+  %workers = load i64, ptr %workers.at
+  %count.at = getelementptr i64, ptr %job, i64 2
+  %count = load i64, ptr %count.at
+  %stages = getelementptr i64, ptr %job, i64 3
+  %arguments = getelementptr { ptr, i64 }, ptr %stages, i64 %count
   br label %stage
 
 stage:
-  %number = phi i64 [0, %entry], [%next, %stage.done]
+  %number = phi i64 [0, %begin], [%next, %stage.done]
   %function.at = getelementptr { ptr, i64 }, ptr %stages, i64 %number, i32 0
   %function = load ptr, ptr %function.at
   %tasks.at = getelementptr { ptr, i64 }, ptr %stages, i64 %number, i32 1
@@ -74,7 +80,14 @@ stage.done:
   %last = icmp eq i64 %next, %count
   %interrupted = call i1 @is_interrupted()
   %stop = or i1 %last, %interrupted
-  br i1 %stop, label %finish, label %stage
+  br i1 %stop, label %job.done, label %stage
+
+job.done:
+  %length = load i64, ptr %job
+  %following = getelementptr i64, ptr %job, i64 %length
+  %is_last = icmp eq i64 %length, 0
+  %is_over = or i1 %is_last, %interrupted
+  br i1 %is_over, label %finish, label %begin
 
 finish:
   %python = load ptr, ptr @python

@@ -1,12 +1,4 @@
-"""Derivatives of functions, for typed arrays and `tracejit.numpy` alike. They compose.
-
-None of these reads or changes the gradients that `backward` and `forward` keep. Arguments and
-results are PyTrees; Python floats and NumPy arrays among the arguments become `tracejit.numpy`'s.
-A complex number counts as a pair of real ones, so its gradient is `d/dx + 1j * d/dy`.
-
-While the function runs, reading an array that depends on its arguments as plain numbers raises a
-`TypeError`, since the derivative could not follow them. Read `detach(x)` to make it a constant.
-"""
+"""`grad`, `jvp` and `vjp`: one pass over one call, which keeps no state."""
 
 from __future__ import annotations
 
@@ -15,38 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
-
 from tracejit._ops.flat import escapes, scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
-from tracejit._ops.flat.base import ArrayBase, Shaped, describe, wrap
+from tracejit._ops.flat.base import describe, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
-from tracejit._ops.flat.trees import children_of, leaves, rebuilt, require_shallow
+from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._typed.arrays.copying import as_argument
-from tracejit.numpy import asarray
+from tracejit.functional.trees import as_arrays
 from tracejit.runtime.faults import ScopeError
 
-__all__ = ["grad", "jvp", "value_and_grad", "vjp"]
-
 Function = Callable[..., Any]
-
-
-def _as_arrays(tree: Any) -> Any:
-    """Every array is compact, and so has an element of its own for each that it shows."""
-    if isinstance(tree, float | complex | np.ndarray | np.inexact):
-        return asarray(tree)
-    if isinstance(tree, Shaped) and not isinstance(tree, ArrayBase):
-        return asarray(tree, copy=True, order="C")
-    children = None if isinstance(tree, ArrayBase) else children_of(tree)
-    try:
-        return tree if children is None else rebuilt(tree, [_as_arrays(x) for _, x in children])
-    except RecursionError:
-        require_shallow(tree)
-        raise
 
 
 class _Resumed(set[int]):
@@ -67,7 +41,7 @@ class _Resumed(set[int]):
         self._outer.add(serial)
 
 
-class _Call:
+class Call:
     """One call of a function, whose arguments have been given identities of their own."""
 
     def __init__(self, operation: str, function: Function, args: Any, has_aux: bool) -> None:
@@ -79,7 +53,7 @@ class _Call:
             outer = grad_mode.exceptions if is_on else set()
             self._grad_mode = GradMode(False, _Resumed(outer, self._oldest))
         with tracking.in_grad_mode(self._grad_mode):
-            self.args = map_stored(self._input, _as_arrays(tuple(args)))
+            self.args = map_stored(self._input, as_arrays(tuple(args)))
             self.inputs = [x._node.entry for x in leaves(self.args) if x._dtype.is_float]
             if not self.inputs:
                 raise OperandError(
@@ -93,7 +67,7 @@ class _Call:
                     f"{operation}(): the function returned a {describe(result)}. With has_aux it "
                     "must return a pair."
                 )
-            self.result = _as_arrays(result[0] if has_aux else result)
+            self.result = as_arrays(result[0] if has_aux else result)
             self.aux = result[1] if has_aux else None
         reached = passes.ancestors(
             [x._node.entry for x in leaves(result)] + self.inputs, self._oldest
@@ -164,7 +138,7 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 
     With `has_aux` the function returns a pair, whose second item is given as a third result.
     """
-    call = _Call("vjp", function, primals, has_aux)
+    call = Call("vjp", function, primals, has_aux)
     results = (call.shown(call.result), call.pull_back, call.shown(call.aux))
     return results if has_aux else results[:2]
 
@@ -178,17 +152,17 @@ def jvp(
             f"jvp(): got a {describe(primals)} and a {describe(tangents)}. Pass a tuple of "
             "arguments and one of their tangents, as in jvp(f, (x,), (dx,))."
         )
-    call = _Call("jvp", function, primals, has_aux)
+    call = Call("jvp", function, primals, has_aux)
     results = (call.shown(call.result), call.push_forward(tuple(tangents)), call.shown(call.aux))
     return results if has_aux else results[:2]
 
 
-def _differentiated(operation: str, function: Function, argnums: Any, has_aux: bool) -> Function:
+def chooser(operation: str, function: Function, argnums: Any) -> Callable[..., Any]:
+    """From the arguments of a call, the function of those in `argnums` alone, and those."""
     require_callable(operation, function)
     places = argnums if isinstance(argnums, tuple | list) else (argnums,)
 
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def choose(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Function, list[Any]]:
         if not all(isinstance(n, int) and -len(args) <= n < len(args) for n in places):
             raise OperandError(
                 f"{operation}(): argnums is {shown(argnums)}, and the call has {len(args)} "
@@ -201,7 +175,18 @@ def _differentiated(operation: str, function: Function, argnums: Any, has_aux: b
                 given[place] = value
             return function(*given, **kwargs)
 
-        call = _Call(operation, of_chosen, [args[place] for place in places], has_aux)
+        return of_chosen, [args[place] for place in places]
+
+    return choose
+
+
+def _differentiated(operation: str, function: Function, argnums: Any, has_aux: bool) -> Function:
+    choose = chooser(operation, function, argnums)
+
+    @functools.wraps(function, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        chosen, given = choose(args, kwargs)
+        call = Call(operation, chosen, given, has_aux)
         arrays = leaves(call.result)
         is_single = len(arrays) == 1 and (len(arrays[0]) == 1 or scopes.symbolic_scope())
         if not is_single or not arrays[0]._dtype.is_float:
@@ -213,7 +198,7 @@ def _differentiated(operation: str, function: Function, argnums: Any, has_aux: b
         gradients, value = call.pull_back(1), call.shown(call.result)
         compute_soon(leaves(value)[0])
         value = (value, call.shown(call.aux)) if has_aux else value
-        return value, gradients if places is argnums else gradients[0]
+        return value, gradients if isinstance(argnums, tuple | list) else gradients[0]
 
     return wrapped
 
@@ -232,7 +217,7 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
     """
     both = _differentiated("grad", function, argnums, has_aux)
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients

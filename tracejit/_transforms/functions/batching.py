@@ -1,0 +1,291 @@
+"""The rule of `vmap`: for each step of a function, the nodes that take it for all examples at once.
+
+A *batched* value has one example's elements after another. The examples share any other value.
+Start at `Batch._take`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+from tracejit._ops.flat import reads, sites
+from tracejit._ops.flat.base import Family, record, wrap
+from tracejit._ops.flat.convert import argument, cast, literal
+from tracejit._ops.flat.gradients import widened
+from tracejit._ops.nd import copies, folds
+from tracejit._ops.nd.strided import Strided, coordinate
+from tracejit._transforms.autodiff.accumulator import Indexing
+from tracejit._transforms.autodiff.replay import Player, SourceStandIn, TargetStandIn
+from tracejit._transforms.control.scripts import NeedsValues, Script
+from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64
+from tracejit.ir.function import Function, Step, access_of, instantiate
+from tracejit.ir.graph import Node, make_node
+from tracejit.ir.reductions import identity
+from tracejit.runtime.recorder import TracingError
+
+
+def batched_slots(function: Function, arguments: Sequence[bool]) -> list[bool]:
+    """An empty value is the same for all examples."""
+    found = [
+        x and shape != (0,) for x, (_, shape) in zip(arguments, function.parameters, strict=True)
+    ]
+    for step in function.steps:
+        is_empty = step.shape == (0,) and step.op is not g.REGION
+        found.append(not is_empty and any([found[slot] for slot in step.operands]))
+    return found
+
+
+class Batch:
+    """A function's values for `count` examples. Tracking must be off."""
+
+    def __init__(
+        self,
+        function: Function,
+        count: int,
+        family: Family,
+        arguments: Sequence[Any],
+        are_batched: Sequence[bool],
+    ) -> None:
+        self._count, self._family = count, family
+        self._layouts, self._is_batched = function.layouts(), batched_slots(function, are_batched)
+        self._steps: list[Any] = [*[None] * len(arguments), *function.steps]
+        self._values: list[Any] = [x._node for x in arguments] + [None] * len(function.steps)
+        self._uses = Counter([slot for step in function.steps for slot in step.operands])
+
+    def _size(self, slot: int) -> int:
+        return self._layouts[slot][1][0]
+
+    def _array(self, node: Node) -> Any:
+        return wrap(self._family[node.dtype], node)
+
+    def _value(self, root: int) -> Any:
+        values, stack = self._values, [root]
+        while stack:
+            slot = stack[-1]
+            if values[slot] is None:
+                if waiting := [x for x in self._steps[slot].operands if values[x] is None]:
+                    stack += waiting
+                    continue
+                values[slot] = self._take(slot, self._steps[slot])
+            stack.pop()
+        return values[root]
+
+    def _view(self, slot: int, shape: g.Shape, strides: g.Shape, offset: int = 0) -> Strided:
+        """That view of each example's value."""
+        step = self._size(slot) * self._is_batched[slot]
+        base = self._array(self._value(slot))
+        return Strided(base, (self._count, *shape), (step, *strides), offset)
+
+    def _lanes(self, slot: int, lanes: int) -> Node:
+        """As an operand on so many lanes for each example."""
+        if self._size(slot) == 1 and not self._is_batched[slot]:
+            return self._value(slot)
+        return self._view(slot, (lanes,), (int(self._size(slot) == lanes),)).flat()._node
+
+    def whole(self, slot: int) -> Node:
+        """The batched value, even if the examples share it."""
+        if not self._count * self._size(slot):
+            return literal("vmap", self._layouts[slot][0], 0, (0,))
+        return self._view(slot, (self._size(slot),), (1,)).flat()._node
+
+    def _take(self, slot: int, step: Step) -> Any:
+        op, (size,) = step.op, step.shape
+        if not size and op is not g.REGION:
+            return literal("vmap", step.dtype, 0, (0,))
+        if not self._is_batched[slot]:
+            return self._node(step, [self._values[x] for x in step.operands], step.shape, step.data)
+        if op is g.VIEW:
+            return self._through_view(step)
+        if op is g.GATHER or op in g.EFFECTS - {g.UPDATED}:
+            return self._access(step)
+        if op in (g.REDUCE, g.SCAN):
+            return self._fold(step)
+        if op is g.REGION:
+            return self._region(step)
+        if op in (g.RESULT, g.UPDATED) and type(found := self._values[step.operands[-1]]) is tuple:
+            node = found[0][step.data] if op is g.RESULT else found[1][step.data.slot]._node
+            return widened(self._array(node), (self._count * size,))._node
+        data = step.data
+        if op is g.ROLL:
+            data = g.Rotation((self._count, *data.extents), (0, *data.shifts))
+        if op in (g.RESULT, g.FETCHED, g.CALL):
+            operands = [self._values[x] for x in step.operands]
+        elif op.reference is not None:
+            operands = [self._lanes(x, size) for x in step.operands]
+        else:
+            operands = list(map(self.whole, step.operands))
+        return self._node(step, operands, (self._count * size,), data)
+
+    @staticmethod
+    def _node(step: Step, operands: Sequence[Node], shape: g.Shape, data: Any) -> Node:
+        node = instantiate(step._replace(shape=shape, data=data), tuple(operands))
+        if access := access_of(node):
+            access.moment = next(sites.moments)
+        return node
+
+    def _through_view(self, step: Step, source: Any = None) -> Node:
+        """The view's last row may be incomplete. `source` may stand in for the batched operand."""
+        (size,), (offset, strides, extents) = step.shape, step.data
+        shape = (-(-size // prod(extents)), *extents)
+        view = self._view(step.operands[0], shape, strides, offset)
+        if source is not None:
+            view = Strided(source, view.shape, (self._size(step.operands[0]), *strides), offset)
+        flat = view.flat()
+        return Strided(flat, (self._count, size), (prod(shape), 1)).flat()._node
+
+    def _fold(self, step: Step) -> Node:
+        """A last block that is incomplete is filled up with values that change nothing."""
+        fold, (size,), length = step.data, step.shape, self._size(step.operands[0])
+        rows = [Strided(self._array(self.whole(x)), (self._count, length)) for x in step.operands]
+        if step.op is g.REDUCE and fold.block is None:
+            totals = [folds.reduce_axis(x.base, fold.op, length, 1) for x in rows]
+            columns = [Strided(x, (self._count, 1)) for x in totals]
+            return (copies.join("vmap", columns, 1).base if totals[1:] else totals[0])._node
+        (x,), block = rows, fold.block or length
+        if spare := -length % block:
+            neutral = literal("vmap", x.base._dtype, identity(fold.op, x.base._dtype))
+            filling = Strided(self._array(neutral), (self._count, spare), (0, 0))
+            x = copies.join("vmap", [x, filling], 1)
+        each = size + spare * (step.op is g.SCAN)
+        shape, data = (self._count * each,), fold._replace(block=block)
+        folded = self._array(make_node(step.op, step.dtype, shape, (x.base._node,), data))
+        return Strided(folded, (self._count, size), (each, 1)).flat()._node
+
+    def _access(self, step: Step) -> Node:
+        (array, *given), access = step.operands, step.data
+        (lanes,) = access.lanes
+        index, mask, *values = (self._lanes(x, lanes) for x in given)
+        access = replace(access, lanes=(self._count * lanes,))
+        shape = (self._count * step.shape[0],)
+        if step.op is g.GATHER and not self._is_batched[array]:
+            return self._node(step, [self._values[array], index, mask], shape, access)
+        length = (
+            access.row[0] if step.op is g.GATHER else len(values) if step.op is g.SCATTER else 1
+        )
+        is_each = self._size(given[0]) == lanes and length == 1
+        if (places := self._affine(given[0], array) if is_each else None) is None:
+            where = self._within_example(Indexing(access, index, mask), array, length)
+            access, places, mask = where
+        return self._node(step, [self.whole(array), places, mask, *values], shape, access)
+
+    def _affine(self, index: int, array: int) -> Node | None:
+        """The batched index, if it is a view of the array's own indices. It is one still."""
+        step = self._steps[index]
+        source = self._steps[step.operands[0]] if step is not None and step.op is g.VIEW else None
+        is_own = source is not None and source.op is g.IOTA and source.dtype is INT64
+        if not is_own or source.shape[0] != self._size(array):  # type: ignore[union-attr]
+            return None
+        every = record(self._family[INT64], g.IOTA, (self._count * self._size(array),), (), INT64)
+        return self._through_view(step, every)
+
+    def _within_example(self, where: Indexing, array: int, length: int) -> Indexing:
+        """From the indices of rows in each example's array to those in the batched one."""
+        access, family, (rows, rest) = where.access, self._family, divmod(self._size(array), length)
+        if rest:
+            raise TracingError(
+                f"vmap(): {access.operation}() reaches rows of {length} in an array of size "
+                f"{self._size(array)}. Make the size a multiple of that."
+            )
+        counter = family[INT32 if self._count * rows <= INT32.highest else INT64]
+        lanes, plain = [where.indices, where.mask], replace(access, row=(1, 0), combine=None)
+        plain.moment = next(sites.moments)
+        plain.guarded_row = max(length, plain.guarded_row)
+        indices = record(counter, g.IOTA, (rows,), (), counter._dtype)
+        everywhere = record(family[BOOL], g.LITERAL, (rows,), (), BOOL.encode(True))
+        # The first reports a bad index as the example would, and the second turns its lane off.
+        local = reads.gathered(counter, indices, lanes[:], plain, False)
+        inside = reads.gathered(
+            family[BOOL], everywhere, lanes[:], replace(plain, location=None), False
+        )
+        each = (self._count, access.lanes[0] // self._count)
+        first = coordinate(counter, each, 0).flat() * argument(counter, rows)
+        unchecked = replace(access, location=None, wraps=False)
+        return Indexing(unchecked, (first + local)._node, inside._node)
+
+    def _region(self, step: Step) -> Any:
+        """Its lanes are those of all examples. If they have arrays of their own, it is replayed.
+
+        That gives its results and its targets, and not a node.
+        """
+        region, (lanes,) = step.data, step.shape
+        count, indexed, shape = len(region.updates), region.control.indexed, (self._count * lanes,)
+        arrays, operands = (
+            step.operands[:indexed],
+            [self._lanes(x, lanes) for x in step.operands[indexed:]],
+        )
+        if not count and not any(self._is_batched[x] for x in arrays):
+            data = region._replace(access=replace(region.access, lanes=shape))
+            return self._node(step, [*[self._values[x] for x in arrays], *operands], shape, data)
+        targets = [self._array(self.whole(x)) for x in arrays[:count]]
+        stand_ins: list[Any] = [
+            TargetStandIn(partial(self._write, slot, target, shape))
+            for slot, target in zip(arrays, targets, strict=False)
+        ]
+        stand_ins += [
+            SourceStandIn(partial(self._read, x, shape)) if self._is_batched[x] else self._values[x]
+            for x in arrays[count:]
+        ]
+        script = Script(region, {}, {}, frozenset(), ())
+        player = Player(script, self._family, [*stand_ins, *operands])
+        player.conditions = [widened(self._array(x), shape)._node for x in player.conditions]
+        try:
+            return player.run(), targets
+        except NeedsValues:
+            raise TracingError(
+                "vmap(): a symbolic loop or branch reads an array that it scatters to, or uses "
+                "what an atomic found. Use alloc_local(), or call the function for each example."
+            ) from None
+
+    def _read(self, slot: int, lanes: g.Shape, where: Indexing) -> Node:
+        length, column = where.access.row
+        where = self._within_example(
+            where._replace(access=replace(where.access, lanes=lanes)), slot, length
+        )
+        return where.read(self._array(self._values[slot]), length, column)._node
+
+    def _write(
+        self, slot: int, target: Any, lanes: g.Shape, where: Indexing, row: list[Any], _: object
+    ) -> None:
+        access = replace(where.access, lanes=lanes)
+        self._within_example(where._replace(access=access), slot, len(row)).write(
+            access.combine, target, row
+        )
+
+    def summed(self, slot: int) -> Node:
+        """The sum of a float value over the examples. Their scatter-adds go to one array."""
+        cls, size = self._family[self._layouts[slot][0]], self._size(slot)
+        if not self._count * size:
+            return literal("vmap", cls._dtype, 0, (size,))
+        stack, terms, scatters = [slot], [], []
+        while stack:
+            step = self._steps[slot := stack.pop()]
+            is_own = step is not None and self._uses[slot] < 2 and step.shape == (size,)
+            if is_own and step.op is g.SCATTER and step.data.combine is ops.ADD:
+                scatters.append(step)
+                stack.append(step.operands[0])
+            elif (
+                is_own
+                and step.op in (ops.ADD, ops.CAST)
+                and self._layouts[step.operands[0]][0].is_float
+            ):
+                stack += step.operands
+            elif self._is_batched[slot]:
+                rows = Strided(self._array(self.whole(slot)), (self._count, self._size(slot)))
+                terms.append(folds.reduce(rows, ops.ADD, [0]).flat())
+            else:
+                terms.append(self._array(self._value(slot)) * self._count)
+        wide = self._family[FLOAT64] if scatters or terms[1:] else cls
+        total = widened(sum([cast(wide, x) for x in terms[1:]], cast(wide, terms[0])), (size,))
+        for step in scatters:
+            (lanes,) = step.data.lanes
+            index, mask, *row = (self._array(self._lanes(x, lanes)) for x in step.operands[1:])
+            access = replace(step.data, lanes=(self._count * lanes,))
+            Indexing(access, index._node, mask._node).write(ops.ADD, total, row)
+        return cast(cls, total)._node

@@ -1,0 +1,138 @@
+"""A `Function` with its tape."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tracejit._ops.flat import sites, tracking
+from tracejit._ops.flat.tracking import TapeEntry
+from tracejit._typed.arrays.copying import ARGUMENT
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import DType
+from tracejit.ir.function import Function, FunctionBuilder
+from tracejit.ir.graph import Node, make_node
+from tracejit.ir.ops import Op
+
+
+class TapeStep(NamedTuple):
+    """An entry, with numbers for entries and slots for nodes."""
+
+    op: Op
+    dtype: DType
+    shape: g.Shape
+    family: Any
+    sources: tuple[int | None, ...]
+    saved: tuple[int | None, ...]
+    data: Any
+    result: int | None  # -1 if the rule needs it, and has to compute it again.
+    is_cut: bool
+
+
+class TapedFunction(NamedTuple):
+    """The parameters' entries have the first numbers, and each step of the `tape` has the next."""
+
+    function: Function
+    tape: list[TapeStep]
+    entries: dict[int, int]  # For each slot of a tracked step, the number of its entry.
+
+    def inline(self, arguments: Sequence[Node]) -> list[Node]:
+        """The results, tracked as if the code had run on these."""
+        nodes = self.function.inline(arguments, next(sites.moments))
+        entries = [tracking.counted(x.entry) for x in arguments]
+        for step in self.tape if any(entries) else ():
+            sources = tuple([None if x is None else entries[x] for x in step.sources])
+            entries.append(_entry(step, sources, nodes) if any(sources) else None)
+        for slot, number in self.entries.items() if any(entries) else ():
+            nodes[slot].entry = entries[number]
+        return [nodes[slot] for slot in self.function.results]
+
+    def may_be_tracked(self, slot: int) -> bool:
+        return slot in self.entries or slot < len(self.function.parameters)
+
+
+def _entry(step: TapeStep, sources: tuple[TapeEntry | None, ...], nodes: list[Node]) -> TapeEntry:
+    saved = tuple([None if x is None else nodes[x] for x in step.saved])
+    like = make_node(step.op, step.dtype, step.shape)
+    entry = tracking.make_entry(step.op, like, step.family, sources, saved, step.data)
+    entry.is_cut = step.is_cut
+    if step.result is not None:
+        entry.result = weakref.ref(like if step.result < 0 else nodes[step.result])
+    return entry
+
+
+def close(
+    parameters: Sequence[Node], results: Sequence[Node], oldest: int, captures: bool = True
+) -> tuple[TapedFunction, list[Node]]:
+    """What computes the results, and the nodes that it *captures*, which are further parameters.
+
+    Those are the ones that do not depend on the `parameters`. Without `captures`, they are part of
+    the function. Entries from before the serial `oldest` are always outside it.
+    """
+    own = {*parameters, *filter(None, [x.entry for x in parameters])}
+    links = _links(results, own, oldest)
+    inner = _dependent(links, own, oldest) if captures else set(links)
+    used = dict.fromkeys([*results, *[x for user in links if user in inner for x in links[user]]])
+    outer = [x for x in used if x not in inner and x not in own]
+    captured = [x for x in outer if type(x) is Node and not _is_constant(x)]
+    numbers: dict[Any, Any] = {x.entry: n for n, x in [*enumerate([*parameters, *captured])][::-1]}
+    for entry in outer:
+        if type(entry) is TapeEntry and entry not in numbers:  # Its value is never needed.
+            numbers[entry] = len(parameters) + len(captured)
+            captured.append(
+                make_node(g.LITERAL, entry.dtype, entry.shape, (), bytes(entry.dtype.size))
+            )
+            captured[-1].entry = entry
+    order = sorted([x for x in inner if type(x) is TapeEntry], key=lambda entry: entry.serial)
+    count = len(parameters) + len(captured)
+    numbers |= {entry: number for number, entry in enumerate(order, count)} | {None: None}
+    builder = FunctionBuilder([*parameters, *captured], keeps_aliases=True)
+    slots = builder.add(results)
+    builder.add([x for entry in order for x in entry.saved if x is not None])
+    tape = [_step(entry, numbers, builder.slots) for entry in order]
+    entries = {n: numbers[x.entry] for x, n in builder.slots.items() if n >= count and x.entry}
+    return TapedFunction(builder.function(slots), tape, entries), captured
+
+
+def _links(results: Sequence[Node], own: set[Any], oldest: int) -> dict[Any, list[Any]]:
+    """For each node and each new entry that the results need, those that it holds."""
+    links: dict[Any, list[Any]] = {}
+    stack: list[Any] = list(results)
+    while stack:
+        if (item := stack.pop()) in links or item in own:
+            continue
+        if type(item) is not TapeEntry:
+            links[item] = list(filter(None, (*item.operands, item.entry)))
+        elif item.serial >= oldest:
+            links[item] = list(filter(None, (*item.sources, *item.saved)))
+        stack += links.get(item, ())
+    return links
+
+
+def _dependent(links: dict[Any, list[Any]], own: set[Any], oldest: int) -> set[Any]:
+    """What a derivative inside the function was taken by belongs to it too."""
+    users = defaultdict(list)
+    for user, held in links.items():
+        for item in held:
+            users[item].append(user)
+    found = {x for x in links if type(x) is TapeEntry and x.data is ARGUMENT and not any(x.sources)}
+    stack = [*own, *found]
+    while stack:
+        stack += (fresh := set(users[stack.pop()]) - found)
+        found |= fresh
+    return found
+
+
+def _is_constant(node: Node) -> bool:
+    """A number, or indices. Those are cheap, and rules have shortcuts for them."""
+    source = node.operands[0] if node.op is g.VIEW else node
+    return node.entry is None and (node.op in g.SCALARS or source.op is g.IOTA)
+
+
+def _step(entry: TapeEntry, numbers: dict[Any, Any], slots: dict[Any, int]) -> TapeStep:
+    sources, saved = tuple(map(numbers.get, entry.sources)), tuple(map(slots.get, entry.saved))
+    result = None if entry.result is None else slots.get(entry.result(), -1)
+    head = entry.op, entry.dtype, entry.shape, entry.family
+    return TapeStep(*head, sources, saved, entry.data, result, entry.is_cut)

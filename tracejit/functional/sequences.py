@@ -1,0 +1,273 @@
+"""`scan` and `checkpoint`, for long computations.
+
+Both mean just what plain Python would do. So where a function cannot be traced, because it reads
+values or has effects, that is what they do.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit._ops.flat import evaluation, scopes, tracking
+from tracejit._ops.flat.arguments import require_callable
+from tracejit._ops.flat.base import Family, FlatBase, Nested, describe, require_size, wrap
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import children_of, leaves, map_pairs
+from tracejit._transforms.autodiff.traversal import compute_soon
+from tracejit._transforms.functions import rules
+from tracejit._transforms.functions.taped import TapedFunction
+from tracejit._transforms.functions.tracing import Parameter, trace, without_effects
+from tracejit.functional import trees
+from tracejit.functional.trees import Layout
+from tracejit.numpy import broadcast_to, empty, stack
+from tracejit.numpy.core import asarray
+from tracejit.runtime import recorder
+from tracejit.runtime.recorder import TracingError
+
+Function = Callable[..., Any]
+
+_NUMBERS = (int, float, complex)
+_STEPS_AT_ONCE = 512  # Of the traced function, roughly, between two evaluations.
+_MOST_AT_ONCE = 32  # Iterations.
+
+
+def _cut_here(flats: Sequence[Any]) -> list[Any]:
+    """The same arrays. A derivative pass evaluates what it has so far when it comes to them."""
+    if recorder.thread.transformation is not None:
+        return list(flats)
+    pairs = [(x, tracking.counted(x._node.entry)) for x in flats]
+    found = [
+        wrap(type(x), tracking.fresh(x._node, x._family)) if entry else x for x, entry in pairs
+    ]
+    tracking.end_iteration([x._node for x, (_, entry) in zip(found, pairs, strict=True) if entry])
+    return found
+
+
+def _over(models: Sequence[Any], flats: Sequence[Any]) -> list[Any]:
+    """Arrays like the models, with these elements."""
+    return [trees.like(x, Layout.of(x).over(flat)) for x, flat in zip(models, flats, strict=True)]
+
+
+def checkpoint(function: Function, *, static_argnums: Any = ()) -> Function:
+    """The same function, except that it keeps only its arguments for its derivative.
+
+    A pass computes the rest again, which trades time for memory. Arguments that are no arrays are
+    passed on as they are, so `static_argnums` changes nothing.
+    """
+    require_callable("checkpoint", function)
+
+    @functools.wraps(function, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if tracking.tape.references and tracking.is_on() and scopes.thread.scope is None:
+            with suppress(TracingError):
+                return _checkpointed(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return wrapped
+
+
+def _checkpointed(function: Function, args: Any, kwargs: Any) -> Any:
+    models, results = trees.flatten((args, kwargs)), []
+
+    def body(flats: list[Any]) -> list[Any]:
+        arrays = _over(models, flats)
+        nodes = [x._node for x in leaves(arrays)]
+        positional, named = trees.unflatten((args, kwargs), arrays)
+        bound = functools.partial(function, **named) if named else function
+        results.append(without_effects("checkpoint", bound, *positional, shared=(args, kwargs)))
+        if nodes != [x._node for x in leaves(arrays)]:
+            raise TracingError("It changes an argument in place.")
+        return list(map(trees.flat_of, trees.flatten(results[0])))
+
+    flats, family = list(map(trees.flat_of, models)), trees.family_of("checkpoint", models)
+    traced, captured = trace("checkpoint", body, list(map(Parameter.like, flats)), family)
+    found = _cut_here(rules.call(traced, flats + captured, family))
+    for x in flats if any(y._node.entry for y in found) else ():
+        compute_soon(x)
+    return trees.unflatten(results[0], _over(trees.flatten(results[0]), found))
+
+
+def scan(
+    function: Function,
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[Any, Any]:
+    """`carry, y = function(carry, x)` for each `x` along the first axis of `xs`, from `init` on.
+
+    Returns the last carry, and the `y` stacked. The carry must keep its structure, shapes and
+    types, except that a Python number or a flat array of size 1 adapts. The function runs at most
+    three times. `length` is needed only without `xs`, and `unroll` changes nothing.
+    """
+    require_callable("scan", function)
+    xs = trees.all_as_arrays(xs)
+    lengths = {len(x) if x.ndim else None for x in map(asarray, trees.flatten(xs))}
+    lengths |= set() if length is None else {int(require_size("scan", "length", length))}
+    if len(lengths) != 1 or (count := lengths.pop()) is None:
+        raise SizeError(
+            f"scan(): length is {length}, and xs has the shapes "
+            f"{[x.shape for x in trees.flatten(xs)]}. Give all one first extent, or pass length."
+        )
+    loop = _Scan(function, xs, range(count)[:: -1 if reverse else 1])
+    if count and any(map(_adapts, _values(init))):
+        init = loop.take_one(init)
+    if scopes.thread.scope is None:
+        try:
+            return loop.traced(init)
+        except TracingError:
+            if not count:
+                raise
+    return loop.plain(init)
+
+
+def _values(tree: Any) -> list[Any]:
+    children = children_of(tree)
+    return [tree] if children is None else [x for _, child in children for x in _values(child)]
+
+
+def _adapts(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) or (isinstance(value, FlatBase) and len(value) == 1)
+
+
+class _Body(NamedTuple):
+    function: TapedFunction
+    captured: list[Any]
+    family: Family
+    carry: Any  # What it returned when it was traced.
+    y: Any
+
+
+class _Scan:
+    def __init__(self, function: Function, xs: Any, order: range) -> None:
+        self._function, self._xs, self._order = function, xs, order
+        self._models = trees.flatten(xs)
+        self._rows = list(map(asarray, self._models))
+        self._taken: dict[int, Any] = {}  # The `y` of each iteration that has run as Python.
+
+    def _checked(self, result: Any) -> tuple[Any, Any]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise OperandError(
+                f"scan(): the function returned a {describe(result)}. It must return a pair, as in "
+                "(carry, None)."
+            )
+        return result[0], trees.all_as_arrays(result[1])
+
+    def take_one(self, carry: Any) -> Any:
+        index, self._order = self._order[0], self._order[1:]
+        row = map(trees.like, self._models, [x[index] for x in self._rows])
+        result = self._function(
+            trees.as_arrays(carry, (np.ndarray,)), trees.unflatten(self._xs, row)
+        )
+        carry, self._taken[index] = self._checked(result)
+        return carry
+
+    def plain(self, carry: Any) -> tuple[Any, Any]:
+        while self._order:
+            carry = self.take_one(carry)
+        found, carry = self._taken, trees.all_as_arrays(carry)
+        columns = zip(*[trees.flatten(found[index]) for index in sorted(found)], strict=True)
+        stacked = [trees.like(x[0], stack(list(map(trees.as_ndarray, x)))) for x in columns]
+        return carry, trees.unflatten(found.get(0), stacked)
+
+    def _trace(self, carry: Any, is_tracked: bool) -> _Body:
+        """With `is_tracked`, all floats of the carry are."""
+        models, results = trees.flatten(carry), list[Any]()
+
+        def body(flats: list[Any]) -> list[Any]:
+            rows = zip(self._models, self._rows, flats[len(models) :], strict=True)
+            row = [trees.like(m, Layout(x.dtype, x.shape[1:]).over(flat)) for m, x, flat in rows]
+            given = trees.unflatten(carry, _over(models, flats[: len(models)]))
+            found = without_effects("scan", self._function, given, trees.unflatten(self._xs, row))
+            following, y = self._checked(found)
+            results.extend([_aligned(carry, trees.all_as_arrays(following)), y])
+            return list(map(trees.flat_of, trees.flatten(results)))
+
+        flats = list(map(trees.flat_of, models))
+        parameters = [Parameter(x._dtype, len(x), is_tracked and x._dtype.is_float) for x in flats]
+        parameters += map(trees.row_parameter, self._rows)
+        family = trees.family_of("scan", [*models, *self._rows])
+        return _Body(*trace("scan", body, parameters, family), family, *results)
+
+    def traced(self, init: Any) -> tuple[Any, Any]:
+        carry = trees.all_as_arrays(init)
+        is_tracked = tracking.is_on() and bool(tracking.tape.references)
+        body = self._trace(carry, is_tracked)
+        if _layouts(body.carry) != _layouts(carry):
+            carry = _adapted(init, body.carry)
+            body = self._trace(carry, is_tracked)
+        for old, new in zip(_layouts(carry), _layouts(body.carry), strict=True):
+            if old != new:
+                raise SizeError(
+                    f"scan(): the carry goes in as {old.dtype} of shape {old.shape}, and comes out "
+                    f"as {new.dtype} of shape {new.shape}. Give init the second type and shape."
+                )
+        return self._run(body, list(map(trees.flat_of, trees.flatten(carry))))
+
+    def _run(self, body: _Body, state: list[Any]) -> tuple[Any, Any]:
+        """It evaluates every few iterations, so that their kernels repeat."""
+        family, steps = body.family, len(body.function.function.steps)
+        at_once = min(max(_STEPS_AT_ONCE // (steps or 1), 1), _MOST_AT_ONCE)
+        layouts, count = _layouts(body.y), len(self._order) + len(self._taken)
+        device = "cuda" if family.device.gpu else "cpu"
+        ys = [empty((count, *x.shape), x.dtype, device=device) for x in layouts]
+        for index, taken in self._taken.items():
+            for y, value in zip(ys, trees.flatten(taken), strict=True):
+                y[index] = trees.as_ndarray(value)
+        for done, index in enumerate(self._order, 1):
+            given = [*state, *[trees.flat_of(x[index]) for x in self._rows], *body.captured]
+            found = [
+                wrap(family[x.dtype], x) for x in body.function.inline([x._node for x in given])
+            ]
+            state, row = found[: len(state)], found[len(state) :]
+            for y, layout, flat in zip(ys, layouts, row, strict=True):
+                y[index] = layout.over(flat)
+            if (
+                done % at_once == 0
+                and done < len(self._order)
+                and recorder.thread.transformation is None
+            ):
+                state = _cut_here(state)
+                evaluation.eval(state, ys)
+        carry = trees.unflatten(body.carry, _over(trees.flatten(body.carry), state))
+        return carry, trees.unflatten(body.y, map(trees.like, trees.flatten(body.y), ys))
+
+
+def _layouts(tree: Any) -> list[Layout]:
+    return list(map(Layout.of, trees.flatten(tree)))
+
+
+def _aligned(carry: Any, following: Any) -> Any:
+    """The next carry, with its entries in the order of this one's."""
+
+    def leaf(old: Any, new: Any) -> Any:
+        count = len(trees.flatten(old))
+        if count != len(trees.flatten(new)) or not (count or old == new):
+            raise OperandError(
+                f"scan(): the carry has a {describe(old)} going in, and a {describe(new)} coming "
+                "out. Keep its structure, and only change arrays and numbers."
+            )
+        return new
+
+    return map_pairs("scan", leaf, carry, following)
+
+
+def _adapted(init: Any, following: Any) -> Any:
+    """Its Python numbers get the types that come out, and those and flat arrays the shapes too."""
+
+    def leaf(old: Any, new: Any) -> Any:
+        if _adapts(old):
+            layout = Layout.of(new)
+            x = trees.as_ndarray(old) if isinstance(old, FlatBase) else asarray(old, layout.dtype)
+            return trees.like(new, broadcast_to(x, layout.shape)) if not x.ndim else old
+        if isinstance(old, Nested) and type(new) is type(old):
+            return trees.unflatten(old, map(leaf, trees.flatten(old), trees.flatten(new)))
+        return trees.all_as_arrays(old)
+
+    return map_pairs("scan", leaf, init, following)

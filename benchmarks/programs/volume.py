@@ -1,8 +1,8 @@
 """Ray marching through textures of density and albedo, with path replay backpropagation.
 
 The first loop renders. The second takes the same samples again, recovers the light that lies
-beyond each, and calls `backward` in its body, so that no turn is stored. A step returns the loss
-and the sums of its gradients' magnitudes, for the density and for the albedo.
+beyond each, and calls `backward` in its body, so that no iteration is stored. A step returns the
+loss and the sums of its gradients' magnitudes, for the density and for the albedo.
 """
 
 import numpy as np

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tracejit as tj
 import tracejit.numpy as xp
 from tracejit import scalar
+from tracejit._ops.flat.trees import leaves
 from tracejit.auto import (
     Array0f,
     Array1f,
@@ -211,7 +212,7 @@ def test_results_and_copies_share_no_component():
     results = [v, +v, copy.copy(v), copy.deepcopy(v), v.xyz, v[:], v[v > 0], Array3f(v)]
     results += [tj.select(True, v, v), tj.reverse(v), tj.full(Array3f, v, 2), Array33f(v)]
     results += [tj.sum(v, axis=()), tj.cumsum(v), Complex2f(x, x).array, tj.conj(v), v**1]
-    handles = [x, tj.sum(Array1f(x)), *tj.arrays.trees.leaves(results)]
+    handles = [x, tj.sum(Array1f(x)), *leaves(results)]
     assert len(set(map(id, handles))) == len(handles)
 
 

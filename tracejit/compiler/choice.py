@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 from math import prod
+from operator import attrgetter
+from typing import Any
 
 from tracejit.compiler.terms import (
     HUGE,
@@ -35,11 +37,13 @@ _SPARSE = 8  # Storing a few reads of this share of an array beats copying it.
 _COPIED_PER_ATOMIC = 8  # Clearing and merging this many elements costs about one atomic.
 _PADDED_PER_UPDATE = 10  # Padding costs a third of each thread's copy, and one more copy.
 _DENSE_SIZE = 2**26  # Indices into eight such targets have 32 bits.
-_TURNS = 8  # A guess at the updates that each lane makes in a region.
+_ITERATIONS = 8  # A guess at the updates that each lane makes in a region.
 _FREE_COPIES = 4096  # So few copied elements cost less than a launch.
 # Shared memory for one target. The first size costs no occupancy, even with a few targets.
 _BIN_BYTES = (2**13, 2**15)
 _LANES_PER_BIN = 128  # With fewer, a block would put about one update in each bin.
+_HOW = ("combine", "mode", "aggregate", "wraps", "ordered", "narrow", "slot")  # Of an `Access`.
+_how = attrgetter(*_HOW)
 
 
 def view_attributes(node: g.Node) -> ViewAttributes:
@@ -82,9 +86,14 @@ def _rolling(extents: g.Shape) -> RollAttributes:
 def gather_attributes(node: g.Node, is_in_region: bool = False) -> GatherAttributes:
     access, source = node.data, node.operands[0].shape[0]
     sparse = not is_in_region and _SPARSE * node.shape[0] <= source
-    return GatherAttributes(
-        access.location is not None, source >= HUGE, access.wraps, sparse, *access.row
-    )
+    return _gathering(access.location is not None, source >= HUGE, access.wraps, sparse, access.row)
+
+
+@functools.lru_cache(1024)
+def _gathering(
+    checked: bool, huge: bool, wraps: bool, sparse: bool, row: tuple[int, int]
+) -> GatherAttributes:
+    return GatherAttributes(checked, huge, wraps, sparse, *row)
 
 
 def fold_attributes(node: g.Node, gpu: bool) -> FoldAttributes:
@@ -107,24 +116,44 @@ def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> FoldAttribute
 def scatter_attributes(
     node: g.Node, gpu: bool, threads: int, expand_threshold: int
 ) -> ScatterAttributes:
-    access, size = node.data, prod(node.shape)
-    mode, bin_bytes = access.mode, 0
-    lanes = prod(access.lanes) * (
-        _TURNS if node.op is g.UPDATED else max(len(node.operands) - 3, 1)
+    access, count = (
+        node.data,
+        _ITERATIONS if node.op is g.UPDATED else max(len(node.operands) - 3, 1),
     )
-    if node.op not in (g.SCATTER, g.UPDATED):
+    head = node.op, node.dtype, node.shape[0], access.lanes[0] * count, _is_affine(node)
+    return _scattering(
+        *head, access.location is not None, _how(access), gpu, threads, expand_threshold
+    )
+
+
+@functools.lru_cache(1024)
+def _scattering(
+    op: ops.Op,
+    dtype: DType,
+    size: int,
+    lanes: int,
+    affine: bool,
+    checked: bool,
+    how: tuple[Any, ...],
+    gpu: bool,
+    threads: int,
+    expand_threshold: int,
+) -> ScatterAttributes:
+    access = g.Access("", None, 0, g.SINGLE, **dict(zip(_HOW, how, strict=True)))
+    mode, bin_bytes = access.mode, 0
+    if op not in (g.SCATTER, g.UPDATED):
         mode = ReduceMode.Direct
     elif _needs_no_atomics(access):
         mode = ReduceMode.NoConflicts
     elif gpu:
-        mode, bin_bytes = _on_gpu(access, size, lanes, node.dtype, expand_threshold)
+        mode, bin_bytes = _on_gpu(access, size, lanes, dtype, expand_threshold)
     else:
-        mode = _on_cpu(access, size, lanes, node.dtype, expand_threshold, threads)
+        mode = _on_cpu(access, size, lanes, dtype, expand_threshold, threads)
     # Min and Max read the target as they go, to drop the lanes that would change nothing.
-    far = size * node.dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
+    far = size * dtype.size > _NEAR_BYTES and access.combine not in (ops.MIN, ops.MAX)
     dense = mode is ReduceMode.Expand and not gpu and size < _DENSE_SIZE
     return ScatterAttributes(
-        checked=access.location is not None,
+        checked=checked,
         huge=size >= HUGE,
         wraps=access.wraps,
         combine=access.combine,
@@ -132,7 +161,7 @@ def scatter_attributes(
         prefetches=far and mode is ReduceMode.Expand,
         bin_bytes=bin_bytes,
         ordered=access.ordered,
-        affine=_is_affine(node),
+        affine=affine,
         slot=access.slot,
         narrow=access.narrow,
         dense=dense and size * (threads + 3) <= _PADDED_PER_UPDATE * lanes,

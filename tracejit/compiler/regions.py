@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tracejit.compiler import rows
+from tracejit.compiler.lanes import first_lane
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import first_lane
 from tracejit.compiler.strategies.local import LocalMemory
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.terms import Block, Control, Output
@@ -174,9 +174,11 @@ class Regions(ABC):
         old = {slot: variable.get() for slot, variable in state.items()}
         given = {parameters[slot]: value for slot, value in old.items()}
         outer, self._applied = self._applied, {}
+        self.values.loop_depth += 1
         with self._inside(block, place, mask, given) as inner:
             new = {s: self.settled(block.results[s], inner, p) for s, p in parameters.items()}
             again = self.settled(block.results[0], inner, control.state[0][0])
+        self.values.loop_depth -= 1
         for slot, value in new.items():
             # Left to run on, a CPU's idle floats could sink into slow subnormals.
             is_kept = slot in nesting.results[region] or (value.dtype.is_float and not b.target.gpu)

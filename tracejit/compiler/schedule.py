@@ -9,6 +9,7 @@ Start at `schedule`, which lists the reasons for storing a term.
 
 from __future__ import annotations
 
+from tracejit.compiler.splitting import computed_by, long_cuts, wide_groups
 from tracejit.compiler.steps import Decisions, Step, make_step
 from tracejit.compiler.terms import Graph, operands_first
 from tracejit.ir import graph as g
@@ -25,7 +26,12 @@ _LONGEST_CHAIN = 64  # Scatters to one target in one kernel; more repeat that ke
 # In one kernel. LLVM's time grows with their square, and thousands of loops overflow its stack.
 _MOST_BRANCHES, _BRANCHES_IN_LOOP = 1024, 8
 
+_NEVER_LONG = 400  # Terms.
+_MOST_STEPS = 6  # Of a running total, in one kernel.
+_TOO_WIDE = "it has too many results to compile in one piece"
+
 _Group = tuple[int, tuple[int, ...]]  # level, domain
+_Kernel = tuple[_Group, list[int]]  # With its stored terms.
 _SEVERAL: _Group = (-1, ())
 _BACKWARDS, _ALONE = -1, -2
 _BYPRODUCTS = (g.FETCHED, g.RESULT, g.UPDATED)  # Made by the kernel that stores their last operand.
@@ -39,8 +45,10 @@ def schedule(graph: Graph) -> list[Step]:
     scheduler.ration_regions()
     scheduler.store_costly_sources()
     scheduler.update_in_place()
+    scheduler.store_running_totals()
     scheduler.store_shared()
-    return scheduler.steps()
+    kernels = scheduler.kernels()
+    return scheduler.steps(scheduler.kernels() if scheduler.cut_long(kernels) else kernels)
 
 
 class _Scheduler:
@@ -63,6 +71,7 @@ class _Scheduler:
                 weight[position] += (weight[operand] + 1) / len(self.users[operand])
         # Two topological orders: one for code, and one that keeps accesses in program order.
         self.code_order = operands_first(terms, graph.roots, weight)
+        self.rank = {position: place for place, position in enumerate(self.code_order)}
         self.order = sorted(self.code_order, key=time.__getitem__)
         self.stored = {p for p in graph.roots if terms[p].op is not g.BUFFER}
         self.stored.update(p for p in self.order if terms[p].op in g.BARRIERS)
@@ -73,9 +82,12 @@ class _Scheduler:
                 self.stored.update(
                     p for p in terms[position].operands if terms[p].op is not g.BUFFER
                 )
+        self.domains = list(map(self._domain, range(len(terms))))
+        self.indexed = [term.indexed for term in terms]
         self.follows: dict[int, int] = {}  # Scatters that run in the kernel of the next one.
         self.after: dict[int, list[int]] = {}  # Terms that must be in earlier kernels.
         self.earliest: dict[int, int] = {}
+        self.ready: list[int] = []  # From `groups`.
         self.reasons: dict[int, str] = {}  # What to tell users of some of the stored terms.
 
     def store(self, position: int) -> None:
@@ -84,7 +96,7 @@ class _Scheduler:
         if self.terms[position].op is g.REGION:
             self.stored.update(self.users[position])
 
-    def domain(self, position: int) -> tuple[int, ...]:
+    def _domain(self, position: int) -> tuple[int, ...]:
         """What the kernel that stores a term iterates over: a size, and perhaps in what way."""
         term, sizes = self.terms[position], self.graph.sizes
         if term.op in g.EFFECTS:
@@ -133,7 +145,7 @@ class _Scheduler:
                 self.terms[previous].op is g.SCATTER
                 and self.terms[previous].attribute.strategy == term.attribute.strategy
                 and term.attribute.mode is not ReduceMode.NoConflicts
-                and self.domain(previous) == self.domain(position)
+                and self.domains[previous] == self.domains[position]
                 and len(self.users[previous]) == 1
                 and previous not in self.graph.named
                 and length.get(previous, 1) < _LONGEST_CHAIN
@@ -182,7 +194,7 @@ class _Scheduler:
             for slot, operand in enumerate(term.operands):
                 if operand not in loops:
                     continue
-                is_broadcast = self.terms[operand].single and self.domain(position) != (0,)
+                is_broadcast = self.terms[operand].single and self.domains[position] != (0,)
                 is_large = self.graph.sizes[operand][0] in self.graph.large
                 if term.op in (g.REDUCE, g.SCAN) and loops[operand] and not is_large:
                     self.stored.add(operand)
@@ -266,6 +278,8 @@ class _Scheduler:
         levels: dict[int, int] = {}
         for position in self.order:
             term = self.terms[position]
+            if not term.operands and position not in self.stored:
+                continue
             if term.op in _BYPRODUCTS and term.operands[-1] in levels:
                 level = levels[term.operands[-1]]
             else:
@@ -275,28 +289,53 @@ class _Scheduler:
                 settled[position] = level + 1
                 ready[position] = level + (term.op in g.BARRIERS)
             else:
-                settled[position] = max([settled[p] for p in term.operands], default=0)
+                settled[position] = max(map(settled.__getitem__, term.operands))
                 ready[position] = level
+        self.ready = ready
         for position in reversed(self.order):
             if position in self.follows:
                 levels[position] = levels[self.follows[position]]
-        return {position: (level, self.domain(position)) for position, level in levels.items()}
+        return {position: (level, self.domains[position]) for position, level in levels.items()}
 
     def _level(
         self, position: int, ready: list[int], settled: list[int], levels: dict[int, int]
     ) -> int:
-        term, sizes = self.terms[position], self.graph.sizes
-        domain = self.domain(position)
+        sizes, domain, indexed = self.graph.sizes, self.domains[position], self.indexed[position]
         level = self.earliest.get(position, 0)
-        for slot, operand in enumerate(term.operands):
+        for slot, operand in enumerate(self.terms[position].operands):
             if operand in self.follows:
                 needed = levels[operand]
-            elif slot < term.indexed or (sizes[operand][0],) != domain:
+            elif slot < indexed or (sizes[operand][0],) != domain:
                 needed = settled[operand]
             else:
                 needed = ready[operand]
-            level = max(level, needed)
-        return max([level] + [settled[reader] for reader in self.after.get(position, ())])
+            if needed > level:
+                level = needed
+        for reader in self.after.get(position, ()):
+            level = max(level, settled[reader])
+        return level
+
+    def store_running_totals(self) -> None:
+        """Stores now and then what grows with kernel after kernel, such as a parameter's gradient.
+
+        Or the last kernel would do all of that work, and need all of the arrays until then.
+        """
+        if len(self.terms) < _NEVER_LONG:
+            return
+        self.groups()
+        steps, ready = [0] * len(self.terms), self.ready
+        for position in self.order:
+            term = self.terms[position]
+            if position in self.stored or term.op.reference is None:
+                continue
+            earlier = [x for x in term.operands if x not in self.stored and self.terms[x].operands]
+            steps[position] = max(
+                [steps[x] + (ready[x] < ready[position]) for x in earlier], default=0
+            )
+            is_last = all(ready[x] > ready[position] for x in self.users[position])
+            is_large = self.graph.sizes[position][0] in self.graph.large
+            if steps[position] >= _MOST_STEPS and is_last and not is_large:
+                self.stored.add(position)
 
     def store_shared(self) -> None:
         """Stores costly terms that several kernels need."""
@@ -312,21 +351,46 @@ class _Scheduler:
                     continue
                 self.store(position)
                 self.reasons[position] = "it shares a costly value with another kernel"
-                if first[1] == self.domain(position):
+                if first[1] == self.domains[position]:
                     self.earliest[position] = first[0]  # Joining its first user saves a kernel.
                 else:
-                    owner[position] = (0, self.domain(position))
+                    owner[position] = (0, self.domains[position])
 
-    def steps(self) -> list[Step]:
+    def kernels(self) -> list[_Kernel]:
+        """The stored terms of each, in the order of running."""
         groups = self.groups()
         members: dict[_Group, list[int]] = {}
         for position in self.code_order:
             if position in groups:
                 members.setdefault(groups[position], []).append(position)
-        rank = {position: place for place, position in enumerate(self.code_order)}
-        decisions = Decisions(self.terms, self.stored, self.follows, self.after, self.reasons, rank)
-        ordered = sorted(members, key=lambda group: group[0])
-        return [
-            make_step(self.graph, decisions, members[group], group[1][0], group is ordered[0])
-            for group in ordered
-        ]
+        return sorted(members.items(), key=lambda item: item[0][0])
+
+    def cut_long(self, kernels: list[_Kernel]) -> bool:
+        """Stores the few values alive at some points of very long kernels, if there are any."""
+        terms, sizes, found = self.terms, self.graph.sizes, False
+        for (_, domain), outputs in kernels if len(terms) >= _NEVER_LONG else ():
+            members = sorted(computed_by(terms, outputs, self.stored), key=self.rank.__getitem__)
+            plain = {x for x in members if sizes[x][0] in (0, domain[0]) and x not in self.follows}
+            plain -= {
+                x for x in plain if terms[x].op is g.REGION or sizes[x][0] in self.graph.large
+            }
+            for operand, user in long_cuts(terms, members, plain):
+                self.stored.add(operand)
+                self.after.setdefault(user, []).append(operand)
+                self.reasons[operand] = "it would take too long to compile in one piece"
+                found = True
+        return found
+
+    def steps(self, kernels: list[_Kernel]) -> list[Step]:
+        terms, steps = self.terms, list[Step]()
+        decisions = Decisions(terms, self.stored, self.follows, self.after, self.reasons, self.rank)
+        for (_, domain), outputs in kernels:
+            leaders = {x: self.follows[x] for x in outputs if x in self.follows}
+            made = {x: terms[x].operands[-1] for x in outputs if terms[x].op in _BYPRODUCTS}
+            leaders |= {x: maker for x, maker in made.items() if maker in self.stored}
+            is_nest = terms[outputs[0]].op is g.NEST
+            groups = [outputs] if is_nest else wide_groups(terms, outputs, self.stored, leaders)
+            for group in groups:
+                step = make_step(self.graph, decisions, group, domain[0], is_first=not steps)
+                steps.append(step if group is groups[0] else step._replace(cut=_TOO_WIDE))
+        return steps

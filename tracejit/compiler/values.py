@@ -14,6 +14,7 @@ from tracejit.compiler import division, neighbours, rows
 from tracejit.compiler.annotating import lines_of
 from tracejit.compiler.expand import remainder
 from tracejit.compiler.indices import Indices
+from tracejit.compiler.lanes import common_value
 from tracejit.compiler.maps import Map, Roll, piece, through, window
 from tracejit.compiler.nesting import Nesting
 from tracejit.compiler.places import Pieces, Place, Ramp
@@ -23,7 +24,7 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
-from tracejit.ir.kernel import UNIFORM, Role, Value
+from tracejit.ir.kernel import UNIFORM, VARYING, Role, Value
 from tracejit.ir.sizes import EXTENTS, OFFSET, STRIDES, Size, size_of
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Values:
         self._constants = constants
         self.indices = Indices(terms, constants)
         self.read_ahead = 0  # How far beyond a packet's own elements its loads prefetch.
+        self.loop_depth = 0  # Of the symbolic loops around the code that is being written.
         self._uniform: dict[int, Value] = {}
         inputs = [p for p, term in enumerate(terms) if term.op is g.BUFFER]
         self._names = {p: f"in{n}" for n, p in enumerate(inputs)}
@@ -162,10 +164,28 @@ class Values:
         source, where = term.operands[0], self.checked_place(position, place)
         if self.terms[source].op is g.BUFFER and source not in self._uniform:
             pointer, where = self.pointer(source), self.as_ramp(position, place, where)
-            value = rows.load(pointer, where, term.row_length, term.attribute.column)
+            if term.row_length == 1 and where.ramp is None and self.may_agree(where):
+                value = self._load_agreed(pointer, where, place.mask)
+            else:
+                value = rows.load(pointer, where, term.row_length, term.attribute.column)
             return value.named(f"{pointer.name}.value").cast(term.dtype)
         value = self.at(source, rows.element(where, term.row_length, term.attribute.column))
         return b.select(where.mask, value, 0)
+
+    def may_agree(self, where: Place) -> bool:
+        """Whether to test if a CPU's lanes are at one index, as in a loop over a shared list."""
+        return self.loop_depth > 0 and not self.b.target.gpu and where.index.kind is VARYING
+
+    def _load_agreed(self, pointer: Value, where: Place, running: Value) -> Value:
+        b, (index, agree) = self.b, common_value(where.index, running)
+        value = b.variable("value", b.constant(0, pointer.dtype, VARYING))
+        b.branch(
+            agree,
+            "one_index",
+            lambda: value.set(b.select(where.mask, b.load(pointer, index, b.any(where.mask)), 0)),
+            lambda: value.set(where.load(pointer)),
+        )
+        return value.get()
 
     def as_ramp(self, position: int, place: Place, where: Place) -> Place:
         """Where an access goes, with a `ramp` if its lanes are likely to be consecutive."""

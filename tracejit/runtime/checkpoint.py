@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 
 from tracejit.ir.graph import Node
-from tracejit.runtime import pending
+from tracejit.runtime import pending, recorder
 from tracejit.runtime.device import Device
 from tracejit.runtime.evaluate import evaluate, lock
 from tracejit.runtime.faults import ScopeError
@@ -57,7 +57,7 @@ def checkpoint(device: Device, node: Node) -> None:
     else:
         ring(_due > 1)
     _due, _skipped = max(_due - 1, 0), 0
-    if flag(JitFlag.SymbolicScope | JitFlag.FreezingScope):
+    if flag(JitFlag.SymbolicScope | JitFlag.FreezingScope) or recorder.thread.is_in_pass:
         return
     # The program may never need this array whole, and hears of misuse once it does.
     with contextlib.suppress(MemoryError, ScopeError), occasion(_TOO_HEAVY):

@@ -17,6 +17,7 @@ recordings: set[object] = set()  # One for each, in any thread. Hot paths test t
 
 class _Thread(threading.local):
     cuts: list[Cut] | None = None
+    is_in_pass = False  # Its graph is bounded by the tape, and cutting it would spoil its kernels.
     transformation: str | None = None  # The innermost one that is tracing a function.
 
 

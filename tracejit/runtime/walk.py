@@ -181,7 +181,10 @@ class Walk(Frame):
         op, data = node.op, node.data
         attribute: Any
         further: tuple[int, ...] = ()
-        if op is g.VIEW:
+        if op is g.GATHER:
+            attribute = choice.gather_attributes(node)
+            self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
+        elif op is g.VIEW:
             attribute, first = choice.view_attributes(node), len(self.sizes)
             self.sizes.append(data.offset)
             self.sizes += data.strides
@@ -192,9 +195,6 @@ class Walk(Frame):
             attribute, first = choice.roll_attributes(node), len(self.sizes)
             self.sizes += data.extents + data.shifts
             further = _run(first, len(self.sizes))
-        elif op is g.GATHER:
-            attribute = choice.gather_attributes(node)
-            self.sites[node.stamp - self.base] = (data, node.operands[0].shape)
         elif op in g.EFFECTS:
             attribute = choice.scatter_attributes(
                 node, self.gpu, process.threads, process.expand_threshold

@@ -8,9 +8,9 @@ from tracejit._typed.nested.algebras import Quaternion as _Quaternion
 from tracejit._typed.nested.array import NestedArray as _NestedArray
 from tracejit._typed.nested.matrices import Matrix as _Matrix
 from tracejit._typed.nested.scalars import ScalarVector as _ScalarVector
+from tracejit._typed.tensors.tensor import Tensor as _Tensor
 from tracejit.random.pcg import PCG32 as _PCG32
 from tracejit.random.philox import Philox4x32 as _Philox4x32
-from tracejit._typed.tensors.tensor import Tensor as _Tensor
 from tracejit.textures.texture import Texture as _Texture
 
 class Array0b(_NestedArray[bool]): ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tracejit._ops.flat import scopes, tracking
@@ -96,6 +97,18 @@ def read_broadcasting(
     node = _computed_outside(operation, node) if scopes.symbolic_scope() else node
     everywhere = record(cls, g.VIEW, size, (node,), g.AffineMap(0, (0,)))
     return select(wrap(cls._family[BOOL], mask), everywhere, False)
+
+
+def read_each(operation: str, sources: Sequence[A], index: Any, active: Any) -> list[A]:
+    """`read_broadcasting` of arrays of one class, which share what they can."""
+    cls = type(sources[0])
+    if any(x._node.shape == g.SINGLE for x in sources):
+        return [read_broadcasting(operation, cls, x, index, active) for x in sources]
+    lanes = index_and_mask(operation, cls._family, index, active)
+    first = new_access(operation, lanes)
+    location, shape = first.location, first.lanes
+    accesses = [first, *[g.Access(operation, location, next(moments), shape) for _ in sources[1:]]]
+    return [gathered(cls, x, lanes[:], y, True) for x, y in zip(sources, accesses, strict=True)]
 
 
 def checked_index(operation: str, index: Any, size: int, active: Any = True) -> Any:

@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes
@@ -30,6 +31,7 @@ PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.B
 _LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.ROLL, g.INTERLEAVE})
 _PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
 _LEAST_TAPE = 1024
+_entry_of = attrgetter("entry")
 REACHED = "reached"  # The `data` of a parameter's entry, once a pass inside the body has met it.
 OUTSIDE = "outside"  # That of a frozen function's argument, if the real one has sources.
 
@@ -157,11 +159,16 @@ def make_entry(
 ) -> TapeEntry:
     """It has the type, the shape and the depth of `like`."""
     entry = TapeEntry()
-    entry.op, entry.dtype, entry.shape, entry.family = op, like.dtype, like.shape, family
-    entry.sources, entry.saved, entry.data = sources, saved, data
+    entry.op = op
+    entry.dtype = like.dtype
+    entry.shape = like.shape
+    entry.family = family
+    entry.sources = sources
+    entry.saved = saved
+    entry.data = data
     entry.result = entry.grad = None
     entry.is_cut = False
-    entry.serial = next(serials)
+    entry.serial = serial = next(serials)
     entry.depth = 0
     if scopes.opened and (scope := scopes.thread.scope) is not None and scope.depth:
         entry.depth = depth = scopes.depth_of(like)
@@ -170,12 +177,29 @@ def make_entry(
         if depth and not is_memory(entry):
             scope.entries.append(entry)
     grad_mode = thread.grad_mode
-    if not grad_mode.by_default and grad_mode is not NOTHING:
-        grad_mode.exceptions.add(entry.serial)
-    tape.references.append(weakref.ref(entry))
-    if len(tape.references) > tape.room:
+    if grad_mode is not EVERYTHING and grad_mode is not NOTHING and not grad_mode.by_default:
+        grad_mode.exceptions.add(serial)
+    references = tape.references
+    references.append(weakref.ref(entry))
+    if len(references) > tape.room:
         tape.trim()
     return entry
+
+
+def track_pair(node: Node) -> None:
+    """`track`, for arithmetic on two floats of which one is tracked. A hot path."""
+    if scopes.opened or thread.grad_mode is not EVERYTHING:
+        return track(node)
+    op, (a, b) = node.op, node.operands
+    x, y = a.entry, b.entry
+    if op is ops.MUL:
+        saved: tuple[Node | None, ...] = (y and a, x and b)
+    elif op is ops.ADD or op is ops.SUB:
+        saved = ()
+    else:
+        return track(node)
+    node.entry = make_entry(op, node, (x or y).family, (x, y), saved)
+    return None
 
 
 def track(node: Node, edges: Sequence[bool] | None = None) -> None:
@@ -183,7 +207,7 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
     grad_mode, op = thread.grad_mode, node.op
     if grad_mode is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
         return
-    sources = [operand.entry for operand in node.operands]
+    sources = list(map(_entry_of, node.operands))
     if grad_mode is not EVERYTHING:
         sources = list(map(counted, sources))
     if edges is not None:

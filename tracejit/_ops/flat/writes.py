@@ -14,6 +14,7 @@ from tracejit._ops.flat.base import (
     A,
     Family,
     FlatBase,
+    common_shape,
     count_operation,
     describe,
     record,
@@ -26,7 +27,7 @@ from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask, check_accepts
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.reads import read
-from tracejit._ops.flat.sites import confine, index_and_mask, new_access
+from tracejit._ops.flat.sites import confine, index_and_mask, moments, new_access
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32
@@ -176,6 +177,30 @@ def write(
     """Each lane writes its `values` side by side, from `index * len(values)` on."""
     node = _scatter_node(operation, combine, target, values, index, active, mode, checked, wraps)
     commit(target, node)
+
+
+def write_each(
+    operation: str,
+    combine: ops.Op,
+    targets: Sequence[A],
+    values: Sequence[A],
+    index: Any,
+    active: Any,
+    mode: ReduceMode,
+) -> None:
+    """`write` for arrays of one class, which share what they can. Operands may be among them."""
+    first = _scatter_node(
+        operation, combine, targets[0], values[:1], index, active, mode, True, False
+    )
+    nodes, like, lanes = [first], first.data, first.operands[1:3]
+    for target, value in zip(targets[1:], values[1:], strict=True):
+        old, shape = target._node, common_shape(operation, *lanes, value._node)
+        access = g.Access(
+            operation, like.location, next(moments), shape, combine, mode, like.aggregate
+        )
+        nodes.append(make_node(g.SCATTER, old.dtype, old.shape, (old, *lanes, value._node), access))
+    for target, node in zip(targets, nodes, strict=True):
+        commit(target, node)
 
 
 def _fetch(target: A, node: Node) -> A:

@@ -11,6 +11,7 @@ import numpy as np
 from tracejit._ops.flat.arguments import require_short
 from tracejit._ops.flat.base import require_integer
 from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.subclasses import plain_array
 from tracejit.ir.graph import Shape
 
 
@@ -30,7 +31,7 @@ def integers(operation: str, name: str, given: Any) -> tuple[int, ...]:
     if not is_sequence or isinstance(given, str | bytes):
         given = [given]
     elif not isinstance(given, Sequence):
-        given = np.asarray(given).tolist()
+        given = plain_array(operation, given).tolist()
     return tuple([require_integer(operation, name, x) for x in given])
 
 

@@ -20,6 +20,7 @@ from tracejit._transforms.autodiff.rules import RULES
 from tracejit._transforms.control.scripts import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import FLOAT16
+from tracejit.runtime import recorder
 
 
 def in_order(entries: Iterable[TapeEntry]) -> list[TapeEntry]:
@@ -28,13 +29,14 @@ def in_order(entries: Iterable[TapeEntry]) -> list[TapeEntry]:
 
 def ancestors(outputs: Iterable[TapeEntry | None], oldest: int = 0) -> set[TapeEntry]:
     """The entries themselves and all that they depend on. Older ones are not followed further."""
-    stack, found = list(outputs), set()
+    stack, found = list(outputs), set[Any]([None])
     while stack:
-        entry = stack.pop()
-        if entry is not None and entry not in found and not tracking.is_memory(entry):
+        entry: Any = stack.pop()
+        if entry not in found and entry.op is not g.MEMORY and entry.op is not g.LOCAL:
             found.add(entry)
             if entry.serial >= oldest:
                 stack += entry.sources
+    found.remove(None)
     return found
 
 
@@ -94,6 +96,17 @@ def backward(
     order: Sequence[TapeEntry], accumulator: Accumulator, keeps: Container[TapeEntry] = ()
 ) -> dict[TapeEntry, Any]:
     """Sends the cotangents of the entries on. Returns those of the ones that it `keeps`."""
+    before = recorder.thread.is_in_pass
+    try:
+        recorder.thread.is_in_pass = True
+        return _backward(order, accumulator, keeps)
+    finally:
+        recorder.thread.is_in_pass = before
+
+
+def _backward(
+    order: Sequence[TapeEntry], accumulator: Accumulator, keeps: Container[TapeEntry]
+) -> dict[TapeEntry, Any]:
     kept, iteration, wanted = {}, None, accumulator.wanted
     for entry in reversed(order):
         if _starts_iteration(entry, iteration):
@@ -129,7 +142,7 @@ def pull_back(
     order = between(ends, [entry for entry, _ in seeds], oldest)
     numbers = {entry: number for number, entry in enumerate([*ends, *order])}
     seeds = [(entry, x) for entry, x in seeds if entry in numbers and x is not None]
-    places = tuple([numbers[entry] for entry, _ in seeds])  # type: ignore[index]
+    places = tuple([numbers[entry] for entry, _ in seeds])
 
     def run(entries: list[TapeEntry], cotangents: list[Any]) -> dict[TapeEntry, Any]:
         accumulator = Accumulator(set(entries), sink)

@@ -7,6 +7,7 @@ regions too.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,8 +27,13 @@ from tracejit._transforms.autodiff.writes import Writes, region_writes
 from tracejit._transforms.control.building import choose, repeat
 from tracejit._transforms.control.scripts import NeedsValues, Script
 from tracejit.ir import graph as g
+from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tracejit.ir.graph import Node
+
+# The operands whose values no partial derivative needs.
+_ADDENDS: dict[ops.Op, tuple[int, ...]] = {ops.ADD: (0, 1), ops.SUB: (0, 1), ops.SELECT: (1, 2)}
+_ADDENDS |= dict.fromkeys((ops.FMA, ops.MULADD, ops.MULSUB), (2,))
 
 
 class _Write(Rule):
@@ -203,6 +209,30 @@ def _working(cotangent: Any) -> Node:
     return at_least(working_type(cotangent._dtype), cotangent)._node
 
 
+def _accumulators(script: Script) -> list[int]:
+    """The slots of a loop's state that are only added to. No derivative depends on their values."""
+    control, found = script.region.control, []
+    (block,), hidden = (
+        control.blocks,
+        {x for multi, _ in script.multis.values() for x in multi.hidden},
+    )
+    users: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    for position, term in enumerate(control.terms):
+        for place, operand in enumerate(term.operands):
+            users[operand].append((position, place))
+    for slot, (parameter, _) in enumerate(control.state[1:], 1):
+        stack, reached, is_added = [parameter], {parameter}, True
+        while stack and is_added:
+            for user, place in users[stack.pop()]:
+                is_added &= place in _ADDENDS.get(control.terms[user].op, ())
+                stack += [user] * (user not in reached)
+                reached.add(user)
+        others = {x for number, x in enumerate(block.results) if number != slot}
+        if is_added and reached.isdisjoint(others | hidden):
+            found.append(slot)
+    return found
+
+
 class _Backward(_Derivative):
     """The cotangents of state have its `working_type`, and sums over the iterations are float64."""
 
@@ -276,9 +306,23 @@ class _Backward(_Derivative):
 
     def _reversed(self, first: list[Node], zeros: list[Node]) -> _Outcome:
         plain = self.playing({})
-        start, step = first[: len(plain.first)], partial(plain.step, 0)
+        idle = {slot: _Derivative.zero(self, slot) for slot in _accumulators(self.script)}
+        kept = [slot for slot in range(len(plain.first)) if slot not in idle]
+
+        def whole(state: list[Node]) -> list[Node]:
+            known = idle | dict(zip(kept, state, strict=True))
+            return [known[slot] for slot in range(len(known))]
+
+        def step(state: list[Node]) -> list[Node]:
+            results = plain.step(0, whole(state), set(kept))
+            return [results[slot] for slot in kept]
+
+        def undo(state: list[Node], carried: list[Node]) -> list[Node]:
+            return self._undo(whole(state), carried)
+
+        start = [first[slot] for slot in kept]
         last = [self._seeds.get(slot) or self.zero(slot) for slot in self.active] + zeros
-        state = in_reverse(self.label, self.family, self.lanes, start, step, last, self._undo)
+        state = in_reverse(self.label, self.family, self.lanes, start, step, last, undo)
         return dict(zip(self.active, state, strict=False)), state[len(self.active) :]
 
     def _summed_iteration(self, state: list[Node]) -> list[Node]:

@@ -21,9 +21,9 @@ from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.families import Dynamic
-from tracejit._ops.flat.reads import read_broadcasting, read_rows
+from tracejit._ops.flat.reads import read_broadcasting, read_each, read_rows
 from tracejit._ops.flat.trees import children_of, leaves, map_leaves, pairs
-from tracejit._ops.flat.writes import write
+from tracejit._ops.flat.writes import write, write_each
 from tracejit._typed.arrays.claims import sole_writers
 from tracejit.ir import ops
 from tracejit.ir.reductions import COMBINE, DISTINCT, ReduceMode, ReduceOp
@@ -107,6 +107,8 @@ def _from_tree(dtype: Any, source: Any, index: Any, active: Any) -> Any:
     if isinstance(source, Nested):
         _require_source(dtype, source)
         source = source if type(source) is dtype else convert("gather", dtype, source)
+        if source._items and isinstance(source._items[0], FlatBase):
+            return dtype._of(read_each("gather", source._items, index, active))
     elif not isinstance(dtype, type) or not isinstance(source, dtype):
         raise OperandError(
             f"gather(): asked for {getattr(dtype, '__name__', dtype)} from a {describe(source)}. "
@@ -142,6 +144,10 @@ def _scatter_tree(
 ) -> None:
     if isinstance(target, FlatBase) and not isinstance(value, Nested):
         return write(operation, combine, target, [value], index, active, mode)
+    is_alike = type(value) is type(target) and isinstance(target, Nested) and len(target._dims) == 1
+    is_alike = is_alike and target._family.is_traced and not target._family.is_algebra
+    if is_alike and combine and len(value) == len(target) > 0:
+        return write_each(operation, combine, target._items, value._items, index, active, mode)
     if not leaves(target):
         require_array(operation, "the target", None if isinstance(target, Nested) else target)
     # The target changes leaf by leaf, and these may be among its leaves.
@@ -161,6 +167,7 @@ def _scatter_tree(
             value._scatter(operation, combine, target, index, active, mode)
         elif isinstance(target, ArrayBase):
             write(operation, combine, target, [value], index, active, mode)
+    return None
 
 
 def scatter(

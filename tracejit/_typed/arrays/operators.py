@@ -14,7 +14,7 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, common_shape, r
 from tracejit._ops.flat.convert import convert, encode
 from tracejit._ops.flat.elementwise import OPERANDS, apply, family_of, promoted_type, select
 from tracejit._ops.flat.scopes import await_release, births, lock, note_change, opened
-from tracejit._ops.flat.tracking import track
+from tracejit._ops.flat.tracking import track_pair
 from tracejit._ops.flat.trees import leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
@@ -78,7 +78,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             else:
                 result._birth = births.stamp
         if a.entry is not None or b.entry is not None:
-            track(node)
+            track_pair(node)
         result._node = node
         if next(ticks):
             checkpoint(cls._family.device, node)

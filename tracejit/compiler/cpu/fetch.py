@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.lanes import count_bits
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
-from tracejit.compiler.strategies.lanes import count_bits
 from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tracejit.compiler.strategies.lanes import count_bits
+from tracejit.compiler.lanes import count_bits
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT32, INT64, UINT32

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tracejit.compiler.cpu.memory import PADDING
 from tracejit.compiler.cpu.queue import Queue, packets_per_run
 from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
+from tracejit.compiler.lanes import common_value, masked, reduce_lanes
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
 from tracejit.compiler.strategies.tiling import Span
@@ -99,8 +100,22 @@ class PrivateScatter(Effect[ChunkTiling]):
                     mask = self.only_improving(self._own, index, mask, value)
                     with b.when(b.any(mask), "improves"):
                         queue.push(index, mask, [value])
+                elif self.values.may_agree(Place(index, mask)):
+                    self._push_agreed(index, mask, value, place.mask)
                 else:
                     queue.push(index, mask, [value], is_whole)
+
+    def _push_agreed(self, index: Value, mask: Value, value: Value, running: Value) -> None:
+        """If the lanes are at one index, they update it at once."""
+        b, (first, agree) = self.b, common_value(index, running)
+
+        def together() -> None:
+            with b.when(b.any(mask), "used"):
+                part = masked(self.combine, mask, value.cast(self._queued_type))
+                total = reduce_lanes(self.combine, part).cast(self._own.dtype)
+                b.store(self._own, first, b.apply(self.combine, b.load(self._own, first), total))
+
+        b.branch(agree, "one_index", together, lambda: self._queue.push(index, mask, [value]))
 
     def finish_iteration(self) -> None:
         self._queue.drain_if_full()

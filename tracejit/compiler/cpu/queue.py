@@ -15,7 +15,7 @@ from tracejit.compiler import rows
 from tracejit.compiler.cpu.lanes import append, shift_lanes
 from tracejit.compiler.cpu.memory import workspace
 from tracejit.compiler.cpu.tiling import ChunkTiling
-from tracejit.compiler.strategies.lanes import count_bits, reduce_lanes
+from tracejit.compiler.lanes import count_bits, reduce_lanes
 from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.ir import kernel as k
 from tracejit.ir.dtypes import BOOL, INT64, UINT32, DType

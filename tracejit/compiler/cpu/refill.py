@@ -21,9 +21,9 @@ import numpy as np
 from tracejit.compiler.cpu.lanes import append
 from tracejit.compiler.cpu.memory import workspace
 from tracejit.compiler.cpu.tiling import ChunkTiling
+from tracejit.compiler.lanes import count_bits
 from tracejit.compiler.nesting import Nesting
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import count_bits
 from tracejit.compiler.strategies.tiling import Span, partial_packet
 from tracejit.compiler.terms import Control, Term
 from tracejit.compiler.values import Values

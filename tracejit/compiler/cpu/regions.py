@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from tracejit.compiler.cpu.memory import workspace
 from tracejit.compiler.cpu.refill import Refilled, RefillTiling
+from tracejit.compiler.lanes import common_value
 from tracejit.compiler.places import Place
 from tracejit.compiler.regions import Regions
-from tracejit.compiler.strategies.lanes import first_lane
 from tracejit.compiler.strategies.local import LocalMemory
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.ir import kernel as k
@@ -80,9 +80,9 @@ class _Rows(LocalMemory):
         b = self.b
         if index.kind is UNIFORM:
             return row(index.cast(INT64) * b.lanes)
-        first = b.extract(index, first_lane(mask))
+        first, agree = common_value(index, mask)
         return b.branch(
-            b.any(mask & index.ne(first)),
+            ~agree,
             "apart",
             lambda: each(index * b.lanes + b.lane_numbers()),
             lambda: row(first.cast(INT64) * b.lanes),

@@ -10,8 +10,8 @@ from __future__ import annotations
 from tracejit.compiler.cpu.lanes import append, reverse_lanes, shift_lanes
 from tracejit.compiler.cpu.memory import CpuSink
 from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
+from tracejit.compiler.lanes import masked
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
 from tracejit.compiler.terms import LONGEST_RUN

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracejit.compiler.cpu.lanes import each_group, each_lane
+from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
-from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.ir.kernel import Value
 from tracejit.ir.reductions import ReduceMode

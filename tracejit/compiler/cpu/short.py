@@ -6,8 +6,8 @@ Gathers are slow, so the input is read in packets, and shuffles bring each block
 from __future__ import annotations
 
 from tracejit.compiler.cpu.memory import READ_AHEAD, CpuSink
+from tracejit.compiler.lanes import masked, regrouped
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import masked, regrouped
 from tracejit.compiler.strategies.reduce import ShortReduce
 from tracejit.compiler.strategies.tiling import partial_packet
 from tracejit.compiler.terms import SHORT_BLOCK

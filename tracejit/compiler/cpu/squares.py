@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from tracejit.compiler.cpu.memory import workspace
 from tracejit.compiler.cpu.tiling import ChunkTiling
+from tracejit.compiler.lanes import transposed
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import transposed
 from tracejit.compiler.strategies.tiling import Body, Span, partial_packet
 from tracejit.compiler.terms import Output
 from tracejit.compiler.values import Values

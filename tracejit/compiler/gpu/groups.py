@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import UINT32

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from tracejit.compiler.gpu.team import share
 from tracejit.compiler.gpu.tiling import OrderedTiling
-from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.totals import Arithmetic, Total
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder

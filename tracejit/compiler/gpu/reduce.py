@@ -11,8 +11,8 @@ from typing import TypeVar
 from tracejit.compiler.gpu.team import reduce_warps, thread_numbers
 from tracejit.compiler.gpu.tiling import RowTiling, WarpTiling
 from tracejit.compiler.gpu.unrolling import MOST_COST
+from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.compiler.places import Place, Row
-from tracejit.compiler.strategies.lanes import masked, reduce_lanes
 from tracejit.compiler.strategies.reduce import ShortReduce, SpanReduce
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Total

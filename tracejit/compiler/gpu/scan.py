@@ -12,8 +12,8 @@ from tracejit.compiler.gpu.groups import earlier_lanes
 from tracejit.compiler.gpu.lookback import LookBack
 from tracejit.compiler.gpu.team import share
 from tracejit.compiler.gpu.tiling import OrderedTiling
+from tracejit.compiler.lanes import count_bits, masked, reduce_lanes
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import count_bits, masked, reduce_lanes
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span
 from tracejit.compiler.strategies.totals import Arithmetic

@@ -10,9 +10,9 @@ from tracejit.compiler import rows
 from tracejit.compiler.gpu.atomics import is_safe_addend, swap_loop, update
 from tracejit.compiler.gpu.groups import combine_lanes, earlier_lanes, peers
 from tracejit.compiler.gpu.tiling import WarpTiling
+from tracejit.compiler.lanes import count_bits
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
-from tracejit.compiler.strategies.lanes import count_bits
 from tracejit.ir import graph as g
 from tracejit.ir import kernel as k
 from tracejit.ir import ops

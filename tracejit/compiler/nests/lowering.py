@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tracejit.compiler.lanes import reduce_lanes
 from tracejit.compiler.nests import transposing
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import reduce_lanes
 from tracejit.compiler.strategies.tiling import partial_packet
 from tracejit.compiler.strategies.totals import Arithmetic, Total
 from tracejit.compiler.terms import LONGEST_RUN

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tracejit.compiler.lanes import regrouped, transposed
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import regrouped, transposed
 from tracejit.compiler.strategies.tiling import partial_packet
 from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.kernel import Value

@@ -6,9 +6,9 @@ short, so a long axis can be folded a few rows at a time, with contiguous loads 
 
 from __future__ import annotations
 
+from tracejit.compiler.lanes import masked
 from tracejit.compiler.maps import Map, coordinates, through
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, Total

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tracejit.compiler.lanes import masked
 from tracejit.compiler.places import Place
-from tracejit.compiler.strategies.lanes import masked
 from tracejit.compiler.strategies.sink import Sink, T
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal

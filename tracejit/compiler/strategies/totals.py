@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tracejit.compiler.strategies.lanes import masked, reduce_lanes
+from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType

@@ -57,5 +57,16 @@ def first_lane(mask: Value) -> Value:
     return (b.apply(ops.TZCNT, b.ballot(mask)) & b.lanes - 1).named("first_lane")
 
 
+def common_value(x: Value, mask: Value) -> tuple[Value, Value]:
+    """That of the first lane in `mask`, and whether all of them have it."""
+    b = x.builder
+
+    def compare() -> tuple[Value, Value]:
+        first = b.extract(x, first_lane(mask))
+        return first, (~b.any(mask & x.ne(first))).named("agree")
+
+    return b.once(("common value", x, mask), compare)
+
+
 def count_bits(bits: Value) -> Value:
     return bits.builder.apply(ops.POPCNT, bits)

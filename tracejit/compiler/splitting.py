@@ -1,0 +1,100 @@
+"""Finds where to split a kernel that is too large. LLVM's time grows faster than a kernel does.
+
+Pieces of a repetitive program are mostly alike, and so share their code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from itertools import accumulate
+
+from tracejit.compiler.terms import Output, Term
+from tracejit.ir import graph as g
+
+# Weights of terms. An input or a scalar may take a register for the whole kernel.
+_TOO_LONG, _PIECE = 6000, 2520  # Many periods divide the second.
+_LEAF, _INPUT = 2, 12
+_MOST_LIVE = 16  # Each value that passes between two pieces becomes an array.
+# Weights of outputs. Any but a plain store has loops or stages of its own.
+_TOO_WIDE, _GROUP = 192, 64
+_SINK = 8
+
+
+def computed_by(terms: Sequence[Term], outputs: Sequence[int], stored: Container[int]) -> set[int]:
+    """The outputs, and the terms that their kernel computes on the way."""
+    found, stack = set(outputs), list(outputs)
+    while stack:
+        for operand in terms[stack.pop()].operands:
+            if operand not in found and operand not in stored and terms[operand].operands:
+                found.add(operand)
+                stack.append(operand)
+    return found
+
+
+def long_cuts(
+    terms: Sequence[Term], members: Sequence[int], storable: Container[int]
+) -> list[tuple[int, int]]:
+    """For a kernel's terms in order: each operand to store, with a user to leave for later."""
+    places, seen, weights = {x: place for place, x in enumerate(members)}, set[int](), []
+    last = list(range(len(members)))  # Where each is last used.
+    for place, position in enumerate(members):
+        term = terms[position]
+        weights.append(len(term.attribute.terms) if term.op is g.REGION else 1)
+        for operand in term.operands:
+            if operand in places:
+                last[places[operand]] = place
+            elif operand not in seen:
+                seen.add(operand)
+                weights[-1] += _LEAF if terms[operand].op in g.SCALARS else _INPUT
+    if sum(weights) <= _TOO_LONG:
+        return []
+    changes = [0] * len(members)
+    for place, position in enumerate(members):
+        count = 1 if position in storable else _MOST_LIVE + 1
+        changes[place] += count
+        changes[last[place]] -= count
+    pieces = _pieces(list(accumulate(changes)), weights)
+    return [
+        (operand, position)
+        for place, position in enumerate(members)
+        for operand in terms[position].operands
+        if operand in places and pieces[places[operand]] < pieces[place]
+    ]
+
+
+def _pieces(live: list[int], weights: list[int]) -> list[int]:
+    """The piece of each term. One ends where it is heavy enough, and few values are alive."""
+    pieces, number, weight, least = [], 0, 0, _MOST_LIVE
+    for count, own in zip(live, weights, strict=True):
+        pieces.append(number)
+        weight += own
+        if _PIECE // 2 <= weight < _PIECE:
+            least = min(least, count)
+        elif weight >= _PIECE and count <= (least if weight < 2 * _PIECE else _MOST_LIVE):
+            number, weight, least = number + 1, 0, _MOST_LIVE
+    return pieces
+
+
+def wide_groups(
+    terms: Sequence[Term], outputs: list[int], stored: Container[int], leaders: dict[int, int]
+) -> list[list[int]]:
+    """A kernel's stored terms, in groups to run in turn. Some must stay with their `leaders`."""
+    weights = {
+        x: 1 if terms[x].output is Output.STORE else _SINK for x in outputs if x not in leaders
+    }
+    if sum(weights.values()) <= _TOO_WIDE:
+        return [outputs]
+    numbers = {
+        x: (end - 1) // _GROUP for x, end in zip(weights, accumulate(weights.values()), strict=True)
+    }
+    groups: dict[int, list[int]] = {number: [] for number in numbers.values()}
+    for position in outputs:
+        leader = position
+        while leader in leaders:
+            leader = leaders[leader]
+        groups[numbers[leader]].append(position)
+    room = 2 * len(computed_by(terms, outputs, stored))  # For the work that several repeat.
+    for group in groups.values():
+        if (room := room - len(computed_by(terms, group, stored))) < 0:
+            return [outputs]
+    return list(groups.values())

@@ -16,4 +16,9 @@ PROGRAMS = (
     "sphere_tracing",
     "volume",
     "particles",
+    "gaussians",
+    "cloth",
+    "materials",
+    "pendulums",
+    "caustics",
 )

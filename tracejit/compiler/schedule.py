@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from tracejit.compiler.splitting import computed_by, long_cuts, wide_groups
 from tracejit.compiler.steps import Decisions, Step, make_step
-from tracejit.compiler.terms import Graph, operands_first
+from tracejit.compiler.terms import LONG_GRAPH, Graph, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir.reductions import ReduceMode
 from tracejit.ir.sizes import BLOCK, COLUMN_LANES, LANES, NEST_ARGUMENTS
@@ -26,7 +26,6 @@ _LONGEST_CHAIN = 64  # Scatters to one target in one kernel; more repeat that ke
 # In one kernel. LLVM's time grows with their square, and thousands of loops overflow its stack.
 _MOST_BRANCHES, _BRANCHES_IN_LOOP = 1024, 8
 
-_NEVER_LONG = 400  # Terms.
 _MOST_STEPS = 6  # Of a running total, in one kernel.
 _TOO_WIDE = "it has too many results to compile in one piece"
 
@@ -320,7 +319,7 @@ class _Scheduler:
 
         Or the last kernel would do all of that work, and need all of the arrays until then.
         """
-        if len(self.terms) < _NEVER_LONG:
+        if len(self.terms) < LONG_GRAPH:
             return
         self.groups()
         steps, ready = [0] * len(self.terms), self.ready
@@ -368,13 +367,13 @@ class _Scheduler:
     def cut_long(self, kernels: list[_Kernel]) -> bool:
         """Stores the few values alive at some points of very long kernels, if there are any."""
         terms, sizes, found = self.terms, self.graph.sizes, False
-        for (_, domain), outputs in kernels if len(terms) >= _NEVER_LONG else ():
+        for (_, domain), outputs in kernels if len(terms) >= LONG_GRAPH else ():
             members = sorted(computed_by(terms, outputs, self.stored), key=self.rank.__getitem__)
             plain = {x for x in members if sizes[x][0] in (0, domain[0]) and x not in self.follows}
             plain -= {
                 x for x in plain if terms[x].op is g.REGION or sizes[x][0] in self.graph.large
             }
-            for operand, user in long_cuts(terms, members, plain):
+            for operand, user in long_cuts(terms, members, plain, domain[0] in self.graph.small):
                 self.stored.add(operand)
                 self.after.setdefault(user, []).append(operand)
                 self.reasons[operand] = "it would take too long to compile in one piece"

@@ -5,16 +5,20 @@ Pieces of a repetitive program are mostly alike, and so share their code.
 
 from __future__ import annotations
 
+import zlib
+from bisect import bisect_left
 from collections.abc import Container, Sequence
 from itertools import accumulate
 
 from tracejit.compiler.terms import Output, Term
 from tracejit.ir import graph as g
 
-# Weights of terms. An input or a scalar may take a register for the whole kernel.
-_TOO_LONG, _PIECE = 6000, 2520  # Many periods divide the second.
-_LEAF, _INPUT = 2, 12
-_MOST_LIVE = 16  # Each value that passes between two pieces becomes an array.
+# Weights of terms, for kernels with many lanes and with few. An input or a scalar may take a
+# register for the whole kernel.
+_TOO_LONG, _PIECE = (8000, 4000), (2500, 600)
+_LEAF, _INPUT, _HEAVIEST = 2, 12, 16
+_MOST_LIVE = 16  # For many lanes. Each value that passes between two pieces becomes an array.
+_CONTEXT = 8  # Terms.
 # Weights of outputs. Any but a plain store has loops or stages of its own.
 _TOO_WIDE, _GROUP = 192, 64
 _SINK = 8
@@ -32,28 +36,32 @@ def computed_by(terms: Sequence[Term], outputs: Sequence[int], stored: Container
 
 
 def long_cuts(
-    terms: Sequence[Term], members: Sequence[int], storable: Container[int]
+    terms: Sequence[Term], members: Sequence[int], storable: Container[int], is_small: bool
 ) -> list[tuple[int, int]]:
     """For a kernel's terms in order: each operand to store, with a user to leave for later."""
     places, seen, weights = {x: place for place, x in enumerate(members)}, set[int](), []
     last = list(range(len(members)))  # Where each is last used.
     for place, position in enumerate(members):
         term = terms[position]
-        weights.append(len(term.attribute.terms) if term.op is g.REGION else 1)
+        weights.append(len(term.attribute.terms) if term.op is g.REGION else _weight(term))
         for operand in term.operands:
             if operand in places:
                 last[places[operand]] = place
             elif operand not in seen:
                 seen.add(operand)
                 weights[-1] += _LEAF if terms[operand].op in g.SCALARS else _INPUT
-    if sum(weights) <= _TOO_LONG:
+    if sum(weights) <= _TOO_LONG[is_small]:
         return []
     changes = [0] * len(members)
     for place, position in enumerate(members):
-        count = 1 if position in storable else _MOST_LIVE + 1
+        count = int(not is_small) if position in storable else _MOST_LIVE + 1
         changes[place] += count
         changes[last[place]] -= count
-    pieces = _pieces(list(accumulate(changes)), weights)
+    names = [zlib.crc32(terms[position].op.name.encode()) for position in members]
+    contexts = [hash((*names[max(end - _CONTEXT, 0) : end + 1],)) for end in range(len(names))]
+    pieces = _pieces(
+        list(zip(accumulate(changes), contexts, strict=True)), weights, _PIECE[is_small]
+    )
     return [
         (operand, position)
         for place, position in enumerate(members)
@@ -62,17 +70,26 @@ def long_cuts(
     ]
 
 
-def _pieces(live: list[int], weights: list[int]) -> list[int]:
-    """The piece of each term. One ends where it is heavy enough, and few values are alive."""
-    pieces, number, weight, least = [], 0, 0, _MOST_LIVE
-    for count, own in zip(live, weights, strict=True):
-        pieces.append(number)
-        weight += own
-        if _PIECE // 2 <= weight < _PIECE:
-            least = min(least, count)
-        elif weight >= _PIECE and count <= (least if weight < 2 * _PIECE else _MOST_LIVE):
-            number, weight, least = number + 1, 0, _MOST_LIVE
-    return pieces
+def _weight(term: Term) -> int:
+    return min(max(term.cost, 1), _HEAVIEST)
+
+
+def _pieces(ends: list[tuple[int, int]], weights: list[int], least: int) -> list[int]:
+    """The piece of each term. For each, `ends` has the values alive after it, and a hash.
+
+    A piece takes the least of those within reach. Where the terms repeat, so then do the pieces.
+    """
+    totals, pieces = [0, *accumulate(weights)], list[int]()
+    reach, number = least, 0
+    while reach + least < totals[-1]:
+        window = range(bisect_left(totals, reach) - 1, bisect_left(totals, reach + least))
+        end = min(window, key=ends.__getitem__)
+        if ends[end][0] > _MOST_LIVE:
+            reach += least
+            continue
+        pieces += [number] * (end + 1 - len(pieces))
+        reach, number = totals[end + 1] + least, number + 1
+    return pieces + [number] * (len(weights) - len(pieces))
 
 
 def wide_groups(

@@ -18,6 +18,8 @@ LARGE = 2**27
 # From this many elements on, an index into an array needs 64 bits, and a name alone never
 # gets the array stored.
 HUGE = 2**31
+LONG_GRAPH = 400  # Terms. Only such a graph may be split to spare the compiler.
+SMALL = 2**13  # Arrays of up to so many elements are then stored freely.
 LOOP_COST = 1024  # What a loop adds to the cost of its body: too much ever to repeat.
 PLAIN_STRIDES = (-1, 0, 1, 2)  # Reversed, broadcast, contiguous, and one part of complex numbers.
 LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
@@ -220,6 +222,7 @@ class Graph(NamedTuple):
     again: frozenset[int]  # An earlier evaluation computed these too, and did not keep them.
     large: frozenset[int]  # Positions in the list of sizes.
     huge: frozenset[int]
+    small: frozenset[int] = frozenset()  # Only known for a long graph.
 
 
 class Fusion(NamedTuple):

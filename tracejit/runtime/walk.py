@@ -19,7 +19,7 @@ from sys import getrefcount
 from typing import Any
 
 from tracejit.compiler import choice
-from tracejit.compiler.terms import HUGE, LARGE, Graph, Term
+from tracejit.compiler.terms import HUGE, LARGE, LONG_GRAPH, SMALL, Graph, Term
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
 from tracejit.ir.function import APPLY, INPUT, OUTPUT
@@ -118,6 +118,8 @@ class Walk(Frame):
             is_small = max(self.sizes) < LARGE
             magnitudes = None if is_small else (self._at_least(LARGE), self._at_least(HUGE))
             details.append((self.named, tuple(self.again), self._program_order(), magnitudes))
+        if len(self.nodes) >= LONG_GRAPH:
+            details.append(self._small())
         if noted and any(lines := tuple(map(line_of, self.nodes))):
             details.append(lines)
         structure += details
@@ -311,6 +313,10 @@ class Walk(Frame):
     def _at_least(self, size: int) -> frozenset[int]:
         return frozenset([place for place in self.shapes.values() if self.sizes[place] >= size])
 
+    def _small(self) -> frozenset[int]:
+        places = self.shapes.values() if len(self.nodes) >= LONG_GRAPH else ()
+        return frozenset([place for place in places if self.sizes[place] <= SMALL])
+
     def forget(self) -> None:
         """For a walk that computes nothing: its nodes do not count as computed."""
         again = set(self.again)
@@ -328,6 +334,5 @@ class Walk(Frame):
             sizes.append((size, *further))
         named, again = frozenset(self.named), frozenset(self.again)
         roots = [*range(self.root_count), *self.fetched, *sorted(named.intersection(self.offered))]
-        return Graph(
-            terms, sizes, roots, self.accesses, named, again, *map(self._at_least, (LARGE, HUGE))
-        )
+        magnitudes = self._at_least(LARGE), self._at_least(HUGE), self._small()
+        return Graph(terms, sizes, roots, self.accesses, named, again, *magnitudes)

@@ -264,7 +264,7 @@ def test_the_state_of_a_symbolic_loop_is_refused(mode):
         (lambda x: tj.convolve(x, [1, math.nan]), ValueError, "finite"),
         (lambda x: tj.convolve(x, [1], 1), ValueError, "length of its own"),
         (lambda x: tj.convolve(x, "box", math.inf), ValueError, "finite"),
-        (lambda x: tj.convolve(x, [1], axis=1), IndexError, "axis 1"),
+        (lambda x: tj.convolve(x, [1], axis=1), IndexError, "axis is 1"),
         (lambda x: tj.convolve(x, [0.1, 0.2, -0.3], normalize=True), ValueError, "add up to 0"),
     ],
 )

@@ -126,7 +126,7 @@ def test_other_threads_do_not_take_a_threads_lines_away():
 @pytest.mark.only("cpu")
 def test_debugging_still_keeps_the_graph_bounded(launches, monkeypatch):
     monkeypatch.setattr(checkpoint, "_MOST_NODES", 40)
-    monkeypatch.setattr(checkpoint, "INTERVAL", 53)
+    monkeypatch.setattr(checkpoint, "_PERIOD", 53)
     x = y = UInt32(1, 2)
     with tj.scoped_set_flag(tj.JitFlag.Debug):
         for _ in range(200):

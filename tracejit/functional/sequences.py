@@ -19,8 +19,8 @@ from tracejit._ops.flat.base import Family, FlatBase, Nested, describe, require_
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import children_of, leaves, map_pairs
 from tracejit._transforms.autodiff.traversal import compute_soon
+from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.functions import rules
-from tracejit._transforms.functions.taped import TapedFunction
 from tracejit._transforms.functions.tracing import Parameter, trace, without_effects
 from tracejit.functional import trees
 from tracejit.functional.trees import Layout

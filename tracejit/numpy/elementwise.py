@@ -167,7 +167,7 @@ def _function(name: str) -> Callable[..., Any]:
             result = apply(*operands)
         return result if out is None else store(name, out, result, where)
 
-    function.recipes = {} if name == "pow" else recipes.known  # type: ignore[attr-defined]
+    function._recipes = {} if name == "pow" else recipes.known  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The elementwise `{name}`, with NumPy's promotion and broadcasting."
     return function

@@ -47,7 +47,7 @@ def _method(name: str) -> Method:
 def _operator(name: str) -> tuple[Method, Method, Method]:
     """The plain, reflected and in-place forms."""
     function = FUNCTIONS.get(name) or _method(name)
-    find = getattr(function, "recipes", {}).get
+    find = getattr(function, "_recipes", {}).get
 
     def plain(self: Any, other: Any) -> Any:
         kind = type(other)

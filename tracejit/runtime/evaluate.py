@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import BUFFER, Node, Reference
-from tracejit.runtime import faults, pending, recorder
+from tracejit.runtime import collector, faults, pending, recorder
 from tracejit.runtime.device import Device
 from tracejit.runtime.pending import thread
 from tracejit.runtime.recorder import recordings
@@ -79,6 +79,8 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
     finally:
         if postponed and thread.followers:
             pending.call_followers(device)
+        if collector.raised:
+            collector.restore()
 
 
 def exclusively(gpus: Sequence[Device], launch: Callable[[A], T], argument: A) -> T:

@@ -33,6 +33,8 @@ class LruCache(Generic[T]):
         return entry.value
 
     def add(self, key: Hashable, value: T, weight: int) -> T:
+        if (replaced := self._entries.pop(key, None)) is not None:
+            self._weight -= replaced.weight
         if self._weight + weight > self._capacity:
             for old, entry in sorted(self._entries.items(), key=lambda item: item[1].used):
                 if self._weight + weight <= self._capacity // 2:

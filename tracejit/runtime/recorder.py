@@ -17,6 +17,7 @@ recordings: set[object] = set()  # One for each, in any thread. Hot paths test t
 
 class _Thread(threading.local):
     cuts: list[Cut] | None = None
+    refusal: str | None = None  # What has stopped the recording, in case its code catches that.
     is_in_pass = False  # Its graph is bounded by the tape, and cutting it would spoil its kernels.
     transformation: str | None = None  # The innermost one that is tracing a function.
 
@@ -27,13 +28,25 @@ thread = _Thread()
 class FreezeError(RuntimeError):
     """A frozen function does something that a replay could not repeat."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        thread.refusal = "a read of values"
+
 
 class TracingError(RuntimeError):
     """A function does something that its one tracing for a transformation cannot stand for."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        thread.refusal = "an error in a transformation"
+
 
 class Unrecordable(BaseException):
     """The function has to be run as it is."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        thread.refusal = reason
 
 
 def is_recording() -> bool:

@@ -80,6 +80,8 @@ class LogLevel(IntEnum):
 
 
 # Each launch is shown with one of these flags, or from this level on.
+# These change nothing about what is traced.
+OBSERVING = int(JitFlag.KernelHistory | JitFlag.PrintIR | JitFlag.LaunchBlocking)
 REPORTING, LOGGING = int(JitFlag.PrintIR | JitFlag.KernelHistory), int(LogLevel.Info)
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-# A prime, so that each operation of a user's loop takes its turn at being examined.
-INTERVAL = 65_521
+INTERVAL = 127  # Operations. They make fewer objects than set off the cycle collector twice.
 
 # Zeros, then ones. Stepping through bytes allocates nothing, unlike counting with an integer. The
 # spare ones are for other threads, which may trace on until a checkpoint has rewound it.
-ticks: Any = iter(bytes(INTERVAL - 1) + b"\1" * INTERVAL)
+ticks: Any = iter(bytes(INTERVAL - 1) + b"\1" * 2**16)
 
 
 def ring(is_due: bool) -> None:

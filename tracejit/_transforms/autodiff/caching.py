@@ -28,7 +28,7 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.function import INPUT, Function
 from tracejit.ir.graph import Node, make_node
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.settings import JitFlag, thread
+from tracejit.runtime.settings import OBSERVING, JitFlag, thread
 
 # From entries, and for some of those an array, to an array or None for some entries.
 Pass = Callable[[list[TapeEntry], list[Any]], dict[TapeEntry, Any]]
@@ -36,7 +36,6 @@ Pass = Callable[[list[TapeEntry], list[Any]], dict[TapeEntry, Any]]
 _LEAST_ENTRIES = 8  # Fewer rules take less time than a key does.
 _CAPACITY, _SURCHARGE = 1_000_000, 200  # In entries and steps.
 _NEVER = int(JitFlag.Debug | JitFlag.FreezingScope)
-_IRRELEVANT = int(JitFlag.KernelHistory | JitFlag.PrintIR | JitFlag.LaunchBlocking)
 _PLAIN = frozenset({int, str, DType, g.AffineMap, g.Rotation, g.Fold})
 _SPECIAL = frozenset({g.LITERAL, g.IOTA})  # Rules take shortcuts for these.
 
@@ -77,7 +76,7 @@ def cached(
         tape = _Tape(entries, arrays)
     except _Uncacheable:
         return None
-    key = (options, thread.flags & ~_IRRELEVANT, *tape.key)
+    key = (options, thread.flags & ~OBSERVING, *tape.key)
     with scopes.lock:
         if (traced := _passes.get(key)) is None:
             if not _seen.get(digest := hash(key)):

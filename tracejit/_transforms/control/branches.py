@@ -12,12 +12,13 @@ from tracejit._ops.flat.base import FlatBase, count_operation, describe
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
+from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control import effects, tracing
 from tracejit._transforms.control.closing import Body
 from tracejit._transforms.control.merging import Merger
 from tracejit._transforms.control.scripts import NeedsValues
 from tracejit._transforms.control.state import Tree, Unset, snapshot
-from tracejit._transforms.control.watching import Watch
+from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node
@@ -51,10 +52,16 @@ def if_stmt(
     cond = bool(cond) if mode == "scalar" else tracing.as_condition("if_stmt", cond)
     if isinstance(cond, bool):
         return (true_fn if cond else false_fn)(*args)
-    construct = tracing.start("if_stmt", cond._family, mode, JitFlag.SymbolicConditionals, label)
-    construct.shape = shape
-    labels = {"args": arg_labels, "result": rv_labels}
-    return _branch(construct, [(cond, true_fn), (~cond, false_fn)], tuple(args), strict, labels)
+    labels, default = {"args": arg_labels, "result": rv_labels}, JitFlag.SymbolicConditionals
+
+    def trace() -> Any:
+        construct = tracing.start("if_stmt", cond._family, mode, default, label)
+        construct.shape = shape
+        return _branch(construct, [(cond, true_fn), (~cond, false_fn)], tuple(args), strict, labels)
+
+    if type(true_fn) is Managed or not tracing.is_symbolic(mode, default):
+        return trace()
+    return memoised(trace, (true_fn, false_fn), (args, cond, shape, mode, strict, label))
 
 
 def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +89,22 @@ def _switch(
             f"{operation}(): got a {describe(index)} and {len(targets)} targets. Pass integers as "
             "the index, and at least one function."
         )
+    values = (operation, index, targets, args, kwargs, active, mode, label)
+    if not tracing.is_symbolic(mode, JitFlag.SymbolicCalls):
+        return _masked_switch(*values)
+    return memoised(partial(_masked_switch, *values), list(filter(None, targets)), values)
+
+
+def _masked_switch(
+    operation: str,
+    index: Any,
+    targets: list[Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    active: Any,
+    mode: str | None,
+    label: str | None,
+) -> Any:
     construct = tracing.start(operation, index._family, mode, JitFlag.SymbolicCalls, label)
     inside = (index >= 0) & (index <= min(len(targets) - 1, index._dtype.highest)) & active
     chosen = select(

@@ -12,6 +12,7 @@ from tracejit._ops.flat.base import count_operation, describe, wrap
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
+from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control import effects, tracing
 from tracejit._transforms.control.closing import Body
 from tracejit._transforms.control.effects import Effects
@@ -67,6 +68,23 @@ def while_loop(
         if going is not True:
             break
         state = _iteration(body, state)
+    arguments = (cond, body, state, going, shape, mode, strict, label, labels)
+    if type(body) is Managed or not tracing.is_symbolic(mode, JitFlag.SymbolicLoops):
+        return _masked_loop(*arguments)
+    return memoised(partial(_masked_loop, *arguments), (body, cond), arguments[2:])
+
+
+def _masked_loop(
+    cond: Callable[..., Any],
+    body: Callable[..., State],
+    state: State,
+    going: Any,
+    shape: g.Shape,
+    mode: str | None,
+    strict: bool,
+    label: str | None,
+    labels: Sequence[str],
+) -> State:
     construct = tracing.start(_OPERATION, going._family, mode, JitFlag.SymbolicLoops, label)
     construct.shape = shape
     if construct.symbolic:

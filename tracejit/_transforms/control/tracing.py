@@ -61,6 +61,11 @@ def as_condition(operation: str, value: Any) -> Any:
     return value
 
 
+def is_symbolic(mode: str | None, default: JitFlag) -> bool:
+    """Outside every symbolic body."""
+    return mode == "symbolic" or (mode is None and flag(default))
+
+
 def start(
     operation: str, family: Family, mode: str | None, default: JitFlag, label: str | None
 ) -> Construct:
@@ -71,10 +76,10 @@ def start(
             f"{operation}(): mode='evaluated' cannot work inside {around.construct}, whose arrays "
             "have no values yet. Make that one evaluated too."
         )
-    is_symbolic = around is not None or mode == "symbolic" or (mode is None and flag(default))
+    symbolic = around is not None or is_symbolic(mode, default)
     is_loop = default is JitFlag.SymbolicLoops
     location, serial = user_location(), next(tracking.serials)
-    return Construct(operation, location, family, is_symbolic, is_loop, label, first_serial=serial)
+    return Construct(operation, location, family, symbolic, is_loop, label, first_serial=serial)
 
 
 def lanewise(operation: str, op: Op, *operands: Node) -> Node:

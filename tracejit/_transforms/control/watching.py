@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from tracejit._ops.flat import reduce, scopes
@@ -30,7 +30,7 @@ from tracejit._transforms.reflection import facets, libraries
 from tracejit._transforms.reflection.changes import Baseline, Change
 from tracejit._transforms.reflection.facets import MISSING, Place
 from tracejit._transforms.reflection.libraries import Owner
-from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.reach import Reach, signature
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
 from tracejit._transforms.reflection.trail import Reading
 from tracejit.ir import ops
@@ -310,7 +310,7 @@ _reaches: dict[Any, Reach] = {}  # What has been learnt of some bodies, which sa
 
 
 def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapshot:
-    roots, key = [*functions, *values], tuple(map(_signature, functions))
+    roots, key = [*functions, *values], tuple(map(signature, functions))
     if (reach := _reaches.get(key)) is not None:
         found = Snapshot(reach, roots, arguments)
         # A verdict must not depend on what an earlier body was given.
@@ -322,16 +322,6 @@ def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapsh
     found = Snapshot(Reach(functions[0], is_keyed=False), roots, arguments)
     _reaches[key] = found.reach
     return found
-
-
-def _signature(function: Any) -> Any:
-    """Equal for functions that are likely to reach the same code."""
-    kind = type(function)
-    if kind is FunctionType:
-        return id(function.__code__)
-    if kind is MethodType:
-        return _signature(function.__func__), id(type(function.__self__))
-    return tuple(map(_signature, (function.func, *function.args))) if kind is partial else id(kind)
 
 
 def _keys_by_container(tree: Tree) -> dict[int, tuple[Any, ...]]:

@@ -16,10 +16,10 @@ from tracejit._ops.flat.custom_derivatives import CUSTOM, Refusal, Rule, with_ru
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.traversal import Postponed, resume, settle
-from tracejit._transforms.freezing.specialising import Resolver
-from tracejit._transforms.freezing.treedefs import TreeDef
+from tracejit._transforms.capture.specialising import Resolver
+from tracejit._transforms.capture.taped import TapedFunction, close
+from tracejit._transforms.capture.treedefs import TreeDef
 from tracejit._transforms.functions.rules import FunctionRule
-from tracejit._transforms.functions.taped import TapedFunction, close
 from tracejit.ir import ops
 from tracejit.ir.graph import REGION, Node
 from tracejit.runtime.lru import LruCache

@@ -14,20 +14,20 @@ from tracejit._ops.flat import evaluation, scopes, tracking
 from tracejit._ops.flat.base import describe
 from tracejit._ops.flat.convert import constant_view, upload
 from tracejit._ops.writing import WORTH_WRITING
+from tracejit._transforms.capture.calls import Overtaken
+from tracejit._transforms.capture.inputs import Inputs, are_readable
 from tracejit._transforms.freezing.guards import Guard, guard_for
-from tracejit._transforms.freezing.inputs import Inputs, are_readable
-from tracejit._transforms.freezing.recording import Overtaken, Recording
+from tracejit._transforms.freezing.recording import Recording
 from tracejit._transforms.reflection.reach import Reach
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.ir.graph import BUFFER, MEMORY, SCALARS
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.recorder import Unrecordable
-from tracejit.runtime.settings import JitFlag, thread
+from tracejit.runtime.settings import OBSERVING, JitFlag, thread
 
 _FREEZING = int(JitFlag.KernelFreezing)
 _DECIDING = int(JitFlag.KernelFreezing | JitFlag.FreezingScope | JitFlag.SymbolicScope)
-_TRACED = ~int(JitFlag.KernelHistory | JitFlag.PrintIR | JitFlag.LaunchBlocking)
 _KEYWORDS = object()  # No argument is this.
 # What a function keeps, unless it is given a limit.
 _MOST_RECORDINGS = 256
@@ -264,7 +264,7 @@ class FrozenFunction:
 
 def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
     grad_mode = tracking.thread.grad_mode
-    setting = thread.flags & _TRACED, grad_mode is tracking.NOTHING, grad_mode.by_default
+    setting = thread.flags & ~OBSERVING, grad_mode is tracking.NOTHING, grad_mode.by_default
     return count, *setting, *snapshot.key, *inputs.relations
 
 

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from tracejit._ops.writing import Writer
-from tracejit._transforms.freezing.inputs import Inputs
+from tracejit._transforms.capture.inputs import Inputs
 from tracejit._transforms.reflection.facets import MISSING, Chosen
 from tracejit._transforms.reflection.reach import IDENTITY
 from tracejit._transforms.reflection.snapshot import Snapshot, is_atom

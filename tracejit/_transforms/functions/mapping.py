@@ -9,9 +9,9 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import Family, wrap
 from tracejit._ops.flat.custom_derivatives import Rule
 from tracejit._ops.flat.gradients import widened
+from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.functions.batching import Batch
 from tracejit._transforms.functions.rules import FunctionRule, with_rule_of
-from tracejit._transforms.functions.taped import TapedFunction
 from tracejit._transforms.functions.tracing import Parameter, trace
 
 

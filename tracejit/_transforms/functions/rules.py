@@ -12,7 +12,7 @@ from tracejit._ops.flat.gradients import detached
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.traversal import fill_rules
-from tracejit._transforms.functions.taped import TapedFunction
+from tracejit._transforms.capture.taped import TapedFunction
 from tracejit.ir.graph import Node
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import Family, require_device, wrap
-from tracejit._transforms.functions.taped import TapedFunction, close
+from tracejit._transforms.capture.taped import TapedFunction, close
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline, Change
 from tracejit._transforms.reflection.libraries import Owner, module_of

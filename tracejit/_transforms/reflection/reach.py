@@ -137,6 +137,7 @@ def _named_as(base: Any) -> Facet:
 
 
 IDENTITY = Facet(lambda x: (Identity(x), ()))
+PREPARED = Facet(lambda x: (x._prepare_for_freezing(), ()))
 _ITSELF = Facet(lambda x: (x, ()))
 _REFERENTS = Facet(lambda x: (None, f.referents(x)))
 _NATIVE_CALLABLE = Facet(_native_callable)
@@ -186,6 +187,18 @@ def full_name(kind: type) -> str:
 def is_shared(kind: type) -> bool:
     """Whether it is one of our types, devices and the like, which no traced code changes."""
     return module_of(kind).startswith(_INTERNALS)
+
+
+def signature(function: Any) -> Any:
+    """Equal for functions that are likely to reach the same code."""
+    kind = type(function)
+    if kind is types.FunctionType:
+        return id(function.__code__)
+    if kind is types.MethodType:
+        return signature(function.__func__), id(type(function.__self__))
+    if kind is functools.partial:
+        return tuple(map(signature, (function.func, *function.args)))
+    return id(kind)
 
 
 class SealedError(Exception):
@@ -260,7 +273,7 @@ class Reach:
         found = self.namespaces.get(id(variables))
         if found is None:
             self._grow()
-            found = self.namespaces[id(variables)] = Namespace(variables if self.is_keyed else None)
+            found = self.namespaces[id(variables)] = Namespace()
         if not u.includes(found.chains, chains):
             self._grow()
             found.add(chains)
@@ -315,7 +328,7 @@ class Reach:
         own, role = self._native(kind)
         facets = [own] if own else []
         if self.is_keyed and hasattr(kind, "_prepare_for_freezing"):
-            facets.append(Facet(lambda x: (x._prepare_for_freezing(), ())))
+            facets.append(PREPARED)
         if role is None and kind in (list, tuple, dict, np.ndarray):
             role = Role.CONTAINER
         if own not in (IDENTITY, _NATIVE_CALLABLE) or issubclass(kind, enum.Enum):
@@ -420,10 +433,8 @@ _BOUND_OR_FREE = Facet(_builtin)
 class Namespace(f.Chosen):
     """The variables of a module that code names, with what it takes of those that are modules."""
 
-    def __init__(self, kept: dict[str, Any] | None) -> None:
-        """A key has the identity of the variables, which must then be `kept` alive."""
+    def __init__(self) -> None:
         super().__init__(has_names=True)
-        self._kept = kept
         self.chains: u.Chains = {}
 
     def add(self, chains: u.Chains) -> None:
@@ -431,6 +442,6 @@ class Namespace(f.Chosen):
         self.chosen = tuple(self.chains)
 
     def copy(self) -> Namespace:
-        twin = Namespace(self._kept)
+        twin = Namespace()
         twin.add(self.chains)
         return twin

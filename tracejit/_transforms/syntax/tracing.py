@@ -15,13 +15,17 @@ from types import CellType
 from typing import Any
 
 from tracejit._ops.flat.base import ArrayBase
+from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control.branches import if_stmt
 from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.state import Unset
+from tracejit._transforms.control.tracing import is_symbolic
 from tracejit._transforms.reflection.facets import Place
+from tracejit._transforms.reflection.usage import GENERATED
 from tracejit._transforms.syntax.sites import Site
 from tracejit._transforms.syntax.undefined import raise_for, unassigned, watching
 from tracejit._transforms.syntax.variables import State, Variable
+from tracejit.runtime.settings import JitFlag
 
 Code = Callable[[], Any]
 Options = dict[str, Any]
@@ -74,18 +78,24 @@ class Tracer:
             state.restore()
             return value, *values, *missing
 
-        with self._tracing(state, mask, options):
-            value, *merged = if_stmt(
-                tuple(each.initial for each in inputs),
-                mask,
-                state.managed(partial(run, 0), arms[0]),
-                state.managed(partial(run, 1), arms[1]),
-                arg_labels=_labels(inputs),
-                rv_labels=("value", *_labels(outputs + checked)),
-                **{key: options[key] for key in options.keys() - {"compress", "max_iterations"}},
-            )
-        pairs = zip(outputs, merged, strict=False)
-        self._finish(state, outputs, [new if id(v) in changed else v.initial for v, new in pairs])
+        def trace() -> list[Any]:
+            with self._tracing(state, mask, options):
+                value, *merged = if_stmt(
+                    tuple(each.initial for each in inputs),
+                    mask,
+                    state.managed(partial(run, 0), arms[0]),
+                    state.managed(partial(run, 1), arms[1]),
+                    arg_labels=_labels(inputs),
+                    rv_labels=("value", *_labels(outputs + checked)),
+                    **{x: options[x] for x in options.keys() - {"compress", "max_iterations"}},
+                )
+            return [value, *_settled(outputs, merged, changed)]
+
+        # Arms that are not the user's own have state that only they know of.
+        is_plain = tuple(arms) == tuple(state.functions)
+        default = JitFlag.SymbolicConditionals
+        value, *merged = self._once(trace, state, mask, options, default) if is_plain else trace()
+        self._finish(state, outputs, merged[: len(outputs)])
         self._note_holes(checked, merged[len(outputs) :])
         return value
 
@@ -119,14 +129,31 @@ class Tracer:
         if isinstance(sound := self.sound.cell_contents, ArrayBase) or not sound:
             more = more & sound
         initial = *(each.initial for each in carried), *map(self._missing_from, checked)
-        with self._tracing(state, more, options):
-            body = state.managed(step, round_, load)
-            final = while_loop(
-                initial, lambda *_: more, body, _labels(carried + checked), **options
-            )
-        pairs = zip(carried, final, strict=False)
-        self._finish(state, carried, [new if id(v) in changed else v.initial for v, new in pairs])
+        first = more
+
+        def trace() -> list[Any]:
+            nonlocal more
+            more, labels = first, _labels(carried + checked)
+            with self._tracing(state, more, options):
+                body = state.managed(step, round_, load)
+                final = while_loop(initial, lambda *_: more, body, labels, **options)
+            return _settled(carried, final, changed)
+
+        final = self._once(trace, state, first, options, JitFlag.SymbolicLoops)
+        self._finish(state, carried, final[: len(carried)])
         self._note_holes(checked, final[len(carried) :])
+
+    def _once(
+        self, trace: Code, state: State, mask: Any, options: Options, default: JitFlag
+    ) -> Any:
+        """`trace()`, unless the statement has been traced before just as it is now."""
+        if self.open or self.holes or state.site.checked or self.sound.cell_contents is not True:
+            return trace()
+        if not is_symbolic(options.get("mode"), default):
+            return trace()
+        own = [Place(x).get() for name, x in state.cells.items() if name.startswith(GENERATED)]
+        values = [each.initial for each in state.variables]
+        return memoised(trace, state.functions, (mask, options, own, values))
 
     def _attempt(self, state: State, code: Code, otherwise: Any) -> Any:
         """A variable that no lane has assigned is an error only if some lane comes to read it."""
@@ -186,6 +213,12 @@ class Tracer:
 
     def _missing_from(self, variable: Variable) -> Any:
         return self.missing(variable.name, variable.place.get())
+
+
+def _settled(variables: list[Variable], values: Sequence[Any], changed: set[int]) -> list[Any]:
+    """A variable that no lane has assigned keeps its very object. Further values are kept."""
+    pairs = zip(variables, values, strict=False)
+    return [*[x if id(v) in changed else v.initial for v, x in pairs], *values[len(variables) :]]
 
 
 def _labels(variables: list[Variable]) -> tuple[str, ...]:

@@ -15,8 +15,8 @@ import numpy as np
 
 from tracejit._ops.flat.base import FlatBase, Shaped, describe, wrap
 from tracejit._ops.flat.trees import require_shallow
-from tracejit._transforms.freezing.overlay import is_stranger
-from tracejit._transforms.freezing.specialising import Resolver
+from tracejit._transforms.capture.overlay import is_stranger
+from tracejit._transforms.capture.specialising import Resolver
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Change
 from tracejit._transforms.reflection.facets import Entries, Facet

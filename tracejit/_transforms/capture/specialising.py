@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tracejit._transforms.functions.taped import TapedFunction
+from tracejit._transforms.capture.taped import TapedFunction
 from tracejit.ir import graph as g
 from tracejit.ir.function import Function, Step
 from tracejit.runtime.symints import Encoded, ShapeEnv, SymInt, value_of

@@ -63,9 +63,12 @@ def are_readable(arrays: list[Any]) -> bool:
 class StandIns:
     """A node for each input. Those that are not `opaque` are literals, and keep their values."""
 
-    def __init__(self, inputs: Inputs, opaque: set[int], shape_env: ShapeEnv) -> None:
-        shapes: dict[int, Any]
-        shapes = {size: (SymInt(shape_env, (n,), size),) for size, n in inputs.sizes.items()}
+    def __init__(self, inputs: Inputs, opaque: set[int], shape_env: ShapeEnv | None) -> None:
+        """With a `shape_env`, their sizes are symbolic."""
+        shapes: dict[int, Any] = {
+            size: (size if shape_env is None else SymInt(shape_env, (n,), size),)
+            for size, n in inputs.sizes.items()
+        }
         self.nodes: list[Node] = []
         for place, array in enumerate(inputs.arrays):
             node = array._node
@@ -74,6 +77,9 @@ class StandIns:
             self.nodes.append(make_node(op, node.dtype, shape, (), data))
         self.entries = self._entries(inputs)
         self.grad_mode = self._grad_mode(list(inputs.entries))
+
+    def gradients(self) -> list[Node | None]:
+        return [None if x.grad is None else x.grad._node for x in self.entries]
 
     def _entries(self, inputs: Inputs) -> list[TapeEntry]:
         entries: list[TapeEntry] = []

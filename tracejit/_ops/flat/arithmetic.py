@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tracejit._ops.flat.arguments import require_number
-from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, describe
+from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, FlatBase, describe
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.create import identity, ones_like
 from tracejit._ops.flat.elementwise import (
@@ -23,12 +23,13 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.sizes import width
 from tracejit._ops.flat.subclasses import plain_array
 from tracejit.ir import ops
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import JitFlag, thread
 
 T = TypeVar("T")
 
 # Each multiplication adds half an ULP, so beyond this exponent the general routine is better.
 _MOST_MULTIPLIED = 16
+_FAST_MATH = int(JitFlag.FastMath)
 
 
 def abs(x: T, /) -> T:
@@ -98,6 +99,8 @@ def clip(value: Any, min: Any, max: Any) -> Any:
 
 def fma(a: Any, b: Any, c: Any, /) -> Any:
     """`a * b + c`, rounded once. With `JitFlag.FastMath`, twice on CPUs that cannot do that."""
+    if type(a) is type(b) is type(c) and isinstance(a, FlatBase) and a._dtype.is_float:
+        return apply("fma", ops.MULADD if thread.flags & _FAST_MATH else ops.FMA, a, b, c)
     if (nested := most_nested((a, b, c))) is not None and nested._family.is_algebra:
         require_operands("fma", a, b, c)
         return a * b + c
@@ -105,7 +108,7 @@ def fma(a: Any, b: Any, c: Any, /) -> Any:
         a, b, c = promote("fma", a, b, c)
         if all(isinstance(x, int) for x in (a, b, c)):
             return a * b + c
-    relaxed = _holds_floats(a) and flag(JitFlag.FastMath)
+    relaxed = _holds_floats(a) and thread.flags & _FAST_MATH
     return apply("fma", ops.MULADD if relaxed else ops.FMA, a, b, c)
 
 

@@ -129,6 +129,10 @@ class Nested(Compound):
         """`dot` for operands of which this is one."""
         raise NotImplementedError
 
+    def _float_components(self) -> list[Any] | None:
+        """Those of a vector, if they are flat arrays of float32 or float64."""
+        return None
+
     def _matmul(self, a: Any, b: Any) -> Any:
         """`matmul` for operands of which this is one."""
         raise NotImplementedError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
@@ -34,6 +35,7 @@ from tracejit.runtime import reading
 from tracejit.runtime.symints import Encoded, SymInt
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_PYTHON_NUMBERS = frozenset({bool, int, float})
 _FAMILIAR = (ArrayBase, tuple, list, *NUMBERS, np.ndarray, Shaped)
 
 
@@ -55,9 +57,24 @@ def rounded(operation: str, dtype: DType, value: Any) -> Any:
 
 
 def literal(operation: str, dtype: DType, value: Any, shape: g.Shape = SINGLE) -> Node:
-    if type(value) is SymInt:
+    """A hot path."""
+    kind = type(value)
+    if kind is SymInt:
         return _measured(operation, dtype, value, shape)
-    return make_node(g.LITERAL, dtype, shape, (), encode(operation, dtype, value))
+    node = Node()
+    try:
+        node.data = (
+            dtype.pack(value) if kind in _PYTHON_NUMBERS else encode(operation, dtype, value)
+        )
+    except (OverflowError, struct.error):
+        node.data = encode(operation, dtype, value)
+    node.op = g.LITERAL
+    node.dtype = dtype
+    node.shape = shape
+    node.operands = ()
+    node.stamp = 0
+    node.entry = None
+    return node
 
 
 def argument(cls: type[A], value: Any) -> A:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, tracking
@@ -73,6 +73,22 @@ def with_rule(
         if node.dtype.is_float and output._family.differentiable:
             attach(node, producer, slot, output._family)
     return [wrap(type(x), node) for x, node in zip(outputs, nodes, strict=True)]
+
+
+def by_rule(rule: Rule, inputs: Sequence[Any], compute: Callable[[], list[Any]]) -> list[Any]:
+    """What `compute` gives from the inputs. Its own operations stay off the tape."""
+    for array in inputs:
+        if array._node.entry is not None:
+            break
+    else:
+        return compute()
+    grad_mode = tracking.thread.grad_mode
+    try:
+        tracking.thread.grad_mode = tracking.NOTHING
+        outputs = compute()
+    finally:
+        tracking.thread.grad_mode = grad_mode
+    return with_rule(outputs, inputs, rule)
 
 
 def attach(node: Node, producer: TapeEntry, slot: int, family: Any = None) -> None:

@@ -26,6 +26,8 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit._ops.flat.errors import OperandError, RangeError
 from tracejit._ops.flat.families import joined
+from tracejit._ops.flat.scopes import births, opened
+from tracejit._ops.flat.tracking import track
 from tracejit._ops.flat.trees import map_leaves, map_pairs, require_shallow
 from tracejit.ir import ops
 from tracejit.ir.dtypes import (
@@ -40,8 +42,10 @@ from tracejit.ir.dtypes import (
     UINT32,
     DType,
 )
-from tracejit.ir.graph import Node
+from tracejit.ir.graph import SINGLE, Node
 from tracejit.ir.ops import Op
+from tracejit.runtime.checkpoint import checkpoint
+from tracejit.runtime.ticks import ticks
 
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 _WAYS_OUT = {
@@ -49,6 +53,7 @@ _WAYS_OUT = {
     ops.QUOTIENT: "For floats, use floor(a / b).",
     ops.REMAINDER: "For floats, use a - b * floor(a / b).",
 }
+_new = object.__new__
 _CHOICES = (ArrayBase, *NUMBERS, np.ndarray)
 OPERANDS = (ArrayBase, *NUMBERS, np.ndarray, list, tuple, range)
 
@@ -150,38 +155,65 @@ def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
         )
 
 
-def _plain_nodes(operation: str, cls: Any, values: tuple[Any, ...]) -> tuple[Node, ...] | None:
-    """The usual case, quickly: each value is a `cls`, or a Python number that adapts to it."""
-    dtype, nodes = cls._dtype, []
+def _plainly(
+    operation: str, op: Op, cls: Any, values: tuple[Any, ...], nodes: list[Node]
+) -> Any | None:
+    """The usual case: each value is a `cls`, or a Python number that adapts to it. A hot path.
+
+    Their nodes come after the given ones, which are never tracked.
+    """
+    dtype, shape, is_tracked = cls._dtype, nodes[0].shape if nodes else SINGLE, False
     for value in values:
         kind = type(value)
         if kind is cls:
-            nodes.append(value._node)
-        elif (kind is int and dtype is not BOOL) or (kind is float and dtype.is_float):
+            nodes.append(operand := value._node)
+            if shape is SINGLE:
+                shape = operand.shape
+            elif shape != operand.shape:
+                shape = common_shape(operation, *nodes)
+            if operand.entry is not None:
+                is_tracked = True
+        elif (kind is float and dtype.is_float) or (kind is int and dtype is not BOOL):
             nodes.append(literal(operation, dtype, value))
         else:
             return None
-    return tuple(nodes)
+    if dtype not in op.accepts:
+        check_accepts(operation, op, cls)
+    if op.compares:
+        cls, dtype = cls._family[BOOL], BOOL
+    array, node = _new(cls), Node()
+    node.op = op
+    node.dtype = dtype
+    node.shape = shape
+    node.operands = tuple(nodes)
+    node.data = node.entry = None
+    node.stamp = 0
+    array._node = node
+    if opened:
+        array._birth = births.stamp
+    if is_tracked:
+        track(node)
+    if next(ticks):
+        checkpoint(cls._family.device, node)
+    return array
 
 
 def apply(operation: str, op: Op, *values: Any) -> Any:
-    cls = type(values[0] if isinstance(values[0], FlatBase) else values[-1])
-    nodes = _plain_nodes(operation, cls, values) if issubclass(cls, FlatBase) else None
-    if nodes is None:
-        if (nested := most_nested(values)) is not None:
-            return nested._apply(operation, op, values)
-        arrays = promote(operation, *values)
-        cls = type(arrays[0])
-        if not issubclass(cls, FlatBase):
-            if not issubclass(cls, ArrayBase):
-                return _on_numbers(operation, op, values)
-            check_accepts(operation, op, cls)
-            return arrays[0]._each(operation, partial(apply, operation, op), arrays)
-        nodes = tuple([array._node for array in arrays])
-    if cls._dtype not in op.accepts:
-        check_accepts(operation, op, cls)
-    result = cls._family[BOOL] if op.compares else cls
-    return record(result, op, common_shape(operation, *nodes), nodes)
+    model = values[0] if isinstance(values[0], FlatBase) else values[-1]
+    if isinstance(model, FlatBase):
+        result = _plainly(operation, op, type(model), values, [])
+        if result is not None:
+            return result
+    if (nested := most_nested(values)) is not None:
+        return nested._apply(operation, op, values)
+    arrays = promote(operation, *values)
+    cls = type(arrays[0])
+    if issubclass(cls, FlatBase):
+        return _plainly(operation, op, cls, tuple(arrays), [])
+    if not issubclass(cls, ArrayBase):
+        return _on_numbers(operation, op, values)
+    check_accepts(operation, op, cls)
+    return arrays[0]._each(operation, partial(apply, operation, op), arrays)
 
 
 def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
@@ -245,10 +277,9 @@ def select(condition: Any, a: Any, b: Any, /) -> Any:
     """`a` where `condition` holds, and `b` elsewhere. Both are computed, and may be structures."""
     cls = type(a if isinstance(a, FlatBase) else b)
     if issubclass(cls, FlatBase) and type(condition) is cls._family[BOOL]:
-        choices = _plain_nodes("select", cls, (a, b))
-        if choices is not None:
-            shape = common_shape("select", condition._node, *choices)
-            return record(cls, ops.SELECT, shape, (condition._node, *choices))
+        result = _plainly("select", ops.SELECT, cls, (a, b), [condition._node])
+        if result is not None:
+            return result
     if isinstance(a, Nested):
         return a._select(condition, a, b)
     if not isinstance(a, _CHOICES) and not isinstance(b, _CHOICES):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tracejit._ops.flat.arguments import as_integer, listed, shown
-from tracejit._ops.flat.arithmetic import abs, square
+from tracejit._ops.flat.arithmetic import abs, sqrt, square
 from tracejit._ops.flat.base import (
     ArrayBase,
     Compound,
@@ -33,8 +33,10 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.convert import NUMBERS, argument, convert, rounded
 from tracejit._ops.flat.create import arange, copy
+from tracejit._ops.flat.custom_derivatives import by_rule
 from tracejit._ops.flat.elementwise import apply, check_accepts, promote, select
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.lengths import LENGTH
 from tracejit._ops.flat.ranges import scale_for_squares
 from tracejit._ops.flat.sizes import width
 from tracejit._ops.flat.trees import is_tracked, leaves, map_arrays, map_leaves
@@ -347,6 +349,9 @@ def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     """The square root of `squared_norm`."""
     if not isinstance(value, ArrayBase):
         return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
+    is_usual = axis is ... and mode is None and not keepdims
+    if is_usual and isinstance(value, Nested) and (components := value._float_components()):
+        return by_rule(LENGTH, components, lambda: [sqrt(value._dot("norm", value, value))])[0]
     wide = _widened("norm", value)
     root = _root("norm", wide, axis, keepdims, lambda x, keeps: squared_norm(x, axis, mode, keeps))
     return _narrowed("norm", root, value)

@@ -30,6 +30,8 @@ from tracejit.ir.ops import Op
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
 _LINEAR = frozenset({ops.ADD, ops.SUB, ops.NEG, ops.CAST, g.VIEW, g.ROLL, g.INTERLEAVE})
 _PRODUCTS = frozenset({ops.MUL, ops.SCALE, ops.FMA, ops.MULADD, ops.MULSUB})
+_ARITHMETIC = frozenset({ops.ADD, ops.SUB, ops.MUL})
+_SPARING = _LINEAR | {g.REDUCE, g.SCAN, ops.SELECT, g.GATHER, g.SCATTER}  # See `_needed`.
 _LEAST_TAPE = 1024
 _entry_of = attrgetter("entry")
 REACHED = "reached"  # The `data` of a parameter's entry, once a pass inside the body has met it.
@@ -188,44 +190,43 @@ def make_entry(
 
 def track_pair(node: Node) -> None:
     """`track`, for arithmetic on two floats of which one is tracked. A hot path."""
-    if scopes.opened or thread.grad_mode is not EVERYTHING:
-        return track(node)
     op, (a, b) = node.op, node.operands
-    x, y = a.entry, b.entry
-    if op is ops.MUL:
-        saved: tuple[Node | None, ...] = (y and a, x and b)
-    elif op is ops.ADD or op is ops.SUB:
-        saved = ()
-    else:
+    if scopes.opened or thread.grad_mode is not EVERYTHING or op not in _ARITHMETIC:
         return track(node)
+    x, y = a.entry, b.entry
+    saved = (y and a, x and b) if op is ops.MUL else ()
     node.entry = make_entry(op, node, (x or y).family, (x, y), saved)
     return None
 
 
 def track(node: Node, edges: Sequence[bool] | None = None) -> None:
     """Gives a new node its entry, if an operand counts. `edges` may rule some operands out."""
-    grad_mode, op = thread.grad_mode, node.op
+    grad_mode, op, operands = thread.grad_mode, node.op, node.operands
     if grad_mode is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
         return
-    sources = list(map(_entry_of, node.operands))
+    sources = (operands[0].entry,) if len(operands) == 1 else (*map(_entry_of, operands),)
     if grad_mode is not EVERYTHING:
-        sources = list(map(counted, sources))
+        sources = tuple(map(counted, sources))
     if edges is not None:
-        sources = [source if edge else None for source, edge in zip(sources, edges, strict=True)]
+        sources = tuple([x if edge else None for x, edge in zip(sources, edges, strict=True)])
     for source in sources:
         if source is not None:
-            if scopes.opened and op.reference is not None:
-                _join_arm(node, sources)
-            needed = _needed(node, sources)
-            # In a tuple of its own, or the reference counts would not show that they are held.
-            saved = (*node.operands,) if needed is None else needed
-            node.entry = make_entry(op, node, source.family, tuple(sources), saved, node.data)
-            if needed is None:
-                node.entry.result = weakref.ref(node)
-            return
+            break
+    else:
+        return
+    if scopes.opened and op.reference is not None:
+        _join_arm(node, sources)
+    if op in _PRODUCTS:
+        needed = (sources[1] and operands[0], sources[0] and operands[1])
+        node.entry = make_entry(op, node, source.family, sources, needed)
+    elif op in _SPARING and (spared := _needed(node)) is not None:
+        node.entry = make_entry(op, node, source.family, sources, spared, node.data)
+    else:  # In a tuple of its own, or the reference counts would not show that they are held.
+        node.entry = make_entry(op, node, source.family, sources, (*operands,), node.data)
+        node.entry.result = weakref.ref(node)
 
 
-def _join_arm(node: Node, sources: list[TapeEntry | None]) -> None:
+def _join_arm(node: Node, sources: Sequence[TapeEntry | None]) -> None:
     """What an arm computes from its arguments belongs to it, so its derivative is skipped too."""
     scope = scopes.thread.scope
     while scope is not None and scope.depth > scopes.depth_of(node):
@@ -234,11 +235,9 @@ def _join_arm(node: Node, sources: list[TapeEntry | None]) -> None:
         scope = scope.parent
 
 
-def _needed(node: Node, sources: list[TapeEntry | None]) -> tuple[Node | None, ...] | None:
+def _needed(node: Node) -> tuple[Node | None, ...] | None:
     """None for all operands and the result. What is held cannot be freed or updated in place."""
     op, operands = node.op, node.operands
-    if op in _PRODUCTS:
-        return (operands[0] if sources[1] else None, operands[1] if sources[0] else None)
     if op in _LINEAR or (op in (g.REDUCE, g.SCAN) and node.data.op is ops.ADD):
         return ()
     if op is ops.SELECT:

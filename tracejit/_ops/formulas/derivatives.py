@@ -11,8 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracejit._ops.flat import tracking
-from tracejit._ops.flat.custom_derivatives import Rule, with_rule
+from tracejit._ops.flat.custom_derivatives import Rule, by_rule
 from tracejit._ops.flat.elementwise import apply
 from tracejit._ops.formulas.floats import Complex, Flat, Formula
 from tracejit.ir import ops
@@ -62,6 +61,10 @@ class _Partials(Rule):
         return [_weighted(column, cotangents) for column in self._columns(saved, wanted)]
 
 
+def _parts(value: Any) -> list[Flat]:
+    return list(value) if type(value) is Complex else [value]
+
+
 def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
     """For each operand, a function of all of them, or None for zero.
 
@@ -71,16 +74,12 @@ def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
     def decorate(formula: Formula) -> Formula:
         @functools.wraps(formula)
         def wrapper(*operands: Any) -> Any:
-            flats = [y for x in operands for y in (x if type(x) is Complex else (x,))]
-            for flat in flats:
-                if flat._node.entry is not None:
-                    with tracking.in_grad_mode(tracking.NOTHING):
-                        value = formula(*operands)
-                    rule = _Partials(partials, [type(x) is Complex for x in operands])
-                    is_complex = type(value) is Complex
-                    found = with_rule(value if is_complex else [value], flats, rule)
-                    return Complex(*found) if is_complex else found[0]
-            return formula(*operands)
+            flats = [y for x in operands for y in _parts(x)]
+            if not any([x._node.entry for x in flats]):
+                return formula(*operands)
+            rule = _Partials(partials, [type(x) is Complex for x in operands])
+            found = by_rule(rule, flats, lambda: _parts(formula(*operands)))
+            return Complex(*found) if len(found) == 2 else found[0]
 
         return wrapper
 

@@ -38,11 +38,14 @@ def at_most(dtype: DType, x: Any) -> Any:
 
 def is_harmless(node: Node) -> bool:
     """Whether multiplying by it makes no NaN, and keeps zeros. A placeholder is told."""
-    if node.op is INPUT:
-        return node.data is True
-    if node.op is not g.LITERAL or node.entry is not None:
-        return False
-    value = node.dtype.decode(node.data)
+    if node.op is g.LITERAL:
+        return node.entry is None and _is_ordinary(node.dtype, node.data)
+    return node.op is INPUT and node.data is True
+
+
+@functools.lru_cache(4096)
+def _is_ordinary(dtype: DType, data: bytes) -> bool:
+    value = dtype.decode(data)
     return value != 0 and math.isfinite(value)
 
 

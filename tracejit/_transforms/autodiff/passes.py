@@ -29,15 +29,18 @@ def in_order(entries: Iterable[TapeEntry]) -> list[TapeEntry]:
 
 def ancestors(outputs: Iterable[TapeEntry | None], oldest: int = 0) -> set[TapeEntry]:
     """The entries themselves and all that they depend on. Older ones are not followed further."""
-    stack, found = list(outputs), set[Any]([None])
-    while stack:
-        entry: Any = stack.pop()
-        if entry not in found and entry.op is not g.MEMORY and entry.op is not g.LOCAL:
-            found.add(entry)
-            if entry.serial >= oldest:
-                stack += entry.sources
+    queue: list[Any] = [x for x in outputs if x is not None]
+    found = {None, *queue}
+    for entry in queue:
+        if entry.op is g.MEMORY or entry.op is g.LOCAL:
+            found.discard(entry)
+        elif entry.serial >= oldest:
+            for source in entry.sources:
+                if source not in found:
+                    found.add(source)
+                    queue.append(source)
     found.remove(None)
-    return found
+    return found  # type: ignore[return-value]
 
 
 def descendants(inputs: Iterable[TapeEntry], among: Iterable[TapeEntry]) -> set[TapeEntry]:

@@ -10,10 +10,12 @@ from tracejit._ops.flat.arguments import MOST_STEPS, require_few
 from tracejit._ops.flat.arithmetic import mulsign, rcp, rsqrt
 from tracejit._ops.flat.base import ArrayBase, Nested, describe, plain, require_size, require_typed
 from tracejit._ops.flat.create import copy, ones_like, zeros_like
+from tracejit._ops.flat.custom_derivatives import by_rule
 from tracejit._ops.flat.elementwise import apply, promote, select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.families import SCALAR, TYPE_MODULES, Form
 from tracejit._ops.flat.gradients import map_stored
+from tracejit._ops.flat.lengths import DIRECTION
 from tracejit._ops.flat.ranges import scale_to_one
 from tracejit._ops.flat.reduce import dot, norm, squared_norm, sum
 from tracejit._ops.flat.transcendental import asin, atan2, sincos
@@ -68,6 +70,9 @@ def normalize(arg: Any, /) -> Any:
     if isinstance(arg, ArrayBase) and arg._dtype is FLOAT16:  # Its squares overflow from 256 on.
         unit = normalize(arg._family[FLOAT32](arg))
         return unit._family[FLOAT16](unit)
+    if isinstance(arg, Nested) and (components := arg._float_components()):
+        found = by_rule(DIRECTION, components, lambda: (arg * rsqrt(squared_norm(arg)))._items)
+        return arg._of(found)
     # The slope may be in range where the squares are not.
     if is_tracked(arg) and not isinstance(arg, Matrix):
         with tracking.in_grad_mode(tracking.NOTHING):

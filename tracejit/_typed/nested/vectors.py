@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, ClassVar, Self
 
-from tracejit._ops.flat.base import Nested, wrap
+from tracejit._ops.flat.base import MAX_SIZE, Nested, record, wrap
 from tracejit._ops.flat.convert import literal
 from tracejit._ops.flat.elementwise import apply, select
 from tracejit._ops.flat.scopes import births, opened
@@ -20,7 +20,8 @@ from tracejit._typed.nested import array
 from tracejit._typed.nested.array import Component, NestedArray
 from tracejit._typed.nested.core import sum_of_products
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from tracejit.ir.graph import LITERAL, SINGLE
 from tracejit.ir.ops import Op
 
 _new = object.__new__
@@ -170,6 +171,16 @@ class Vector(NestedArray[Component]):
         if axis is not ... or keepdims or len(self._items) < 2:
             return super()._reduced(operation, op, axis, keepdims)
         return functools.reduce(functools.partial(apply, operation, op), self._items)
+
+    def _float_components(self) -> list[Any] | None:
+        return self._items if self._dtype is FLOAT32 or self._dtype is FLOAT64 else None
+
+    def _spread(self, operation: str, shape: Any) -> Self:
+        nodes = [x._node for x in self._items]
+        is_plain = all([x.op is LITERAL and x.entry is None and x.shape == SINGLE for x in nodes])
+        if not is_plain or type(shape) is not int or not 0 <= shape <= MAX_SIZE:
+            return super()._spread(operation, shape)
+        return self._of([record(self._value, LITERAL, (shape,), (), x.data) for x in nodes])
 
     def _dot(self, operation: str, a: Any, b: Any) -> Any:
         if type(a) is type(b) and self._dtype is not BOOL and len(a._items) == len(b._items) > 0:

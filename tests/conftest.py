@@ -178,7 +178,9 @@ def interpreted(monkeypatch):
         monkeypatch.setattr(CPU, "target", lambda: target)
         monkeypatch.setattr(CPU, "gpu", target.gpu)
         monkeypatch.setattr(CPU, "cache", None)
-        monkeypatch.setattr(CPU, "load", lambda kernel, source: InterpretedExecutable(kernel))
+        monkeypatch.setattr(
+            CPU, "load", lambda kernels, _: [InterpretedExecutable(x) for x, _ in kernels]
+        )
         tj.set_flag(tj.JitFlag.LaunchBlocking, True)
 
     return choose

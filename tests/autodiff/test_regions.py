@@ -29,12 +29,13 @@ def when(mask, action, **options):
     tj.if_stmt((), mask, lambda: action() and None, lambda: None, **options)
 
 
-@pytest.mark.parametrize("digits", [trajectory._USUAL, (2, 2), (1, 1)], ids=str)
+@pytest.mark.parametrize("digits", [trajectory._AMPLE, trajectory._USUAL, (2, 2), (1, 1)], ids=str)
 def test_any_number_of_turns(digits, monkeypatch):
     """The small digits run out, and lanes start again from their first state."""
     monkeypatch.setattr(trajectory, "_USUAL", digits)
+    monkeypatch.setattr(trajectory, "_AMPLE", digits)
     counts = np.array([0, 1, 2, 15, 16, 17, 31, 32, 33, 64, 255, 256, 257, 300])
-    counts = np.append(counts, [4097, 70_001] if digits == (4, 6) else [])[::-1].astype(int)
+    counts = np.append(counts, [4097, 70_001] if digits[0] >= 4 else [])[::-1].astype(int)
     x, rate = inputs(np.full(len(counts), 0.5), np.full(len(counts), 0.01), cls=ad.Float64)
     tj.backward(iterate(ad.UInt(counts), lambda i, y: y / (1 + rate * y), x))
     denominator = (1 + counts * 0.01 * 0.5) ** 2

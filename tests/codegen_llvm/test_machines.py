@@ -7,7 +7,8 @@ import tracejit as tj
 from tests.support.samples import EVERY, everything
 from tracejit.codegen_llvm.machines import LEVELS
 from tracejit.llvm import Bool, Float, Float64, UInt32
-from tracejit.runtime.cpu import binding, jit
+from tracejit.runtime.cpu import binding, compiling, jit
+from tracejit.runtime.cpu.compiling import compile_all
 from tracejit.runtime.cpu.pool import pool_source
 from tracejit.runtime.cpu.symbols import undefined_symbols
 
@@ -19,13 +20,13 @@ C_LIBRARY = {"usleep", "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
 def test_compiles_and_needs_only_the_c_library(name, dtype):
     source = tj.kernel_source(everything(dtype), target=name)
     assert f"{LEVELS[name].target.lanes} lanes" in source
-    assert set(undefined_symbols(jit.compile_object(source, LEVELS[name]))) <= C_LIBRARY
+    assert set(undefined_symbols(compile_all([source], LEVELS[name])[0].code)) <= C_LIBRARY
 
 
 @pytest.mark.parametrize("name, register", [("avx512", "zmm"), ("avx2", "ymm"), ("neon", ".4s")])
 def test_math_uses_the_widest_registers(name, register):
     source = tj.kernel_source(tj.exp(Float(1, 2)), target=name)
-    assembly = jit.assembly(source, name)
+    assembly = compiling.assembly(source, name)
     assert register in assembly and "expf" not in assembly
 
 
@@ -53,7 +54,8 @@ def test_avx2_does_not_pack_the_masks_that_go_round_a_loop():
 
 @pytest.mark.parametrize("name", ["sse2", "neon"])
 def test_the_thread_pool_compiles(name):
-    code = jit.compile_object(pool_source(LEVELS[name].architecture), LEVELS[name], False)
+    source = pool_source(LEVELS[name].architecture)
+    ((code, _),) = compile_all([source], LEVELS[name], optimises=False)
     assert "PyErr_CheckSignals" in undefined_symbols(code)
 
 
@@ -66,5 +68,6 @@ def test_undefined_symbols_are_found(triple):
 
 def test_a_missing_helper_is_an_exception():
     source = "declare void @absent()\ndefine void @present() {\n call void @absent()\n ret void\n}"
+    level = jit.host_levels()[0]
     with pytest.raises(RuntimeError, match="absent"):
-        jit.Library(source, jit.host_levels()[0])
+        jit.Library(compile_all([source], level)[0].code, level)

@@ -10,7 +10,7 @@ from tests.support import devices
 from tests.support.processes import run_python
 from tracejit.auto import UInt32
 from tracejit.runtime import disk
-from tracejit.runtime.cpu import jit
+from tracejit.runtime.cpu import compiling, jit
 
 
 @pytest.fixture
@@ -94,8 +94,10 @@ def test_another_cpu_or_llvm_has_entries_of_its_own(from_disk, monkeypatch):
     from_disk()
     monkeypatch.setattr(jit.binding, "VERSION", (*jit.binding.VERSION[:2], 99))
     assert not from_disk() and from_disk()
-    describe = jit._description
-    monkeypatch.setattr(jit, "_description", lambda x: (describe(x)[0], "generic", describe(x)[2]))
+    describe = compiling.description
+    monkeypatch.setattr(
+        compiling, "description", lambda x: (describe(x)[0], "generic", describe(x)[2])
+    )
     assert not from_disk() and from_disk()
 
 

@@ -75,7 +75,22 @@ def make_step(
         if position not in decisions.follows and decisions.terms[position].op is not g.REGION
     )
     cut = None if is_first else _cut(decisions, stored, inputs)
-    return Step(Fusion(tuple(terms), outputs, single=domain == 0), tuple(members), domain, cut)
+    bounds = _shared_bounds(terms, [graph.sizes[position][0] for position in members])
+    return Step(Fusion(tuple(terms), outputs, domain == 0, bounds), tuple(members), domain, cut)
+
+
+def _shared_bounds(terms: list[Term], sizes: list[int]) -> tuple[tuple[int, int], ...]:
+    """See `Fusion.bounds`. Arrays that are reached by one index are seldom equal by chance."""
+    groups: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    for position, term in enumerate(terms):
+        if term.op is g.GATHER or term.op is g.SCATTER:
+            array = whole = term.operands[0]
+            if terms[array].op is g.MEMORY:
+                whole = terms[array].operands[0]
+            if terms[array].op is not g.LOCAL:
+                groups.setdefault((term.operands[1], sizes[whole]), []).append((position, array))
+    shared = [group for group in groups.values() if len({array for _, array in group}) > 1]
+    return tuple([(position, group[0][1]) for group in shared for position, _ in group])
 
 
 def _cut(decisions: Decisions, stored: list[int], inputs: set[int]) -> str:

@@ -231,6 +231,8 @@ class Fusion(NamedTuple):
     terms: tuple[Term, ...]
     outputs: tuple[int, ...]
     single: bool  # It runs on one lane.
+    # Accesses with one index into arrays of one size share a check. Each has the first such array.
+    bounds: tuple[tuple[int, int], ...] = ()
 
     @property
     def cost(self) -> int:

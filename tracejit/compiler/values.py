@@ -39,7 +39,7 @@ class Values:
         self.fusion = fusion
         self.terms = terms = fusion.terms
         self.lines = lines_of(terms)
-        self._constants = constants
+        self._constants, self._bounds = constants, dict(fusion.bounds)
         self.indices = Indices(terms, constants)
         self.read_ahead = 0  # How far beyond a packet's own elements its loads prefetch.
         self.loop_depth = 0  # Of the symbolic loops around the code that is being written.
@@ -179,10 +179,11 @@ class Values:
     def _load_agreed(self, pointer: Value, where: Place, running: Value) -> Value:
         b, (index, agree) = self.b, common_value(where.index, running)
         value = b.variable("value", b.constant(0, pointer.dtype, VARYING))
+        is_used = b.any(where.mask)
         b.branch(
             agree,
             "one_index",
-            lambda: value.set(b.select(where.mask, b.load(pointer, index, b.any(where.mask)), 0)),
+            lambda: value.set(b.select(where.mask, b.load(pointer, index, is_used), 0)),
             lambda: value.set(where.load(pointer)),
         )
         return value.get()
@@ -269,7 +270,7 @@ class Values:
         # Negative indices become huge, so one unsigned comparison checks both ends.
         bits = UINT64 if term.attribute.huge or index.dtype.bits == 64 else UINT32
         unsigned = index.cast(bits)
-        size = self.size(term.operands[0] if array is None else array)
+        size = self.size(self._bounds.get(position, term.operands[0] if array is None else array))
         size = size if term.row_length == 1 else size // term.row_length
         if term.attribute.wraps and index.dtype.is_signed:
             unsigned = self.b.select(index < 0, unsigned + size.cast(bits), unsigned)

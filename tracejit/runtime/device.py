@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from tracejit.ir.dtypes import DType, HostArray
@@ -124,7 +124,8 @@ class Device(ABC):
         """How many tasks run at once."""
 
     @abstractmethod
-    def load(self, kernel: Kernel, source: str) -> Executable: ...
+    def load(self, kernels: Iterable[tuple[Kernel, str]], count: int) -> list[Executable]:
+        """So many, with their sources. It may compile some while the iterator makes the next."""
 
     def batch(self, runners: list[Runner], size: int) -> Batch | None:
         """One for these launches, which allocate `size` bytes in all, if that would pay."""

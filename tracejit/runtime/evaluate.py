@@ -80,6 +80,7 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
         if postponed and thread.followers:
             pending.call_followers(device)
         if collector.raised:
+            walk = roots = None  # type: ignore[assignment]  # Or it would go through the graph now.
             collector.restore()
 
 

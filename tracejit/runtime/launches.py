@@ -151,10 +151,13 @@ class Launch:
             self._journal.settle()
             self._journal.raise_unreported()
 
+    def scalars(self, frame: Frame) -> dict[int, bytes]:
+        """By term."""
+        return {term: frame.scalars[slot] for term, slot in self._scalar_slots.items()}
+
     def _specialise(self, frame: Frame) -> None:
         self._baked = None  # In case this is interrupted.
-        scalars = {term: frame.scalars[slot] for term, slot in self._scalar_slots.items()}
-        self.program = program = self.variants.program(self.device, scalars)
+        self.program = program = self.variants.program(self.device, self.scalars(frame))
         self._buffer_terms = [p.source for p in program.parameters[Role.BUFFER]]
         self.arguments = [
             (self._scalar_slots[term], derive, self.variants.fusion.terms[term].dtype)

@@ -8,9 +8,9 @@ from tracejit.runtime.programs import source_of
 
 
 def assembly_of(kernel: Kernel) -> str:
-    from tracejit.runtime.cpu import jit  # It brings in LLVM.
+    from tracejit.runtime.cpu import compiling  # It brings in LLVM.
 
-    return jit.assembly(source_of(kernel), kernel.target.name)
+    return compiling.assembly(source_of(kernel), kernel.target.name)
 
 
 FORMS = {"ir": print_kernel, "source": source_of, "assembly": assembly_of}

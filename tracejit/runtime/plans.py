@@ -14,11 +14,12 @@ from tracejit.ir import graph as g
 from tracejit.runtime.calls import Call
 from tracejit.runtime.device import Device
 from tracejit.runtime.launches import Launch
-from tracejit.runtime.programs import Variants
+from tracejit.runtime.programs import Variants, build
 from tracejit.runtime.sequences import WORTH_SEQUENCING, LaunchSequence, runs_of
 from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
 from tracejit.runtime.walk import Frame
 
+_RUNS_TO_SETTLE = 2  # By then, most scalars that ever change have done so.
 _MOST_SEQUENCINGS = 8  # For one plan, each for other names.
 
 Observer = Callable[[Launch | Call, Frame], None]
@@ -42,7 +43,7 @@ class Plan:
             else:
                 self.launches.append(Launch(device, step, variants(step), graph, slots))
         self._sizes: list[int] = []
-        self._threads = self._repeats = 0
+        self._device, self._threads, self._repeats, self._runs = device, 0, 0, 0
         self._scalars: list[bytes] = []  # Of the last run.
         self._operands = [term.operands for term in graph.terms] if len(steps) > 1 else []
         self._sequences: dict[tuple[int, ...], dict[int, tuple[range, LaunchSequence]]] = {}
@@ -63,6 +64,8 @@ class Plan:
             self._sequences.clear()
         if len(launches) == 1 and observe is None:
             return launches[0].run(frame, frame.nodes)
+        if self._runs < _RUNS_TO_SETTLE:
+            self._build(frame)
         sequences = self._sequences_for(frame) if observe is None else {}
         nodes: list[Any] = frame.nodes
         for position in self._inline:
@@ -85,6 +88,16 @@ class Plan:
         self._repeats += 1
         self._scalars = frame.scalars
         return None
+
+    def _build(self, frame: Frame) -> None:
+        """Compiles at once all the kernels that this run lacks."""
+        uses: dict[Variants, list[dict[int, bytes]]] = {}
+        for launch in self.launches:
+            if type(launch) is Launch:
+                uses.setdefault(launch.variants, []).append(launch.scalars(frame))
+        if wanted := {x: found for x, found in uses.items() if not all(map(x.serves, found))}:
+            build(self._device, wanted)
+        self._runs += 1
 
     def _sequences_for(self, frame: Frame) -> dict[int, tuple[range, LaunchSequence]]:
         """By the place of the first member."""

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tracejit.compiler.lower import lower
 from tracejit.compiler.terms import Fusion
 from tracejit.ir import graph as g
 from tracejit.ir.kernel import Kernel, Parameter, Role
-from tracejit.runtime.device import Device
+from tracejit.ir.target import Target
+from tracejit.runtime.device import Device, Executable
+
+Uses = Sequence[Mapping[int, bytes]]  # For each launch, the values of the scalar terms.
 
 # After this many kernels for one fusion, every scalar is an argument, and there are no more.
 _MOST_VERSIONS = 6
@@ -32,24 +35,16 @@ def source_of(kernel: Kernel) -> str:
 
 
 class Program:
-    """A loaded kernel. It keeps what a launch needs, and lets the instructions go."""
+    """A kernel. It keeps what a launch needs, and lets the instructions go."""
 
-    def __init__(
-        self, device: Device, fusion: Fusion, constants: dict[int, bytes], reason: str
-    ) -> None:
+    executable: Executable
+
+    def __init__(self, kernel: Kernel, source: str, constants: dict[int, bytes], reason: str):
+        self.source, self.constants = source, constants
         self.reason = reason  # Why it had to be made.
-        started = time.perf_counter()
-        kernel = lower(fusion, constants, device.target())
-        self.source = source_of(kernel)
-        generated = time.perf_counter()
-        self.executable = device.load(kernel, self.source)
-        # Milliseconds, until a launch reports them.
-        self.times: tuple[float, float] | None = (
-            1e3 * (generated - started),
-            1e3 * (time.perf_counter() - generated),
-        )
-        self.hash = hashlib.blake2b(self.source.encode(), digest_size=16).hexdigest()
-        self.constants = constants
+        # The milliseconds of writing and of compiling it, until a launch reports them.
+        self.times: tuple[float, float] | None = None
+        self.hash = hashlib.blake2b(source.encode(), digest_size=16).hexdigest()
         self.parameters = {role: _with_role(kernel, role) for role in Role}
         self.tasks = [stage.tasks for stage in kernel.stages]
         self.workers = kernel.workers
@@ -80,12 +75,28 @@ class Variants:
         steady = {term: data for term, data in known.items() if scalars[term] == data}
         return steady if steady == known or self._versions < _MOST_VERSIONS - 1 else {}
 
+    def serves(self, scalars: Mapping[int, bytes]) -> bool:
+        newest = self._newest
+        return newest is not None and all(scalars[x] == y for x, y in newest.constants.items())
+
     def program(self, device: Device, scalars: Mapping[int, bytes]) -> Program:
-        constants = self.constants(scalars)
-        if self._newest is None or constants != self._newest.constants:
-            self._newest = Program(device, self.fusion, constants, self._reason(scalars))
-            self._versions += 1
+        if not self.serves(scalars):
+            build(device, {self: [scalars]})
+        assert self._newest is not None
         return self._newest
+
+    def draft(self, target: Target, uses: Uses) -> tuple[Kernel, Program]:
+        """One that serves them all. It has yet to be loaded."""
+        constants, *others = map(self.constants, uses)
+        for other in others:
+            constants = {x: data for x, data in constants.items() if other.get(x) == data}
+        kernel = lower(self.fusion, constants, target)
+        reason = self._reason(next(x for x in uses if not self.serves(x)))
+        return kernel, Program(kernel, source_of(kernel), constants, reason)
+
+    def adopt(self, program: Program) -> None:
+        self._newest = program
+        self._versions += 1
 
     def _reason(self, scalars: Mapping[int, bytes]) -> str:
         if self._newest is None:
@@ -94,6 +105,30 @@ class Variants:
         dtype = self.fusion.terms[term].dtype
         old, new = (dtype.numpy.type(dtype.decode(x)) for x in (before, scalars[term]))
         return f"a Python scalar changed from {old!s} to {new!s}, and is an argument from now on"
+
+
+def build(device: Device, wanted: Mapping[Variants, Uses]) -> None:
+    """Gives each a new program. They may be compiled side by side, and so share that time."""
+    programs, written, started = [], [], time.perf_counter()
+
+    def drafts() -> Iterator[tuple[Kernel, str]]:
+        for variants, uses in wanted.items():
+            begun = time.perf_counter()
+            kernel, program = variants.draft(device.target(), uses)
+            programs.append(program)
+            written.append(time.perf_counter() - begun)
+            yield kernel, program.source
+
+    executables = device.load(drafts(), len(wanted))
+    rest = (time.perf_counter() - started - sum(written)) / sum(len(x.source) for x in programs)
+    for variants, program, executable, own in zip(
+        wanted, programs, executables, written, strict=True
+    ):
+        program.executable, program.times = (
+            executable,
+            (1e3 * own, 1e3 * rest * len(program.source)),
+        )
+        variants.adopt(program)
 
 
 def outline(fusion: Fusion) -> int:

@@ -26,11 +26,14 @@ from tracejit.ir.function import APPLY, INPUT, OUTPUT
 from tracejit.ir.graph import BUFFER, IOTA, SINGLE, CheckedAccess, Node, Shape, make_node
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import line_of, noted
+from tracejit.runtime.lru import LruCache
 from tracejit.runtime.settings import process
 
 _NOTHING: tuple[int, ...] = ()
 _NO_ROUTINES: dict[int, g.Routine] = {}
 _FEW = 3
+_WIDE = 2**22  # Lanes of a loop.
+_repeated: LruCache[bool] = LruCache(4096)  # By the hash of its body.
 _next_base = 1
 
 
@@ -238,9 +241,12 @@ class Walk(Frame):
         return node.stamp - self.base
 
     def _join_results(self, node: Node) -> tuple[int, ...]:
-        """A loop with no effects only offers its results: those with names are stored."""
+        """A loop with no effects only offers its results: those with names are stored.
+
+        A wide one does not, until a loop like it has had to run a second time.
+        """
         region: g.Region = node.data
-        if not region.updates and prod(node.shape) >= HUGE:
+        if not region.updates and prod(node.shape) >= _WIDE and not self._has_repeated(node):
             return ()
         found = [reference() for reference in region.results]
         for target, (reference, access) in zip(node.operands, region.updates, strict=False):
@@ -255,6 +261,14 @@ class Walk(Frame):
             self.offered += positions
             self.needs_names = True
         return positions
+
+    def _has_repeated(self, region: Node) -> bool:
+        if prod(region.shape) >= HUGE:
+            return False
+        digest = hash(region.data.control)
+        if region.stamp - self.base in self.again:
+            _repeated.add(digest, True, 1)
+        return bool(_repeated.get(digest))
 
     def _held_outside(self, structure: Sequence[Any], positions: Sequence[int]) -> list[int]:
         """Those of the nodes that something outside this graph refers to."""

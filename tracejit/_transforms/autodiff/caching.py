@@ -20,7 +20,7 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.nd.folds import LEAST_BROADCAST
 from tracejit._transforms.autodiff import isolation
 from tracejit._transforms.autodiff.factors import is_harmless
-from tracejit._transforms.control.scripts import Script
+from tracejit._transforms.control.tapes import RegionTape
 from tracejit.compiler.terms import LARGE
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -174,7 +174,7 @@ def _data_key(data: Any) -> Any:
         return _access(data), tuple([(_access(x), shape) for x, shape in data.inner])
     if kind is CustomDerivative and data.rule.key is not None:
         return type(data.rule), data.rule.key, data.classes, data.shapes
-    if kind is Script:
+    if kind is RegionTape:
         multis = [(n, _data_key(x.data), *x[1:], slot) for n, (x, slot) in data.multis.items()]
         writes = [x and _access(x) for x in data.writes]
         parts = (data.edges.items(), multis, writes, data.targets)

@@ -17,7 +17,7 @@ from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._transforms.autodiff.caching import cached
 from tracejit._transforms.autodiff.factors import at_most, total
 from tracejit._transforms.autodiff.rules import RULES
-from tracejit._transforms.control.scripts import NeedsValues
+from tracejit._transforms.control.tapes import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import FLOAT16
 from tracejit.runtime import recorder

@@ -20,12 +20,12 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import array_of, at_least, at_most, total, working_type
-from tracejit._transforms.autodiff.replay import Player, Rows, TargetStandIn
+from tracejit._transforms.autodiff.replay import RegionInterpreter, Rows, TargetStandIn
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit._transforms.autodiff.trajectory import in_reverse
 from tracejit._transforms.autodiff.writes import Writes, region_writes
 from tracejit._transforms.control.building import choose, repeat
-from tracejit._transforms.control.scripts import NeedsValues, Script
+from tracejit._transforms.control.tapes import NeedsValues, RegionTape
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
@@ -75,54 +75,52 @@ class _Derivative:
     def __init__(self, producer: TapeEntry, written: Sequence[int]) -> None:
         """The targets in `written` take part."""
         self.producer, self.family = producer, producer.family
-        self.script: Script = producer.data
+        self.tape: RegionTape = producer.data
         self.writes = {slot: self._writes_of(slot) for slot in written}
         self._tally()
         token = Rows([literal("token", FLOAT32, 0)] if written else [])
-        self.player = self.playing(
+        self.body = self.interpreter(
             {slot: partial(_chain, self.writes, slot) for slot in written}, token
         )
-        control = self.player.control
+        control = self.body.control
         self.is_loop, self.label = bool(control.state), control.label
         # Where the state begins among the results of a step. That of a branch is only its rows.
         self.offset = 0 if self.is_loop else len(control.blocks[0].results)
-        self.token = self.offset + len(self.player.first) - 1 if written else None
-        self.active = sorted(
-            self.script.active | ({self.token} if self.token is not None else set())
-        )
+        self.token = self.offset + len(self.body.first) - 1 if written else None
+        self.active = sorted(self.tape.active | ({self.token} if self.token is not None else set()))
         self.lanes = literal("lanes", BOOL, True, producer.shape)
 
     def _writes_of(self, slot: int) -> Writes:
-        access, saved = self.script.writes[slot], self.producer.saved
+        access, saved = self.tape.writes[slot], self.producer.saved
         assert access is not None
-        dtype, shape = self.script.targets[slot]
-        new = saved[len(saved) - len(self.script.writes) + slot]
+        dtype, shape = self.tape.targets[slot]
+        new = saved[len(saved) - len(self.tape.writes) + slot]
         contents = (array_of(self.family, saved[slot]), array_of(self.family, new))
         return region_writes(access.combine, self.family[dtype], shape, *contents)
 
-    def playing(self, visitors: dict[int, Any], token: Rows | None = None) -> Player:
-        count = len(self.script.writes)
+    def interpreter(self, visitors: dict[int, Any], token: Rows | None = None) -> RegionInterpreter:
+        count = len(self.tape.writes)
         operands: list[Any] = [TargetStandIn(visitors.get(slot)) for slot in range(count)]
         for node in self.producer.saved[count : len(self.producer.saved) - count]:
             if node.op is g.LOCAL:
                 raise NeedsValues("a pass inside a body goes through memory that the body writes")
             operands.append(TargetStandIn() if node.op is g.MEMORY else node)
-        return Player(self.script, self.family, operands, token)
+        return RegionInterpreter(self.tape, self.family, operands, token)
 
     def _tally(self) -> None:
         found = {slot: visit for slot, x in self.writes.items() if (visit := x.tally())}
         if found:
-            self.playing({n: lambda *args, v=v: v(*args[:2]) for n, v in found.items()}).run()
+            self.interpreter({n: lambda *args, v=v: v(*args[:2]) for n, v in found.items()}).run()
 
     def zero(self, slot: int) -> Node:
-        return literal("derivative", self.player.first[slot - self.offset].dtype, 0)
+        return literal("derivative", self.body.first[slot - self.offset].dtype, 0)
 
     def first_state(self) -> list[Node]:
         """Lanes that were not running when the loop was traced take no iteration."""
         going, entering = (
-            array_of(self.family, x[0]) for x in (self.player.first, self.player.conditions)
+            array_of(self.family, x[0]) for x in (self.body.first, self.body.conditions)
         )
-        return [(going & entering)._node, *self.player.first[1:]]
+        return [(going & entering)._node, *self.body.first[1:]]
 
     @contextmanager
     def tracked(
@@ -140,7 +138,7 @@ class _Derivative:
             yield state, identities, oldest
 
     def branch(self, arm: Callable[[int], list[Node | None]]) -> list[Node | None]:
-        conditions = self.player.conditions
+        conditions = self.body.conditions
         if scopes.symbolic_scope() is None:  # An evaluated body may have turned some lanes off.
             idle = reduce.none([array_of(self.family, x) for x in conditions])
             conditions = [*conditions, (idle & array_of(self.family, self.lanes))._node]
@@ -167,7 +165,7 @@ class _Forward(_Derivative):
                 for n, x in zip(self.active, tangents, strict=True)
             ]
             found: Any = repeat(self.label, self.family, self.lanes, first, self._iteration)
-            found = found[len(self.player.first) :]
+            found = found[len(self.body.first) :]
         else:
             found = self.branch(self._arm)
         results = {
@@ -181,21 +179,21 @@ class _Forward(_Derivative):
         self, number: int, state: list[Node], tangents: dict[int, Node], slots: Any = None
     ) -> tuple[list[Node], list[Node | None]]:
         with self.tracked(state) as (state, identities, oldest):
-            results = self.player.step(number, state, slots)
+            results = self.body.step(number, state, slots)
         known = self._outer | {x: array_of(self.family, tangents[n]) for n, x in identities.items()}
         outputs = [results[slot] and results[slot].entry for slot in self.active]
         passes.forward(passes.between(known, outputs, oldest), known)
         return results, [known[x]._node if x in known else None for x in outputs]
 
     def _iteration(self, state: list[Node]) -> list[Node]:
-        count = len(self.player.first)
+        count = len(self.body.first)
         tangents = dict(zip(self.active, state[count:], strict=True))
         results, found = self._push(0, state[:count], tangents)
         return results + [x or self.zero(n) for n, x in zip(self.active, found, strict=True)]
 
     def _arm(self, number: int) -> list[Node | None]:
         tangents = {} if self.token is None else {self.token: self.zero(self.token)}
-        return self._push(number, self.player.first, tangents, self.active)[1]
+        return self._push(number, self.body.first, tangents, self.active)[1]
 
 
 class _NotSummed(Exception):
@@ -209,12 +207,12 @@ def _working(cotangent: Any) -> Node:
     return at_least(working_type(cotangent._dtype), cotangent)._node
 
 
-def _accumulators(script: Script) -> list[int]:
+def _accumulators(tape: RegionTape) -> list[int]:
     """The slots of a loop's state that are only added to. No derivative depends on their values."""
-    control, found = script.region.control, []
+    control, found = tape.region.control, []
     (block,), hidden = (
         control.blocks,
-        {x for multi, _ in script.multis.values() for x in multi.hidden},
+        {x for multi, _ in tape.multis.values() for x in multi.hidden},
     )
     users: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for position, term in enumerate(control.terms):
@@ -266,7 +264,7 @@ class _Backward(_Derivative):
     ) -> tuple[list[Node], dict[int, Node], list[Any]]:
         """The results, and the cotangents of the state and of the wanted entries."""
         with self.tracked(state) as (state, identities, oldest):
-            results = self.player.step(number, state, slots)
+            results = self.body.step(number, state, slots)
         outputs = [
             (results[n].entry, array_of(self.family, x)) for n, x in seeds.items() if results[n]
         ]
@@ -276,7 +274,7 @@ class _Backward(_Derivative):
         return results, before, [found.get(entry) for entry in self._wanted]
 
     def _arm(self, number: int) -> list[Node | None]:
-        found = self._pull(number, self.player.first, self._seeds, self._seeds)[2]
+        found = self._pull(number, self.body.first, self._seeds, self._seeds)[2]
         return [None if x is None else _working(x) for x in found]
 
     def _added(self, sums: list[Node], terms: list[Any]) -> list[Node]:
@@ -305,8 +303,8 @@ class _Backward(_Derivative):
         return None
 
     def _reversed(self, first: list[Node], zeros: list[Node]) -> _Outcome:
-        plain = self.playing({})
-        idle = {slot: _Derivative.zero(self, slot) for slot in _accumulators(self.script)}
+        plain = self.interpreter({})
+        idle = {slot: _Derivative.zero(self, slot) for slot in _accumulators(self.tape)}
         kept = [slot for slot in range(len(plain.first)) if slot not in idle]
 
         def whole(state: list[Node]) -> list[Node]:
@@ -326,7 +324,7 @@ class _Backward(_Derivative):
         return dict(zip(self.active, state, strict=False)), state[len(self.active) :]
 
     def _summed_iteration(self, state: list[Node]) -> list[Node]:
-        count = len(self.player.first)
+        count = len(self.body.first)
         results, before, found = self._pull(0, state[:count], self._seeds, None)
         if before != self._seeds:
             raise _NotSummed
@@ -334,7 +332,7 @@ class _Backward(_Derivative):
 
     def _undo(self, state: list[Node], carried: list[Node]) -> list[Node]:
         seeds, count = dict(zip(self.active, carried, strict=False)), len(self.active)
-        _, before, found = self._pull(0, state + self.player.first[len(state) :], seeds, seeds)
+        _, before, found = self._pull(0, state + self.body.first[len(state) :], seeds, seeds)
         cotangents = [before.get(slot) or self.zero(slot) for slot in self.active]
         return cotangents + self._added(carried[count:], found)
 

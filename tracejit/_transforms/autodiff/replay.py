@@ -19,7 +19,7 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._transforms.autodiff.accumulator import Indexing
 from tracejit._transforms.autodiff.factors import array_of
 from tracejit._transforms.control import building
-from tracejit._transforms.control.scripts import MultiOutput, NeedsValues, Script
+from tracejit._transforms.control.tapes import MultiOutput, NeedsValues, RegionTape
 from tracejit.compiler.terms import Control, Term
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -51,17 +51,17 @@ class SourceStandIn:
     read: Callable[[Indexing], Node]
 
 
-class Player:
+class RegionInterpreter:
     """One region with its operands. Its *state* is that of a loop, then all rows, then the token.
 
     A step gives the results of a block, and then those rows. The region's own results are first.
     """
 
     def __init__(
-        self, script: Script, family: Any, operands: Sequence[Any], token: Rows | None = None
+        self, tape: RegionTape, family: Any, operands: Sequence[Any], token: Rows | None = None
     ) -> None:
-        self._script, self._family, self._token = script, family, token or Rows([])
-        self.control: Control = script.region.control
+        self._tape, self._family, self._token = tape, family, token or Rows([])
+        self.control: Control = tape.region.control
         control = self.control
         self._given: dict[int, Any] = dict(zip(control.inputs, operands, strict=False))
         self._given.update(zip(control.memories, operands, strict=False))
@@ -75,7 +75,7 @@ class Player:
         self.conditions = [self._given[block.condition] for block in control.blocks]
         self.first = [self._given[first] for _, first in control.state]
         self.first += [node for rows in self._rows for node in rows.nodes]
-        self._accesses = _checked_accesses(script.region)
+        self._accesses = _checked_accesses(tape.region)
 
     def step(
         self, number: int, state: Sequence[Node], slots: Container[int] | None = None
@@ -126,7 +126,7 @@ class Player:
         )
 
     def _multi(self, position: int) -> MultiOutput | None:
-        found = self._script.multis.get(position) if tracking.is_on() else None
+        found = self._tape.multis.get(position) if tracking.is_on() else None
         return found and found[0]
 
     def _value(self, root: int) -> Any:
@@ -148,7 +148,7 @@ class Player:
         hidden = (
             [self._known[x] if x >= 0 else self._extras[~x] for x in multi.hidden] if multi else []
         )
-        edges = self._script.edges.get(position)
+        edges = self._tape.edges.get(position)
         if term.op is g.REGION:
             return self._region(position, operands, multi, hidden)
         if term.op is g.RESULT:
@@ -218,19 +218,19 @@ class Player:
         if id(multi) not in self._producers:
             self._producers[id(multi)] = self._producer(CUSTOM, node, multi, saved)
         if (producer := self._producers[id(multi)]) is not None:
-            attach(node, producer, self._script.multis[position][1])
+            attach(node, producer, self._tape.multis[position][1])
         return node
 
     def _region(
         self, position: int, operands: list[Any], multi: MultiOutput | None, extras: list[Node]
     ) -> Any:
         """One that reaches memory is replayed in its turn. Any other is used as it is."""
-        region = self._script.region.inner[position]
+        region = self._tape.region.inner[position]
         if not all(isinstance(x, Node) for x in operands):
-            script = multi.data if multi else Script(region, {}, {}, frozenset(), ())
+            tape = multi.data if multi else RegionTape(region, {}, {}, frozenset(), ())
             is_shown = any(isinstance(x, TargetStandIn) and x.visit for x in operands)
             token = self._token if is_shown else None
-            return Player(script, self._family, [*operands, *extras], token).run()
+            return RegionInterpreter(tape, self._family, [*operands, *extras], token).run()
         shape = common_shape("replay", *operands[region.control.indexed :])
         access = replace(region.access, moment=next(sites.moments), lanes=shape)
         data = region._replace(access=access, results=[])

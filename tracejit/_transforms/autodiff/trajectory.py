@@ -21,8 +21,9 @@ from tracejit.ir.dtypes import BOOL, UINT32, UINT64
 from tracejit.ir.graph import Node
 
 # The bits in a digit, and the digits. Beyond those, a lane starts again from its first state.
-_USUAL, _THRIFTY = (4, 6), (2, 7)
-_MOST_COLUMNS = 64  # For the usual radix, which takes 97 slots. The other takes 29.
+# They take 769, 97 and 29 slots. A CPU only pays for those that a loop gets as far as.
+_AMPLE, _USUAL, _THRIFTY = (8, 3), (4, 6), (2, 7)
+_FEW_COLUMNS, _MOST_COLUMNS = 24, 64  # For the first two.
 
 Nodes = list[Node]
 
@@ -30,8 +31,11 @@ Nodes = list[Node]
 class _Slots:
     def __init__(self, family: Any, first: Sequence[Node]) -> None:
         # A second derivative has all of this memory in its state.
-        is_thrifty = tracking.is_on() or len(first) > _MOST_COLUMNS
-        self._bits, self._digits = _THRIFTY if is_thrifty else _USUAL
+        if tracking.is_on() or len(first) > _MOST_COLUMNS:
+            self._bits, self._digits = _THRIFTY
+        else:
+            is_ample = len(first) <= _FEW_COLUMNS and not family.device.gpu
+            self._bits, self._digits = _AMPLE if is_ample else _USUAL
         self.radix = 1 << self._bits
         self._family = family
         self._memory = Scratch(family, [x.dtype for x in first], self._digits * self.radix + 1)

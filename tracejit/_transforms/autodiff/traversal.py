@@ -39,7 +39,7 @@ from tracejit._transforms.autodiff import isolation, passes, sinks
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.caching import cached
 from tracejit._transforms.autodiff.factors import at_most, total
-from tracejit._transforms.control.scripts import NeedsValues
+from tracejit._transforms.control.tapes import NeedsValues
 from tracejit.compiler.terms import LARGE
 from tracejit.ir import graph as g
 from tracejit.ir import ops

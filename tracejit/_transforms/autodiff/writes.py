@@ -23,7 +23,7 @@ from tracejit._transforms.autodiff.factors import at_least, at_most, result, sav
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit._transforms.autodiff.sharing import sharing
 from tracejit._transforms.autodiff.sinks import claim
-from tracejit._transforms.control.scripts import NeedsValues
+from tracejit._transforms.control.tapes import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64

@@ -204,9 +204,9 @@ def _is_self_contained(taped: TapedFunction) -> bool:
     if any(x.op is g.CALL for x in taped.function.steps):
         return False
     rules = [x.data for x in taped.tape if x.op is CUSTOM]
-    scripts = [x.data for x in taped.tape if x.op is g.REGION]
-    for script in scripts:
-        for multi, _ in script.multis.values():
-            (scripts if hasattr(multi.data, "multis") else rules).append(multi.data)
+    tapes = [x.data for x in taped.tape if x.op is g.REGION]
+    for tape in tapes:
+        for multi, _ in tape.multis.values():
+            (tapes if type(multi.data) is type(tape) else rules).append(multi.data)
     has_sources = all(set(step.sources) - {None} for step in taped.tape)
     return has_sources and all(x.rule.key is not None for x in rules)

@@ -16,8 +16,8 @@ from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control import effects, tracing
 from tracejit._transforms.control.closing import Body
 from tracejit._transforms.control.merging import Merger
-from tracejit._transforms.control.scripts import NeedsValues
 from tracejit._transforms.control.state import Tree, Unset, snapshot
+from tracejit._transforms.control.tapes import NeedsValues
 from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32

@@ -16,7 +16,7 @@ from tracejit._ops.flat import scopes, sites
 from tracejit._ops.flat.base import count_operation
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.scopes import OTHER_MODE, Construct, Scope, depth_of
-from tracejit._transforms.control.scripts import Scribe
+from tracejit._transforms.control.tapes import RegionTapeBuilder
 from tracejit.compiler import choice
 from tracejit.compiler.terms import LOOP_COST, Block, Control, Term
 from tracejit.ir import graph as g
@@ -48,7 +48,7 @@ class Body:
         self._sites: list[g.CheckedAccess] = []
         self._own: list[Node] = []
         self._inner: dict[int, g.Region] = {}
-        self._scribe = Scribe(construct, depth)
+        self._tape = RegionTapeBuilder(construct, depth)
         self._shapes: set[Shape] = set()
         # The operands, and the terms that stand for them.
         self._sources: dict[Node, int] = {}
@@ -100,7 +100,7 @@ class Body:
         block = Block(condition, known[scope.mask], tuple(roots[:count]), tuple(roots[count:]))
         self._blocks.append(block)
         convert = partial(self._convert, known=known, constant=constant, scope=scope)
-        self._scribe.add_block(scope, results, state, self._own, first, convert)
+        self._tape.add_block(scope, results, state, self._own, first, convert)
         self._own += scope.parameters
 
     def _convert(
@@ -222,7 +222,7 @@ class Body:
         if targets or control.loops:
             region.data.results.extend(map(weakref.ref, results if targets else results[:count]))
         versions = [self._version(region, slot, target) for slot, target in enumerate(targets)]
-        self._publish(region, results[count:], self._scribe.finish(region, results, versions))
+        self._publish(region, results[count:], self._tape.finish(region, results, versions))
         return results[:count]
 
     def _version(self, region: Node, slot: int, target: scopes.ScatterTarget) -> Node:

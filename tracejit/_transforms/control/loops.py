@@ -18,8 +18,8 @@ from tracejit._transforms.control.closing import Body
 from tracejit._transforms.control.effects import Effects
 from tracejit._transforms.control.lending import Captures, Lender
 from tracejit._transforms.control.merging import Merger
-from tracejit._transforms.control.scripts import NeedsValues
 from tracejit._transforms.control.state import Tree, snapshot
+from tracejit._transforms.control.tapes import NeedsValues
 from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -20,8 +20,8 @@ from tracejit._ops.flat.gradients import widened
 from tracejit._ops.nd import copies, folds
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit._transforms.autodiff.accumulator import Indexing
-from tracejit._transforms.autodiff.replay import Player, SourceStandIn, TargetStandIn
-from tracejit._transforms.control.scripts import NeedsValues, Script
+from tracejit._transforms.autodiff.replay import RegionInterpreter, SourceStandIn, TargetStandIn
+from tracejit._transforms.control.tapes import NeedsValues, RegionTape
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64
@@ -232,11 +232,11 @@ class Batch:
             SourceStandIn(partial(self._read, x, shape)) if self._is_batched[x] else self._values[x]
             for x in arrays[count:]
         ]
-        script = Script(region, {}, {}, frozenset(), ())
-        player = Player(script, self._family, [*stand_ins, *operands])
-        player.conditions = [widened(self._array(x), shape)._node for x in player.conditions]
+        tape = RegionTape(region, {}, {}, frozenset(), ())
+        body = RegionInterpreter(tape, self._family, [*stand_ins, *operands])
+        body.conditions = [widened(self._array(x), shape)._node for x in body.conditions]
         try:
-            return player.run(), targets
+            return body.run(), targets
         except NeedsValues:
             raise TracingError(
                 "vmap(): a symbolic loop or branch reads an array that it scatters to, or uses "

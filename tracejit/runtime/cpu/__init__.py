@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,11 +58,22 @@ class CpuDevice(Device):
     def parallelism(self) -> int:
         return process.threads
 
-    def load(self, kernel: Kernel, source: str) -> Executable:
-        from tracejit.runtime.cpu.executable import CpuExecutable
+    def load(self, kernels: Iterable[tuple[Kernel, str]], count: int) -> list[Executable]:
+        from tracejit.runtime.cpu.compiling import compile_all
+        from tracejit.runtime.cpu.executable import CpuExecutable, Signature
 
-        _memory.require_address_space(_LLVM_BYTES + _LLVM_BYTES_PER_CHARACTER * len(source))
-        return CpuExecutable(kernel, source, self._level())
+        signatures = []
+
+        def sources() -> Iterator[str]:
+            for kernel, source in kernels:
+                _memory.require_address_space(_LLVM_BYTES + _LLVM_BYTES_PER_CHARACTER * len(source))
+                signatures.append(Signature.of(kernel))
+                yield source
+
+        objects = compile_all(sources(), self._level(), min(count, process.threads))
+        return [
+            CpuExecutable(*pair, self._level()) for pair in zip(signatures, objects, strict=True)
+        ]
 
     def unload_dead_kernels(self) -> None:
         if self.level is not None:

@@ -7,6 +7,7 @@ LLVM returns, and Ctrl-C would be lost in those: see `interrupts`.
 from __future__ import annotations
 
 import ctypes
+import threading
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,13 +17,23 @@ llvm.initialize_all_asmprinters()
 VERSION: tuple[int, ...] = llvm.llvm_version_info
 # The lock is shared with llvmlite's other users. Its own wrapper is Python, where Ctrl-C could
 # strike before the release.
-_library, _lock = llvm.ffi.lib._lib, llvm.ffi.lib._lock._lock
+_library, lock = llvm.ffi.lib._lib, llvm.ffi.lib._lock._lock
+
+
+class _Thread(threading.local):
+    # It works for a thread that holds the lock, and only on contexts and machines of its own.
+    is_helper = False
+
+
+thread = _Thread()
 
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls `LLVMPY_<name>`. Strings are encoded."""
     encoded = [x.encode() if isinstance(x, str) else x for x in arguments]
-    with _lock:
+    if thread.is_helper:
+        return getattr(_library, f"LLVMPY_{name}")(*encoded)
+    with lock:
         return getattr(_library, f"LLVMPY_{name}")(*encoded)
 
 

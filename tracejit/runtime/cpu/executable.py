@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracejit.codegen_llvm.machines import Level
 from tracejit.ir.kernel import Kernel, Role
+from tracejit.runtime.cpu.compiling import Compiled
 from tracejit.runtime.cpu.jit import Library
 from tracejit.runtime.cpu.pool import the_pool
 from tracejit.runtime.device import Buffer, Executable, Job, Runner
 
 
-class CpuExecutable(Executable):
-    def __init__(self, kernel: Kernel, source: str, level: Level) -> None:
-        the_pool()  # Kernels call into it.
-        self._library = Library(source, level)
-        self.from_disk = self._library.from_disk
-        self._stages = [self._library.address(symbol) for symbol in kernel.symbols]
+class Signature(NamedTuple):
+    symbols: Sequence[str]  # Of the stages.
+    pointers: int
+    scalars: int
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Signature:
         roles = [parameter.role for parameter in kernel.parameters]
-        self._pointers = len(roles) - roles.count(Role.SIZE) - roles.count(Role.SCALAR)
-        self._scalars = roles.count(Role.SCALAR)
+        scalars = roles.count(Role.SCALAR)
+        return cls(kernel.symbols, len(roles) - roles.count(Role.SIZE) - scalars, scalars)
+
+
+class CpuExecutable(Executable):
+    def __init__(self, signature: Signature, compiled: Compiled, level: Level) -> None:
+        the_pool()  # Kernels call into it.
+        self._library, self.from_disk = Library(compiled.code, level), compiled.from_disk
+        self._stages = [self._library.address(symbol) for symbol in signature.symbols]
+        self._pointers, self._scalars = signature.pointers, signature.scalars
 
     def bind(self, sizes: list[int], tasks: list[int], workers: int) -> Runner:
         pool = the_pool()

@@ -1,4 +1,4 @@
-"""From LLVM IR to code in memory, through llvmlite's MCJIT and the disk cache."""
+"""The host as LLVM sees it, and object files in memory, through llvmlite's MCJIT."""
 
 from __future__ import annotations
 
@@ -9,18 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from tracejit.codegen_llvm.machines import LEVELS, Level
-from tracejit.runtime import disk
 from tracejit.runtime.cpu import binding
 from tracejit.runtime.cpu.symbols import undefined_symbols
-from tracejit.runtime.interrupts import Finaliser, completely, take_all
+from tracejit.runtime.interrupts import Finaliser, take_all
 
-_KNOWN_VERSIONS = range(20, 23)
-# The first would move arithmetic down past every check of an index, and undo `cpu.ordering`. The
-# second takes time, and gains nothing on a CPU that reorders instructions itself.
-_SKIPPED = ("machine-sink", "post-ra")
-# llvmlite's memory manager sets aside nothing for the table of outside functions, and aborts for
-# want of it. This makes it reserve a writable page, and the table fits in the rest of that.
-_SOME_DATA = "\n@tracejit.data = global i8 0\n"
 _TRIPLE = binding.text("GetProcessTriple")
 _defined = {"_GLOBAL_OFFSET_TABLE_"}
 _dead_engines: list[Any] = []
@@ -57,7 +49,7 @@ def chosen_level() -> Level:
 
 
 @functools.cache
-def _description(level: Level) -> tuple[str, str, str]:
+def description(level: Level) -> tuple[str, str, str]:
     """A triple, a CPU and its features."""
     runnable = host_levels()
     triple, cpu, features = _TRIPLE, level.cpu, []
@@ -71,39 +63,8 @@ def _description(level: Level) -> tuple[str, str, str]:
     return triple, cpu, ",".join(features)
 
 
-def _new_machine(level: Level, optimises: bool = True) -> Any:
-    return binding.target_machine(*_description(level), 2 * optimises)
-
-
-_machine = functools.cache(_new_machine)
-
-
-def _skip_passes(is_on: bool) -> None:
-    """Options are shared with Numba, and one that LLVM does not know ends the process."""
-    for name in _SKIPPED if binding.VERSION[0] in _KNOWN_VERSIONS else ():
-        binding.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
-
-
-def _translate(source: str, machine: Any, to_object: bool) -> bytes:
-    try:
-        _skip_passes(True)
-        return binding.translate(source, machine, to_object)
-    finally:
-        completely(functools.partial(_skip_passes, False))
-
-
-def compile_object(source: str, level: Level, optimises: bool = True) -> bytes:
-    return _translate(source, _machine(level, optimises), to_object=True)
-
-
-def assembly(source: str, level: str) -> str:
-    machine = _new_machine(LEVELS[level])
-    try:
-        # Its comments name the blocks, and show the spills.
-        binding.call("SetTargetMachineAsmVerbosity", machine, True)
-        return _translate(source, machine, to_object=False).decode()
-    finally:
-        binding.call("DisposeTargetMachine", machine)
+def new_machine(level: Level, optimises: bool = True) -> Any:
+    return binding.target_machine(*description(level), 2 * optimises)
 
 
 def define(symbol: str, address: int) -> None:
@@ -135,22 +96,12 @@ def unload_dead_libraries() -> None:
 class Library:
     """A module's machine code, which stays in memory while this object lives, or else for ever."""
 
-    def __init__(
-        self, source: str, level: Level, optimises: bool = True, is_permanent: bool = False
-    ) -> None:
+    def __init__(self, code: bytes, level: Level, is_permanent: bool = False) -> None:
         unload_dead_libraries()
-        source += _SOME_DATA
-        options = str((binding.VERSION, optimises, _SKIPPED))
-        name = disk.entry_name(source, *_description(level), options)
-        code = disk.load(name)
-        self.from_disk = code is not None
-        if code is None:
-            code = compile_object(source, level, optimises)
-            disk.save(name, code)
         for symbol in undefined_symbols(code):
             if symbol not in _defined:
                 _provide(symbol)
-        self._engine = binding.new_engine(_new_machine(level))
+        self._engine = binding.new_engine(new_machine(level))
         self._finaliser = None if is_permanent else Finaliser(_dead_engines, self._engine)
         binding.link(self._engine, code)
 

@@ -9,6 +9,7 @@ import time
 from importlib import resources
 
 from tracejit.runtime.cpu import jit
+from tracejit.runtime.cpu.compiling import compile_all
 from tracejit.runtime.settings import MAX_THREADS
 
 _SPIN_HINTS = {
@@ -28,8 +29,9 @@ class Pool:
     def __init__(self) -> None:
         level = jit.host_levels()[-1]
         source = pool_source(level.architecture)
+        (compiled,) = compile_all([source], level, optimises=False)
         # Workers are still inside this code when the interpreter exits.
-        library = jit.Library(source, level, optimises=False, is_permanent=True)
+        library = jit.Library(compiled.code, level, is_permanent=True)
         self.launch = ctypes.PYFUNCTYPE(ctypes.py_object)(library.address("new_launch_function"))()
         self._start = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int64)(library.address("start"))
         jit.define("tracejit_poll", library.address("tracejit_poll"))

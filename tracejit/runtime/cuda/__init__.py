@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tracejit.ir.dtypes import DType, HostArray
@@ -84,10 +85,10 @@ class CudaDevice(Device):
     def parallelism(self) -> int:
         return self.card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
 
-    def load(self, kernel: Kernel, source: str) -> Executable:
+    def load(self, kernels: Iterable[tuple[Kernel, str]], count: int) -> list[Executable]:
         from tracejit.runtime.cuda.executable import CudaExecutable
 
-        return CudaExecutable(self.memory, kernel, source)
+        return [CudaExecutable(self.memory, kernel, source) for kernel, source in kernels]
 
     def batch(self, runners: list[Runner], size: int) -> Batch | None:
         from tracejit.runtime.cuda.executable import BoundKernel

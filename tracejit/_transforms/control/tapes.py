@@ -49,7 +49,7 @@ class MultiOutput(NamedTuple):
     hidden: tuple[int, ...]
 
 
-class Script(NamedTuple):
+class RegionTape(NamedTuple):
     """The `data` of a region's tape entry, which saves operands, extras and final targets.
 
     *Extras* are the nodes from outside that only derivatives use.
@@ -72,8 +72,8 @@ def _producer_of(node: Node) -> TapeEntry | None:
     return entry.sources[0] if entry.op is g.RESULT and node.op is not g.RESULT else None
 
 
-class Scribe:
-    """Takes a `Script` down while a `Body` is closed, and tracks the region's results."""
+class RegionTapeBuilder:
+    """Notes a `RegionTape` while a `Body` is closed, and tracks the region's results."""
 
     def __init__(self, construct: Construct, depth: int) -> None:
         self._construct, self._depth = construct, depth
@@ -187,11 +187,11 @@ class Scribe:
         olds = [x if _is_nonlinear(w) else None for x, w in zip(saved, writes, strict=False)]
         finals = [x if _needs_final(w) else None for x, w in zip(versions, writes, strict=True)]
         kinds = tuple([(x.dtype, x.shape) for x in versions])
-        script = Script(region.data, self._edges, self._multis, active, writes, kinds)
+        tape = RegionTape(region.data, self._edges, self._multis, active, writes, kinds)
         held = (*olds, *saved[len(olds) :], *finals)
         family = self._construct.family.flat
         family = next((source.family for source in sources if source), family)
-        producer = tracking.make_entry(g.REGION, region, family, sources, held, script)
+        producer = tracking.make_entry(g.REGION, region, family, sources, held, tape)
         region.entry = None if writes else producer  # For the region around it, if there is one.
         for slot in sorted(shown):
             attach(results[slot], producer, slot)

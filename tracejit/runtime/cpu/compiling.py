@@ -1,0 +1,136 @@
+"""From LLVM IR to object files, by way of the disk cache. Several are compiled side by side."""
+
+from __future__ import annotations
+
+import functools
+import resource
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tracejit.codegen_llvm.machines import LEVELS, Level
+from tracejit.runtime import disk
+from tracejit.runtime.cpu import binding
+from tracejit.runtime.cpu.jit import description, new_machine
+from tracejit.runtime.interrupts import completely
+
+_KNOWN_VERSIONS = range(20, 23)
+# The first would move arithmetic down past every check of an index, and undo `cpu.ordering`. The
+# second takes time, and gains nothing on a CPU that reorders instructions itself.
+_SKIPPED = ("machine-sink", "post-ra")
+# llvmlite's memory manager sets aside nothing for the table of outside functions, and aborts for
+# want of it. This makes it reserve a writable page, and the table fits in the rest of that.
+_SOME_DATA = "\n@tracejit.data = global i8 0\n"
+_MOST_THREADS = 8  # Each keeps some megabytes of LLVM's.
+_WORTH_A_THREAD = 20_000  # Characters that are waiting.
+
+# A machine serves one thread at a time, and takes milliseconds to warm up.
+_idle_machines: dict[tuple[Level, bool], deque[Any]] = {}
+
+
+class Compiled(NamedTuple):
+    code: bytes
+    from_disk: bool
+
+
+def _skip_passes(is_on: bool) -> None:
+    """Options are shared with Numba, and one that LLVM does not know ends the process."""
+    for name in _SKIPPED if binding.VERSION[0] in _KNOWN_VERSIONS else ():
+        binding.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
+
+
+class _Batch:
+    """The thread that runs it holds llvmlite's lock throughout, on behalf of its helpers too."""
+
+    def __init__(self, level: Level, threads: int, optimises: bool) -> None:
+        self._level, self._threads, self._optimises = level, min(threads, _MOST_THREADS), optimises
+        self._machines = _idle_machines.setdefault((level, optimises), deque())
+        self._waiting: deque[tuple[int, str, str]] = deque()  # A number, a name and the source.
+        self._helpers: list[threading.Thread] = []
+        self._done: dict[int, Compiled] = {}
+        self._errors: list[BaseException] = []
+
+    def run(self, sources: Iterable[str]) -> list[Compiled]:
+        options = str((binding.VERSION, self._optimises, _SKIPPED))
+        with binding.lock:
+            try:
+                _skip_passes(True)
+                for number, source in enumerate(sources):
+                    name = disk.entry_name(source, *description(self._level), options)
+                    if (code := disk.load(name)) is not None:
+                        self._done[number] = Compiled(code, True)
+                    else:
+                        self._waiting.append((number, name, source + _SOME_DATA))
+                        self._call_for_help()
+                self._work()
+            finally:
+                completely(self._finish)
+        if self._errors:
+            raise self._errors[0]
+        return [self._done[number] for number in range(len(self._done))]
+
+    def _call_for_help(self) -> None:
+        """Under `ulimit -v`, a thread's own heap could be too much, and end the process."""
+        busy = sum(helper.is_alive() for helper in self._helpers)
+        if busy + 1 >= self._threads:
+            return
+        if sum(len(source) for *_, source in self._waiting.copy()) < _WORTH_A_THREAD:
+            return
+        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            self._helpers.append(helper := threading.Thread(target=self._help, name="tracejit"))
+            try:
+                helper.start()
+            except RuntimeError:  # The system refuses, so this thread does it all.
+                self._helpers.pop()
+
+    def _help(self) -> None:
+        binding.thread.is_helper = True
+        try:
+            self._work()
+        except BaseException as error:
+            self._errors.append(error)
+
+    def _work(self) -> None:
+        while job := _first_of(self._waiting):
+            number, name, source = job
+            machine = _first_of(self._machines) or new_machine(self._level, self._optimises)
+            code = binding.translate(source, machine, to_object=True)
+            self._machines.append(machine)
+            self._done[number] = Compiled(code, False)
+            disk.save(name, code)
+
+    def _finish(self) -> None:
+        self._waiting.clear()
+        for helper in self._helpers:
+            if helper.is_alive():
+                helper.join()
+        _skip_passes(False)
+
+
+def _first_of(items: deque[Any]) -> Any:
+    """Takes it, or gives None. Other threads may be doing the same."""
+    try:
+        return items.popleft()
+    except IndexError:
+        return None
+
+
+def compile_all(
+    sources: Iterable[str], level: Level, threads: int = 1, optimises: bool = True
+) -> list[Compiled]:
+    """Other threads may be compiling the first while an iterator is making the next."""
+    return _Batch(level, threads, optimises).run(sources)
+
+
+def assembly(source: str, level: str) -> str:
+    machine = new_machine(LEVELS[level])
+    with binding.lock:
+        try:
+            _skip_passes(True)
+            # Its comments name the blocks, and show the spills.
+            binding.call("SetTargetMachineAsmVerbosity", machine, True)
+            return binding.translate(source, machine, to_object=False).decode()
+        finally:
+            completely(functools.partial(_skip_passes, False))
+            binding.call("DisposeTargetMachine", machine)

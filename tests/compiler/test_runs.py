@@ -19,3 +19,18 @@ def test_rows_of_any_length(dtype, shape):
     column = x[:, :1].copy()
     got = mixture(xp, xp.asarray(x), xp.asarray(column))
     assert_array_equal(np.asarray(got), mixture(np, x, column))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(3, 32), (7, 45), (50, 3, 64), (4, 5000)])
+def test_whole_rows_are_taken(dtype, shape):
+    random = np.random.default_rng(0)
+    x, index = random.integers(0, 100, shape).astype(dtype), random.integers(-3, 3, 300)
+    weights = random.integers(0, 2, (300, *[1] * (x.ndim - 1))).astype(dtype)
+    got = xp.asarray(x)[xp.asarray(index)] * xp.asarray(weights) + xp.asarray(x)[1]
+    assert_array_equal(np.asarray(got), x[index] * weights + x[1])
+
+
+def test_a_bad_row_is_reported_with_its_own_index():
+    with pytest.raises(IndexError, match="index 5 is out of range"):
+        np.asarray(xp.ones((5, 40)).copy()[xp.asarray([0, 4, 5])] + 1)

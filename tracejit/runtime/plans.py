@@ -20,6 +20,7 @@ from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
 from tracejit.runtime.walk import Frame
 
 _RUNS_TO_SETTLE = 2  # By then, most scalars that ever change have done so.
+_NODES_PER_LAUNCH = 40  # Searching so many for names takes the time that sequencing one saves.
 _MOST_SEQUENCINGS = 8  # For one plan, each for other names.
 
 Observer = Callable[[Launch | Call, Frame], None]
@@ -103,6 +104,8 @@ class Plan:
         """By the place of the first member."""
         is_watched = thread.flags & REPORTING or process.log_level >= LOGGING
         if min(self._repeats, len(self.launches)) < WORTH_SEQUENCING or is_watched:
+            return {}
+        if frame.search_length > _NODES_PER_LAUNCH * len(self.launches):
             return {}
         if (found := self._sequences.get(visible := frame.visible())) is None:
             if len(self._sequences) >= _MOST_SEQUENCINGS:

@@ -81,6 +81,11 @@ class Frame:
         """The nodes that something outside the graph may ask for afterwards."""
         raise NotImplementedError
 
+    @property
+    def search_length(self) -> int:
+        """How many nodes `visible` has to go through."""
+        return 0
+
 
 class Walk(Frame):
     __slots__ = (
@@ -273,12 +278,17 @@ class Walk(Frame):
     def _held_outside(self, structure: Sequence[Any], positions: Sequence[int]) -> list[int]:
         """Those of the nodes that something outside this graph refers to."""
         counts, joined = _reference_counts(self.nodes), self.joined and set(self.joined)
-        repeats = structure.count if len(positions) <= _FEW else Counter(structure).__getitem__
+        if len(positions) <= _FEW:
+            repeats = {position: structure.count(position) for position in positions}
+        else:
+            repeats = Counter(filter(int.__instancecheck__, structure))
+        first, once, get = self.root_count, _UNREFERENCED + 1, repeats.get
         return [
             position
             for position in positions
-            if counts[position] - _UNREFERENCED
-            > repeats(position) + (position >= self.root_count and position not in joined)
+            if (counts[position] > once or position < first or position in joined)
+            and counts[position] - _UNREFERENCED
+            > get(position, 0) + (position >= first and position not in joined)
         ]
 
     def _find_names(self, structure: list[Any]) -> None:
@@ -297,9 +307,13 @@ class Walk(Frame):
         named = self._held_outside(structure, range(len(nodes)) if every else targets)
         self.named = (*named, *[p for p in targets if self._is_frozen(nodes[p])])
 
+    @property
+    def search_length(self) -> int:
+        return 0 if self.again or self.offered or self.applies else len(self.nodes)
+
     def visible(self) -> tuple[int, ...]:
         named = self.named
-        if not (self.again or self.offered or self.applies):
+        if self.search_length:
             structure = self.key[: self._structure_length]
             named = tuple(self._held_outside(structure, range(self.root_count, len(self.nodes))))
         return (*range(self.root_count), *self.fetched, *named)

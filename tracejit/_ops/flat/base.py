@@ -27,6 +27,7 @@ class ArrayBase:
     """The base class of all typed arrays."""
 
     __slots__ = ()
+    __module__ = "tracejit"
     __array_priority__ = 100  # NumPy's operators then defer to ours.
 
     _dtype: ClassVar[DType]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import functools
 import resource
 import threading
@@ -47,7 +49,8 @@ class _Batch:
         self._level, self._threads, self._optimises = level, min(threads, _MOST_THREADS), optimises
         self._machines = _idle_machines.setdefault((level, optimises), deque())
         self._waiting: deque[tuple[int, str, str]] = deque()  # A number, a name and the source.
-        self._helpers: list[threading.Thread] = []
+        # Each holds one while it works. A `Thread` would run Python when it dies.
+        self._helpers: list[threading.Lock] = []
         self._done: dict[int, Compiled] = {}
         self._errors: list[BaseException] = []
 
@@ -72,24 +75,23 @@ class _Batch:
 
     def _call_for_help(self) -> None:
         """Under `ulimit -v`, a thread's own heap could be too much, and end the process."""
-        busy = sum(helper.is_alive() for helper in self._helpers)
-        if busy + 1 >= self._threads:
+        if len(self._helpers) + 1 >= self._threads:
             return
         if sum(len(source) for *_, source in self._waiting.copy()) < _WORTH_A_THREAD:
             return
         if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-            self._helpers.append(helper := threading.Thread(target=self._help, name="tracejit"))
-            try:
-                helper.start()
-            except RuntimeError:  # The system refuses, so this thread does it all.
-                self._helpers.pop()
+            self._helpers.append(working := threading.Lock())
+            with contextlib.suppress(RuntimeError):  # If the system refuses, this thread does it.
+                _thread.start_new_thread(self._help, (working,))
 
-    def _help(self) -> None:
+    def _help(self, working: threading.Lock) -> None:
         binding.thread.is_helper = True
-        try:
-            self._work()
-        except BaseException as error:
-            self._errors.append(error)
+        with working:
+            try:
+                self._work()
+            except BaseException as error:
+                self._errors.append(error)
+            self._helpers.remove(working)
 
     def _work(self) -> None:
         while job := _first_of(self._waiting):
@@ -102,9 +104,9 @@ class _Batch:
 
     def _finish(self) -> None:
         self._waiting.clear()
-        for helper in self._helpers:
-            if helper.is_alive():
-                helper.join()
+        for working in self._helpers[:]:
+            with working:  # One that has yet to start will find nothing to do.
+                pass
         _skip_passes(False)
 
 

@@ -1,6 +1,7 @@
 """Whatever is wrong with the kernel cache is a miss."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,3 +124,24 @@ def test_it_is_bounded_and_removes_only_its_own(folder, monkeypatch):
         disk.save(disk.entry_name(str(number)), bytes(10_000))
         assert len(os.listdir(folder)) < 72
     assert len(os.listdir(folder)) > 30 and (folder / "linux.kernel").exists()
+
+
+@pytest.mark.only("cpu")
+def test_kernels_are_compiled_side_by_side(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiling, "_WORTH_A_THREAD", 0)
+    threads, translate, both = set(), compiling.binding.translate, threading.Event()
+
+    def noted(*args, **options):
+        threads.add(threading.get_ident())
+        if len(threads) > 1:
+            both.set()
+        both.wait(30)
+        return translate(*args, **options)
+
+    tj.eval(tj.llvm.Float(1, 2) + 1)
+    tj.flush_kernel_cache()
+    monkeypatch.setattr(compiling.binding, "translate", noted)
+    totals = [tj.sum(tj.arange(tj.llvm.UInt32, n) * (n + 90)) for n in (3, 4, 5)]
+    tj.eval(tj.prefix_sum(tj.arange(tj.llvm.UInt32, 7)), totals)
+    assert [x[0] for x in totals] == [3 * 93, 6 * 94, 10 * 95] and len(threads) > 1

@@ -37,7 +37,7 @@ class Step(NamedTuple):
 class Application(NamedTuple):
     function: Function
     access: g.Access  # Its moment is that of all the function's accesses.
-    outputs: list[g.Reference]
+    outputs: list[g.Reference]  # If it runs once.
 
 
 def placeholder(dtype: DType, shape: Shape) -> Node:
@@ -47,12 +47,14 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
 class Function:
     """It holds no traced node, but it does hold the buffers that its steps read."""
 
-    __slots__ = ("_moments", "parameters", "results", "steps")
+    __slots__ = ("_moments", "parameters", "results", "runs_once", "steps")
 
     def __init__(
         self, parameters: Sequence[tuple[DType, Shape]], steps: Sequence[Step], results: list[int]
     ) -> None:
         self.parameters, self.steps, self.results = parameters, steps, results
+        # If not, it is cheap and has no effects, and each output is as lazy as any other node.
+        self.runs_once = True
         moments = sorted({access.moment for x in steps if (access := access_of(x))})
         self._moments = {moment: rank / len(moments) for rank, moment in enumerate(moments)}
 
@@ -108,7 +110,8 @@ class Function:
                 found[slot] = instantiate(step, ())
             else:
                 found[slot] = make_node(OUTPUT, step.dtype, step.shape, (node,), slot)
-                application.outputs.append(weakref.ref(found[slot]))
+                if self.runs_once:
+                    application.outputs.append(weakref.ref(found[slot]))
         return [found[slot] for slot in self.results]
 
 

@@ -31,6 +31,7 @@ from tracejit._ops.flat.reads import read
 from tracejit._ops.flat.scopes import symbolic_scope
 from tracejit._ops.flat.sizes import width
 from tracejit._ops.nd.axes import axis_of
+from tracejit._transforms.capture.composites import composite
 from tracejit._typed.tensors.core import TensorBase, make
 from tracejit._typed.tensors.indexing import get_item
 from tracejit._typed.tensors.sorting import argsort
@@ -247,14 +248,14 @@ class Philox4x32Generator(Generator):
         if not traced:
             self._settle(words, size)
         seed, counter = words.fetched(UINT64, self._seed), words.fetched(UINT32, self._counter)
-        zero = words.fetched(UINT32, 0)
         if (lanes := width(seed, counter)) != 1 and size not in (1, lanes):
             raise SizeError(
                 f"{operation}(): the generator has {lanes} lanes, and {size} were asked for. "
                 f"Ask for {lanes}, or seed it with one number."
             )
-        key = philox.key_of(words, seed)
-        bits = philox.block(words, key, [counter, words.lanes(UINT32, size), zero, zero])
+        operands = [seed, counter, words.lanes(UINT32, size)]
+        is_plain = not isinstance(words, ArrayWords)
+        bits = _bits(words, operands) if is_plain else composite(_of_arrays, None, operands)
         self._advance(traced)
         return bits
 
@@ -282,6 +283,15 @@ class Philox4x32Generator(Generator):
             counter += 1
             if not traced and not self._symbolic:
                 schedule(counter)
+
+
+def _bits(words: Words, operands: Sequence[Any]) -> list[Any]:
+    (seed, counter, lanes), zero = operands, words.fetched(UINT32, 0)
+    return philox.block(words, philox.key_of(words, seed), [counter, lanes, zero, zero])
+
+
+def _of_arrays(_: None, operands: Sequence[Any]) -> list[Any]:
+    return _bits(ArrayWords(operands[-1]._family), operands)
 
 
 def _single(word: Any) -> Any:

@@ -26,7 +26,7 @@ from tracejit.runtime.walk import Walk
 _CAPACITY = 1_000_000
 _PLAN_WEIGHT = 250
 _KERNEL_WEIGHT = 500
-_MOST_SIZES, _MOST_NESTINGS, _MOST_EXPANSIONS = 256, 16, 4  # For one graph.
+_MOST_SIZES, _MOST_NESTINGS, _MOST_EXPANSIONS = 256, 16, 16  # For one graph.
 
 
 class NestedPlans:
@@ -62,14 +62,17 @@ class ExpandedPlans:
         self._by_sizes: LruCache[ExpandedPlan] = LruCache(_MOST_EXPANSIONS)
 
     def run(self, walk: Walk, observe: Observer | None = None) -> None:
-        key = (process.threads, process.expand_threshold, process.in_place, *walk.sizes)
-        (self._by_sizes.get(key) or self._by_sizes.add(key, self._new(walk), 1)).run(walk, observe)
-
-    def _new(self, walk: Walk) -> ExpandedPlan:
-        copy, origins = expanded(walk)
-        plan = self._cache.plans.get(copy.key) or self._cache.new_plan(copy)
-        plan = plan.plan_for(copy) if type(plan) is NestedPlans else plan
-        return ExpandedPlan(walk, copy, origins, plan)
+        settings = (process.threads, process.expand_threshold, process.in_place)
+        # Only loop nests depend on the offsets and strides of views.
+        keys = (settings, *walk.shapes), (settings, None, *walk.sizes)
+        found = self._by_sizes.get(keys[0]) or self._by_sizes.get(keys[1])
+        if found is None:
+            copy, origins = expanded(walk)
+            plan = self._cache.plans.get(copy.key) or self._cache.new_plan(copy)
+            has_nests = type(plan) is NestedPlans
+            plan = plan.plan_for(copy) if type(plan) is NestedPlans else plan
+            found = self._by_sizes.add(keys[has_nests], ExpandedPlan(walk, copy, origins, plan), 1)
+        found.run(walk, observe)
 
 
 class Cache:

@@ -33,8 +33,8 @@ def expanded(walk: Walk) -> tuple[Walk, dict[Node, int]]:
     """The walk of a copy with no applications, and the position of each node's original."""
     copies = _copies(walk)
     origins = {x: position for position, x in enumerate(copies) if type(x) is Node}
-    for position in walk.again:  # An old stamp says so. An application never runs twice.
-        if walk.nodes[position].op not in (APPLY, OUTPUT):
+    for position in walk.again:  # An old stamp says so.
+        if walk.nodes[position].op is not APPLY and not _comes_once(walk.nodes[position]):
             copies[position].stamp = 1
     # An application that an error has cut short starts again from its operands.
     applications = [x for x in walk.nodes if x.op is APPLY]
@@ -70,15 +70,21 @@ def _all_nodes(copies: list[Any]) -> list[Node]:
     return [node for x in copies for node in (x if type(x) is list else [x])]
 
 
+def _comes_once(node: Node) -> bool:
+    """Whether it is an application that runs once, or an output of one."""
+    node = node.operands[0] if node.op is OUTPUT else node
+    return node.op is APPLY and node.data.function.runs_once
+
+
 def _exposed_outputs(walk: Walk) -> list[int]:
-    """Those that something could ask for later. An application runs once, so they are stored."""
+    """Those that come once, and that something could ask for later. They have to be stored."""
     stack = [position for position in (*walk.named, *walk.joined) if position >= walk.root_count]
     seen, found = set(stack), []
     while stack:
         node = walk.nodes[position := stack.pop()]
-        if node.op is OUTPUT:
-            found.append(position)
-        elif node.op is not APPLY:
+        if _comes_once(node):
+            found += [position] * (node.op is OUTPUT)
+        else:
             operands = {x.stamp - walk.base for x in node.operands}
             stack += (fresh := {x for x in operands if x >= walk.root_count} - seen)
             seen |= fresh
@@ -105,7 +111,7 @@ class _ExpandedFrame(Frame):
 
 
 class ExpandedPlan:
-    """It serves graphs with the key and the sizes of the `walk`."""
+    """It serves graphs with the key and the shapes of the `walk`. Views may have moved."""
 
     def __init__(self, walk: Walk, copy: Walk, origins: dict[Node, int], plan: Plan) -> None:
         self._plan, self._sizes = plan, copy.sizes
@@ -124,6 +130,10 @@ class ExpandedPlan:
         calls = [p for p, node in enumerate(copy.nodes) if node.op is g.CALL and p not in own]
         self._routines = {position: copy.nodes[position].data for position in calls}
         visible = {*walk.visible(), *_exposed_outputs(walk)}
+        for node in [walk.nodes[p] for p in visible if walk.nodes[p].op is APPLY]:
+            visible.update(
+                () if _comes_once(node) else [x.stamp - walk.base for x in node.operands]
+            )
         if any(
             copy.nodes[x].op is g.BUFFER for step in plan.launches for x in step.donors.values()
         ):
@@ -133,6 +143,16 @@ class ExpandedPlan:
         self._visible = tuple([p for p, origin in self._origins.items() if origin in visible])
         self._sites = {p: site for p, site in copy.sites.items() if p not in own}
         slots = {p: n for n, p in enumerate(_scalar_positions(walk))}
+        self._given_sizes = [
+            pair
+            for position in own & copy.attributes.keys()
+            if copy.nodes[position].op in (g.VIEW, g.ROLL)
+            for pair in zip(
+                copy.attributes[position][1],
+                walk.attributes[self._origins[position]][1],
+                strict=True,
+            )
+        ]
         self._scalars = copy.scalars
         self._given_scalars = [
             (slot, slots[self._origins[position]])
@@ -151,8 +171,11 @@ class ExpandedPlan:
         scalars = self._scalars[:]
         for slot, given in self._given_scalars:
             scalars[slot] = walk.scalars[given]
+        sizes = self._sizes[:] if self._given_sizes else self._sizes
+        for slot, given in self._given_sizes:
+            sizes[slot] = walk.sizes[given]
         sites = _Accesses(self._sites, self._origins, walk)
-        frame = _ExpandedFrame(nodes, scalars, self._sizes, sites, self._routines)
+        frame = _ExpandedFrame(nodes, scalars, sizes, sites, self._routines)
         frame.named = self._visible
         walk.nodes.clear()
         self._plan.run(frame, observe)

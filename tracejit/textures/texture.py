@@ -7,12 +7,13 @@ on the host, except in `tracejit.scalar`, whose results are Python numbers.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
+from functools import partial
 from math import prod
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from tracejit._ops.flat import reads, writes
+from tracejit._ops.flat import writes
 from tracejit._ops.flat.arguments import bound_arguments, listed
 from tracejit._ops.flat.arithmetic import fma, power
 from tracejit._ops.flat.base import ArrayBase, describe, require_member, require_size
@@ -22,21 +23,19 @@ from tracejit._ops.flat.elementwise import as_mask, select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
 from tracejit._ops.flat.sizes import width
+from tracejit._transforms.capture.composites import composite
 from tracejit._typed.arrays.claims import sole_writers
 from tracejit._typed.arrays.pickling import restore
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tracejit.ir.reductions import ReduceMode
 from tracejit.textures import filters
 from tracejit.textures.filters import CUBIC, LINEAR, NEAREST
+from tracejit.textures.lookups import Lookup, derivatives, is_alpha, look_up
 from tracejit.textures.modes import FilterMode, WrapMode
 
 _STORAGE = {"f16": FLOAT16, "f": FLOAT32, "f64": FLOAT64, "f8u": UINT8}
 # Texels are numbered with an Int32, which must also hold a mirrored period.
 _MOST_TEXELS, _LONGEST_AXIS = 2**31 - 1, 2**30 - 1
-
-
-def _is_alpha(channel: int) -> bool:
-    return channel % 4 == 3
 
 
 def _is_shape(value: Any) -> bool:
@@ -239,48 +238,26 @@ class Texture:
     def _coordinates(self, operation: str, pos: Any, dtype: DType) -> list[Any]:
         """A position as a flat array for each axis."""
         vector = self._module[Form("Array", (self._dimension,))][dtype]
+        if type(pos) is vector and self._module.is_traced:
+            return pos._items
         return [self._module[FLAT][dtype](x) for x in convert(operation, vector, pos)]
 
-    def _texel_reader(self, operation: str, dtype: DType, active: Any) -> Callable[..., list[Any]]:
-        storage, cls = self.value(), self._module[FLAT][dtype]
-
-        def decoded(channel: int, x: Any) -> Any:
-            if self._decoded and not _is_alpha(channel):
-                return reads.read(operation, cls, self._decoded[dtype.name], x, checked=False)
-            return cast(cls, x) * (1 / 255) if self._dtype is UINT8 else cast(cls, x)
-
-        def texel(offset: Any) -> list[Any]:
-            row = reads.read_rows(
-                operation, type(storage), storage, offset, active, self.channel_count()
-            )
-            return [decoded(channel, x) for channel, x in enumerate(row)]
-
-        return texel
-
     def _lookup(
-        self, operation: str, pos: Any, active: Any, taps: int, order: int = 0
-    ) -> tuple[list[filters.Axis], Callable[..., list[Any]], Callable[..., Any]]:
-        """The axes, a function that reads a texel, and one that makes a vector of the result."""
+        self, operation: str, pos: Any, active: Any, taps: int, order: int | None
+    ) -> tuple[Lookup, list[list[Any]], Callable[[list[Any]], Any]]:
+        """With the channels of each texel or derivative, and what makes a vector of results."""
         parts = pos if isinstance(pos, list | tuple) else [pos]
         given = {x._dtype for x in parts if isinstance(x, ArrayBase) and x._dtype.is_float}
         precision = max(given, key=lambda dtype: dtype.bits, default=FLOAT32)
         working = FLOAT64 if precision is FLOAT64 else FLOAT32
-        axes, stride = [], 1
-        for x, size in zip(self._coordinates(operation, pos, working), self._sizes, strict=True):
-            along = (self._wrap_mode, x, size, stride)
-            blends = taps == LINEAR and operation == "eval"
-            axes.append(
-                filters.linear_axis(*along) if blends else filters.axis_for(*along, taps, order)
-            )
-            stride *= size
-        masked = active is not True and active is not None
-        active = as_mask(operation, self._module[FLAT], active if masked else True)
-
-        def vector(items: list[Any]) -> Any:
-            # A lane that is off reads zeros, but its weights may be NaN.
-            return self._vector(precision, [select(active, x, 0) if masked else x for x in items])
-
-        return axes, self._texel_reader(operation, working, active), vector
+        coordinates = self._coordinates(operation, pos, working)
+        is_masked, count = active is not True and active is not None, self.channel_count()
+        active = as_mask(operation, self._module[FLAT], active if is_masked else True)
+        tables = [self._decoded[working.name]] if self._decoded else []
+        lookup = Lookup(operation, self._wrap_mode, self._sizes, count, taps, order, is_masked)
+        found = composite(look_up, lookup, [self.value(), active, *coordinates, *tables])
+        rows = [found[start : start + count] for start in range(0, len(found), count)]
+        return lookup, rows, partial(self._vector, precision)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -290,24 +267,22 @@ class Texture:
     def eval(self, pos: Any, active: Any = True) -> Any:
         """The filtered channels at `pos`, as an `Array1f` to `Array4f`, or an `ArrayXf`."""
         taps = NEAREST if self._filter_mode is FilterMode.Nearest else LINEAR
-        axes, texel, vector = self._lookup("eval", pos, active, taps)
-        if taps == NEAREST:
-            return vector(texel(*filters.corners(axes)))
-        return vector(*filters.filtered(axes, texel).values())
+        _, (channels,), vector = self._lookup("eval", pos, active, taps, 0)
+        return vector(channels)
 
     def eval_fetch(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
         """The 2, 4 or 8 texels that linear filtering would blend. Along x they vary fastest."""
-        axes, texel, vector = self._lookup("eval_fetch", pos, active, LINEAR)
-        return tuple([vector(texel(offset)) for offset in filters.corners(axes)])
+        _, texels, vector = self._lookup("eval_fetch", pos, active, LINEAR, None)
+        return tuple(map(vector, texels))
 
     def _cubic(self, operation: str, pos: Any, active: Any, order: int) -> tuple[Any, ...]:
         """The value, and for each channel the derivatives up to `order`."""
-        axes, texel, vector = self._lookup(operation, pos, active, CUBIC, order)
-        derivatives = filters.filtered(axes, texel, order)
+        lookup, found, vector = self._lookup(operation, pos, active, CUBIC, order)
+        by_counts = dict(zip(derivatives(lookup), found, strict=True))
         directions, channels = range(self._dimension), range(self.channel_count())
 
         def along(*taken: int) -> list[Any]:
-            return derivatives[tuple(map(taken.count, directions))]
+            return by_counts[tuple(map(taken.count, directions))]
 
         def gradient(channel: int, *taken: int) -> Any:
             return vector([along(*taken, direction)[channel] for direction in directions])
@@ -370,7 +345,7 @@ class Texture:
         if self._dtype is not UINT8:
             return convert("write", flat[self._dtype], value)
         x = convert("write", flat[FLOAT32], value)
-        x = _srgb_encoded(x) if self._decoded and not _is_alpha(channel) else x
+        x = _srgb_encoded(x) if self._decoded and not is_alpha(channel) else x
         return cast(flat[UINT8], fma(x, 255, 0.5))  # The cast saturates.
 
 

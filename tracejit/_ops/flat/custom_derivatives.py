@@ -9,10 +9,12 @@ from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import wrap
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
+from tracejit.ir.function import APPLY
 from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
 
 CUSTOM = Op("custom", -1)  # Only entries have it, and their `data` is a `CustomDerivative`.
+MULTI_OUTPUT = frozenset({CUSTOM, g.REGION, APPLY})  # Their results have `RESULT` entries.
 
 
 class Rule:

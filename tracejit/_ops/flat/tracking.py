@@ -41,8 +41,8 @@ OUTSIDE = "outside"  # That of a frozen function's argument, if the real one has
 class TapeEntry:
     """An operation, as derivatives see it.
 
-    One with several results is a *multi-output* entry: a `REGION` or a custom derivative. Each
-    result is then a `RESULT`.
+    One with several results is a *multi-output* entry: a `REGION`, a composite or a custom
+    derivative. Each result is then a `RESULT`.
     """
 
     __slots__ = (

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 from tracejit._ops.flat import scopes, sites, tracking
 from tracejit._ops.flat.base import wrap
-from tracejit._ops.flat.custom_derivatives import CustomDerivative
+from tracejit._ops.flat.custom_derivatives import MULTI_OUTPUT, CustomDerivative
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.nd.folds import LEAST_BROADCAST
 from tracejit._transforms.autodiff import isolation
 from tracejit._transforms.autodiff.factors import is_harmless
+from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.control.tapes import RegionTape
 from tracejit.compiler.terms import LARGE
 from tracejit.ir import graph as g
@@ -33,7 +34,7 @@ from tracejit.runtime.settings import OBSERVING, JitFlag, thread
 # From entries, and for some of those an array, to an array or None for some entries.
 Pass = Callable[[list[TapeEntry], list[Any]], dict[TapeEntry, Any]]
 
-_LEAST_ENTRIES = 8  # Fewer rules take less time than a key does.
+_LEAST_ENTRIES = 8  # Fewer simple rules take less time than a key does.
 _CAPACITY, _SURCHARGE = 1_000_000, 200  # In entries and steps.
 _NEVER = int(JitFlag.Debug | JitFlag.FreezingScope)
 _PLAIN = frozenset({int, str, DType, g.AffineMap, g.Rotation, g.Fold})
@@ -68,7 +69,8 @@ def cached(
 
     It must change nothing, and depend on nothing but those and the `options`.
     """
-    if len(entries) < _LEAST_ENTRIES or thread.flags & _NEVER or isolation.thread.isolations:
+    is_short = len(entries) < _LEAST_ENTRIES and not any(x.op in MULTI_OUTPUT for x in entries)
+    if is_short or thread.flags & _NEVER or isolation.thread.isolations:
         return None
     if scopes.opened and scopes.thread.scope is not None:
         return None
@@ -174,6 +176,8 @@ def _data_key(data: Any) -> Any:
         return _access(data), tuple([(_access(x), shape) for x, shape in data.inner])
     if kind is CustomDerivative and data.rule.key is not None:
         return type(data.rule), data.rule.key, data.classes, data.shapes
+    if kind is TapedFunction:
+        return data.function
     if kind is RegionTape:
         multis = [(n, _data_key(x.data), *x[1:], slot) for n, (x, slot) in data.multis.items()]
         writes = [x and _access(x) for x in data.writes]

@@ -1,5 +1,13 @@
 """Importing this fills the table of rules. It waits for the first pass, to keep start-up quick."""
 
-from tracejit._transforms.autodiff import elementwise, folds, multi_output, reads, regions, writes
+from tracejit._transforms.autodiff import (
+    composites,
+    elementwise,
+    folds,
+    multi_output,
+    reads,
+    regions,
+    writes,
+)
 
-__all__ = ["elementwise", "folds", "multi_output", "reads", "regions", "writes"]
+__all__ = ["composites", "elementwise", "folds", "multi_output", "reads", "regions", "writes"]

@@ -29,7 +29,7 @@ from tracejit._ops.flat.base import (
     wrap,
 )
 from tracejit._ops.flat.create import arange, zeros
-from tracejit._ops.flat.custom_derivatives import CUSTOM
+from tracejit._ops.flat.custom_derivatives import MULTI_OUTPUT
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
@@ -174,7 +174,7 @@ class _Pass:
 
     def _keeps(self, entry: TapeEntry, goes_on: bool, is_fed: bool) -> bool:
         cleared = ADFlag.ClearInterior if is_fed else ADFlag.ClearInput
-        return entry.op not in (g.REGION, CUSTOM) and not (goes_on and self._flags & cleared)
+        return entry.op not in MULTI_OUTPUT and not (goes_on and self._flags & cleared)
 
     def _cut(self, entries: Iterable[TapeEntry]) -> None:
         """A body's entries may be needed by a later iteration, or by the derivative of the whole.

@@ -40,14 +40,21 @@ class TapedFunction(NamedTuple):
 
     def inline(self, arguments: Sequence[Node]) -> list[Node]:
         """The results, tracked as if the code had run on these."""
-        nodes = self.function.inline(arguments, next(sites.moments))
-        entries = [tracking.counted(x.entry) for x in arguments]
-        for step in self.tape if any(entries) else ():
-            sources = tuple([None if x is None else entries[x] for x in step.sources])
-            entries.append(_entry(step, sources, nodes) if any(sources) else None)
-        for slot, number in self.entries.items() if any(entries) else ():
-            nodes[slot].entry = entries[number]
+        nodes, _ = self.expand(arguments, [tracking.counted(x.entry) for x in arguments])
         return [nodes[slot] for slot in self.function.results]
+
+    def expand(
+        self, arguments: Sequence[Node], sources: Sequence[TapeEntry | None]
+    ) -> tuple[list[Node], list[TapeEntry | None]]:
+        """The node in each slot and the entry with each number, given those of the arguments."""
+        nodes, entries = self.function.inline(arguments, next(sites.moments)), list(sources)
+        if any(sources):
+            for step in self.tape:
+                own = tuple([None if x is None else entries[x] for x in step.sources])
+                entries.append(_entry(step, own, nodes) if any(own) else None)
+            for slot, number in self.entries.items():
+                nodes[slot].entry = entries[number]
+        return nodes, entries
 
     def may_be_tracked(self, slot: int) -> bool:
         return slot in self.entries or slot < len(self.function.parameters)

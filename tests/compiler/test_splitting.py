@@ -38,8 +38,8 @@ def test_a_gradient_is_added_up_along_the_way(launches):
         moved = tj.zeros(Float64, 3)
         tj.scatter_add(moved, tj.gather(Float64, x, order) * (1 + rate), order)
         x = moved
-    tj.backward(x)
-    assert_allclose(rate.grad, 60 * np.array([1.01, 1.02, 1.03]) ** 59)
+    tj.backward(x * x)
+    assert_allclose(rate.grad, 120 * np.array([1.01, 1.02, 1.03]) ** 119)
     assert max(x["input_count"] for x in launches()) < 30
 
 

@@ -9,6 +9,7 @@ from tests.support.bodies import both_modes
 from tests.support.differences import check, inputs
 from tracejit import functional
 from tracejit._transforms.autodiff import trajectory
+from tracejit._transforms.control.closing import Body
 from tracejit.auto import ad
 
 FALLS_BACK = "runs as with mode='evaluated'"
@@ -40,6 +41,19 @@ def test_any_number_of_turns(digits, monkeypatch):
     tj.backward(iterate(ad.UInt(counts), lambda i, y: y / (1 + rate * y), x))
     denominator = (1 + counts * 0.01 * 0.5) ** 2
     assert_allclose([x.grad, rate.grad], [1 / denominator, -counts * 0.25 / denominator], 1e-9)
+
+
+@pytest.mark.only("cpu")
+def test_nested_loops_are_not_traced_exponentially_often(monkeypatch):
+    def nested(depth, x):
+        return iterate(ad.UInt(1, 2), lambda i, y: nested(depth - 1, y), x) if depth else x * 1.001
+
+    (x,), closed, close = inputs([1.0, 1.0], cls=ad.Float64), [], Body.close
+    y = nested(9, x)
+    monkeypatch.setattr(Body, "close", lambda *args: closed.append(1) or close(*args))
+    tj.backward(y)
+    assert_allclose(x.grad, [1.001, 1.001**512])
+    assert len(closed) < 3 * 9**2
 
 
 def test_a_loop_that_only_sums_keeps_no_trajectory():

@@ -28,7 +28,7 @@ def test_a_scalar_is_compiled_in_until_it_changes(launches):
         assert_same(x * factor - 7.25, data * np.float32(factor) - np.float32(7.25))
     sources = [entry["ir"].getvalue() for entry in launches()]
     assert len(set(sources)) == 2
-    changing, steady = ("2.5", "7.25") if devices.name() == "cpu" else ("0f40200000", "0fC0E80000")
+    changing, steady = ("2.5", "7.25") if devices.name() == "cpu" else ("0f40200000", "0f40E80000")
     assert changing in sources[0] and changing not in sources[-1] and steady in sources[-1]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -295,12 +295,17 @@ class _Backward(_Derivative):
 
     def _summed(self, first: list[Node], zeros: list[Node]) -> _Outcome | None:
         """A loop that only adds to its tracked state needs no trajectory, and can run forwards."""
-        with suppress(_NotSummed):
+        kind = (*self._seeds, *[x in self._wanted for x in self.producer.sources])
+        if kind in self.tape.unsummed:
+            return None
+        try:
             state = repeat(
                 self.label, self.family, self.lanes, first + zeros, self._summed_iteration
             )
-            return self._seeds, state[len(first) :]
-        return None
+        except _NotSummed:
+            self.tape.unsummed.add(kind)
+            return None
+        return self._seeds, state[len(first) :]
 
     def _reversed(self, first: list[Node], zeros: list[Node]) -> _Outcome:
         plain = self.interpreter({})

@@ -227,7 +227,7 @@ class RegionInterpreter:
         """One that reaches memory is replayed in its turn. Any other is used as it is."""
         region = self._tape.region.inner[position]
         if not all(isinstance(x, Node) for x in operands):
-            tape = multi.data if multi else RegionTape(region, {}, {}, frozenset(), ())
+            tape = multi.data if multi else RegionTape.untracked(region)
             is_shown = any(isinstance(x, TargetStandIn) and x.visit for x in operands)
             token = self._token if is_shown else None
             return RegionInterpreter(tape, self._family, [*operands, *extras], token).run()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -62,7 +62,14 @@ class RegionTape(NamedTuple):
     ]  # For each term that is a multi-output entry or a custom derivative's result, with slot.
     active: frozenset[int]  # The tracked ones among its results, and then all of its local rows.
     writes: tuple[g.Access | None, ...]  # For each target that is tracked, how it is written.
-    targets: tuple[tuple[DType, g.Shape], ...] = ()
+    targets: tuple[tuple[DType, g.Shape], ...]
+    # The kinds of reverse pass for which a loop has proved to need its trajectory. Trying again in
+    # each replay of the loops around it would take exponential time.
+    unsummed: set[Hashable]
+
+    @classmethod
+    def untracked(cls, region: g.Region) -> RegionTape:
+        return cls(region, {}, {}, frozenset(), (), (), set())
 
 
 def _producer_of(node: Node) -> TapeEntry | None:
@@ -187,7 +194,7 @@ class RegionTapeBuilder:
         olds = [x if _is_nonlinear(w) else None for x, w in zip(saved, writes, strict=False)]
         finals = [x if _needs_final(w) else None for x, w in zip(versions, writes, strict=True)]
         kinds = tuple([(x.dtype, x.shape) for x in versions])
-        tape = RegionTape(region.data, self._edges, self._multis, active, writes, kinds)
+        tape = RegionTape(region.data, self._edges, self._multis, active, writes, kinds, set())
         held = (*olds, *saved[len(olds) :], *finals)
         family = self._construct.family.flat
         family = next((source.family for source in sources if source), family)

@@ -232,7 +232,7 @@ class Batch:
             SourceStandIn(partial(self._read, x, shape)) if self._is_batched[x] else self._values[x]
             for x in arrays[count:]
         ]
-        tape = RegionTape(region, {}, {}, frozenset(), ())
+        tape = RegionTape.untracked(region)
         body = RegionInterpreter(tape, self._family, [*stand_ins, *operands])
         body.conditions = [widened(self._array(x), shape)._node for x in body.conditions]
         try:

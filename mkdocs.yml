@@ -37,6 +37,7 @@ nav:
       - control-flow.md
       - syntax.md
       - derivatives.md
+      - functional.md
       - optimisers.md
       - freezing.md
   - Libraries:

@@ -48,7 +48,7 @@ def test_nested_loops_are_not_traced_exponentially_often(monkeypatch):
     def nested(depth, x):
         return iterate(ad.UInt(1, 2), lambda i, y: nested(depth - 1, y), x) if depth else x * 1.001
 
-    (x,), closed, close = inputs([1.0, 1.0], cls=ad.Float64), [], Body.close
+    x, closed, close = inputs([1.0, 1.0], cls=ad.Float64), [], Body.close
     y = nested(9, x)
     monkeypatch.setattr(Body, "close", lambda *args: closed.append(1) or close(*args))
     tj.backward(y)

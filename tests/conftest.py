@@ -22,7 +22,7 @@ from tracejit.ir.verifier import verify
 from tracejit.numpy import pins
 from tracejit.runtime import caches, programs
 from tracejit.runtime.cpu import CPU, jit
-from tracejit.runtime.cuda import CUDA, assembler
+from tracejit.runtime.cuda import CUDA, executable
 from tracejit.runtime.settings import is_anyone_debugging, process, thread
 from tracejit.runtime.walk import Walk
 
@@ -131,7 +131,7 @@ def verified_and_isolated(request, monkeypatch):
         verify(kernel)
         for capability in devices.ARCHITECTURES if everywhere and target is CUDA.target() else ():
             if (other := TARGETS[f"sm_{capability}"]).name != target.name:
-                assembler.assemble(programs.source_of(lower(fusion, constants, other)), capability)
+                executable.assemble(programs.source_of(lower(fusion, constants, other)), capability)
         return kernel
 
     monkeypatch.setattr(programs, "lower", checked)

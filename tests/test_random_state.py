@@ -9,7 +9,7 @@ from tests.support import devices
 from tests.support.scripts.running import shortest
 from tests.support.scripts.state import drawing, running
 from tests.support.seeds import seeds
-from tracejit._transforms.freezing import function, replays
+from tracejit._transforms.freezing import function, recording
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*It runs as if it were not frozen", "ignore:.*has been recorded"
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture(autouse=True)
 def eventful(request, monkeypatch):
     """Guards are written out at once, and threads take turns very often."""
-    for module in (function, replays):
+    for module in (function, recording):
         monkeypatch.setattr(module, "WORTH_WRITING", 1)
     request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-4)

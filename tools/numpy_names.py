@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 
 import tracejit.numpy as xp
-from tracejit.numpy.mirror import runs_in_numpy
+from tracejit.numpy.spelling import runs_in_numpy
 
 HEADINGS = {
     "Ours": "These are traced, fuse, run on either device and have derivatives, as far as that has "

@@ -15,7 +15,7 @@ from tracejit._ops.flat.arithmetic import (
     abs, cbrt, ceil, clip, copysign, floor, fma, fmax, fmin, hypot, lerp, maximum, minimum, mulsign,
     power, rcp, round, rsqrt, safe_acos, safe_asin, safe_sqrt, sign, sqrt, square, step, trunc,
 )
-from tracejit._ops.flat.base import ArrayBase
+from tracejit._ops.flat.base import ArrayBase, Dynamic
 from tracejit._ops.flat.bits import (
     brev, log2i, lzcnt, mul_hi, mul_wide, popcnt, reinterpret_array, tzcnt,
 )
@@ -32,22 +32,19 @@ from tracejit._ops.flat.create import (
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.evaluation import (
     eval, flush_kernel_cache, flush_malloc_cache, flush_thread, has_backend, kernel_source,
-    make_opaque, schedule, sync_thread,
+    make_opaque, opaque_width, schedule, shape, sync_thread, width,
 )
-from tracejit._ops.flat.families import Dynamic
 from tracejit._typed.arrays.flat import VarState
 from tracejit._ops.flat.gradients import clear_grad, grad, set_grad
-from tracejit._typed.arrays.labels import set_label
+from tracejit._typed.arrays.copying import replace_grad, set_label
 from tracejit._typed.arrays.pickling import from_pickle as _from_pickle  # noqa: F401
 from tracejit._ops.flat.reduce import (
     abs_dot, all, any, argmax, argmin, block_reduce, block_sum, count, dot, max, mean, min, none,
     norm, prod, reduce, squared_norm, std, sum, var,
 )
-from tracejit._typed.arrays.replacing import replace_grad
 from tracejit._ops.flat.scan import (
     block_prefix_reduce, block_prefix_sum, compress, cumsum, prefix_reduce, prefix_sum,
 )
-from tracejit._ops.flat.sizes import opaque_width, shape, width
 from tracejit._ops.flat.traits import (
     VarType, array_t, backend_v, depth_v, detached_t, diff_array_t, expr_t, float16_array_t,
     float32_array_t, float64_array_t, float_array_t, int32_array_t, int64_array_t, int8_array_t,
@@ -73,7 +70,7 @@ from tracejit._transforms.autodiff.traversal import (
     forward_from, forward_to, traverse,
 )
 from tracejit._transforms.control.branches import Instances, dispatch, if_stmt, switch
-from tracejit._transforms.control.hints import func, reorder_threads
+from tracejit._transforms.control.tracing import func, reorder_threads
 from tracejit._transforms.control.local import Local, alloc_local
 from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.printing import (
@@ -82,14 +79,11 @@ from tracejit._transforms.control.printing import (
 from tracejit._transforms.freezing.decorator import freeze
 from tracejit.ir.reductions import ReduceMode, ReduceOp
 from tracejit._typed.nested.geometry import (
-    arg, conj, cross, det, diag, frob, imag, normalize, polar_decomp, real, sphdir, trace,
-    unit_angle,
+    arg, conj, cross, det, diag, euler_to_quat, frob, imag, matrix_to_quat, normalize, polar_decomp,
+    quat_apply, quat_to_euler, quat_to_matrix, real, rotate, slerp, sphdir, trace,
+    transform_compose, transform_decompose, unit_angle,
 )
 from tracejit._typed.nested.lanes import slice
-from tracejit._typed.nested.rotations import (
-    euler_to_quat, matrix_to_quat, quat_apply, quat_to_euler, quat_to_matrix, rotate, slerp,
-    transform_compose, transform_decompose,
-)
 from tracejit import random
 from tracejit.random.generator import rng
 from tracejit._libraries.search import binary_search
@@ -103,14 +97,11 @@ from tracejit.runtime.settings import (
     set_expand_threshold, set_flag, set_log_level, set_thread_count, thread_count,
 )
 from tracejit._typed.tensors.indexing import newaxis, slice_index, take, take_interp
-from tracejit._typed.tensors.joining import (
-    column_stack, concat, dstack, hstack, repeat, row_stack, stack, tile, vstack,
-)
-from tracejit._typed.tensors.products import matmul
 from tracejit._typed.tensors.shapes import (
-    array_split, expand_dims, moveaxis, ravel, reshape, reverse, split, squeeze, swapaxes,
-    transpose, unravel,
+    array_split, column_stack, concat, dstack, expand_dims, hstack, moveaxis, ravel, repeat,
+    reshape, reverse, row_stack, split, squeeze, stack, swapaxes, tile, transpose, unravel, vstack,
 )
+from tracejit._typed.tensors.tensor import matmul
 from tracejit._typed.tensors.sorting import argsort, median, sort
 
 __version__ = "0.1.0"
@@ -118,24 +109,22 @@ __version__ = "0.1.0"
 # What few programs use is loaded at its first use, to keep the import quick.
 _DEFERRED = {
     "harmonics": "sh_eval",
-    "images.colour": "linear_srgb_to_oklab linear_to_srgb oklab_to_linear_srgb srgb_to_linear",
-    "images.resampling": "convolve resample",
-    "inspection.drawings": "graphviz graphviz_ad",
-    "inspection.inventory": "whos whos_ad",
-    "inspection.profiling": "profile_enable profile_mark profile_range time_report",
+    "colour": "linear_srgb_to_oklab linear_to_srgb oklab_to_linear_srgb srgb_to_linear",
+    "resampling": "convolve resample",
+    "census": "graphviz graphviz_ad whos whos_ad",
+    "profiling": "profile_enable profile_mark profile_range time_report",
 }
 _HOMES = {x: f"_libraries.{module}" for module, names in _DEFERRED.items() for x in names.split()}
 _HOMES["wrap"] = "interop"
 
 if TYPE_CHECKING:
     from tracejit._libraries.harmonics import sh_eval
-    from tracejit._libraries.images.colour import (
+    from tracejit._libraries.colour import (
         linear_srgb_to_oklab, linear_to_srgb, oklab_to_linear_srgb, srgb_to_linear,
     )
-    from tracejit._libraries.images.resampling import convolve, resample
-    from tracejit._libraries.inspection.drawings import graphviz, graphviz_ad
-    from tracejit._libraries.inspection.inventory import whos, whos_ad
-    from tracejit._libraries.inspection.profiling import (
+    from tracejit._libraries.resampling import convolve, resample
+    from tracejit._libraries.census import graphviz, graphviz_ad, whos, whos_ad
+    from tracejit._libraries.profiling import (
         profile_enable, profile_mark, profile_range, time_report,
     )
     from tracejit.interop import wrap

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 import tracejit as tj
-from tracejit._libraries.inspection.inventory import in_bytes
+from tracejit._libraries.census import in_bytes
 from tracejit.runtime import disk
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.cuda import CUDA, driver

@@ -16,7 +16,7 @@ import tracejit.numpy as xp
 from benchmarks.machine_code import sass
 from benchmarks.machine_code.jobs import jobs
 from tools.simulator.driver import install
-from tracejit.runtime.cuda.assembler import Assembly, assemble
+from tracejit.runtime.cuda.executable import Assembly, assemble
 
 
 class Counts(NamedTuple):

@@ -7,10 +7,10 @@ import tracejit as tj
 from tests.support.samples import EVERY, everything
 from tracejit.codegen_llvm.machines import LEVELS
 from tracejit.llvm import Bool, Float, Float64, UInt32
-from tracejit.runtime.cpu import binding, compiling, jit
+from tracejit.runtime.cpu import compiling, jit
 from tracejit.runtime.cpu.compiling import compile_all
-from tracejit.runtime.cpu.pool import FOR_KERNELS, pool_source
-from tracejit.runtime.cpu.symbols import undefined_symbols
+from tracejit.runtime.cpu.executable import FOR_KERNELS, pool_source
+from tracejit.runtime.cpu.jit import undefined_symbols
 
 C_LIBRARY = {*FOR_KERNELS, "fma", "fmaf", "memset", "__chkstk", "_GLOBAL_OFFSET_TABLE_"}
 
@@ -62,7 +62,7 @@ def test_the_thread_pool_compiles(name):
 @pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"])
 def test_undefined_symbols_are_found(triple):
     source = "declare void @absent()\ndefine void @present() {\n call void @absent()\n ret void\n}"
-    code = binding.translate(source, binding.target_machine(triple), to_object=True)
+    code = jit.translate(source, jit.target_machine(triple), to_object=True)
     assert undefined_symbols(code) == ["absent"]
 
 

@@ -11,8 +11,8 @@ from tests.support.samples import everything
 from tests.support.systems import on_posix
 from tracejit.llvm import Float, UInt32
 from tracejit.runtime import system
-from tracejit.runtime.cpu import binding, compiling, pool
-from tracejit.runtime.cpu.symbols import undefined_symbols
+from tracejit.runtime.cpu import compiling, executable, jit
+from tracejit.runtime.cpu.jit import undefined_symbols
 
 APPLE = {"clock_gettime", "sched_yield", "usleep"}, {"bzero", "__bzero"}
 WINDOWS = {"QueryPerformanceCounter", "QueryPerformanceFrequency", "SwitchToThread"}, {"__chkstk"}
@@ -22,7 +22,7 @@ SYSTEMS = {
     "Intel Mac": ("x86_64-apple-darwin21.6.0", "avx2", "skylake", *APPLE),
     "Windows": ("x86_64-pc-windows-msvc", "avx512", "x86-64-v4", *WINDOWS),
 }
-EVERYWHERE = {*pool.FOR_KERNELS, "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
+EVERYWHERE = {*executable.FOR_KERNELS, "fma", "fmaf", "memset", "_GLOBAL_OFFSET_TABLE_"}
 
 
 def looping(x, index):
@@ -57,9 +57,9 @@ def arrays_of_every_kind():
 
 def compiled(source, name, optimises=True):
     triple, _, cpu, *_ = SYSTEMS[name]
-    machine = binding.target_machine(system.elf_triple(triple), cpu, level=2 * optimises)
-    code = binding.translate(source + compiling._SOME_DATA, machine, to_object=True)
-    binding.call("DisposeTargetMachine", machine)
+    machine = jit.target_machine(system.elf_triple(triple), cpu, level=2 * optimises)
+    code = jit.translate(source + compiling._SOME_DATA, machine, to_object=True)
+    jit.call("DisposeTargetMachine", machine)
     assert code.startswith(b"\x7fELF") and b".eh_frame" not in code
     return code
 
@@ -67,13 +67,13 @@ def compiled(source, name, optimises=True):
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_the_pool_and_kernels_need_only_what_is_there_and_link_to_it_from_afar(name, tmp_path):
     triple, level, _, for_pool, for_kernels = SYSTEMS[name]
-    objects = [compiled(pool.pool_source(triple), name, optimises=False)]
+    objects = [compiled(executable.pool_source(triple), name, optimises=False)]
     assert {x for x in undefined_symbols(objects[0]) if not x.startswith("Py")} == for_pool
     for arrays in arrays_of_every_kind():
         for source in re.split("(?=; tracejit kernel)", tj.kernel_source(arrays, target=level))[1:]:
             objects.append(compiled(source, name))
     needed = {symbol for code in objects[1:] for symbol in undefined_symbols(code)}
-    assert set(pool.FOR_KERNELS) <= needed <= EVERYWHERE | for_kernels
+    assert set(executable.FOR_KERNELS) <= needed <= EVERYWHERE | for_kernels
 
     for number, code in enumerate(objects):
         (tmp_path / f"{number}.o").write_bytes(code)

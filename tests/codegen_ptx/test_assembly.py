@@ -17,7 +17,7 @@ from tools.simulator import driver_cubins
 from tracejit.codegen_ptx.machines import TARGETS, capability_of, target_for
 from tracejit.cuda import Float, Int32, UInt32
 from tracejit.runtime.cuda import CUDA
-from tracejit.runtime.cuda.assembler import AssemblerError, UnknownArchitectureError, assemble
+from tracejit.runtime.cuda.executable import AssemblerError, UnknownArchitectureError, assemble
 
 WORKLOADS = runpy.run_path(ROOT / "benchmarks/workloads.py")["WORKLOADS"]
 

@@ -79,7 +79,7 @@ def test_the_error_goes_to_the_thread_that_launched():
 @pytest.mark.only("simulator")
 @pytest.mark.parametrize("index", [1, 7])
 def test_a_program_that_never_waits_keeps_a_short_journal(monkeypatch, index):
-    monkeypatch.setattr("tracejit.runtime.journal._TRIM_INTERVAL", 8)
+    monkeypatch.setattr("tracejit.runtime.faults._TRIM_INTERVAL", 8)
     monkeypatch.setattr(devices.stand_in(), "queue_depth", 10)
     x, order, waits = bad_gather(index), UInt32(1, 0), devices.stand_in().waits
     with pytest.raises(IndexError, match="index 7") if index == 7 else nullcontext():
@@ -92,7 +92,7 @@ def test_a_program_that_never_waits_keeps_a_short_journal(monkeypatch, index):
 
 
 def test_a_long_plan_does_not_lose_track_of_a_fault(monkeypatch):
-    monkeypatch.setattr("tracejit.runtime.journal._TRIM_INTERVAL", 2)
+    monkeypatch.setattr("tracejit.runtime.faults._TRIM_INTERVAL", 2)
     if devices.name() == "simulator":
         monkeypatch.setattr(devices.stand_in(), "queue_depth", 1)
     x = tj.gather(Float, Float(1, 2, 3), UInt32(0, 7))

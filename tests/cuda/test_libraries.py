@@ -13,10 +13,10 @@ import tracejit as tj
 import tracejit.numpy as xp
 from tests.support import devices
 from tracejit.functional import grad, jvp, vmap
-from tracejit.runtime.calls import Call
 from tracejit.runtime.cuda import libraries, routines
 from tracejit.runtime.cuda.libraries import Library, LibraryError
 from tracejit.runtime.cuda.routines import Blas, Fourier, Solver
+from tracejit.runtime.launches import Call
 
 stand_in = pytest.mark.only("simulator")
 TYPES = ["float32", "float64", "complex64", "complex128"]

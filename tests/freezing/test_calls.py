@@ -13,7 +13,7 @@ import tracejit.numpy as xp
 from tests.support.interrupts import interrupt
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.freezing import function as frozen_function
-from tracejit._transforms.freezing import replays
+from tracejit._transforms.freezing import recording
 from tracejit.auto.ad import PCG32, Array2f, Array3f, Float, TensorXf, Texture1f, UInt
 from tracejit.opt import SGD
 from tracejit.runtime.settings import process
@@ -24,7 +24,7 @@ OFFSETS = np.zeros(2, np.float32)
 
 @pytest.fixture(autouse=True, params=[1, 99], ids=["written", "interpreted"])
 def soon_or_never_written(request, monkeypatch):
-    for module in (frozen_function, replays):
+    for module in (frozen_function, recording):
         monkeypatch.setattr(module, "WORTH_WRITING", request.param)
 
 

@@ -11,7 +11,7 @@ import pytest
 import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.processes import run_python
-from tracejit._libraries.inspection.inventory import in_bytes
+from tracejit._libraries.census import in_bytes
 from tracejit.auto.ad import Array2f, Float, UInt
 
 AWKWARD = 'a"b\\N \\" <i>&lt;|{é}; ] \\'

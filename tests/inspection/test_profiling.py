@@ -4,7 +4,7 @@ import pytest
 
 import tracejit as tj
 from tests.support import devices
-from tracejit._libraries.inspection import profiling
+from tracejit._libraries import profiling
 
 
 @pytest.fixture(autouse=True)

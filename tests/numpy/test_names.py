@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tracejit as tj
 import tracejit.numpy as xp
 from tracejit.auto import UInt32
-from tracejit.numpy.mirror import runs_in_numpy
+from tracejit.numpy.spelling import runs_in_numpy
 
 VECTOR, MATRIX = np.array([0.25, 0.5, 0.125]), np.array([[4, 1, 0.5], [1, 3, 0.25], [0.5, 0.25, 2]])
 DATA = {"v": VECTOR, "m": MATRIX, "i": np.array([2, 0, 1]), "b": np.array([True, False, True])}

@@ -10,7 +10,7 @@ import pytest
 import tracejit as tj
 import tracejit.numpy as xp
 from tracejit.auto.ad import Array2f, Float, Float16, TensorXf
-from tracejit.opt import AdamW, GradScaler, saving
+from tracejit.opt import AdamW, GradScaler, parameter
 
 SAMPLE = Path(__file__).with_name("version_1.pickle")  # Of `started()`. Never write it again.
 
@@ -64,7 +64,7 @@ def test_the_stored_sample_still_loads():
 
 def test_a_later_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "VERSION", 2)
+        patch.setattr(parameter, "VERSION", 2)
         data = pickle.dumps(AdamW(1))
     with pytest.raises(pickle.UnpicklingError, match=r"version 2 of the format.* reads version 1"):
         pickle.loads(data)

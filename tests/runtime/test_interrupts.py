@@ -13,7 +13,7 @@ import tracejit as tj
 from tests.support.interrupts import interrupt
 from tests.support.processes import run_python
 from tracejit.auto import Float
-from tracejit.runtime.cpu import binding
+from tracejit.runtime.cpu import jit
 from tracejit.runtime.interrupts import Finaliser, completely, new_lock
 
 WITH_PYTHON_CALLBACKS = {"WeakKeyDictionary", "WeakValueDictionary", "WeakSet", "finalize"}
@@ -87,9 +87,9 @@ def test_a_finaliser_hands_its_item_over_once():
 
 @pytest.mark.only("cpu")
 def test_dead_kernels_and_blocks_are_still_freed(monkeypatch):
-    calls, call = [], binding.call
+    calls, call = [], jit.call
     tj.flush_kernel_cache()
-    monkeypatch.setattr(binding, "call", lambda *args: calls.append(args[0]) or call(*args))
+    monkeypatch.setattr(jit, "call", lambda *args: calls.append(args[0]) or call(*args))
     x = Float(1, 2) * 3
     assert np.array_equal(x.numpy(), [3, 6])
     memory = weakref.ref(x._node.data.block[1])

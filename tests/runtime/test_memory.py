@@ -6,7 +6,7 @@ import tracejit as tj
 from tests.support.processes import run_python
 from tests.support.systems import on_linux
 from tracejit.auto import UInt32
-from tracejit.runtime.cpu import memory, room
+from tracejit.runtime.cpu import memory
 
 pytestmark = pytest.mark.only("cpu")
 MIB = 2**20
@@ -92,10 +92,10 @@ def test_the_room_is_that_of_the_tightest_control_group(line, folder, names, tmp
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(room, "_PROC", tmp_path)
-    monkeypatch.setattr(room, "_GROUPS", tmp_path)
-    monkeypatch.setattr(room, "_limited_groups", room._limited_groups.__wrapped__)
-    assert room.room(0) == 250 * MIB and room.room(100 * MIB) == 150 * MIB
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_limited_groups", memory._limited_groups.__wrapped__)
+    assert memory.room(0) == 250 * MIB and memory.room(100 * MIB) == 150 * MIB
 
 
 @on_linux

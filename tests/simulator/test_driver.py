@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tracejit.runtime.cuda import assembler
+from tracejit.runtime.cuda import executable
 
 cu = pytest.importorskip("cuda.bindings.driver")
 
@@ -77,7 +77,7 @@ def refused(driver, result):
 
 
 def assemble(ptx, card=86):
-    return assembler.assemble(ptx, card).cubin
+    return executable.assemble(ptx, card).cubin
 
 
 def load(image, name=b"add"):

@@ -11,7 +11,7 @@ import tracejit as tj
 from tests.support import devices, triangles
 from tests.support.triangles import ball, built, loose, rounded, soup, vectors
 from tracejit.auto import Array3f, Array3f64, Array3i, Array3u, Float, UInt32, ad
-from tracejit.spatial import Mesh, clustering, ordering, topology
+from tracejit.spatial import Mesh, building
 from tracejit.spatial.arrays import NOTHING
 
 VERTICES, FACES = ball(2, bumps=0.2)
@@ -174,8 +174,8 @@ def test_the_stack_holds_a_tree_that_is_one_long_chain(monkeypatch):
     sizes = 1.6 ** np.arange(-75, 75)[:, None, None]
     given = loose(sizes * np.array([[-1, -1, 1], [3, -1, 1], [-1, 3, 1]]))
     shallow = built(*given)
-    monkeypatch.setattr(clustering, "_LEAST_SHARE", 10**6)
-    monkeypatch.setattr(topology, "_DEPTH_STEP", 1)
+    monkeypatch.setattr(building, "_LEAST_SHARE", 10**6)
+    monkeypatch.setattr(building, "_DEPTH_STEP", 1)
     deep = built(*given)
     assert depth_of(shallow) < 32 < depth_of(deep)
     for mesh in (shallow, deep):
@@ -184,5 +184,5 @@ def test_the_stack_holds_a_tree_that_is_one_long_chain(monkeypatch):
 
 def test_points_in_one_cell_are_ordered_by_a_finer_grid():
     along = np.random.default_rng(0).permutation([*np.arange(50) * 1e-20, *range(1, 30), 1e20])
-    order = ordering.morton_order(vectors(along[:, None] * [1, 1, 1])).numpy()
+    order = building.morton_order(vectors(along[:, None] * [1, 1, 1])).numpy()
     assert_array_equal(order, np.argsort(along))

@@ -1,14 +1,68 @@
-"""The text of one LLVM function while it is being written: its lines, names and operands."""
+"""The text of one LLVM function while it is being written: its lines, names and operands.
+
+How LLVM writes types and constants.
+
+Float16 is an `i16` everywhere, since LLVM would call library routines to move a `half` about on
+CPUs that lack it, and MCJIT has no such library.
+"""
 
 from __future__ import annotations
 
+import math
+import struct
 from typing import NamedTuple
 
-from tracejit.codegen_llvm import syntax
 from tracejit.ir import kernel as k
-from tracejit.ir.dtypes import BOOL, DType, Number
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, Number
 from tracejit.ir.kernel import POINTER, VARYING, Value
 from tracejit.ir.printer import Names
+
+_NAMES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+
+
+def scalar_type(dtype: DType) -> str:
+    return _NAMES.get(dtype) or f"i{dtype.bits}"
+
+
+def vector_type(element: str, lanes: int | None) -> str:
+    return element if lanes is None else f"<{lanes} x {element}>"
+
+
+def mangled(dtype: DType, lanes: int | None) -> str:
+    """A type as it appears in the name of an intrinsic."""
+    element = f"f{dtype.bits}" if dtype in (FLOAT32, FLOAT64) else scalar_type(dtype)
+    return element if lanes is None else f"v{lanes}{element}"
+
+
+def _number(dtype: DType, data: bytes) -> str:
+    if dtype is BOOL:
+        return "true" if data[0] else "false"
+    if dtype not in (FLOAT32, FLOAT64):
+        return str((dtype if dtype.is_integer else dtype.unsigned).decode(data))
+    value = dtype.decode(data)
+    if math.isfinite(value):
+        # LLVM's manual asks for exact digits, but its parser rounds to a double, as Python's does.
+        digits, e, exponent = repr(value).partition("e")
+        return f"{digits if '.' in digits else digits + '.0'}{e}{exponent}"
+    if dtype is FLOAT32:  # Widened by hand, because the hardware would quieten a signalling NaN.
+        bits = dtype.unsigned.decode(data)
+        data = struct.pack("=Q", bits >> 31 << 63 | 0x7FF << 52 | (bits & 0x7FFFFF) << 29)
+    return f"0x{FLOAT64.unsigned.decode(data):016X}"
+
+
+def elements(dtype: DType, data: bytes) -> str:
+    pieces = (data[start : start + dtype.size] for start in range(0, len(data), dtype.size))
+    return ", ".join(f"{scalar_type(dtype)} {_number(dtype, piece)}" for piece in pieces)
+
+
+def constant(dtype: DType, data: bytes, lanes: int | None) -> str:
+    if lanes is None:
+        return _number(dtype, data)
+    if not any(data):
+        return "zeroinitializer"
+    listed = elements(dtype, data)
+    return f"splat ({listed})" if len(data) == dtype.size else f"<{listed}>"
+
 
 # LLVM searches a function's constants one by one for each new one, so further ones become globals.
 _MOST_CONSTANTS = 1000
@@ -48,10 +102,10 @@ class Function:
         """The type of `value`, or of one like it with other elements."""
         if value.kind is POINTER:
             return "ptr"
-        return syntax.vector_type(syntax.scalar_type(dtype or value.dtype), self.lanes_of(value))
+        return vector_type(scalar_type(dtype or value.dtype), self.lanes_of(value))
 
     def constant(self, like: Value, number: Number) -> Text:
-        text = syntax.constant(like.dtype, like.dtype.encode(number), self.lanes_of(like))
+        text = constant(like.dtype, like.dtype.encode(number), self.lanes_of(like))
         return Text(self.type_of(like), text)
 
     def operand(self, value: Value) -> Text:
@@ -68,8 +122,8 @@ class Function:
         return self.operand(value)
 
     def _from_memory(self, value: Value) -> Text:
-        kind, symbol = syntax.scalar_type(value.dtype), f"@{value.dtype}.{value.attribute.hex()}"
-        element = syntax.elements(value.dtype, value.attribute)
+        kind, symbol = scalar_type(value.dtype), f"@{value.dtype}.{value.attribute.hex()}"
+        element = elements(value.dtype, value.attribute)
         self.definitions[symbol] = f"{symbol} = private global {element}"
         number = self.step("constant", kind, f"load {kind}, ptr {symbol}")
         if value.kind is VARYING:
@@ -77,13 +131,13 @@ class Function:
         return number
 
     def splat(self, x: Text) -> str:
-        kind = syntax.vector_type(x.type, self.lanes)
+        kind = vector_type(x.type, self.lanes)
         first = self.step("lane0", kind, f"insertelement {kind} poison, {x}, i32 0")
         return f"shufflevector {first}, {kind} poison, <{self.lanes} x i32> zeroinitializer"
 
     def _leaf(self, value: Value) -> str:
         if value.op is k.CONSTANT:
-            return syntax.constant(value.dtype, value.attribute, self.lanes_of(value))
+            return constant(value.dtype, value.attribute, self.lanes_of(value))
         if value.op is k.TABLE:
             return self._table(value)
         if value.op is not k.PARAMETER:
@@ -96,8 +150,8 @@ class Function:
         return name
 
     def _table(self, value: Value) -> str:
-        kind = f"[{len(value.attribute) // value.dtype.size} x {syntax.scalar_type(value.dtype)}]"
-        body = f"private constant {kind} [{syntax.elements(value.dtype, value.attribute)}]"
+        kind = f"[{len(value.attribute) // value.dtype.size} x {scalar_type(value.dtype)}]"
+        body = f"private constant {kind} [{elements(value.dtype, value.attribute)}]"
         symbol = f"@{value.name}"
         while self.definitions.setdefault(symbol, f"{symbol} = {body}") != f"{symbol} = {body}":
             symbol += "_"

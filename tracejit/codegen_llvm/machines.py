@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, FLOAT64, INTEGERS
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import Target
 
 # `atomicrmw` has no multiplication, and its floating-point minimum and maximum drop NaN.
 _ATOMICS = frozenset(

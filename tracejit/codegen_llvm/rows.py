@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tracejit.codegen_llvm.function import Function, Text
-from tracejit.codegen_llvm.syntax import scalar_type, vector_type
+from tracejit.codegen_llvm.function import Function, Text, scalar_type, vector_type
 from tracejit.ir import kernel as k
 from tracejit.ir.kernel import CPU_ROW, Value
 from tracejit.ir.ops import Op

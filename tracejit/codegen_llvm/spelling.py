@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracejit.codegen_llvm.function import Function, Text
-from tracejit.codegen_llvm.syntax import mangled, scalar_type, vector_type
+from tracejit.codegen_llvm.function import Function, Text, mangled, scalar_type, vector_type
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, INT32, DType

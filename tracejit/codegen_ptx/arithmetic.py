@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 
-from tracejit.codegen_ptx.entry import EVERY_LANE, Entry, rule
-from tracejit.codegen_ptx.syntax import bits, exact, extended, register
+from tracejit.codegen_ptx.entry import EVERY_LANE, Entry, bits, exact, extended, register, rule
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType

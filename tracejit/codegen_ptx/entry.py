@@ -1,4 +1,10 @@
-"""The text of one PTX entry while it is being written: its lines, registers and operands."""
+"""The text of one PTX entry while it is being written: its lines, registers and operands.
+
+How PTX writes types, constants and names.
+
+Registers have 32 or 64 bits, or are predicates. A narrower integer is kept extended to 32 bits as
+its sign says, and a float16 is kept as a uint16.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +12,45 @@ import textwrap
 from collections import ChainMap, defaultdict
 from collections.abc import Callable
 
-from tracejit.codegen_ptx import syntax
 from tracejit.codegen_ptx.machines import capability_of
 from tracejit.ir import kernel as k
-from tracejit.ir.dtypes import BOOL, DType, Number
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT16, DType, Number
 from tracejit.ir.kernel import Kernel, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.printer import Names
+
+
+def bits(dtype: DType) -> str:
+    """The untyped name of the register that holds a value."""
+    return "pred" if dtype is BOOL else "b64" if dtype.bits == 64 else "b32"
+
+
+def register(dtype: DType) -> str:
+    return f"f{dtype.bits}" if dtype in (FLOAT32, FLOAT64) else bits(dtype)
+
+
+def exact(dtype: DType) -> str:
+    """The type at its own width, as memory has it."""
+    dtype = UINT16 if dtype is FLOAT16 else dtype
+    return f"{'f' if dtype.is_float else 's' if dtype.is_signed else 'u'}{dtype.bits}"
+
+
+def extended(dtype: DType) -> str:
+    """The type at its register's width, as arithmetic has it."""
+    return exact(dtype)[0] + bits(dtype)[1:]
+
+
+def constant(dtype: DType, data: bytes) -> str:
+    if dtype in (FLOAT32, FLOAT64):
+        prefix = "0f" if dtype is FLOAT32 else "0d"
+        return f"{prefix}{dtype.unsigned.decode(data):0{2 * dtype.size}X}"
+    number = int((UINT16 if dtype is FLOAT16 else dtype).decode(data))
+    return str(number) if abs(number) < 2**31 else f"0x{number % 2 ** int(bits(dtype)[1:]):X}"
+
+
+def identifier(name: str) -> str:
+    return name.replace(".", "_")
+
 
 EVERY_LANE = "0xffffffff"
 # With more parameters than this, they are in device memory, and the only one is their address.
@@ -42,7 +80,7 @@ def base_of(pointer: Value) -> Value:
 
 def parameter_names(kernel: Kernel) -> list[str]:
     names = Names("_")
-    return ["param_" + names.fresh(syntax.identifier(p.name)) for p in kernel.parameters]
+    return ["param_" + names.fresh(identifier(p.name)) for p in kernel.parameters]
 
 
 class Entry:
@@ -79,16 +117,16 @@ class Entry:
         return lines
 
     def register(self, stem: str, kind: str) -> str:
-        name = "%" + self._names.fresh(syntax.identifier(stem))
+        name = "%" + self._names.fresh(identifier(stem))
         self._registers.setdefault(kind, []).append(name)
         return name
 
     def register_for(self, value: Value) -> str:
-        kind = "b64" if value.kind is k.POINTER else syntax.register(value.dtype)
+        kind = "b64" if value.kind is k.POINTER else register(value.dtype)
         return self.register(value.name or value.op.name, kind)
 
     def label(self, stem: str) -> str:
-        return "$" + self._names.fresh(syntax.identifier(stem))
+        return "$" + self._names.fresh(identifier(stem))
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -112,11 +150,11 @@ class Entry:
         return self._once[key]
 
     def number(self, dtype: DType, number: Number) -> str:
-        return syntax.constant(dtype, dtype.encode(number))
+        return constant(dtype, dtype.encode(number))
 
     def in_register(self, text: str, dtype: DType) -> str:
         """For the places where PTX takes no constant."""
-        kind = syntax.register(dtype)
+        kind = register(dtype)
         return text if text[0] == "%" else self.at_start("constant", kind, f"mov.{kind}", text)
 
     def lane(self) -> str:
@@ -129,7 +167,7 @@ class Entry:
 
     def _leaf(self, value: Value) -> str:
         if value.op is k.CONSTANT:
-            text = syntax.constant(value.dtype, value.attribute)
+            text = constant(value.dtype, value.attribute)
             return self.in_register(text, BOOL) if value.dtype is BOOL else text
         if value.op is k.PARAMETER:
             return self._parameter(value)
@@ -143,7 +181,7 @@ class Entry:
             own = self.at_start("own_warp", "b32", "shr.u32", thread, "5")
             # Only the shuffle shows the assembler that the lanes agree, and so never diverge.
             return self.at_start("warp", "b32", "shfl.sync.idx.b32", own, "0", "31", EVERY_LANE)
-        symbol = syntax.identifier(value.name)
+        symbol = identifier(value.name)
         if value.op in SPACES:
             self._shared.append(
                 f"    .{SPACES[value.op]} .align 16 .b8 {symbol}[{value.attribute}];"
@@ -154,8 +192,8 @@ class Entry:
 
     def _parameter(self, value: Value) -> str:
         is_pointer = value.kind is k.POINTER
-        kind = "b64" if is_pointer else syntax.register(value.dtype)
-        stored = "u64" if is_pointer else syntax.exact(value.dtype)
+        kind = "b64" if is_pointer else register(value.dtype)
+        stored = "u64" if is_pointer else exact(value.dtype)
         if len(self._parameters) <= MOST_PARAMETERS:
             load, address = f"ld.param.{stored}", self._parameters[value.attribute]
         else:
@@ -166,10 +204,10 @@ class Entry:
     def _table(self, value: Value, symbol: str) -> str:
         dtype, data = value.dtype, value.attribute
         pieces = [data[start : start + dtype.size] for start in range(0, len(data), dtype.size)]
-        numbers = ", ".join(syntax.constant(dtype, piece) for piece in pieces)
+        numbers = ", ".join(constant(dtype, piece) for piece in pieces)
         body = "\n    ".join([f"[{len(pieces)}] = {{", *textwrap.wrap(numbers, 92)]) + "\n};"
         while True:
-            text = f".global .align 8 .{syntax.exact(dtype)} {symbol}{body}"
+            text = f".global .align 8 .{exact(dtype)} {symbol}{body}"
             if self.tables.setdefault(symbol, text) == text:
                 return symbol
             symbol += "_"

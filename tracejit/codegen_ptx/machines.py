@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOATS, INT32, INT64, UINT32, UINT64
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import Target
 
 _ON_INTEGERS = (ops.ADD, ops.MIN, ops.MAX, ops.AND, ops.OR, ops.XOR)
 _ATOMICS = frozenset(

@@ -6,10 +6,10 @@ for the whole warp, so every shuffle and vote names all 32 lanes.
 
 from __future__ import annotations
 
-from tracejit.codegen_ptx import arithmetic, memory, syntax  # noqa: F401  They register rules.
-from tracejit.codegen_ptx.addresses import ACCESSES, absorbed, address_of
+from tracejit.codegen_ptx import arithmetic, entry, memory  # noqa: F401  They register rules.
 from tracejit.codegen_ptx.entry import MOST_PARAMETERS, RULES, Entry, parameter_names
 from tracejit.codegen_ptx.machines import VERSIONS, capability_of
+from tracejit.codegen_ptx.memory import ACCESSES, absorbed, address_of
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, UINT16
@@ -66,7 +66,7 @@ def _changes_nothing(value: Value) -> bool:
     old, new = value.operands[0].dtype, value.dtype
     if value.op is ops.BITCAST and {old, new} == {FLOAT16, UINT16}:
         return True
-    if BOOL in (old, new) or old.is_float or new.is_float or syntax.bits(old) != syntax.bits(new):
+    if BOOL in (old, new) or old.is_float or new.is_float or entry.bits(old) != entry.bits(new):
         return False
     return new.bits >= 32 or (new.lowest <= old.lowest and old.highest <= new.highest)
 

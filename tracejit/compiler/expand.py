@@ -1,17 +1,58 @@
-"""A builder that takes any elementwise operation, and emits only what its target has."""
+"""A builder that takes any elementwise operation, and emits only what its target has.
+
+Conversions to and from float16, which is only a storage format in kernels.
+
+Integer division by a Python scalar, as a multiplication and two shifts.
+
+The method is Granlund and Montgomery's. The host works out the multiplier and the shift, whether
+they end up as constants or as launch arguments, so both give the same bits.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
-from tracejit.compiler import half
 from tracejit.compiler.math import EXPANSIONS
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType
+from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16, UINT32, DType
 from tracejit.ir.kernel import CONSTANT, Value
 from tracejit.ir.ops import Op
+
+_REBIAS = (127 - 15) << 23
+_INFINITY = 0x7F800000
+
+
+def to_float32(x: Value) -> Value:
+    """For targets with no instruction."""
+    b = x.builder
+    bits = x.bitcast(UINT16).cast(UINT32)
+    size = bits & 0x7FFF
+    subnormal = (size.bitcast(INT32).cast(FLOAT32) * 2.0**-24).bitcast(UINT32)
+    normal = (size << 13) + b.select(size >= 0x7C00, b.constant(2 * _REBIAS, UINT32), _REBIAS)
+    return (b.select(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(FLOAT32)
+
+
+def from_float32(x: Value) -> Value:
+    """For targets with no instruction. Rounds to nearest, ties to even."""
+    b = x.builder
+    bits = x.bitcast(UINT32)
+    size = bits & 0x7FFFFFFF
+    # Floats near 0.5 are as far apart as subnormal halves, so this addition does the rounding.
+    subnormal = (abs(x) + 0.5).bitcast(UINT32) & 0x7FF
+    normal = b.minimum((size - _REBIAS + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    result = b.select(size > _INFINITY, 0x7E00, b.select(abs(x) < 2.0**-14, subnormal, normal))
+    return (result | bits >> 16 & 0x8000).cast(UINT16).bitcast(FLOAT16)
+
+
+def narrow_to_odd(x: Value) -> Value:
+    """A float64 as a float32 that rounds to the same float16: inexact results are made odd."""
+    nearest = x.cast(FLOAT32)
+    back = nearest.cast(FLOAT64)
+    truncated = nearest.bitcast(UINT32) - (abs(back) > abs(x)).cast(UINT32)
+    return (truncated | back.ne(x).cast(UINT32)).bitcast(FLOAT32)
+
 
 _ROUNDINGS = (ops.ROUND, ops.FLOOR, ops.CEIL, ops.TRUNC)
 
@@ -50,12 +91,12 @@ class ExpandingBuilder(Builder):
 
     def _cast_half(self, x: Value, dtype: DType) -> Value | None:
         if x.dtype is FLOAT64:
-            return half.narrow_to_odd(x).cast(dtype)
+            return narrow_to_odd(x).cast(dtype)
         if FLOAT32 not in (x.dtype, dtype):
             return x.cast(FLOAT32).cast(dtype)
         if self.target.half_casts:
             return None
-        return half.from_float32(x) if dtype is FLOAT16 else half.to_float32(x)
+        return from_float32(x) if dtype is FLOAT16 else to_float32(x)
 
 
 def _round(b: Builder, op: Op, x: Value) -> Value:
@@ -122,3 +163,33 @@ _COMPOSITES: dict[Op, Callable[..., Value]] = {
     ops.FAST_EXP2: _fast(ops.FAST_EXP2, lambda b, x: b.apply(ops.EXP2, x)),
     ops.FAST_EXP: lambda b, x: b.apply(ops.FAST_EXP2, x * math.log2(math.e)),
 }
+
+
+def _width(dtype: DType, divisor: bytes) -> int:
+    return max(abs(dtype.decode(divisor)) - 1, 0).bit_length()
+
+
+def shift_for(dtype: DType, divisor: bytes) -> bytes:
+    return dtype.unsigned.encode(_width(dtype, divisor))
+
+
+def multiplier_for(dtype: DType, divisor: bytes) -> bytes:
+    size = abs(dtype.decode(divisor)) or 1
+    return dtype.unsigned.encode(((2 ** _width(dtype, divisor) - size) << dtype.bits) // size + 1)
+
+
+def divide(x: Value, divisor: Value, multiplier: Value, shift: Value) -> Value:
+    """`x // divisor`, truncated, given the results of the two functions above."""
+    b, dtype = x.builder, x.dtype
+    size = abs(x).bitcast(dtype.unsigned)
+    if multiplier.number == 1:  # A power of two.
+        quotient = size >> shift
+    else:
+        high = b.apply(ops.MUL_HI, size, multiplier)
+        first = b.minimum(shift, 1)
+        quotient = (high + ((size - high) >> first)) >> (shift - first)
+    quotient = quotient.bitcast(dtype)
+    if dtype.is_signed:
+        sign = (x ^ divisor) >> (dtype.bits - 1)
+        quotient = (quotient ^ sign) - sign
+    return b.select(divisor.eq(0), 0, quotient)

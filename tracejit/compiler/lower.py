@@ -6,17 +6,15 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from tracejit.compiler.annotating import annotate
 from tracejit.compiler.expand import ExpandingBuilder
 from tracejit.compiler.places import Place
 from tracejit.compiler.regions import Regions
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.terms import Fusion, Output
-from tracejit.compiler.values import Values
+from tracejit.compiler.values import Values, annotate
 from tracejit.ir import graph as g
-from tracejit.ir.kernel import Kernel, Value
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import Kernel, Target, Value
 
 
 def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Kernel:

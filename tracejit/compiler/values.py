@@ -2,34 +2,81 @@
 
 A view or a gather is never a copy: it asks for its source at other indices, and so on down to the
 loads. That is all there is to fusing them.
+
+Puts the user's source lines into a finished kernel, as comments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import linecache
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tracejit.compiler import division, neighbours, rows
-from tracejit.compiler.annotating import lines_of
+from tracejit.compiler import expand, neighbours, rows
 from tracejit.compiler.expand import remainder
-from tracejit.compiler.indices import Indices
+from tracejit.compiler.indices import Indices, Reports
 from tracejit.compiler.lanes import common_value
-from tracejit.compiler.maps import Map, Roll, piece, through, window
 from tracejit.compiler.nesting import Nesting
-from tracejit.compiler.places import Pieces, Place, Ramp
-from tracejit.compiler.reports import Reports
-from tracejit.compiler.terms import Fusion, Output
+from tracejit.compiler.places import Map, Pieces, Place, Ramp, Roll, piece, through, window
+from tracejit.compiler.terms import Fusion, Output, Term
 from tracejit.ir import graph as g
+from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
+from tracejit.ir.graph import Location
 from tracejit.ir.kernel import UNIFORM, VARYING, Role, Value
 from tracejit.ir.sizes import EXTENTS, OFFSET, STRIDES, Size, size_of
+from tracejit.ir.text import printable
 
 if TYPE_CHECKING:
     from tracejit.compiler.products import Products
     from tracejit.compiler.regions import Regions
+
+
+_LONGEST = 160
+_UNKNOWN: Location = ("", 0)
+_SILENT = (k.VARIABLE, k.READ, k.WRITE, k.WHILE)  # A listing may show nothing for these.
+
+
+def lines_of(terms: Sequence[Term]) -> list[Location | None]:
+    """A term with no line of its own, such as a load, goes with its first user."""
+    lines = [term.line for term in terms]
+    for position in reversed(range(len(terms) if any(lines) else 0)):
+        for operand in terms[position].operands:
+            lines[operand] = terms[operand].line or lines[position]
+    return lines
+
+
+def _caption(line: Location | None) -> str:
+    """In ASCII and on one line, since a comment of PTX can be nothing else."""
+    if line is None:
+        return "(no source line)"
+    try:
+        source = linecache.getline(*line).strip()
+    except ValueError:  # Code may have a name that no file could.
+        source = ""
+    text = f"{os.path.basename(line[0])}:{line[1]}  {source}"
+    return printable(text[:_LONGEST]).encode("ascii", "backslashreplace").decode().rstrip(" \\")
+
+
+def annotate(block: list[Value], line: Location | None = None) -> None:
+    """Each run of instructions from one line gets a comment. `line` is that of the last one."""
+    annotated = []
+    for value in block:
+        if value.line != line and value.op not in _SILENT:
+            line = value.line
+            annotated.append(Value(value.builder, k.COMMENT, BOOL, UNIFORM, (), _caption(line)))
+            annotated[-1].line = line
+        annotated.append(value)
+        for inner in value.blocks:
+            annotate(inner, line)
+        if any(x.line != line for inner in value.blocks for x in k.instructions(inner)):
+            line = _UNKNOWN
+    block[:] = annotated
+
 
 _NOT_READING = (g.FETCHED, g.MEMORY)
 
@@ -122,9 +169,9 @@ class Values:
         operands = tuple([place.known[operand] for operand in term.operands])
         if op in (ops.QUOTIENT, ops.REMAINDER) and self.terms[term.operands[1]].op in g.SCALARS:
             x, divisor = operands
-            multiplier = self.scalar(term.operands[1], "multiplier", division.multiplier_for)
-            shift = self.scalar(term.operands[1], "shift", division.shift_for)
-            quotient = division.divide(x, divisor, multiplier, shift)
+            multiplier = self.scalar(term.operands[1], "multiplier", expand.multiplier_for)
+            shift = self.scalar(term.operands[1], "shift", expand.shift_for)
+            quotient = expand.divide(x, divisor, multiplier, shift)
             return (quotient if op is ops.QUOTIENT else remainder(x, divisor, quotient)).named(
                 op.name
             )

@@ -1,6 +1,8 @@
 """Values on their way between processes: flat arrays, and a pickle of all that is around them.
 
 The arrays are found by pickling, so no tracked one can leave without being seen, whatever holds it.
+
+Dask and its pickler, which tracejit does not require.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import io
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -21,10 +24,22 @@ from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.nd.strided import Strided
 from tracejit._typed.tensors import core as tensor_core
-from tracejit.distributed.packages import Pickler
 from tracejit.numpy import core as numpy_core
 from tracejit.opt import Optimizer
 from tracejit.runtime.interrupts import WeakTable
+
+try:
+    dask: Any = import_module("dask")
+    distributed: Any = import_module("distributed")
+    Pickler: Any = import_module("cloudpickle").Pickler
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"tracejit.distributed needs Dask ({error}). Install it with: pip install distributed",
+        name=error.name,
+    ) from None
+
+WorkerPlugin: Any = distributed.WorkerPlugin
+
 
 PackClass = Callable[[type], tuple[Any, ...]]
 

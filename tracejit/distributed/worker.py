@@ -17,16 +17,23 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import Watch
 from tracejit._ops.flat.gradients import clear_grad, grad, map_stored, set_grad
 from tracejit._ops.flat.trees import children_of, leaves, map_leaves
+from tracejit._transforms.autodiff.custom import difference
 from tracejit._transforms.autodiff.passes import ancestors
-from tracejit._transforms.autodiff.reruns import difference
 from tracejit._transforms.autodiff.state import detach, enable_grad
 from tracejit._transforms.autodiff.traversal import ADFlag, ADMode, backward, forward_to
 from tracejit._transforms.freezing.function import FrozenFunction
 from tracejit._transforms.reflection.reach import Reach
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.copying import as_argument
-from tracejit.distributed.packages import WorkerPlugin, distributed
-from tracejit.distributed.parcels import Parcel, put_together, restore, returned, take_apart
+from tracejit.distributed.parcels import (
+    Parcel,
+    WorkerPlugin,
+    distributed,
+    put_together,
+    restore,
+    returned,
+    take_apart,
+)
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import SCALARS, Node
 from tracejit.numpy import asarray

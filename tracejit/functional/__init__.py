@@ -10,8 +10,7 @@ differentiated, reading an array that depends on its arguments as plain numbers 
 `TypeError`, since the derivative could not follow them. Read `detach(x)` to make it a constant.
 """
 
-from tracejit.functional.derivatives import grad, jvp, value_and_grad, vjp
-from tracejit.functional.jacobians import hessian, jacobian
+from tracejit.functional.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from tracejit.functional.mapping import vmap
 from tracejit.functional.sequences import checkpoint, scan
 

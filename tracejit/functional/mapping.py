@@ -12,8 +12,7 @@ from tracejit._ops.flat.base import FlatBase, describe, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import children_of, rebuilt
 from tracejit._ops.nd.axes import axis_of
-from tracejit._transforms.functions.batching import batched_slots
-from tracejit._transforms.functions.mapping import Mapping, mapped
+from tracejit._transforms.functions.batching import Mapping, batched_slots, mapped
 from tracejit._transforms.functions.tracing import trace, without_effects
 from tracejit.functional import trees
 from tracejit.functional.trees import Layout

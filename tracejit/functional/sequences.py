@@ -20,7 +20,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import children_of, leaves, map_pairs
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._transforms.capture.taped import TapedFunction
-from tracejit._transforms.functions import rules
+from tracejit._transforms.functions import tracing
 from tracejit._transforms.functions.tracing import Parameter, trace, without_effects
 from tracejit.functional import trees
 from tracejit.functional.trees import Layout
@@ -86,7 +86,7 @@ def _checkpointed(function: Function, args: Any, kwargs: Any) -> Any:
 
     flats, family = list(map(trees.flat_of, models)), trees.family_of("checkpoint", models)
     traced, captured = trace("checkpoint", body, list(map(Parameter.like, flats)), family)
-    found = _cut_here(rules.call(traced, flats + captured, family))
+    found = _cut_here(tracing.call(traced, flats + captured, family))
     for x in flats if any(y._node.entry for y in found) else ():
         compute_soon(x)
     return trees.unflatten(results[0], _over(trees.flatten(results[0]), found))

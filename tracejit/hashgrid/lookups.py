@@ -21,8 +21,8 @@ from tracejit._ops.flat.gradients import detached
 from tracejit._ops.flat.reads import read_rows
 from tracejit._ops.flat.transcendental import cos
 from tracejit._ops.flat.trees import is_tracked
+from tracejit._typed.arrays.copying import replace_grad
 from tracejit._typed.arrays.flat import FlatArray
-from tracejit._typed.arrays.replacing import replace_grad
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32, UINT32
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from tracejit._typed.arrays.exporting import to_jax
 from tracejit.interop.guests import Arrays, Guest, call_guest
-from tracejit.interop.packing import split
-from tracejit.interop.sides import jax_side
+from tracejit.interop.packing import jax_side, split
 
 jax: Any = import_module("jax")
 

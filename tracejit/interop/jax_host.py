@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat import tracking
+from tracejit._ops.flat.base import Family
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.families import Family
-from tracejit._transforms.autodiff.reruns import difference
+from tracejit._transforms.autodiff.custom import difference
 from tracejit._transforms.reflection.changes import Baseline
 from tracejit._transforms.reflection.facets import is_generator
 from tracejit._transforms.reflection.reach import Reach
@@ -30,10 +30,16 @@ from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.exporting import Placement, copies, narrowed, to_jax
 from tracejit._typed.arrays.importing import typed_family
 from tracejit._typed.tensors.core import make
-from tracejit.interop.callers import Caller, Settings
-from tracejit.interop.packing import split, tensor_from
-from tracejit.interop.sides import jax_side
-from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
+from tracejit.interop.hosts import (
+    Caller,
+    Flattened,
+    Mapping,
+    Settings,
+    Tensors,
+    Trace,
+    refuse_strays,
+)
+from tracejit.interop.packing import jax_side, split, tensor_from
 from tracejit.ir.dtypes import BY_NAME
 from tracejit.random.generator import Generator
 from tracejit.runtime.interrupts import new_lock

@@ -1,4 +1,7 @@
-"""Takes the arrays out of a call's arguments or results, as real ones, and puts others back."""
+"""Takes the arrays out of a call's arguments or results, as real ones, and puts others back.
+
+How PyTorch's and JAX's arrays become real ones of a type that tracejit has, and back.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import numpy as np
 
 from tracejit._ops.flat.base import ArrayBase, Family, Nested, Shaped, wrap
 from tracejit._ops.flat.convert import NUMBERS, convert
+from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.trees import children_of, rebuilt
 from tracejit._typed.arrays.importing import copy_in, home_of
 from tracejit._typed.tensors.core import make, tensor_of, view_of
@@ -110,3 +114,31 @@ def flat_like(like: Any, tensor: Any) -> Any:
     """The elements of a derivative in the class of a flat array, even one on another device."""
     is_here = tensor._family.device is like._family.device
     return convert("wrap", type(like), tensor.array) if is_here else type(like)(tensor.array)
+
+
+def torch_side(torch: Any) -> Side:
+    def to_reals(x: Any) -> tuple[Any, bool]:
+        if x.is_complex():
+            return torch.view_as_real(x.resolve_conj()), True
+        return x.float() if x.dtype is torch.bfloat16 else x, False
+
+    def from_reals(x: Any, is_complex: bool) -> Any:
+        return torch.view_as_complex(x) if is_complex else x
+
+    return Side(torch.Tensor, to_reals, from_reals)
+
+
+def jax_side(jax: Any) -> Side:
+    def to_reals(x: Any) -> tuple[Any, bool]:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            raise OperandError(
+                "wrap(): tracejit has no random keys. Pass jax.random.key_data(key)."
+            )
+        if jax.numpy.iscomplexobj(x):
+            return jax.numpy.stack([x.real, x.imag], -1), True
+        return x.astype("float32") if x.dtype == jax.numpy.bfloat16 else x, False
+
+    def from_reals(x: Any, is_complex: bool) -> Any:
+        return jax.lax.complex(x[..., 0], x[..., 1]) if is_complex else x
+
+    return Side(jax.Array, to_reals, from_reals)

@@ -14,8 +14,7 @@ from typing import Any
 from tracejit._ops.flat import tracking
 from tracejit._typed.arrays.exporting import to_torch
 from tracejit.interop.guests import Arrays, Guest, call_guest
-from tracejit.interop.packing import split
-from tracejit.interop.sides import torch_side
+from tracejit.interop.packing import split, torch_side
 
 torch: Any = import_module("torch")
 _TOLERANCE, _TOLERANCE_OF_HALVES = 1e-4, 0.02

@@ -16,11 +16,9 @@ from typing import Any, ClassVar
 
 from tracejit._ops.flat import tracking
 from tracejit._typed.arrays.exporting import to_torch
-from tracejit.interop import callers
-from tracejit.interop.callers import Caller
-from tracejit.interop.packing import split, tensor_from
-from tracejit.interop.sides import torch_side
-from tracejit.interop.traces import Flattened, Mapping, Tensors, Trace, refuse_strays
+from tracejit.interop import hosts
+from tracejit.interop.hosts import Caller, Flattened, Mapping, Tensors, Trace, refuse_strays
+from tracejit.interop.packing import split, tensor_from, torch_side
 
 torch: Any = import_module("torch")
 _SIDE = torch_side(torch)
@@ -32,8 +30,8 @@ class _Callers(threading.local):
 
     def present(self) -> Caller:
         """Whom a call is for. One that a hook or `checkpoint` makes in a pass does not say."""
-        if callers.thread.serving is not None:
-            return callers.thread.serving
+        if hosts.thread.serving is not None:
+            return hosts.thread.serving
         if self.own is None and self.latest is not None and _is_in_pass():
             return self.latest
         self.own = _Callers.latest = self.own or Caller()

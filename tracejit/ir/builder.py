@@ -18,11 +18,10 @@ from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32, DType, HostArray, Number
 from tracejit.ir.graph import Location
-from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kind, Operand, Role, Value
+from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kind, Operand, Role, Target, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.simplify import remove_unused, simplify
 from tracejit.ir.sizes import Size
-from tracejit.ir.target import Target
 
 T = TypeVar("T")
 

@@ -16,9 +16,8 @@ import numpy as np
 
 from tracejit.ir import kernel as k
 from tracejit.ir.dtypes import HostArray
-from tracejit.ir.kernel import POINTER, VARYING, Kernel, Value
+from tracejit.ir.kernel import POINTER, VARYING, Kernel, Target, Value
 from tracejit.ir.ops import Op
-from tracejit.ir.target import Target
 
 
 class _Pointer(NamedTuple):

@@ -13,6 +13,8 @@ Invariants, which `verifier` checks:
   operands of an elementwise operation are all uniform or all varying.
 - Control flow is uniform; lanes are turned off by masks. A masked-off lane reads as zero.
 - Indices count elements and are signed. Memory holds no booleans, and float16 is only moved.
+
+What a back end tells the compiler about a machine. The compiler expands whatever is lacking.
 """
 
 from __future__ import annotations
@@ -26,10 +28,34 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import DType, Number
 from tracejit.ir.ops import Op
 from tracejit.ir.sizes import Size
-from tracejit.ir.target import Target
 
 if TYPE_CHECKING:
     from tracejit.ir.builder import Builder
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    lanes: int  # Elements in a packet: a power of two. A ballot has room for 32.
+    atomics: frozenset[tuple[Op, DType]]  # What an atomic can do without a loop of ours.
+    fma: bool = False  # `FMA` is one instruction.
+    rounding: bool = False  # So are `FLOOR`, `CEIL`, `TRUNC` and `ROUND`.
+    half_casts: bool = False  # `CAST` works between float16 and float32.
+    permute: bool = False  # `PERMUTE` works: on a CPU, for 32-bit values.
+    compress: bool = False  # `COMPRESS_STORE` works, on 32- and 64-bit values.
+    divides: bool = False  # `QUOTIENT` on 32 bits is faster than dividing in float64.
+    extremes: bool = True  # `MIN` and `MAX` of floats are as fast as comparing and selecting twice.
+    reads_ahead: bool = False  # A CPU's own prefetcher keeps up with a short, plain loop.
+    registers: int = 16  # A CPU's, for vectors.
+    task_size: int = 16384  # The most elements that a CPU's thread takes at a time.
+
+    gpu: bool = False  # Each lane is a thread, with loads, stores and atomics of its own.
+    warps: int = 1  # In a task.
+    most_partials: int = 4096  # Tasks in a GPU's reduction: enough to fill any card.
+    lane_folds: frozenset[tuple[Op, DType]] = frozenset()  # What `FOLD_LANES` can do.
+    adds_rows: bool = False  # A GPU can add a row of float32 atomically.
+    may_misorder: bool = False  # Its assembler cannot be trusted with signed minima and maxima.
+
 
 # Leaves. They stand in no block, and are visible everywhere.
 CONSTANT = Op("constant", 0)  # attribute: the bytes of one element, or of every lane

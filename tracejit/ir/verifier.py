@@ -5,9 +5,8 @@ from __future__ import annotations
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32
-from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kernel, Value
+from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kernel, Target, Value
 from tracejit.ir.printer import print_kernel
-from tracejit.ir.target import Target
 
 # Operands, a letter each. Lower case is uniform and upper case varying. p: pointer, i: index,
 # m: mask, v: the result's type or the pointer's, b: that type's bits, l: a uint32,

@@ -8,8 +8,7 @@ from tracejit._typed.nested.cooperative import CoopVec
 from tracejit.hashgrid import HashGridEncoding, PermutoEncoding
 from tracejit.nn.encodings import HashEncodingLayer, SinEncode, TriEncode
 from tracejit.nn.layers import Cast, Exp, Exp2, LeakyReLU, Linear, ReLU, ScaleAdd, Tanh
-from tracejit.nn.modules import Module
-from tracejit.nn.stages import Sequential
+from tracejit.nn.modules import Module, Sequential
 from tracejit.nn.views import MatrixView, cast, matvec, pack, unpack, view
 
 __all__ = [

@@ -15,14 +15,12 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.transcendental import sincos
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.nested.cooperative import CoopVec
-from tracejit._typed.tensors.joining import stack
-from tracejit._typed.tensors.shapes import reshape
+from tracejit._typed.tensors.shapes import reshape, stack
 from tracejit._typed.tensors.tensor import Tensor
 from tracejit.hashgrid.encodings import HashEncoding, require_dimension
 from tracejit.hashgrid.lookups import Lookup, look_up
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
-from tracejit.nn.modules import UNKNOWN
-from tracejit.nn.stages import Layer, Stage
+from tracejit.nn.modules import UNKNOWN, Layer, Stage
 from tracejit.random.generator import Generator
 
 _MOST_OCTAVES = 64  # No float has the digits to tell more apart.

@@ -18,12 +18,10 @@ from tracejit._ops.flat.evaluation import schedule
 from tracejit._ops.flat.transcendental import exp, exp2, tanh
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.nested.cooperative import CoopVec
-from tracejit._typed.tensors.products import matmul
 from tracejit._typed.tensors.shapes import reshape
-from tracejit._typed.tensors.tensor import Tensor
+from tracejit._typed.tensors.tensor import Tensor, matmul
 from tracejit.ir.dtypes import FLOAT32, DType
-from tracejit.nn.modules import UNKNOWN, require_features
-from tracejit.nn.stages import Layer, Stage
+from tracejit.nn.modules import UNKNOWN, Layer, Stage, require_features
 from tracejit.nn.views import MatrixView, affine, as_view, multiply
 from tracejit.random.generator import Generator
 

@@ -18,8 +18,8 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import grad
 from tracejit._ops.flat.traits import VarType, type_v
 from tracejit._ops.flat.trees import Window, children_of, rebuilt, require_shallow
-from tracejit._ops.nd.copies import join
 from tracejit._ops.nd.strided import Strided
+from tracejit._ops.nd.views import join
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.nested.cooperative import CoopVec, vector_of
 from tracejit._typed.tensors.core import tensor_of

@@ -34,7 +34,7 @@ from tracejit.numpy.joining import (
     append, column_stack, concat, concatenate, diff, dstack, hstack, stack, vstack,
 )
 from tracejit.numpy.methods import ndarray
-from tracejit.numpy.products import matmul
+from tracejit.numpy.contractions import matmul
 from tracejit.numpy.rearranging import pad, repeat, roll, take, take_along_axis, tile
 from tracejit.numpy.reductions import (
     all, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, max,
@@ -45,7 +45,7 @@ from tracejit.numpy.sets import (
     bincount, histogram, isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
 from tracejit.numpy.sorting import argsort, digitize, searchsorted, sort
-from tracejit.numpy.statistics import corrcoef, cov, median, nanmedian, percentile, quantile
+from tracejit.numpy.sorting import corrcoef, cov, median, nanmedian, percentile, quantile
 from tracejit.numpy.ufuncs import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
     bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, cbrt, ceil, copysign, cos,
@@ -61,9 +61,9 @@ from tracejit.numpy.views import (
     moveaxis, ndim, permute_dims, ravel, reshape, rot90, shape, size, split, squeeze, swapaxes,
     transpose, unstack,
 )
-from tracejit.numpy.layout import iscomplexobj, isrealobj, isscalar, may_share_memory, shares_memory
-from tracejit.numpy.consumers import introduce_to_einops as _introduce_to_einops
-from tracejit.numpy.mirror import mirror as _mirror, missing as _missing
+from tracejit.numpy.views import iscomplexobj, isrealobj, isscalar, may_share_memory, shares_memory
+from tracejit.numpy.interop import introduce_to_einops as _introduce_to_einops
+from tracejit.numpy.spelling import mirror as _mirror, missing as _missing
 from tracejit.numpy.spelling import accept_numpys_calls as _accept_numpys_calls
 
 _OWN_MODULES = ("lib", "random")  # Few programs need these.

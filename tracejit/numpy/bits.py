@@ -16,7 +16,7 @@ from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd.strided import Strided, coordinate, row_major
 from tracejit.ir.dtypes import BOOL, BY_NAME, UINT8, DType
 from tracejit.numpy.core import Array, as_reals, copied, make, viewing
-from tracejit.numpy.derivatives import refused
+from tracejit.numpy.hosted import refused
 from tracejit.numpy.indexing import set_item
 from tracejit.numpy.promotion import PARTS, Dtype, as_dtype
 from tracejit.runtime.settings import JitFlag, flag

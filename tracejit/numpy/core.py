@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.arguments import require_short, shown
+from tracejit._ops.flat.arguments import plain_array, require_short, shown
 from tracejit._ops.flat.base import (
     MAX_SIZE,
     ArrayBase,
@@ -32,12 +32,11 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.convert import cast, literal, move
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.subclasses import plain_array
 from tracejit._ops.flat.trees import is_tracked, leaves, require_shallow
 from tracejit._ops.nd import host
 from tracejit._ops.nd.axes import integers as symbolic_integers
-from tracejit._ops.nd.copies import join
 from tracejit._ops.nd.strided import Strided, interleave, inverse, merged_axes, row_major
+from tracejit._ops.nd.views import join
 from tracejit._typed.tensors.core import TensorBase, tensor_of, view_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray

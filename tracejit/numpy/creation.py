@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tracejit._ops.flat import create
-from tracejit._ops.flat.arguments import require_number, shown
+from tracejit._ops.flat.arguments import require_number, require_plain, shown
 from tracejit._ops.flat.base import ArrayBase, Family, Shaped
 from tracejit._ops.flat.convert import argument, encode
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
-from tracejit._ops.flat.subclasses import require_plain
 from tracejit._ops.flat.trees import is_tracked
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.host import MOST_AXES
@@ -48,9 +47,9 @@ from tracejit.numpy.core import (
     require_shape,
     viewing,
 )
-from tracejit.numpy.derivatives import moving_as
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.elementwise import FUNCTIONS, where
+from tracejit.numpy.hosted import moving_as
 from tracejit.numpy.interop import from_dlpack
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
 

@@ -17,8 +17,7 @@ from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.formulas import COMPLEX, REAL, Complex
-from tracejit._ops.nd.elementwise import Frame
-from tracejit._ops.nd.strided import interleave
+from tracejit._ops.nd.strided import Frame, interleave
 from tracejit.ir.dtypes import UINT64
 from tracejit.numpy import indexing
 from tracejit.numpy.core import (

@@ -25,10 +25,9 @@ from tracejit.numpy import card
 from tracejit.numpy.contractions import diagonal
 from tracejit.numpy.core import Array, from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
-from tracejit.numpy.derivatives import refused, with_derivative
 from tracejit.numpy.eager.operands import operands, result
 from tracejit.numpy.elementwise import where
-from tracejit.numpy.hosted import call, on_behalf_of
+from tracejit.numpy.hosted import call, on_behalf_of, refused, with_derivative
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording

@@ -22,7 +22,7 @@ from tracejit._ops.nd.strided import Strided
 from tracejit._transforms.reflection.libraries import is_pure
 from tracejit.ir.dtypes import HostArray
 from tracejit.numpy.core import Array, asarray, copied, gathered, to_numpy, viewing
-from tracejit.numpy.derivatives import refused
+from tracejit.numpy.hosted import refused
 from tracejit.numpy.promotion import PARTS, device_name
 from tracejit.runtime.recorder import is_recording, need_values
 

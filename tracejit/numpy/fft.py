@@ -42,12 +42,10 @@ from tracejit.numpy.core import (
     make,
     require_shape,
 )
-from tracejit.numpy.derivatives import moving_as, with_derivative
-from tracejit.numpy.hosted import call
-from tracejit.numpy.mirror import mirror, missing
+from tracejit.numpy.hosted import call, moving_as, with_derivative
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.rearranging import pad, roll
-from tracejit.numpy.spelling import accept_numpys_calls
+from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import along
 
 __all__ = [

@@ -1,4 +1,7 @@
-"""`x[key]`, `x[key] = value` and `x.at[key]`."""
+"""`x[key]`, `x[key] = value` and `x.at[key]`.
+
+`at[...].multiply` on complex arrays. See `nd.grouping`.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tracejit._ops.flat import reads, writes
 from tracejit._ops.flat.arguments import as_integer, require_short
 from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.elementwise import select
+from tracejit._ops.formulas import COMPLEX, Complex
+from tracejit._ops.nd import indexing
 from tracejit._ops.nd import indexing as nd
-from tracejit._ops.nd import keys
-from tracejit._ops.nd.strided import Strided
+from tracejit._ops.nd.grouping import grouped
+from tracejit._ops.nd.indexing import Key
+from tracejit._ops.nd.strided import Strided, broadcast_value
 from tracejit.ir import ops
 from tracejit.ir.graph import SCATTER
-from tracejit.numpy import swaps
+from tracejit.ir.reductions import ReduceMode
 from tracejit.numpy.core import (
     Array,
     as_reals,
@@ -26,6 +34,7 @@ from tracejit.numpy.core import (
     boxed,
     converted,
     copied,
+    flat_parts,
     from_parts,
     gathered,
     make,
@@ -34,11 +43,43 @@ from tracejit.numpy.core import (
     viewing,
 )
 from tracejit.numpy.eager import functions as eager
-from tracejit.numpy.eager.indexing import reader, writer
-from tracejit.numpy.grouping import multiply_at
+from tracejit.numpy.eager.indexing import assign_row, may_be_swapped, note_row, reader, writer
 from tracejit.numpy.pins import MOST
 from tracejit.runtime.recorder import count_part, recordings
 from tracejit.runtime.unasked import before_part
+
+_OPERATION = "at.multiply"
+_multiply = COMPLEX["multiply"]
+
+
+def multiply_at(x: Array, key: Sequence[Strided | slice], value: Array, distinct: bool) -> Array:
+    """Multiplies `x[key]` in place, and returns `x`. The key is as `nd.keys` takes it."""
+    applied = Key(_OPERATION, x._view, key)
+    if not applied.arrays:
+        view = make(applied.view, x.dtype)
+        factors = Complex(*[broadcast_value(_OPERATION, p, view.shape) for p in parts(value)])
+        new = _multiply(Complex(*flat_parts(view)), factors)
+        result = from_parts([Strided(flat, view.shape) for flat in new])
+        indexing.assign(_OPERATION, as_reals(view), as_reals(result))
+        return x
+    shape, index, active, _ = applied.selection()
+    factors = Complex(*[broadcast_value(_OPERATION, part, shape) for part in parts(value)])
+    if not prod(shape):
+        return x
+    if not (distinct or applied.is_distinct):
+        index, active, factors = grouped(
+            index if active is True else select(active, index, -1), factors
+        )
+    base, mode = x._view.base, ReduceMode.NoConflicts
+    places = (index, index + 1)
+    old = [reads.read(_OPERATION, type(base), base, x, active, checked=False) for x in places]
+    new = _multiply(Complex(*old), factors)
+    for place, flat in zip(places, new, strict=True):
+        base._node = writes.updated(
+            _OPERATION, None, base, [flat], place, active, mode, checked=False
+        )
+    return x
+
 
 _PLAIN = frozenset({int, slice, type(None), type(...)})
 _HOST_ARRAYS = (np.ndarray, list, tuple, range)
@@ -80,11 +121,11 @@ def _key(operation: str, x: Array, key: object) -> list[Any]:
         return list(given)
     items = [_item(operation, x, item) for item in given]
     for own, item in zip(given, items, strict=True):
-        if isinstance(own, _HOST_ARRAYS) and item.size and not keys.is_mask(item):
-            axis = keys.axis_of(operation, x.shape, items, item)
+        if isinstance(own, _HOST_ARRAYS) and item.size and not indexing.is_mask(item):
+            axis = indexing.axis_of(operation, x.shape, items, item)
             for index in (int(np.min(own)), int(np.max(own))):
                 if not -x.shape[axis] <= index < x.shape[axis]:
-                    raise keys.out_of_range(operation, index, axis, x.shape[axis])
+                    raise indexing.out_of_range(operation, index, axis, x.shape[axis])
     return items
 
 
@@ -97,7 +138,7 @@ def _is_small(view: Strided) -> bool:
 def get_item(x: Array, key: Any, operation: str, view: Strided | None = None) -> Any:
     """The caller may have found the `view` that a basic key gives."""
     items: Sequence[Any] = key if type(key) is tuple else (key,)
-    if view is None and (view := keys.basic_view(x._view, items)) is None:
+    if view is None and (view := indexing.basic_view(x._view, items)) is None:
         items = _key(operation, x, _with_integers(x, key))
         found = nd.read(operation, parts(x), items)
         if (view := found[0]).base is not x._view.base:
@@ -113,7 +154,7 @@ def get_item(x: Array, key: Any, operation: str, view: Strided | None = None) ->
     if not view.shape and not any(item is ... for item in items):
         return copied(result)
     if len(items) == 1 and type(items[0]) is int:
-        swaps.note_row(result)
+        note_row(result)
     return boxed(result)
 
 
@@ -149,9 +190,13 @@ def _write(
     operation: str, x: Array, items: list[Any], value: Array, combine: ops.Op | None, distinct: bool
 ) -> None:
     if x.dtype.kind == "c":  # Both parts go in one pass, so one value wins whole.
-        if combine is None and Strided in map(type, items) and not any(map(keys.is_mask, items)):
+        if (
+            combine is None
+            and Strided in map(type, items)
+            and not any(map(indexing.is_mask, items))
+        ):
             return nd.write_pairs(operation, x._view, items, parts(value), distinct)
-        items = [*keys.expanded(operation, x.shape, items), slice(None)]
+        items = [*indexing.expanded(operation, x.shape, items), slice(None)]
     return nd.write(operation, as_reals(x), items, as_reals(value), combine, distinct)
 
 
@@ -162,8 +207,8 @@ def set_item(x: Array, key: Any, value: Any, operation: str) -> None:
             f"{operation}(): this array is read-only, as are windows, the imaginary part of real "
             "numbers and a view() of booleans as another type. Change a copy() of it."
         )
-    if (type(key) is int or isinstance(key, np.integer)) and swaps.may_be_swapped(x, value):
-        return swaps.assign_row(get_item(x, (key, ...), operation), value)
+    if (type(key) is int or isinstance(key, np.integer)) and may_be_swapped(x, value):
+        return assign_row(get_item(x, (key, ...), operation), value)
     if x._origin is not None:
         return x._origin.write(operation, x, key, _value(operation, x, value))
     items, value, view = _key(operation, x, key), _value(operation, x, value), x._view
@@ -241,5 +286,5 @@ def nonzero(x: ArrayLike, /) -> tuple[Any, ...]:
     x = asarray(x)
     if not x.ndim:
         raise ValueError("nonzero(): the array has no dimensions. Use reshape(x, (1,)) first.")
-    found = keys.nonzero(converted(x, np.dtype(bool))._view)
+    found = indexing.nonzero(converted(x, np.dtype(bool))._view)
     return tuple([make(Strided(flat, (len(flat),))) for flat in found])

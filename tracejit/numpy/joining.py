@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tracejit._ops.flat.arguments import listed
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.nd.axes import axis_of
-from tracejit._ops.nd.copies import arranged, join, joined_shape
+from tracejit._ops.nd.views import arranged, join, joined_shape
 from tracejit.numpy.core import (
     Array,
     as_reals,

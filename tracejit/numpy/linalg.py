@@ -22,14 +22,12 @@ from tracejit._ops.nd.axes import axes_of
 from tracejit._ops.nd.strided import broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT64
 from tracejit.numpy import contractions, factorisations
-from tracejit.numpy.contractions import tensordot, vecdot
+from tracejit.numpy.contractions import matmul, tensordot, vecdot
 from tracejit.numpy.core import Array, asarray, converted, copied, integer, make, parts
-from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.elementwise import where
-from tracejit.numpy.mirror import mirror, missing
-from tracejit.numpy.products import matmul
+from tracejit.numpy.hosted import root_of_squares
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
-from tracejit.numpy.spelling import accept_numpys_calls
+from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import arrays_of, matrix_transpose
 
 __all__ = [

@@ -23,16 +23,8 @@ from tracejit._typed.arrays.operators import atomic
 from tracejit._typed.arrays.pickling import VERSION, check_version
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
-from tracejit.numpy import (
-    bits,
-    consumers,
-    coordinates,
-    datatypes,
-    elementwise,
-    indexing,
-    interop,
-    layout,
-)
+from tracejit.numpy import bits, coordinates, datatypes, elementwise, indexing, interop, views
+from tracejit.numpy.contractions import matmul
 from tracejit.numpy.core import (
     Array,
     asarray,
@@ -46,13 +38,12 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.eager import operators
 from tracejit.numpy.eager.indexing import view_of
-from tracejit.numpy.eager.scalars import scalar_class
+from tracejit.numpy.eager.operators import scalar_class
 from tracejit.numpy.elementwise import FUNCTIONS, store
 from tracejit.numpy.hosted import on_behalf_of
-from tracejit.numpy.mirror import hosted
 from tracejit.numpy.pins import held, small_values
-from tracejit.numpy.products import matmul
 from tracejit.numpy.promotion import family_on
+from tracejit.numpy.spelling import hosted
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import tracers
 
@@ -180,7 +171,7 @@ class ndarray(Array, Exportable):
     choose, compress, put, tofile = map(_hosted, ("choose", "compress", "put", "tofile"))
     partition, argpartition, tobytes = map(_hosted, ("partition", "argpartition", "tobytes"))
     __class_getitem__: Any = classmethod(GenericAlias)
-    _typ = property(consumers.kind_for_pandas)
+    _typ = property(interop.kind_for_pandas)
     conj = conjugate = elementwise.conj
     view = bits.view
     __copy__ = copied
@@ -269,11 +260,11 @@ class ndarray(Array, Exportable):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return layout.strides_of(self)
+        return views.strides_of(self)
 
     @property
-    def flags(self) -> layout.Flags:
-        return layout.Flags(self)
+    def flags(self) -> views.Flags:
+        return views.Flags(self)
 
     def setflags(self, write: bool | None = None) -> None:
         if write is not None:

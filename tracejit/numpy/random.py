@@ -13,7 +13,7 @@ import numpy as np
 
 from tracejit._ops.flat import scopes
 from tracejit.numpy.fallback import in_numpy
-from tracejit.numpy.mirror import missing, runs_in_numpy
+from tracejit.numpy.spelling import missing, runs_in_numpy
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import need_values
 

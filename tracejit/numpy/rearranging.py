@@ -16,8 +16,8 @@ from tracejit._ops.flat import reads
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd.axes import axis_of
-from tracejit._ops.nd.copies import repeated, rolled, sources_of_repeats
 from tracejit._ops.nd.strided import Strided
+from tracejit._ops.nd.views import repeated, rolled, sources_of_repeats
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.dtypes import INT32
 from tracejit.ir.graph import Shape

@@ -25,8 +25,7 @@ from tracejit.numpy import pins
 from tracejit.numpy.core import Array, end_chain, extended, filled, make
 from tracejit.numpy.promotion import PARTS, Dtype
 from tracejit.runtime.recorder import recordings
-from tracejit.runtime.settings import JitFlag, thread
-from tracejit.runtime.ticks import ticks
+from tracejit.runtime.settings import JitFlag, thread, ticks
 from tracejit.runtime.unasked import LONGEST_CHAIN, checkpoint
 
 F = TypeVar("F", bound=Callable[..., Any])

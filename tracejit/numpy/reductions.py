@@ -32,10 +32,10 @@ from tracejit.numpy.core import (
     parts,
     viewing,
 )
-from tracejit.numpy.derivatives import root_of_squares
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.elementwise import FUNCTIONS, imag, real, store
 from tracejit.numpy.elementwise import where as choose
+from tracejit.numpy.hosted import root_of_squares
 from tracejit.numpy.promotion import DEFAULTS, Dtype, as_dtype
 from tracejit.numpy.recipes import with_recipes
 

@@ -11,12 +11,12 @@ from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.numpy import reductions
+from tracejit.numpy.contractions import sum_of_products
 from tracejit.numpy.core import Array, asarray, converted, copied, gathered, make, promoted
 from tracejit.numpy.creation import counter, variable
-from tracejit.numpy.derivatives import moving_as
 from tracejit.numpy.elementwise import where
+from tracejit.numpy.hosted import moving_as
 from tracejit.numpy.joining import concat, diff
-from tracejit.numpy.products import sum_of_products
 from tracejit.numpy.promotion import DEFAULTS, promote
 from tracejit.numpy.rearranging import pad
 from tracejit.numpy.sorting import argsort, searchsorted

@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tracejit._ops.flat import evaluation, reads, writes
-from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.arguments import listed, require_plain
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
-from tracejit._ops.flat.subclasses import require_plain
 from tracejit._ops.flat.trees import is_tracked
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided, coordinate
@@ -39,9 +38,8 @@ from tracejit.numpy.core import (
     to_numpy,
 )
 from tracejit.numpy.creation import linspace
-from tracejit.numpy.derivatives import moving_as
 from tracejit.numpy.elementwise import clip, where
-from tracejit.numpy.hosted import on_behalf_of
+from tracejit.numpy.hosted import moving_as, on_behalf_of
 from tracejit.numpy.promotion import DEFAULTS, promote
 from tracejit.numpy.sorting import lexical_order, searchsorted, sort, sort_keys
 from tracejit.numpy.views import arrays_of, ndim

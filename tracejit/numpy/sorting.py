@@ -2,15 +2,18 @@
 
 NaN is the largest number. Complex numbers are ordered by their real parts and then their imaginary
 ones, except that those with a NaN go last, as in NumPy.
+
+Order statistics, which sort, and covariances.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tracejit._ops.flat import reads
 from tracejit._ops.flat.arguments import shown
@@ -18,25 +21,33 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import is_tracked, leaves
 from tracejit._ops.nd import sorting as nd
-from tracejit._ops.nd.axes import axis_of
+from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import UINT8
 from tracejit.numpy.core import (
     Array,
     asarray,
+    common_type,
+    converted,
     each_part,
     flat_parts,
     host_array,
+    integer,
     make,
     parts,
     promoted,
 )
+from tracejit.numpy.creation import diag
 from tracejit.numpy.eager import functions as eager
-from tracejit.numpy.elementwise import where
-from tracejit.numpy.reductions import require_real
-from tracejit.numpy.views import arrays_of
+from tracejit.numpy.elementwise import FUNCTIONS, clip, where
+from tracejit.numpy.hosted import moving_as
+from tracejit.numpy.joining import concat, stack
+from tracejit.numpy.promotion import DEFAULTS, as_dtype, promote
+from tracejit.numpy.rearranging import take_along_axis
+from tracejit.numpy.reductions import count_nonzero, delivered, mean, require_real
+from tracejit.numpy.views import arrays_of, atleast_2d, expand_dims
 
 __all__ = ["argsort", "digitize", "searchsorted", "sort"]
 
@@ -161,3 +172,159 @@ def digitize(x: ArrayLike, /, bins: Any, right: bool = False) -> Any:
     is_bad = _is_above(rising[:-1], rising[1:]).any()._view.flat()
     checked = reads.required("digitize", found._view.flat(), is_bad, problem, way_out)
     return make(Strided(checked, found.shape))
+
+
+_FLOAT, _INDEX = DEFAULTS[float], DEFAULTS[int]
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
+_METHODS = ("linear", "midpoint", *_ROUNDINGS)
+
+
+def _sorted_rows(operation: str, x: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
+    """Those axes as one sorted last axis, and which they were."""
+    axes = axes_of(operation, axis, x.ndim)
+    kept = [one for one in range(x.ndim) if one not in axes]
+    shape = [*[x.shape[one] for one in kept], prod([x.shape[one] for one in axes])]
+    return sort(x.transpose([*kept, *axes]).reshape(shape)), axes
+
+
+def _spoiled_by_nan(result: Array, rows: Any) -> Any:
+    if not rows.shape[-1] or rows.dtype.kind not in "fc":
+        return result
+    last = rows[..., -1]
+    return where(last != last, last, result)
+
+
+def median(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
+    """The middle element, or the mean of the middle two. It is NaN if any element is."""
+    rows, axes = _sorted_rows("median", asarray(x), axis)
+    length = rows.shape[-1]
+    result = _spoiled_by_nan(mean(rows[..., (length - 1) // 2 : length // 2 + 1], -1), rows)
+    return delivered("median", expand_dims(result, axes) if keepdims else result, out)
+
+
+def nanmedian(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
+    """The median of the elements that are not NaN, or NaN if there are none."""
+    x = asarray(x)
+    if x.dtype.kind not in "fc" or not x.size:
+        return median(x, axis, out=out, keepdims=keepdims)
+    rows, axes = _sorted_rows("nanmedian", x, axis)
+    count = count_nonzero(rows == rows, -1, keepdims=True)
+    low, high = (take_along_axis(rows, place)[..., 0] for place in ((count - 1) // 2, count // 2))
+    result = where(count[..., 0] % 2 == 1, low, mean(stack([low, high]), 0))
+    return delivered("nanmedian", expand_dims(result, axes) if keepdims else result, out)
+
+
+def _fractions(operation: str, x: Array, q: object, whole: int) -> Any:
+    """`q` from 0 to 1, in float64. One of our arrays is evaluated at once, to check it."""
+    given: Any = asarray(q) if isinstance(q, Array) or is_tracked(q) else host_array(operation, q)
+    if given.dtype.kind not in "biuf" or not ((given >= 0) & (given <= whole)).all():
+        raise ValueError(f"{operation}(): q is {shown(q)}. Use numbers from 0 to {whole}.")
+    return converted(arrays_of(operation, (x, given))[1], _FLOAT) / whole
+
+
+def _quantile(
+    operation: str, x: Any, q: object, whole: int, axis: Any, method: str, keepdims: bool
+) -> Array:
+    if method not in _METHODS:
+        raise NotImplementedError(
+            f"{operation}(): there is no method {shown(method)} here. Use one of {_METHODS}."
+        )
+    require_real(operation, x := asarray(x))
+    if x.dtype.kind == "b" and method not in _ROUNDINGS:
+        raise OperandError(f"{operation}(): nothing lies between booleans. Use astype() first.")
+    fractions = _fractions(operation, x, q, whole)
+    rows, axes = _sorted_rows(operation, x, axis)
+    if not rows.shape[-1]:
+        raise SizeError(
+            f"{operation}(): an axis of the shape {x.shape} is empty. Pass some values."
+        )
+    ranked = rows.transpose(-1, *range(rows.ndim - 1))
+    place = fractions.reshape(-1) * (len(ranked) - 1)
+
+    def at(rounding: str) -> Any:
+        return ranked[converted(FUNCTIONS[rounding](place), _INDEX)]
+
+    if method in _ROUNDINGS:
+        result = at(_ROUNDINGS[method])
+    else:
+        own = getattr(q, "dtype", _FLOAT)
+        dtype = promote(x.dtype, float if type(q) in DEFAULTS else promote(own, float))
+        low, high = converted(at("floor"), dtype), converted(at("ceil"), dtype)
+        weight = place % 1 if method == "linear" else (place % 1 != 0) / 2
+        weight = converted(weight, dtype)[(..., *[None] * (rows.ndim - 1))]
+        step = high - low  # From the nearer end, so that the result stays between the two.
+        result = where(weight < 0.5, low + step * weight, high - step * (1 - weight))
+        result = where(low == high, low, result)
+        if method == "linear" and place._view.is_tracked and len(ranked) > 1:
+            # On a sample `low` is `high`, and the slope is that of a chord from there.
+            below = clip(converted(place, _INDEX), 0, len(ranked) - 2)
+            weight = (place - below)[(..., *[None] * (rows.ndim - 1))]
+            chord = ranked[below] * (1 - weight) + ranked[below + 1] * weight
+            result = moving_as(result, chord)
+    result = _spoiled_by_nan(result, rows)
+    result = expand_dims(result, [one + 1 for one in axes]) if keepdims else result
+    return result.reshape(*fractions.shape, *result.shape[1:]) if fractions.ndim else result[0]
+
+
+def quantile(
+    x: ArrayLike,
+    /,
+    q: Any,
+    axis: Any = None,
+    *,
+    out: Any = None,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Any:
+    """The value below which a fraction `q` lies. The axes of `q` come first in the result."""
+    return delivered("quantile", _quantile("quantile", x, q, 1, axis, method, keepdims), out)
+
+
+def percentile(
+    x: ArrayLike,
+    /,
+    q: Any,
+    axis: Any = None,
+    *,
+    out: Any = None,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Any:
+    """`quantile`, with `q` from 0 to 100."""
+    return delivered("percentile", _quantile("percentile", x, q, 100, axis, method, keepdims), out)
+
+
+def cov(
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """The covariances of the rows, or without `rowvar` the columns. `y` has more of them."""
+    groups = arrays_of("cov", [m] if y is None else [m, y])
+    if any(x.ndim > 2 for x in groups):
+        raise SizeError(f"cov(): the shapes are {[x.shape for x in groups]}. Pass matrices.")
+    dtype = promote(common_type(groups), _FLOAT) if dtype is None else as_dtype("cov", dtype)
+    rows = concat([atleast_2d(x if rowvar else x.T) for x in groups], dtype=dtype)
+    lost = int(not bias) if ddof is None else integer("cov", "ddof", ddof)
+    deviations = rows - mean(rows, 1, keepdims=True)
+    adjoint = deviations.T.conj() if dtype.kind == "c" else deviations.T  # BLAS sees a view.
+    result = deviations @ adjoint / max(rows.shape[1] - lost, 0)
+    return result.squeeze()
+
+
+def corrcoef(
+    x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
+) -> Any:
+    """Pearson's correlations, for the same arguments as `cov`."""
+    result = cov(x, y, rowvar, dtype=dtype)
+    if not result.ndim:
+        return result / result
+    spread = FUNCTIONS["sqrt"](diag(result).real)
+    result = result / spread[:, None] / spread
+    for part in map(make, parts(result)):
+        clip(part, -1, 1, out=part)
+    return result

@@ -3,9 +3,8 @@
 Start at `optimizer.py`. The update rules are in `rules.py` and `muon.py`.
 """
 
-from tracejit.opt.muon import Muon
 from tracejit.opt.optimizer import Optimizer
-from tracejit.opt.rules import SGD, Adam, AdamW, RMSProp
+from tracejit.opt.rules import SGD, Adam, AdamW, Muon, RMSProp
 from tracejit.opt.scaler import GradScaler
 
 __all__ = ["Adam", "AdamW", "GradScaler", "Muon", "Optimizer", "RMSProp", "SGD"]

@@ -18,17 +18,21 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, describe
 from tracejit._ops.flat.convert import argument
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
-from tracejit.opt import checks, saving
+from tracejit.opt import checks
 from tracejit.opt.parameter import (
+    LearningRate,
     Parameter,
     arranged,
+    check_version,
     commit,
     components,
     layout_of,
+    packed,
     tracking_if,
+    unpacked,
+    versioned,
     wide_type,
 )
-from tracejit.opt.rates import LearningRate
 from tracejit.runtime.interrupts import completely
 
 Rate = float | ArrayBase
@@ -272,15 +276,15 @@ class Optimizer(MutableMapping[str, Any]):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        parameters = {key: saving.packed(self._current("pickle", key)) for key in self}
+        parameters = {key: packed(self._current("pickle", key)) for key in self}
         attributes = {"lr": self.lr} | {k: v for k, v in vars(self).items() if k not in _TRANSIENT}
-        return saving.versioned(attributes=attributes, parameters=parameters)
+        return versioned(attributes=attributes, parameters=parameters)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saving.check_version(describe(self), state)
+        check_version(describe(self), state)
         vars(self).update(state["attributes"], _is_deferred=False)
         self.lr = vars(self).pop("lr")
-        self._parameters = {key: saving.unpacked(x) for key, x in state["parameters"].items()}
+        self._parameters = {key: unpacked(x) for key, x in state["parameters"].items()}
 
     # A step.
 

@@ -1,6 +1,12 @@
 """What an optimiser keeps for one name.
 
 Every list has an entry for each flat array behind the parameter, so the rules never see nesting.
+
+A learning rate. Changing it neither compiles a kernel nor records a frozen function again.
+
+The format of pickles: a dict of plain values and arrays, with a version.
+
+Any change to what is stored needs a new version, and a way to read the old ones.
 """
 
 from __future__ import annotations
@@ -9,14 +15,39 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tracejit as tj
-from tracejit._ops.flat import tracking
+from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import map_stored
 from tracejit._ops.flat.scopes import first_value
 from tracejit._ops.flat.trees import leaves
-from tracejit.opt.rates import LearningRate
+from tracejit._typed.arrays import pickling
+from tracejit.opt import checks
 from tracejit.runtime.interrupts import completely
+from tracejit.runtime.recorder import is_recording
+
+
+class LearningRate:
+    """Its value never changes. A frozen function sees only the array that holds it."""
+
+    __slots__ = ("_array", "_value")
+
+    def __init__(self, operation: str, name: str, value: Any) -> None:
+        self._value = checks.factor(operation, name, value)
+        self._array = None
+        tj.make_opaque(self._value)
+
+    def store(self, like: Any) -> None:
+        """Puts a number on the device of that array."""
+        if self._array is None and isinstance(self._value, float):
+            self._array = tj.opaque(tj.float64_array_t(like), self._value)
+
+    def get(self) -> Any:
+        return self._array if self._array is not None and is_recording() else self._value
+
+    def _surveyed(self) -> tuple[Any, ...]:
+        return (self._value if self._array is None else self._array,)
+
 
 T = TypeVar("T")
 
@@ -130,3 +161,48 @@ def commit(parameters: dict[str, Parameter], drafts: dict[str, Parameter]) -> No
         tj.clear_grad(replaced)  # A pending gradient would keep the old value in memory.
 
     completely(assign)
+
+
+VERSION = 1
+
+
+def versioned(**contents: Any) -> dict[str, Any]:
+    return {"version": VERSION, **contents}
+
+
+def check_version(name: str, state: dict[str, Any]) -> None:
+    pickling.check_version(name, state.get("version"), VERSION)
+
+
+def packed(parameter: Parameter) -> dict[str, Any]:
+    is_promoted = type(parameter.values[0]) is not type(parameter.inputs[0])
+    gradients = [x.grad for x in parameter.inputs]
+    are_zero = all(x.state is tj.VarState.Literal and x[0] == 0 for x in gradients)
+    return {
+        "value": parameter.shown,  # Itself, so that what else holds it will hold the new one.
+        "promoted": parameter.values if is_promoted else None,
+        "gradients": None if are_zero else gradients,
+        "moments": parameter.moments,
+        "count": parameter.count,
+        "rate": parameter.own_rate(),
+    }
+
+
+def unpacked(stored: dict[str, Any]) -> Parameter:
+    """It takes the stored value over, as the array that the user is given."""
+    if scopes.thread.scope is not None:
+        with scopes.lifted():  # A deep copy made in a loop or a branch has the original's inputs.
+            tj.disable_grad(stored["value"])
+            return unpacked(stored)
+    parameter, value = Parameter(), stored["value"]
+    tj.make_opaque(stored)  # An array of one element may come back as a literal.
+    parameter.values = stored["promoted"] or leaves(tj.detach(value))
+    tracking_if(True, tj.enable_grad, value)
+    parameter.shown, parameter.layout = value, layout_of(value)
+    parameter.inputs = [array.__copy__() for array in leaves(value)]
+    parameter.moments, parameter.count = stored["moments"], stored["count"]
+    if stored["rate"] is not None:
+        parameter.rate = LearningRate("pickle", "the rate", stored["rate"])
+    if stored["gradients"] is not None:
+        tracking_if(True, tj.set_grad, parameter.inputs, stored["gradients"])
+    return parameter

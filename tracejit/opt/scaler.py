@@ -11,10 +11,9 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, requi
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import map_stored
 from tracejit._ops.flat.trees import leaves
-from tracejit.opt import saving
 from tracejit.opt.checks import number
 from tracejit.opt.optimizer import Optimizer
-from tracejit.opt.parameter import wide_type
+from tracejit.opt.parameter import check_version, versioned, wide_type
 
 _LIMIT = 2.0**64  # A scale of zero or infinity would stay so for ever.
 
@@ -104,8 +103,8 @@ class GradScaler:
             print(f"GradScaler: the scale went from {old.item():g} to {new.item():g}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return saving.versioned(attributes=dict(vars(self)))
+        return versioned(attributes=dict(vars(self)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saving.check_version("GradScaler", state)
+        check_version("GradScaler", state)
         vars(self).update(state["attributes"])

@@ -15,6 +15,7 @@ from tracejit._ops.flat.arguments import require_number, shown
 from tracejit._ops.flat.arithmetic import fma, maximum
 from tracejit._ops.flat.base import (
     ArrayBase,
+    Family,
     FlatBase,
     Nested,
     describe,
@@ -26,11 +27,9 @@ from tracejit._ops.flat.convert import NUMBERS, argument, host_view
 from tracejit._ops.flat.create import Size, empty, full
 from tracejit._ops.flat.elementwise import promoted_type, select
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.evaluation import schedule
-from tracejit._ops.flat.families import Family
+from tracejit._ops.flat.evaluation import schedule, width
 from tracejit._ops.flat.reads import read
 from tracejit._ops.flat.scopes import symbolic_scope
-from tracejit._ops.flat.sizes import width
 from tracejit._ops.nd.axes import axis_of
 from tracejit._transforms.capture.composites import composite
 from tracejit._typed.tensors.core import TensorBase, make

@@ -13,7 +13,7 @@ from tracejit._ops.flat.arithmetic import sqrt
 from tracejit._ops.flat.base import FlatBase, require_size
 from tracejit._ops.flat.bits import mul_hi
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.sizes import width
+from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.transcendental import log, sincos
 from tracejit._typed.arrays.pickling import restore
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType

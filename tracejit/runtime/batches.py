@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tracejit.runtime.calls import Call
 from tracejit.runtime.device import Batch
 from tracejit.runtime.evaluate import exclusively
+from tracejit.runtime.launches import Call
 from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, thread
 
 if TYPE_CHECKING:
-    from tracejit.runtime.journal import Journal
+    from tracejit.runtime.faults import Journal
     from tracejit.runtime.launches import Launch
 
 # These time each launch, or wait for it.

@@ -12,13 +12,11 @@ from tracejit.compiler.steps import Step
 from tracejit.compiler.terms import Graph
 from tracejit.ir import graph as g
 from tracejit.ir.function import APPLY
-from tracejit.ir.kernel import Kernel
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import Kernel, Target
 from tracejit.runtime import timing
 from tracejit.runtime.device import Device
-from tracejit.runtime.expansion import ExpandedPlan, expanded
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.plans import Observer, Plan, scalar_slots
+from tracejit.runtime.plans import ExpandedPlan, Observer, Plan, expanded, scalar_slots
 from tracejit.runtime.programs import Variants, outline
 from tracejit.runtime.settings import process
 from tracejit.runtime.walk import Walk

@@ -10,10 +10,9 @@ from tracejit.ir.dtypes import DType, HostArray
 from tracejit.runtime.settings import JitBackend
 
 if TYPE_CHECKING:
-    from tracejit.ir.kernel import Kernel
-    from tracejit.ir.target import Target
+    from tracejit.ir.kernel import Kernel, Target
     from tracejit.runtime.caches import Cache
-    from tracejit.runtime.journal import Journal
+    from tracejit.runtime.faults import Journal
 
 
 class Failure(NamedTuple):

@@ -2,17 +2,27 @@
 
 One lock covers all evaluation: kernels use every core anyway. Tracing takes no lock, since it only
 creates nodes, and reads nothing of them that evaluation changes.
+
+Keeps the objects of a pending graph from setting off Python's cycle collector.
+
+They form no cycles, and yet it would go through each of them about seven times, which takes longer
+than tracing does. So its first threshold is raised by as many objects as tracing makes, and is put
+back by the next evaluation. Other garbage is collected about as soon as if nodes were not objects.
+
+Brings values to the host, and waits for a GPU. Either raises what its kernels have reported.
 """
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from tracejit.ir.dtypes import HostArray
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import BUFFER, Node, Reference
-from tracejit.runtime import collector, faults, pending, recorder, settings, system
+from tracejit.runtime import faults, pending, recorder, settings, system
 from tracejit.runtime.device import Device
 from tracejit.runtime.interrupts import new_lock
 from tracejit.runtime.pending import thread
@@ -21,10 +31,31 @@ from tracejit.runtime.settings import JitFlag, scoped_set_flag, tracers
 from tracejit.runtime.walk import Walk
 
 if TYPE_CHECKING:
-    from tracejit.ir.kernel import Kernel
-    from tracejit.ir.target import Target
+    from tracejit.ir.kernel import Kernel, Target
     from tracejit.runtime.caches import Cache
     from tracejit.runtime.plans import Observer
+
+
+_OBJECTS_PER_OPERATION = 12  # With a tape entry, and the keys of a pass and a plan.
+
+raised: list[tuple[int, int]] = []  # If it is raised: from what, and to what.
+
+
+def defer_collection(operations: int) -> None:
+    """A threshold that someone else has set meanwhile is the one to go back to."""
+    now = gc.get_threshold()[0]
+    if now:
+        own = next((own for own, ours in raised if ours == now), now)
+        raised[:] = [(own, higher := min(now + operations * _OBJECTS_PER_OPERATION, 2**31 - 1))]
+        gc.set_threshold(higher)
+
+
+def restore_collection() -> None:
+    for own, ours in raised[:]:
+        if gc.get_threshold()[0] == ours:
+            gc.set_threshold(own)
+    raised.clear()
+
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -84,9 +115,9 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
     finally:
         if postponed and thread.followers:
             pending.call_followers(device)
-        if collector.raised:
+        if raised:
             walk = roots = None  # type: ignore[assignment]  # Or it would go through the graph now.
-            collector.restore()
+            restore_collection()
 
 
 def _evaluate_checked(device: Device, nodes: list[Node]) -> bool:
@@ -171,3 +202,35 @@ def _without_failures(device: Device, walk: Walk, wanted: list[Node]) -> Walk:
     for node in wanted:
         faults.refuse(device, failures.get(node))
     return Walk([root for root in roots if failures[root] is None], walk.gpu)
+
+
+def read(device: Device, node: Node, start: int, count: int) -> HostArray:
+    """Some of a node's elements. The result may share its memory, and must not be written to."""
+    if node.op is not BUFFER:
+        if recorder.is_recording():
+            raise recorder.FreezeError(
+                "A frozen function cannot read the values of an array, since a replay would keep "
+                "those of the first call. Return the array, or choose by select() or if_stmt()."
+            )
+        evaluate(device, [node])
+        if node.op is not BUFFER:
+            raise recorder.TracingError(
+                f"{recorder.thread.transformation or 'vmap'}(): this array stands for any argument "
+                "of the function, and has no values. Return it, or choose by where() or select()."
+            )
+    if node.data.failure is not None:
+        faults.refuse(device, faults.failure_of(node))
+    if not device.gpu:
+        # While the result holds the node, no other thread will update it in place.
+        return device.read(node.data, node.dtype, start, count, node)
+    with lock, faults.waiting(device):
+        values = device.read(node.data, node.dtype, start, count)
+    faults.refuse(device, faults.failure_of(node))
+    return values
+
+
+def wait(device: Device) -> None:
+    if not device.gpu:  # Its launches have finished, and raised what they found.
+        return
+    with lock, faults.waiting(device):
+        device.wait()

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tracejit.compiler.lower import lower
 from tracejit.compiler.terms import Fusion
 from tracejit.ir import graph as g
-from tracejit.ir.kernel import Kernel, Parameter, Role
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import Kernel, Parameter, Role, Target
 from tracejit.runtime import timing
 from tracejit.runtime.device import Device, Executable
 from tracejit.runtime.lines import at, user_location

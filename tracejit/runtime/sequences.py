@@ -16,7 +16,7 @@ import numpy as np
 from tracejit.ir.graph import Node
 from tracejit.runtime import faults
 from tracejit.runtime.device import NotStartedError
-from tracejit.runtime.journal import FaultRecord
+from tracejit.runtime.faults import FaultRecord
 from tracejit.runtime.launches import Launch, commit, picker
 
 WORTH_SEQUENCING = 3  # So many like runs, and so many launches.

@@ -17,8 +17,7 @@ from typing import Any
 from tracejit.ir.graph import Location
 from tracejit.ir.text import table
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import TIMING, thread
-from tracejit.runtime.ticks import ring
+from tracejit.runtime.settings import TIMING, ring, thread
 
 PHASES = ("tracing", "compiling", "kernels", "waiting")
 

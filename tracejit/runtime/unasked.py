@@ -15,14 +15,13 @@ from typing import Any
 
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.graph import SCATTER, Node, is_broadcast
-from tracejit.runtime import collector, pending, recorder, timing
+from tracejit.runtime import pending, recorder, timing
 from tracejit.runtime.device import Device
-from tracejit.runtime.evaluate import evaluate, lock
+from tracejit.runtime.evaluate import defer_collection, evaluate, lock, restore_collection
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.history import occasion
 from tracejit.runtime.lines import note_line
-from tracejit.runtime.settings import JitFlag, flag, is_anyone_debugging
-from tracejit.runtime.ticks import INTERVAL, ring
+from tracejit.runtime.settings import INTERVAL, JitFlag, flag, is_anyone_debugging, ring
 from tracejit.runtime.walk import Walk
 
 _MOST_NODES = 50_000  # No renderer is split below this.
@@ -72,17 +71,17 @@ def checkpoint(device: Device, node: Node) -> None:
         _operations += 1
     elif timing.running:
         ring(True)
-        collector.make_room(1)
+        defer_collection(1)
         timing.charge()
         _operations += 1
     else:
         ring(_due > 1)
-        collector.make_room(INTERVAL)
+        defer_collection(INTERVAL)
         _operations += INTERVAL
     if not _due and _operations < _PERIOD:
         return
     _due, _operations = max(_due - 1, 0), 0
-    collector.restore()
+    restore_collection()
     if flag(_WITHOUT_VALUES) or recorder.thread.is_in_pass:
         return
     # The program may never need this array whole, and hears of misuse once it does.

@@ -16,22 +16,31 @@ import numpy as np
 from tracejit._ops.flat import writes
 from tracejit._ops.flat.arguments import bound_arguments, listed
 from tracejit._ops.flat.arithmetic import fma, power
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, require_member, require_size
+from tracejit._ops.flat.base import (
+    ANY_LENGTH,
+    FLAT,
+    TENSOR,
+    ArrayBase,
+    FlatBase,
+    Form,
+    TypeModule,
+    describe,
+    require_member,
+    require_size,
+)
 from tracejit._ops.flat.convert import cast, convert
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.elementwise import as_mask, select
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
-from tracejit._ops.flat.sizes import width
+from tracejit._ops.flat.evaluation import width
 from tracejit._transforms.capture.composites import composite
-from tracejit._typed.arrays.claims import sole_writers
+from tracejit._typed.arrays.access import sole_writers
 from tracejit._typed.arrays.pickling import restore
 from tracejit._typed.nested.core import NestedBase
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tracejit.ir.reductions import ReduceMode
-from tracejit.textures import filters
-from tracejit.textures.filters import CUBIC, LINEAR, NEAREST
-from tracejit.textures.lookups import Lookup, derivatives, is_alpha, look_up
+from tracejit.textures import lookups
+from tracejit.textures.lookups import CUBIC, LINEAR, NEAREST, Lookup, derivatives, is_alpha, look_up
 from tracejit.textures.modes import FilterMode, WrapMode
 
 _STORAGE = {"f16": FLOAT16, "f": FLOAT32, "f64": FLOAT64, "f8u": UINT8}
@@ -317,7 +326,7 @@ class Texture:
         """The texel that integer coordinates stand for, by the wrap mode."""
         cells = zip(self._coordinates("wrap", pos, INT32), self._sizes, strict=True)
         return self._vector(
-            INT32, [filters.wrapped(self._wrap_mode, *cell, range(1))[0] for cell in cells]
+            INT32, [lookups.wrapped(self._wrap_mode, *cell, range(1))[0] for cell in cells]
         )
 
     def write(self, pos: Any, value: Sequence[Any], active: Any = True) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tracejit._ops.flat.arguments import require_number
+from tracejit._ops.flat.arguments import plain_array, require_number
 from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, FlatBase, describe
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.create import identity, ones_like
@@ -23,8 +23,7 @@ from tracejit._ops.flat.elementwise import (
     through_tensors,
 )
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.sizes import width
-from tracejit._ops.flat.subclasses import plain_array
+from tracejit._ops.flat.evaluation import width
 from tracejit.ir import ops
 from tracejit.runtime.settings import JitFlag, thread
 

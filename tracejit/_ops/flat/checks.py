@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat import reduce
-from tracejit._ops.flat.arguments import require_number, require_short, shown
+from tracejit._ops.flat.arguments import require_number, require_plain, require_short, shown
 from tracejit._ops.flat.base import ArrayBase, plain
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import apply, family_of
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
-from tracejit._ops.flat.subclasses import require_plain
 from tracejit._ops.flat.trees import leaves, map_leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64

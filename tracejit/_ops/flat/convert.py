@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat import escapes, tracking
-from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.arguments import listed, plain_array
 from tracejit._ops.flat.base import (
     A,
     ArrayBase,
@@ -25,13 +25,12 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.errors import OperandError, RangeError
-from tracejit._ops.flat.subclasses import plain_array
 from tracejit._ops.flat.trees import is_tracked
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, BY_NAME, DType, HostArray, Number
 from tracejit.ir.graph import SINGLE, Node, make_node
-from tracejit.runtime import reading
+from tracejit.runtime import evaluate
 from tracejit.runtime.symints import Encoded, SymInt
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
@@ -260,7 +259,7 @@ def constant_view(array: FlatBase, start: int = 0, count: int | None = None) -> 
         if type(node.data) is Encoded:
             int(node.data.size)  # The recording now depends on it.
         return np.broadcast_to(np.frombuffer(node.data, node.dtype.numpy), count)
-    return reading.read(array._family.device, node, start, count)
+    return evaluate.read(array._family.device, node, start, count)
 
 
 def host_copy(array: FlatBase) -> HostArray:

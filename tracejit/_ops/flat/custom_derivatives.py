@@ -14,7 +14,7 @@ from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.families import Family
+    from tracejit._ops.flat.base import Family
 
 CUSTOM = Op("custom", -1)  # Only entries have it, and their `data` is a `CustomDerivative`.
 MULTI_OUTPUT = frozenset(

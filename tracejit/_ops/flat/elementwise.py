@@ -22,11 +22,11 @@ from tracejit._ops.flat.base import (
     Shaped,
     common_shape,
     describe,
+    joined,
     record,
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit._ops.flat.errors import OperandError, RangeError
-from tracejit._ops.flat.families import joined
 from tracejit._ops.flat.scopes import births, opened
 from tracejit._ops.flat.tracking import track
 from tracejit._ops.flat.trees import map_leaves, map_pairs, require_shallow
@@ -45,8 +45,7 @@ from tracejit.ir.dtypes import (
 )
 from tracejit.ir.graph import SINGLE, Node
 from tracejit.ir.ops import Op
-from tracejit.runtime.settings import JitFlag, thread
-from tracejit.runtime.ticks import ticks
+from tracejit.runtime.settings import JitFlag, thread, ticks
 from tracejit.runtime.unasked import checkpoint
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,24 +1,29 @@
-"""Evaluating arrays, and seeing what that would do."""
+"""Evaluating arrays, and seeing what that would do.
+
+The sizes and shapes of arrays, and of trees of them.
+"""
 
 from __future__ import annotations
 
 import itertools
+from math import prod
 from typing import Any
 
 from tracejit._ops.flat.arguments import shown
-from tracejit._ops.flat.base import FlatBase, Shaped, require_member
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, require_array, require_member
 from tracejit._ops.flat.convert import constant_view, upload
-from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import depth_of, symbolic_scope
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import leaves, require_shallow
+from tracejit.ir.dtypes import UINT32, UINT64
 from tracejit.ir.graph import BUFFER, SCALARS, Node
+from tracejit.runtime import evaluate, pending
 from tracejit.runtime import evaluate as runtime
-from tracejit.runtime import pending, reading
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device
 from tracejit.runtime.recorder import is_recording, recordings
 from tracejit.runtime.settings import JitBackend
-from tracejit.runtime.targets import DEVICES, target_named
+from tracejit.runtime.targets import DEVICES, FORMS, listing, target_named
 
 
 def _by_device(tree: Any) -> dict[Device, list[Node]]:
@@ -86,7 +91,7 @@ def has_backend(backend: JitBackend, /) -> bool:
 def sync_thread() -> None:
     """Waits for the kernels that have been launched. On the CPU, `eval` has waited already."""
     if CUDA.journal is not None:
-        reading.wait(CUDA)
+        evaluate.wait(CUDA)
 
 
 def flush_thread() -> None:
@@ -116,8 +121,6 @@ def kernel_source(*arrays: Any, target: str | None = None, form: str = "source")
     "assembly" for what LLVM makes of it. Operations that were traced with `JitFlag.Debug` on have
     their source lines in the first two.
     """
-    from tracejit.runtime.listings import FORMS  # It brings in the kernel IR.
-
     if not isinstance(target, str | None):
         raise OperandError(
             f"kernel_source(): the target is {shown(target)}. Pass a name, like 'llvm'."
@@ -134,5 +137,40 @@ def kernel_source(*arrays: Any, target: str | None = None, form: str = "source")
                 "the PTX of form='source' to NVIDIA's ptxas and nvdisasm."
             )
         with runtime.lock:  # LLVM's options belong to the whole process.
-            texts += map(FORMS[form], runtime.kernels(device, nodes, machine))
+            texts += [listing(x, form) for x in runtime.kernels(device, nodes, machine)]
     return "\n".join(texts)
+
+
+def width(*args: Any) -> int:
+    """The size that the arrays in `args` broadcast to. Plain values count as 1.
+
+    The size of a tensor is the number of its elements.
+    """
+    sizes = {prod(array.shape) for array in leaves(args, stored=False)} - {1}
+    if len(sizes) > 1:
+        raise SizeError(f"width(): the sizes {sorted(sizes)} are ragged, so there is no one width.")
+    return sizes.pop() if sizes else 1
+
+
+def opaque_width(arg: Any, /) -> Any:
+    """`width` as an array of size 1, whose value is never compiled into a kernel."""
+    arrays, size = leaves(arg) or [require_array("opaque_width", "the argument", arg)], width(arg)
+    result = arrays[0]._family[UINT32 if size <= UINT32.highest else UINT64](size)
+    make_opaque(result)
+    return result
+
+
+def shape(arg: Any) -> tuple[int, ...]:
+    """The shape of an array, or of nested sequences of them."""
+    if isinstance(arg, ArrayBase | Shaped):
+        return arg.shape
+    if not isinstance(arg, tuple | list):
+        return ()
+    try:
+        inner = {shape(item) for item in arg}
+    except RecursionError:
+        require_shallow(arg, "shape")
+        raise
+    if len(inner) > 1:
+        raise SizeError(f"shape(): the items are ragged, with the shapes: {sorted(inner)}.")
+    return (len(arg), *(inner.pop() if inner else ()))

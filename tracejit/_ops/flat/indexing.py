@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit._ops.flat import reads, scopes, sites, writes
+from tracejit._ops.flat import reads, scopes, writes
 from tracejit._ops.flat.arguments import slice_error
 from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, rebind, wrap
 from tracejit._ops.flat.convert import argument, convert, host_view
@@ -61,7 +61,7 @@ def _array_key(operation: str, array: FlatBase, key: object) -> Any:
         mask = as_mask(operation, array._family, key)
         _check_size(operation, "mask", mask, array._size, broadcasts=array._size == 1)
         return mask
-    index = sites.as_index(operation, array._family, key)
+    index = reads.as_index(operation, array._family, key)
     if not index._dtype.is_signed:
         return index
     if array._size > index._dtype.highest:

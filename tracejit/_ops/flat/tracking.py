@@ -27,7 +27,7 @@ from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.ops import Op
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.families import Family
+    from tracejit._ops.flat.base import Family
 
 # Their derivative is zero wherever they have one, so their results are not tracked.
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})

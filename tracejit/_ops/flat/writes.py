@@ -26,8 +26,7 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask, check_accepts
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.reads import read
-from tracejit._ops.flat.sites import confine, index_and_mask, moments, new_access
+from tracejit._ops.flat.reads import confine, index_and_mask, moments, new_access, read
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32

@@ -12,9 +12,8 @@ from tracejit._ops.flat import arithmetic, checks
 from tracejit._ops.flat.arithmetic import copysign, hypot, maximum
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.ranges import safe_scale
-from tracejit._ops.formulas.derivatives import with_partials
 from tracejit._ops.formulas.floats import Complex as Complex
-from tracejit._ops.formulas.floats import Flat
+from tracejit._ops.formulas.floats import Flat, with_partials
 
 
 def choose(condition: Flat, z: Complex, w: Complex) -> Complex:

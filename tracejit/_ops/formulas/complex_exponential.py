@@ -22,13 +22,14 @@ from tracejit._ops.formulas.complex_arithmetic import (
     reciprocal,
     subtract,
 )
-from tracejit._ops.formulas.derivatives import scaled, with_partials
 from tracejit._ops.formulas.floats import (
     LN2,
     Flat,
     either,
     exact_product,
+    scaled,
     unless_nan,
+    with_partials,
 )
 from tracejit._ops.formulas.real import EXPM1_SERIES_LIMIT, expm1_series
 from tracejit.ir.dtypes import FLOAT64, INT32

@@ -22,8 +22,7 @@ from tracejit._ops.formulas.complex_arithmetic import (
     sqrt,
     subtract,
 )
-from tracejit._ops.formulas.derivatives import with_partials
-from tracejit._ops.formulas.floats import LN2, Flat
+from tracejit._ops.formulas.floats import LN2, Flat, with_partials
 from tracejit._ops.formulas.real import log1p
 
 

@@ -1,13 +1,22 @@
-"""What the formulas share: their types, exact products, and float16 computed as float32."""
+"""What the formulas share: their types, exact products, and float16 computed as float32.
+
+Gives a formula its derivative in closed form.
+
+Tracing through a formula would be wrong wherever it reads bits, folds a sign or picks out a special
+value, as most do at zero. The partials are ordinary array code, so they have derivatives too.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.custom_derivatives import Rule, by_rule
 from tracejit._ops.flat.elementwise import apply, select
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
@@ -56,3 +65,74 @@ def either(condition: Flat, like: Flat, a: float, b: Flat) -> Flat:
 
 def unless_nan(x: Flat, substitute: float) -> Flat:
     return select(x == x, x, substitute)
+
+
+def scaled(x: Flat, factor: Flat) -> Flat:
+    """A product in which zero times anything is zero."""
+    return apply("scale", ops.SCALE, x, factor)
+
+
+def _weighted(weights: Sequence[Flat], values: Sequence[Flat]) -> Flat:
+    """None stands for zero."""
+    pairs = zip(values, weights, strict=True)
+    terms = [scaled(x, weight) for x, weight in pairs if x is not None and weight is not None]
+    return functools.reduce(operator.add, terms) if terms else None
+
+
+class _Partials(Rule):
+    def __init__(self, partials: Sequence[Formula | None], are_complex: list[bool]) -> None:
+        self._partials, self._are_complex = partials, are_complex
+        self.key = (*partials, *are_complex)
+
+    def _grouped(self, flats: Sequence[FlatBase | bool]) -> list[Any]:
+        """An item for each operand."""
+        rest = iter(flats)
+        return [Complex(next(rest), next(rest)) if x else next(rest) for x in self._are_complex]
+
+    def _columns(self, saved: list[Flat], used: list[bool]) -> list[list[Flat]]:
+        """For each flat operand, the partial derivative of each part of the result."""
+        operands, columns = self._grouped(saved), []
+        for partial, needs in zip(self._partials, self._grouped(used), strict=True):
+            is_complex = type(needs) is Complex
+            if not partial or not any(needs if is_complex else [needs]):
+                columns += [[None] * (1 + any(self._are_complex))] * (1 + is_complex)
+            elif not any(self._are_complex):
+                columns.append([partial(*operands)])
+            else:
+                real, imag = partial(*operands)
+                columns += [[real, imag], [-imag, real]][: 1 + is_complex]
+        return columns
+
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+        columns = self._columns(saved, [x is not None for x in tangents])
+        return [_weighted(row, tangents) for row in zip(*columns, strict=True)]
+
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+    ) -> list[FlatBase | None]:
+        return [_weighted(column, cotangents) for column in self._columns(saved, wanted)]
+
+
+def _parts(value: object) -> list[Flat]:
+    return list(value) if type(value) is Complex else [value]
+
+
+def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
+    """For each operand, a function of all of them, or None for zero.
+
+    If an operand is complex then so is the result, and the formula must be holomorphic.
+    """
+
+    def decorate(formula: Formula) -> Formula:
+        @functools.wraps(formula)
+        def wrapper(*operands: Any) -> Any:
+            flats = [y for x in operands for y in _parts(x)]
+            if not any([x._node.entry for x in flats]):
+                return formula(*operands)
+            rule = _Partials(partials, [type(x) is Complex for x in operands])
+            found = by_rule(rule, flats, lambda: _parts(formula(*operands)))
+            return Complex(*found) if len(found) == 2 else found[0]
+
+        return wrapper
+
+    return decorate

@@ -1,25 +1,33 @@
-"""Real functions that take several operations. Division with a remainder is in `division`."""
+"""Real functions that take several operations. Division with a remainder is in `division`.
+
+Floored division and remainders. Those of floats are exact for all finite operands.
+
+There is no loop, so every lane pays for the largest quotient that its type can have. All rests on
+one fact: when `q` is a whole number near `x / y`, a fused `x - q * y` is not rounded.
+"""
 
 from __future__ import annotations
 
 import math
 
-from tracejit._ops.flat.arithmetic import copysign, fma, maximum, minimum, round
+from tracejit._ops.flat.arithmetic import copysign, floor, fma, maximum, minimum, round
 from tracejit._ops.flat.bits import reinterpret_array
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.ranges import decompose, to_bits
+from tracejit._ops.flat.ranges import decompose, power_of_two, to_bits
 from tracejit._ops.flat.transcendental import cos, exp, exp2, log, sin
-from tracejit._ops.formulas.derivatives import with_partials
 from tracejit._ops.formulas.floats import (
     LN2,
     Flat,
     Formula,
     either,
+    exact_fma,
+    exact_product,
     unless_nan,
     widened,
+    with_partials,
 )
-from tracejit.ir.dtypes import FLOAT32, FLOAT64
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 
 # Beyond this, `exp(x) - 1` cancels at most one bit.
 EXPM1_SERIES_LIMIT = 0.7
@@ -164,3 +172,103 @@ def sinc(x: Flat) -> Flat:
     """Whole turns are removed before the product with pi, so integers give exactly zero."""
     rest, sign = _half_turns(x)
     return select(x == 0, 1, sin(rest) * sign / (x * math.pi) + 0.0)
+
+
+# A reduction in float64 takes 51 bits or more off a quotient, and these have up to 40 and 277.
+_REDUCTIONS = {FLOAT16: 1, FLOAT32: 6}
+# Float64 exponents differ by up to 2,097. That leaves 2**131, which two reductions can take.
+_SQUARINGS = 4
+
+
+def _opposes(rest: Flat, divisor: Flat) -> Flat:
+    """Where a remainder shows that its quotient is above the floor."""
+    return select(divisor < 0, rest > 0, rest < 0)
+
+
+def floor_divide(x: Flat, y: Flat) -> Flat:
+    if x._dtype.is_float:
+        return _floor_divide_floats(x, y)
+    quotient = x // y
+    if not x._dtype.is_signed:
+        return quotient
+    return select(_opposes(x % y, y), quotient - 1, quotient)
+
+
+@widened
+def _floor_divide_floats(x: Flat, y: Flat) -> Flat:
+    # The division may have rounded up to a whole number. With an infinity, `rest` is NaN.
+    quotient = floor(x / y)
+    rest = exact_fma(-quotient, y, x)
+    return select(_opposes(rest, y) & (abs(quotient) < math.inf), quotient - 1, quotient)
+
+
+def _less_whole_multiples(formula: Formula) -> Formula:
+    """The count comes from the result, since `x / y` may round to the next whole number."""
+
+    @widened
+    def count(x: Flat, y: Flat) -> Flat:
+        return round(formula(x, y) / y - x / y)
+
+    return with_partials(lambda x, y: type(x)(1), count)(formula)
+
+
+@_less_whole_multiples
+def remainder(x: Flat, y: Flat) -> Flat:
+    """Has the sign of `y`."""
+    rest = fmod(x, y)
+    if not x._dtype.is_signed:
+        return rest
+    rest = select(_opposes(rest, y), rest + y, rest)
+    return copysign(rest, y) if x._dtype.is_float else rest
+
+
+@_less_whole_multiples
+def fmod(x: Flat, y: Flat) -> Flat:
+    """Has the sign of `x`."""
+    if not x._dtype.is_float:
+        return x % y
+    size, modulus = abs(x), abs(y)
+    rest = (_fmod_float64 if x._dtype is FLOAT64 else _fmod_narrow)(size, modulus)
+    return copysign(select(size < modulus, size, rest), x)
+
+
+def _reduce(x: Flat, modulus: Flat, quotient: Flat) -> Flat:
+    return exact_fma(-round(quotient), modulus, x)
+
+
+def _fmod_narrow(x: Flat, y: Flat) -> Flat:
+    wide = x._family[FLOAT64]
+    rest, modulus = cast(wide, x), cast(wide, y)
+    inverse = 1 / modulus
+    for _ in range(_REDUCTIONS[x._dtype]):
+        rest = _reduce(rest, modulus, rest * inverse)
+    return cast(type(x), select(rest < 0, rest + modulus, rest))
+
+
+def _fmod_float64(x: Flat, y: Flat) -> Flat:
+    """With both as 53-bit integers times powers of two, this is a modular exponentiation.
+
+    Residues stay within half the modulus of zero, which leaves the bit that `multiply` needs.
+    """
+    digits, x_exponent = decompose(x, 2.0**52)
+    modulus, y_exponent = decompose(y, 2.0**52)
+    inverse = 1 / modulus
+
+    def residue(value: Flat) -> Flat:
+        return _reduce(value, modulus, value * inverse)
+
+    def multiply(a: Flat, b: Flat) -> Flat:
+        high, low = exact_product(a, b)
+        return residue(_reduce(high, modulus, high / modulus) + low)
+
+    gap = x_exponent - y_exponent
+    power = power_of_two(type(x), gap >> _SQUARINGS)
+    power = residue(_reduce(power, modulus, power / modulus))
+    for _ in range(_SQUARINGS):
+        power = multiply(power, power)
+    rest = multiply(power, residue(digits * power_of_two(type(x), gap & (2**_SQUARINGS - 1))))
+    rest = select(rest < 0, rest + modulus, rest)
+    # For a subnormal `y`, `y / modulus` would underflow.
+    rest = rest * 2.0**-52 * (y / (modulus * 2.0**-52))
+    # The NaN is computed, since `JitFlag.CheckNaN` takes a literal one for data.
+    return select((x < math.inf) & (y > 0), rest, (x - x) / y)

@@ -9,13 +9,7 @@ from collections.abc import Callable
 from tracejit._ops.flat import arithmetic, checks, transcendental
 from tracejit._ops.flat.base import record
 from tracejit._ops.flat.elementwise import apply
-from tracejit._ops.formulas import (
-    complex_arithmetic,
-    complex_exponential,
-    complex_inverse,
-    division,
-    real,
-)
+from tracejit._ops.formulas import complex_arithmetic, complex_exponential, complex_inverse, real
 from tracejit._ops.formulas.complex_arithmetic import Complex, choose, less, less_equal, partwise
 from tracejit._ops.formulas.floats import LN2, Flat, Formula, widened
 from tracejit.ir import ops
@@ -120,8 +114,8 @@ REAL: dict[str, Formula] = {
     **{name: _or_unchanged(name, op) for name, op in _OR_UNCHANGED.items()},
     "deg2rad": widened(transcendental.deg2rad),
     "expm1": real.expm1,
-    "floor_divide": division.floor_divide,
-    "fmod": division.fmod,
+    "floor_divide": real.floor_divide,
+    "fmod": real.fmod,
     "heaviside": real.heaviside,
     "isfinite": _float_test(checks.isfinite, True),
     "isinf": _float_test(checks.isinf, False),
@@ -135,7 +129,7 @@ REAL: dict[str, Formula] = {
     "pow": _power,
     "rad2deg": widened(transcendental.rad2deg),
     "reciprocal": lambda x: 1 / x if x._dtype.is_float else 1 // x,
-    "remainder": division.remainder,
+    "remainder": real.remainder,
     "sign": real.sign,
     "signbit": real.signbit,
     "sinc": real.sinc,

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit._ops.flat.arguments import require_short
+from tracejit._ops.flat.arguments import plain_array, require_short
 from tracejit._ops.flat.base import require_integer
 from tracejit._ops.flat.errors import SizeError
-from tracejit._ops.flat.subclasses import plain_array
 from tracejit.ir.graph import Shape
 
 

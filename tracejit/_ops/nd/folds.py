@@ -13,8 +13,7 @@ from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.scan import as_flagged
 from tracejit._ops.flat.trees import is_tracked
-from tracejit._ops.nd.derivatives import moving_as
-from tracejit._ops.nd.strided import Strided, coordinate, inverse
+from tracejit._ops.nd.strided import Strided, coordinate, inverse, moving_as
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, UINT32, UINT64

@@ -14,9 +14,7 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import record
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd import card, folds, host
-from tracejit._ops.nd.derivatives import with_derivative
-from tracejit._ops.nd.elementwise import Frame
-from tracejit._ops.nd.strided import Strided, broadcast_shapes
+from tracejit._ops.nd.strided import Frame, Strided, broadcast_shapes, with_derivative
 from tracejit.compiler.terms import TILE_SIDE
 from tracejit.ir import graph as g
 from tracejit.ir import ops

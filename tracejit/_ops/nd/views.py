@@ -1,19 +1,28 @@
-"""Adding, dropping, moving and cutting axes. Each result shares its argument's base."""
+"""Adding, dropping, moving and cutting axes. Each result shares its argument's base.
+
+Arrays that are made of several others, or of one many times over.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
+from tracejit._ops.flat import evaluation, reduce, writes
 from tracejit._ops.flat.arguments import require_few
-from tracejit._ops.flat.base import require_integer
+from tracejit._ops.flat.base import FlatBase, record, require_integer, require_size, wrap
+from tracejit._ops.flat.convert import argument
+from tracejit._ops.flat.create import empty, zeros
 from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.scan import cumsum
 from tracejit._ops.nd.axes import AxisError, axes_of, axis_of, integers
-from tracejit._ops.nd.keys import Key
+from tracejit._ops.nd.indexing import Key, assign
 from tracejit._ops.nd.strided import Strided
-from tracejit.ir.graph import Shape
+from tracejit.ir import ops
+from tracejit.ir.graph import ROLL, SCALARS, Rotation, Shape
+from tracejit.ir.reductions import ReduceMode
 
 # For each rank that `at_least` raises an array to, the new axes by the rank that it has.
 _ADDED: dict[int, list[Shape]] = {1: [(0,)], 2: [(0, 1), (0,)], 3: [(0, 1, 2), (0, 2), (2,)]}
@@ -111,3 +120,95 @@ def completed_shape(old: Shape, given: Shape, shrink: bool = False) -> Shape:
             "-1."
         )
     return shape
+
+
+def arranged(operation: str, pieces: Sequence[Strided], axis: Any = 0) -> tuple[list[Strided], int]:
+    """The views that one of the joining functions puts end to end, and along which axis."""
+    if not pieces:
+        raise SizeError(f"{operation}(): the sequence is empty. Pass at least one array.")
+    if operation == "stack":
+        shape = pieces[0].shape
+        if others := [x.shape for x in pieces if x.shape != shape]:
+            raise SizeError(
+                f"stack(): the shapes {shape} and {others[0]} differ. Make them the same, or use "
+                "concat()."
+            )
+        axis = axis_of("stack", axis, len(shape) + 1)
+        return [expand_dims(x, axis) for x in pieces], axis
+    if operation == "hstack":
+        return [at_least(x, 1) for x in pieces], int(len(pieces[0].shape) > 1)
+    if operation == "column_stack":
+        return [x if len(x.shape) > 1 else transpose(at_least(x, 2)) for x in pieces], 1
+    if operation in ("vstack", "dstack"):
+        ndim, axis = (2, 0) if operation == "vstack" else (3, 2)
+        return [at_least(x, ndim) for x in pieces], axis
+    return list(pieces), axis_of(operation, axis, len(pieces[0].shape))
+
+
+def joined_shape(operation: str, shapes: Sequence[Shape], axis: int) -> Shape:
+    first = shapes[0]
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in shapes:
+        if (len(shape), shape[:axis], shape[axis + 1 :]) != (len(first), before, after):
+            raise SizeError(
+                f"{operation}(): the shapes {first} and {shape} do not fit. They may differ only "
+                f"along axis {axis}."
+            )
+    return (*before, sum([shape[axis] for shape in shapes]), *after)
+
+
+def join(operation: str, pieces: Sequence[Strided], axis: int) -> Strided:
+    """Pieces of one type, end to end. Each is computed straight into its place."""
+    shape = joined_shape(operation, [x.shape for x in pieces], axis)
+    size = require_size(operation, "the number of elements", prod(shape))
+    result, start = Strided(empty(type(pieces[0].base), size), shape), 0
+    for x in pieces:
+        if x.size:
+            place = Strided(result.base, x.shape, result.strides, start * result.strides[axis])
+            assign(operation, place, x)
+        start += x.shape[axis]
+    return result
+
+
+def repeated(operation: str, x: Strided, counts: Sequence[int], each: bool) -> Strided:
+    """Along each axis, so many copies of the whole, or of `each` element. It is one lazy view."""
+    if min(counts, default=0) < 0:
+        raise SizeError(f"{operation}(): cannot repeat {min(counts)} times. Use 0 or more.")
+    axes = []
+    for extent, stride, count in zip(x.shape, x.strides, counts, strict=True):
+        axes += [(extent, stride), (count, 0)] if each else [(count, 0), (extent, stride)]
+    view = Strided(x.base, tuple([n for n, _ in axes]), tuple([s for _, s in axes]), x.offset)
+    require_size(operation, "the number of elements", view.size)
+    shape = tuple([extent * count for extent, count in zip(x.shape, counts, strict=True)])
+    return Strided(view.flat(), shape)
+
+
+def sources_of_repeats(counts: Any) -> FlatBase:
+    """For elements that are repeated so often, the index of each copy. It evaluates at once."""
+    ends, least = cumsum(counts), reduce.min(counts)
+    evaluation.eval(ends, least)
+    if int(least) < 0:
+        raise SizeError(f"repeat(): cannot repeat {int(least)} times. Use 0 or more.")
+    total = require_size("repeat", "the sum of repeats", ends[-1] if len(ends) else 0)
+    # The source of an element is the number of runs that have ended before it.
+    ended, is_inside = zeros(type(counts), total), ends < argument(type(counts), total)
+    node = writes.updated("repeat", ops.ADD, ended, [1], ends, is_inside, ReduceMode.Auto)
+    return cumsum(wrap(type(counts), node))
+
+
+def rolled(x: Strided, shifts: Sequence[int]) -> Strided:
+    """Along each axis, the elements move so far towards the end, and around. It is one node."""
+    flat = x.flat()
+    if 0 in x.shape or flat._node.op in SCALARS:
+        return Strided(flat, x.shape)
+    extents, sources = [1], [0]
+    for extent, shift in zip(x.shape, shifts, strict=True):
+        if (source := -shift % extent) and extents[-1] != 1:
+            extents.append(extent)
+            sources.append(source)
+        else:  # It moves as part of the axis before it.
+            extents[-1], sources[-1] = extents[-1] * extent, sources[-1] * extent + source
+    if any(sources):
+        rotation = Rotation(tuple(extents), tuple(sources))
+        flat = record(type(flat), ROLL, flat._node.shape, (flat._node,), rotation)
+    return Strided(flat, x.shape)

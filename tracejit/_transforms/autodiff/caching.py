@@ -13,11 +13,11 @@ from itertools import chain, count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat import scopes, sites, tracking
+from tracejit._ops.flat import reads, scopes, tracking
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import MULTI_OUTPUT, CustomDerivative
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._transforms.autodiff import isolation
+from tracejit._transforms.autodiff import state
 from tracejit._transforms.autodiff.factors import is_harmless
 from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.control.tapes import RegionTape
@@ -69,7 +69,7 @@ def cached(
     It must change nothing, and depend on nothing but those and the `options`.
     """
     is_short = len(entries) < _LEAST_ENTRIES and not any(x.op in MULTI_OUTPUT for x in entries)
-    if is_short or thread.flags & _NEVER or isolation.thread.isolations:
+    if is_short or thread.flags & _NEVER or state.thread.isolations:
         return None
     if scopes.opened and scopes.thread.scope is not None:
         return None
@@ -87,7 +87,7 @@ def cached(
                 return None
             traced = tape.trace(run)
             _passes.add(key, traced, _SURCHARGE + len(entries) + len(traced.function.steps))
-    nodes = iter(traced.function.applied(tape.nodes, next(sites.moments)))
+    nodes = iter(traced.function.applied(tape.nodes, next(reads.moments)))
     return {tape.entries[n]: cls and wrap(cls, next(nodes)) for n, cls in traced.outputs}
 
 

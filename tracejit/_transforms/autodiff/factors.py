@@ -8,10 +8,9 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.base import Family, FlatBase, wrap
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import apply, select
-from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tracejit._ops.flat import scopes, sites, tracking
+from tracejit._ops.flat import reads, scopes, tracking
 from tracejit._ops.flat.base import FlatBase, common_shape
 from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.elementwise import select
 from tracejit._transforms.autodiff.accumulator import Indexing
 from tracejit._transforms.autodiff.factors import array_of
-from tracejit._transforms.control import building
+from tracejit._transforms.control import closing
 from tracejit._transforms.control.tapes import MultiOutput, NeedsValues, RegionTape
 from tracejit.compiler.terms import Control, Term
 from tracejit.ir import graph as g
@@ -105,7 +105,7 @@ class RegionInterpreter:
         self._set_rows(state[len(self.control.state) :])
         for position in self._scratch:
             term = self.control.terms[position]
-            self._known[position] = building.Scratch(self._family, [term.dtype], term.attribute)
+            self._known[position] = closing.Scratch(self._family, [term.dtype], term.attribute)
         for statement in block.statements:
             if self._matters(self.control.terms[statement]):
                 self._value(statement)
@@ -121,10 +121,10 @@ class RegionInterpreter:
         results: Any
         if self.control.state:
             body = partial(self.step, 0)
-            results = building.repeat(label, family, self.conditions[0], self.first, body)
+            results = closing.repeat(label, family, self.conditions[0], self.first, body)
         else:
             steps = [partial(self.step, n, self.first) for n in range(len(self.conditions))]
-            results = building.choose(label, family, list(zip(self.conditions, steps, strict=True)))
+            results = closing.choose(label, family, list(zip(self.conditions, steps, strict=True)))
         self._set_rows(results[len(self.control.blocks[0].results) :])
         return results
 
@@ -136,7 +136,7 @@ class RegionInterpreter:
     def _matters(self, statement: Term) -> bool:
         memories = [self._known.get(x) for x in statement.operands[: statement.indexed]]
         return any(
-            isinstance(x, Rows | building.Scratch) or (isinstance(x, TargetStandIn) and x.visit)
+            isinstance(x, Rows | closing.Scratch) or (isinstance(x, TargetStandIn) and x.visit)
             for x in memories
         )
 
@@ -189,7 +189,7 @@ class RegionInterpreter:
 
     def _access(self, position: int, term: Term, lanes: g.Shape) -> g.Access:
         operation, location = self._accesses.get(position, (self.control.label, None))
-        access = g.Access(operation, location, next(sites.moments), lanes)
+        access = g.Access(operation, location, next(reads.moments), lanes)
         access.wraps = term.attribute.wraps
         if term.op is g.GATHER:
             access.row = (term.row_length, term.attribute.column)
@@ -214,7 +214,7 @@ class RegionInterpreter:
             access = self._access(position, term, common_shape("replay", *operands[1:]))
             return place.visit(Indexing(access, index, mask), row, self._token)
         index, mask = cast(family[UINT32], array_of(family, index)), array_of(family, mask)
-        if isinstance(place, building.Scratch):
+        if isinstance(place, closing.Scratch):
             if not values:
                 return place.read(index, mask)[0]
             place.write(index, values, mask)
@@ -257,7 +257,7 @@ class RegionInterpreter:
             given = [*operands, *extras]
             return RegionInterpreter(tape, self._family, given, token, self._keeps_scratch).run()
         shape = common_shape("replay", *operands[region.control.indexed :])
-        access = replace(region.access, moment=next(sites.moments), lanes=shape)
+        access = replace(region.access, moment=next(reads.moments), lanes=shape)
         data = region._replace(access=access, results=[])
         node = make_node(g.REGION, self.control.terms[position].dtype, shape, tuple(operands), data)
         node.entry = multi and self._producer(g.REGION, node, multi, [*operands, *extras])

@@ -36,8 +36,14 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import leaves
-from tracejit._transforms.autodiff import clearing, isolation, passes, sinks
-from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
+from tracejit._transforms.autodiff import passes, state
+from tracejit._transforms.autodiff.accumulator import (
+    Accumulator,
+    Indexing,
+    added,
+    await_gradient,
+    sink_for,
+)
 from tracejit._transforms.autodiff.caching import cached
 from tracejit._transforms.autodiff.factors import at_most, total
 from tracejit._transforms.control.tapes import NeedsValues
@@ -80,7 +86,7 @@ _thread = _Thread()
 
 def accumulate(entry: TapeEntry, value: FlatBase) -> None:
     """Adds to a gradient. In a symbolic body, each running lane adds its own value."""
-    scope, accumulator = scopes.symbolic_scope(), isolation.catcher(entry)
+    scope, accumulator = scopes.symbolic_scope(), state.catcher(entry)
     lanes = None if value._size == 1 else value.shape
     if accumulator is not None and accumulator.scope is scopes.thread.scope:
         accumulator.add(entry, value, lanes)
@@ -99,22 +105,22 @@ def accumulate(entry: TapeEntry, value: FlatBase) -> None:
         accumulator.add(entry, value, lanes)
     else:
         with scopes.lock:
-            sinks.await_gradient(entry)
-            entry.grad = sinks.added(entry, fitted("accum_grad", entry, value))
+            await_gradient(entry)
+            entry.grad = added(entry, fitted("accum_grad", entry, value))
         settle(entry)
 
 
 def _sink(entry: TapeEntry) -> FlatBase:
     """What a symbolic body scatters a gradient to."""
-    if (accumulator := isolation.catcher(entry)) is not None:
+    if (accumulator := state.catcher(entry)) is not None:
         return accumulator.sink(entry)
     with scopes.lock:
-        sinks.await_gradient(entry)
+        await_gradient(entry)
         if entry.grad is None or entry.grad._node.op is not g.MEMORY:
             with scopes.lifted():
                 start = zeros(entry.cls) if entry.grad is None else entry.grad
                 entry.grad = wrap(entry.cls, widened(start, entry.shape)._node)
-        return sinks.sink_for(entry)
+        return sink_for(entry)
 
 
 def compute_soon(array: FlatBase) -> None:
@@ -164,7 +170,7 @@ class _Pass:
         self._members, self._flags, self._seeds = members, flags, seeds
         self._order = passes.in_order(members)
         self._used = {x for entry in self._order for x in entry.sources if x in members}
-        self._scope, self._isolation = scopes.thread.scope, isolation.innermost()
+        self._scope, self._isolation = scopes.thread.scope, state.innermost()
         self._depth = self._scope.depth if self._scope else 0
         block = self._isolation or (self._scope and self._scope.construct)
         self._first_serial = block.first_serial if block else 0
@@ -261,7 +267,7 @@ class _Pass:
     def _add_to_inputs(inputs: set[TapeEntry], accumulator: Accumulator) -> None:
         with scopes.lock:
             while busy := [x for x in inputs if x.grad is not None and scopes.is_taken(x.grad)]:
-                sinks.await_gradient(busy[0])
+                await_gradient(busy[0])
             gradients = {}
             for entry in passes.in_order(inputs)[::-1]:
                 if (old := entry.grad) is not None:
@@ -288,7 +294,7 @@ class _Pass:
         later.members |= held
         # A rule that is running belongs to a pass that still needs its edges.
         if not self._flags & ADFlag.ClearEdges or any(
-            x.accumulator for x in isolation.thread.isolations
+            x.accumulator for x in state.thread.isolations
         ):
             later.flags = ADFlag.ClearVertices
 
@@ -303,15 +309,15 @@ def _set_gradients(gradients: dict[TapeEntry, Any]) -> None:
 def _backward_from_seeds(members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> None:
     """A reverse pass through all that the seeds depend on."""
     order = passes.in_order(members)
-    is_plain = scopes.thread.scope is None and isolation.innermost() is None
+    is_plain = scopes.thread.scope is None and state.innermost() is None
     spares = is_plain and flags & ADFlag.Default == ADFlag.Default
-    spared = clearing.still_needed(order, members, seeds) if spares else set()
+    spared = passes.still_needed(order, members, seeds) if spares else set()
     if not _backward_from_cache(order, flags, seeds):
         _Pass(members, flags, seeds).backward(spared=spared)
     elif flags & ADFlag.ClearEdges:
-        clearing.clear([x for x in order if x not in spared] if spared else order)
+        passes.clear([x for x in order if x not in spared] if spared else order)
     if spares:
-        clearing.spare(spared)
+        passes.spare(spared)
 
 
 def _backward_from_cache(order: list[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> bool:
@@ -489,7 +495,7 @@ def accum_grad(target: Any, source: Any) -> None:
             changes.append((tracking.origin(entry), detached(value)))
     scope = scopes.thread.scope
     for entry, value in changes:
-        if scope is not None and not scope.depth and not isolation.catcher(entry):
+        if scope is not None and not scope.depth and not state.catcher(entry):
             lanes = common_shape(
                 "accum_grad", value._node, *[] if value._size > 1 else [scope.mask]
             )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat import scopes, sites, tracking
+from tracejit._ops.flat import reads, scopes, tracking
 from tracejit._ops.flat.base import FlatBase, count_operation, wrap
 from tracejit._ops.flat.custom_derivatives import attach
 from tracejit._ops.flat.tracking import TapeEntry
@@ -64,7 +64,7 @@ def composite(formula: Formula, options: Hashable, arrays: Sequence[Any]) -> lis
             found = _traced(formula, options, arrays, sources)
             _composites.add(key, found, _SURCHARGE + len(found.taped.function.steps))
     taped, classes = found
-    results = taped.function.applied(nodes, next(sites.moments))
+    results = taped.function.applied(nodes, next(reads.moments))
     if taped.tape:
         like = max(results, key=lambda node: node.shape)
         family = next(filter(None, sources)).family

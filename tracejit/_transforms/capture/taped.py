@@ -1,21 +1,26 @@
-"""A `Function` with its tape."""
+"""A `Function` with its tape.
+
+Works out the symbolic sizes in a recording, for the sizes of one call.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat import sites, tracking
+from tracejit._ops.flat import reads, tracking
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._typed.arrays.copying import ARGUMENT
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
-from tracejit.ir.function import Function, FunctionBuilder
+from tracejit.ir.function import Function, FunctionBuilder, Step
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.ops import Op
 from tracejit.runtime.lines import line_of, note_line, noted
+from tracejit.runtime.symints import Encoded, ShapeEnv, SymInt, value_of
 
 
 class TapeStep(NamedTuple):
@@ -50,7 +55,7 @@ class TapedFunction(NamedTuple):
         self, arguments: Sequence[Node], sources: Sequence[TapeEntry | None]
     ) -> tuple[list[Node], list[TapeEntry | None]]:
         """The node in each slot and the entry with each number, given those of the arguments."""
-        nodes, entries = self.function.inline(arguments, next(sites.moments)), list(sources)
+        nodes, entries = self.function.inline(arguments, next(reads.moments)), list(sources)
         for slot, line in self.lines.items():
             note_line(nodes[slot], line)
         if any(sources):
@@ -152,3 +157,40 @@ def _step(entry: TapeEntry, numbers: dict[Any, Any], slots: dict[Any, int]) -> T
     result = None if entry.result is None else slots.get(entry.result(), -1)
     head = entry.op, entry.dtype, entry.shape, entry.family
     return TapeStep(*head, sources, saved, entry.data, result, entry.is_cut, noted.find(entry))
+
+
+class Resolver:
+    """Gives a value with plain numbers in place of its symbolic ints."""
+
+    def __init__(self, shape_env: ShapeEnv, sizes: Sequence[int]) -> None:
+        self._shape_env, self._sizes = shape_env, sizes
+
+    def step(self, step: Step) -> Step:
+        data = step.data
+        if type(data) is Encoded and data.size.shape_env is self._shape_env:
+            data = step.dtype.encode(self(data.size))
+        return step._replace(shape=self(step.shape), data=self(data))
+
+    def taped(self, taped: TapedFunction) -> TapedFunction:
+        function = taped.function
+        parameters = [(dtype, self(shape)) for dtype, shape in function.parameters]
+        function = Function(parameters, list(map(self.step, function.steps)), function.results)
+        tape = [x._replace(shape=self(x.shape), data=self(x.data)) for x in taped.tape]
+        return taped._replace(function=function, tape=tape)
+
+    def __call__(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is SymInt:
+            is_own = value.shape_env is self._shape_env
+            return value_of(value.formula, self._sizes) if is_own else value.value
+        if kind is tuple:
+            return value if value is g.SINGLE else tuple(map(self, value))
+        if kind in (g.AffineMap, g.Rotation, g.Fold):
+            return kind(*map(self, value))
+        if kind is g.Access:
+            inner = [(access, self(shape)) for access, shape in value.inner]
+            return replace(value, lanes=self(value.lanes), inner=inner)
+        if kind is g.Region:
+            updates = [(reference, self(access)) for reference, access in value.updates]
+            return value._replace(access=self(value.access), updates=updates)
+        return value

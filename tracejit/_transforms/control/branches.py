@@ -13,10 +13,9 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
 from tracejit._transforms.capture.memo import memoised
-from tracejit._transforms.control import effects, tracing
+from tracejit._transforms.control import tracing, watching
 from tracejit._transforms.control.closing import Body
-from tracejit._transforms.control.merging import Merger
-from tracejit._transforms.control.state import Tree, Unset, snapshot
+from tracejit._transforms.control.state import Merger, Tree, Unset, snapshot
 from tracejit._transforms.control.tapes import NeedsValues
 from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import ops
@@ -209,10 +208,10 @@ def _attempt(
     with tracing.attempt(construct, snapshot(args)) as attempt:
         runs = [_run(attempt, x, arm[1], strict) for x, arm in zip(conditions, arms, strict=True)]
         results, left, outside = zip(*runs, strict=True)
-        effects.refuse_unmergeable(construct, outside)
+        watching.refuse_unmergeable(construct, outside)
         merger.changed.update(*[scope.changed for scope in attempt.scopes])
         merger.merge(left, ("args",))
-        assigned = effects.merge(merger, outside)
+        assigned = watching.merge(merger, outside)
         result = merger.merge(results, ("result",))
         if construct.symbolic:
             body = Body(construct, attempt.scopes[0].depth)
@@ -231,7 +230,7 @@ def _attempt(
 
 def _run(
     attempt: tracing.Attempt, condition: Node, function: Callable[..., Any], strict: bool
-) -> tuple[Tree, Tree, effects.Effects]:
+) -> tuple[Tree, Tree, watching.Effects]:
     """What one arm returns, makes of its arguments, and does outside. The last two are undone."""
     before = attempt.before
     watch = Watch([function], before, strict)

@@ -2,20 +2,28 @@
 
 The nodes that depend on the scopes become its body, as terms, and end. Whatever else they use
 becomes its operands, literals too: so those are compiled in or not, like any others.
+
+Symbolic loops and branches over plain lists of nodes, for code that writes its own bodies.
+
+A body is traced exactly once, so it must keep to what `while_loop` would find out by tracing again:
+it changes nothing from outside in place, and reads no array that it scatters to.
 """
 
 from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tracejit._ops.flat import scopes, sites
-from tracejit._ops.flat.base import count_operation
+from tracejit._ops.flat import reads, scopes, tracking, writes
+from tracejit._ops.flat.base import FlatBase, count_operation, wrap
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.scopes import OTHER_MODE, Construct, Scope, depth_of
+from tracejit._transforms.control import tracing
+from tracejit._transforms.control.local import Column
+from tracejit._transforms.control.state import Tree, zero_like
 from tracejit._transforms.control.tapes import RegionTapeBuilder
 from tracejit.compiler import choice
 from tracejit.compiler.terms import LOOP_COST, Block, Control, Term
@@ -25,7 +33,7 @@ from tracejit.ir.graph import SINGLE, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import ReduceMode
 from tracejit.runtime.faults import ScopeError
-from tracejit.runtime.lines import line_of, note_line, noted
+from tracejit.runtime.lines import line_of, note_line, noted, user_location
 from tracejit.runtime.pending import add_effect
 
 _STATEMENTS = g.EFFECTS - {g.UPDATED}
@@ -229,7 +237,7 @@ class Body:
             terms=tuple(self._terms),
             inputs=(*[x - 1 for x in memories], *self._sources.values(), *self._values.values()),
         )
-        moment = next(sites.moments)
+        moment = next(reads.moments)
         access = g.Access(construct.operation, None, moment, shape, inner=self._sites)
         operands = (*[t.memory.operands[0] for t in targets], *self._sources, *self._values)
         region = make_node(
@@ -282,3 +290,84 @@ class Body:
         construct.finish()
         for target in targets[:1]:
             count_operation(target.array)
+
+
+Arm = tuple[Node, Callable[[], list[Node | None]]]
+
+
+def _construct(label: str, family: Any, is_loop: bool) -> Construct:
+    return Construct(label, user_location(), family, True, is_loop, label)
+
+
+def repeat(
+    label: str,
+    family: Any,
+    entering: Node,
+    state: Sequence[Node],
+    body: Callable[[list[Node]], list[Node]],
+) -> list[Node]:
+    """The last state. Its first node says whether a lane goes on."""
+    construct = _construct(label, family, is_loop=True)
+    with tracing.attempt(construct, Tree(None)) as attempt:
+        with attempt.scope(tracing.running(entering)) as scope:
+            parameters = [scope.parameter(node) for node in state]
+            for parameter in parameters:
+                parameter.entry = None
+                if tracking.is_on():
+                    tracking.track_state(parameter, family, always=True)
+            following = body(parameters[:])
+        slots = [n for n, x in enumerate(parameters) if n == 0 or following[n] is not x]
+        closing = Body(construct, scope.depth)
+        closing.add_block(scope, [following[n] for n in slots], [parameters[n] for n in slots])
+        results = dict(zip(slots, closing.close([state[n].dtype for n in slots]), strict=True))
+    return [results.get(slot, node) for slot, node in enumerate(state)]
+
+
+def choose(label: str, family: Any, arms: Sequence[Arm]) -> list[Node | None]:
+    """What each lane's arm gives. None is zero, and comes back if all of them give it."""
+    construct = _construct(label, family, is_loop=False)
+    conditions = [tracing.running(condition) for condition, _ in arms]
+    with tracing.attempt(construct, Tree(None)) as attempt:
+        given = []
+        for condition, (_, arm) in zip(conditions, arms, strict=True):
+            with attempt.scope(condition):
+                given.append(arm())
+        depth, columns = attempt.scopes[0].depth, list(zip(*given, strict=True))
+        differing: dict[int, list[Node]] = {}
+        for slot, column in enumerate(columns):
+            model = next(filter(None, column), None)
+            if model and (len(set(column)) > 1 or scopes.depth_of(model) >= depth):
+                differing[slot] = [node or zero_like(model) for node in column]
+        closing = Body(construct, depth)
+        for number, scope in enumerate(attempt.scopes):
+            closing.add_block(scope, [column[number] for column in differing.values()])
+        nodes = closing.close([column[0].dtype for column in differing.values()])
+    results = dict(zip(differing, nodes, strict=True))
+    return [results.get(slot, column[0]) for slot, column in enumerate(columns)]
+
+
+class Scratch:
+    """Local memory that starts undefined, and ends with the loop in whose body it is made."""
+
+    def __init__(self, family: Any, dtypes: Sequence[DType], size: int) -> None:
+        scope = scopes.symbolic_scope()
+        assert scope is not None
+        self.columns = [Column(family[dtype], (), size) for dtype in dtypes]
+        scope.construct.locals[id(self)] = self
+        for column in self.columns:
+            column.take_over(scope)
+            if tracking.is_on() and column.memory.dtype.is_float:
+                column.memory.entry = tracking.make_entry(g.LOCAL, column.memory, family)
+
+    def read(self, index: Any, active: FlatBase | bool = True) -> list[Node]:
+        return [
+            reads.read("scratch", c.cls, wrap(c.cls, c.memory), index, active, False)._node
+            for c in self.columns
+        ]
+
+    def write(self, index: Any, nodes: Sequence[Node], active: FlatBase | bool = True) -> None:
+        for column, node in zip(self.columns, nodes, strict=True):
+            target, value = wrap(column.cls, column.memory), wrap(column.cls, node)
+            writes.write(
+                "scratch", None, target, [value], index, active, ReduceMode.Auto, checked=False
+            )

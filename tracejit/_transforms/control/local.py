@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, ClassVar, Generic, TypeVar
 
-from tracejit._ops.flat import reads, scopes, sites, tracking, writes
+from tracejit._ops.flat import reads, scopes, tracking, writes
 from tracejit._ops.flat.arguments import as_integer
 from tracejit._ops.flat.base import FlatBase, describe, require_device_of_scope, require_size, wrap
 from tracejit._ops.flat.convert import NUMBERS, convert
@@ -155,7 +155,7 @@ class Local(Opaque, Generic[T]):
         """For each row that may be meant, the lanes that mean it."""
         if (position := self._position(operation, index)) is not None:
             return {position: active}
-        index = sites.as_index(operation, self.columns[0].cls._family, index)
+        index = reads.as_index(operation, self.columns[0].cls._family, index)
         checked = reads.checked_index(operation, index, self._size, active)
         masks = {row: checked == row for row in range(self._size)}
         masks[0] = masks[0] & (index == 0) & active

@@ -1,36 +1,80 @@
-"""`format`, `print` and the assertions. By default they show only lanes that are running."""
+"""`format`, `print` and the assertions. By default they show only lanes that are running.
+
+Takes values out of a symbolic loop or branch, for the host to see once its kernel has run.
+"""
 
 from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit._ops.flat import evaluation, reduce, scopes
+from tracejit._ops.flat import evaluation, reduce, scopes, writes
 from tracejit._ops.flat.arguments import require_short, shown
 from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, require_size, wrap
-from tracejit._ops.flat.convert import constant_view, convert, upload
-from tracejit._ops.flat.create import arange, full
+from tracejit._ops.flat.convert import argument, constant_view, convert, host_view, upload
+from tracejit._ops.flat.create import arange, empty, full, zeros
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.tracking import detached
 from tracejit._ops.flat.trees import leaves, map_leaves
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.branches import if_stmt
-from tracejit._transforms.control.capture import capture
 from tracejit._transforms.control.messages import THREAD_ID, Message, arrays_of, lay_out, written
 from tracejit._transforms.control.state import is_traced
+from tracejit._typed.arrays import access
+from tracejit._typed.arrays.access import lane_numbers
 from tracejit._typed.arrays.flat import MOST_PRINTED, abridged
 from tracejit._typed.tensors.core import TensorBase, make
 from tracejit.ir.dtypes import BOOL, UINT64, HostArray
 from tracejit.ir.graph import MEMORY, SINGLE
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import at, user_location
+from tracejit.runtime.pending import add_follower
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
+
+# Gets how many times a lane came by, the numbers of the lanes that were kept, and their values.
+Receiver = Callable[[int, HostArray, list[HostArray]], None]
+
+
+def capture(
+    operation: str,
+    scope: scopes.Scope,
+    arrays: Sequence[FlatBase],
+    active: FlatBase,
+    limit: int,
+    to: Receiver,
+) -> None:
+    """Keeps the flat `arrays` of the first `limit` lanes that come by with `active` set.
+
+    The next evaluation hands them over, by lane and then in order, unless there are none.
+    """
+    counter = scope.construct.family[UINT64]
+    lane = lane_numbers(operation, scope, active, *arrays)
+    count, columns = zeros(counter, 1), [empty(type(x), limit) for x in (lane, *arrays)]
+    for target in (count, *columns):
+        scopes.take_over(scope, target, target._node)
+    slot = writes.scatter_inc(count, lane & 0, active)
+    is_kept = active & (slot < argument(counter, limit))
+    for column, value in zip(columns, (lane, *arrays), strict=True):
+        access.scatter(column, wrap(type(value), detached(value._node)), slot, is_kept)
+    scope.root.targets[id(count)].is_read = False  # Not by anything that has a derivative.
+
+    def deliver() -> None:
+        with scoped_set_flag(JitFlag.BoundsCheck, False):  # They may explain a bad index.
+            if not (total := count.item()):
+                return
+            lanes, *found = (host_view(x, 0, min(total, limit)) for x in columns)
+        order = np.argsort(lanes, kind="stable")
+        to(total, lanes[order], [x[order] for x in found])
+
+    scope.root.followers.append(lambda: add_follower(counter._family.device, count._node, deliver))
+
 
 _MODES = ("auto", "symbolic", "evaluated", "evaluate")
 

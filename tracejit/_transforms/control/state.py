@@ -2,19 +2,35 @@
 
 A body may change them in place, so they are followed by snapshots. Whatever it does to an object
 that it was given reaches the caller's object, as it would in plain Python.
+
+Matches what bodies give against what they were given, or against each other.
+
+Nothing of the caller's changes until `commit`, so a mismatch leaves it all as it was.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
-from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.scopes import is_taken, lock
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    FlatBase,
+    Shaped,
+    describe,
+    rebind,
+    require_device,
+    wrap,
+)
+from tracejit._ops.flat.convert import NUMBERS, convert
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.scopes import Construct, is_taken, lock
 from tracejit._ops.flat.trees import children_of, rebuilt, set_child
 from tracejit._transforms.reflection.facets import MISSING
 from tracejit._typed.tensors.core import make
+from tracejit.ir import graph as g
+from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
 
 _DEEPEST = 50
@@ -117,3 +133,214 @@ def snapshot(value: object, depth: int = 0) -> Tree:
         )
     children = tuple([snapshot(child, depth + 1) for _, child in found])
     return Tree(value, None, tuple([key for key, _ in found]), children)
+
+
+_COMPARED = (*NUMBERS, str, bytes, complex, range)
+
+Path = tuple[Any, ...]  # The name of the whole, and then keys.
+
+
+class Slot(NamedTuple):
+    """An array whose node is still to come."""
+
+    array: Any
+    is_callers: bool
+    nodes: list[Node]  # What each arm gives, or a loop's state before and after its body.
+    path: Path
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, ArrayBase):
+        return f"a {type(value).__module__}.{describe(value)}"
+    return repr(value) if isinstance(value, _COMPARED) or value is None else f"a {describe(value)}"
+
+
+def _fits(number: object, tree: Tree) -> bool:
+    """Whether it is a Python number that can become an array like the other."""
+    is_array = isinstance(tree.value, ArrayBase) and any(tree.leaves())
+    if not is_array or not isinstance(number, NUMBERS):
+        return False
+    dtype = tree.value._dtype
+    is_lossy = isinstance(number, float) and not dtype.is_float
+    return not is_lossy and (dtype is not BOOL or isinstance(number, bool))
+
+
+class Merger:
+    def __init__(
+        self, construct: Construct, strict: bool, labels: dict[str, Sequence[Any]]
+    ) -> None:
+        self.construct, self._family, self._strict = construct, construct.family, strict
+        self._labels = labels
+        self.slots: list[Slot] = []
+        self._fills: list[tuple[Tree, list[Any]]] = []
+        self._tensors: list[tuple[Any, Sequence[Tree]]] = []  # Each, and what it is merged from.
+        self._met: set[int] = set()
+        self.has_widened = False
+        # The arrays that a body has changed in place. If any other has changed, a scatter or
+        # another thread did that, and it needs no merging.
+        self.changed: set[int] = set()
+
+    def commit(self, nodes: Sequence[Node]) -> None:
+        for slot, node in zip(self.slots, nodes, strict=True):
+            if slot.is_callers:
+                rebind(slot.array, node)
+            else:
+                slot.array._node = node
+        for tree, children in self._fills:
+            tree.fill(children)
+        for tensor, trees in self._tensors:
+            # One of a single element may have been broadcast, to another or to the condition.
+            size = len(tensor._array)
+            shapes = sorted((x.shape for x in trees if x.shape is not None), key=len, reverse=True)
+            fitting = (x for x in (*shapes, self.construct.shape) if prod(x) == size)
+            tensor._shape = next(fitting, (size,))
+
+    def _container(self, trees: Sequence[Tree], is_same: bool, children: list[Any]) -> Any:
+        """One like the first of `trees`, or that very one if it `is_same` in them all."""
+        model = trees[0]
+        if is_same and model.is_mutable:
+            self._fills.append((model, children))
+            result = model.value
+        else:
+            result = model.holding(children)
+        if model.shape is not None:
+            self._tensors.append((result, trees))
+        return result
+
+    def name(self, path: Path) -> str:
+        text, *keys = path
+        labels = self._labels.get(text, ())
+        if keys and isinstance(keys[0], int) and keys[0] < len(labels) and labels[keys[0]]:
+            text = labels[keys.pop(0)]
+        return repr(text + "".join(f".{k}" if isinstance(k, str) else f"[{k!r}]" for k in keys))
+
+    def _mismatch(self, path: Path, first: str, second: str, way_out: str) -> OperandError:
+        construct = self.construct
+        places = (
+            ("before the body", "after it") if construct.is_loop else ("in one arm", "in another")
+        )
+        return OperandError(
+            f"{construct.operation}(): in {construct}, {self.name(path)} is {first} {places[0]} "
+            f"and {second} {places[1]}. {way_out}"
+        )
+
+    def _alike(self, model: Tree, other: Tree, path: Path) -> Tree:
+        """`other`, once it is known to have the type and the keys of `model`."""
+        a, b = model.value, other.value
+        if _fits(b, model):
+            other = snapshot(b := convert(self.construct.operation, type(a), b))
+        if type(a) is not type(b) and (self._strict or any(model.leaves()) or any(other.leaves())):
+            way_out = "Its type must stay the same: make it an array of that type from the start."
+            raise self._mismatch(path, _kind(a), _kind(b), way_out)
+        if model.shape != other.shape and 1 not in (prod(x.shape or ()) for x in (model, other)):
+            shapes = (f"of shape {tree.shape}" for tree in (model, other))
+            raise self._mismatch(path, *shapes, "Its shape must stay the same.")  # type: ignore[call-arg]
+        if model.keys != other.keys and type(a) is type(b):
+            if model.keys and other.keys and set(model.keys) == set(other.keys):
+                children = dict(zip(other.keys, other.children, strict=True))
+                ordered = tuple([children[key] for key in model.keys])
+                return other._replace(keys=model.keys, children=ordered)
+            first, second = (
+                f"{_kind(a)} with the entries {list(x.keys or ())}" for x in (model, other)
+            )
+            raise self._mismatch(path, first, second, "Its structure must stay the same.")
+        return other
+
+    def _require_same(self, a: object, b: object, path: Path) -> None:
+        if a is b or not self._strict or (isinstance(a, _COMPARED) and a == b):
+            return
+        if isinstance(a, NUMBERS):
+            way_out = "A Python number cannot differ from lane to lane: make it an array."
+        else:
+            way_out = "Only arrays can differ from lane to lane: give its class a DRJIT_STRUCT."
+        second = _kind(b) if isinstance(b, _COMPARED) else "a different one"
+        raise self._mismatch(path, _kind(a), second, f"{way_out} Or pass strict=False.")
+
+    def _slot(self, array: Any, is_callers: bool, nodes: list[Node], path: Path) -> Any:
+        require_device(self.construct.operation, self._family, array)
+        sizes = sorted({node.shape[0] for node in nodes} - {1})
+        if len(sizes) > 1:
+            first, second = (f"of size {size}" for size in sizes[:2])
+            error = self._mismatch(path, first, second, "Sizes must be equal, or 1 to broadcast.")
+            raise SizeError(*error.args)
+        array = array if is_callers else wrap(type(array), nodes[0])
+        self.slots.append(Slot(array, is_callers, nodes, path))
+        return array
+
+    def widened(self, before: Tree, after: Tree) -> Any:
+        """A loop's first state, with arrays for what was `Unset`, a flag or a number."""
+        old, new = before.value, after.value
+        if old is Unset:
+            return after.zeros()
+        if isinstance(old, bool) and old is not new:
+            is_flag = isinstance(new, bool) or (after.node is not None and new._dtype is BOOL)
+            return (
+                (self._family[BOOL] if after.node is None else type(new))(old) if is_flag else old
+            )
+        if _fits(old, after):
+            return convert(self.construct.operation, type(new), old)
+        if before.keys is None or before.keys != after.keys or type(old) is not type(new):
+            return old
+        children = list(map(self.widened, before.children, after.children))
+        if all(x is child.value for x, child in zip(children, before.children, strict=True)):
+            return old
+        self.has_widened = True
+        before.fill(children)
+        return old if before.is_mutable else before.holding(children)
+
+    def follow(self, before: Tree, given: Tree, after: Tree, path: Path) -> Any:
+        """What a loop gives for one part of its state. The body got `given` for `before`."""
+        if after.value is Unset:
+            after = snapshot(before.zeros())
+        after = self._alike(before, after, path)
+        is_same = after.value is given.value
+        if given.node is not None:
+            assert after.node is not None and before.node is not None
+            if after.node is given.node or (is_same and id(given.value) not in self.changed):
+                return before.value if is_same else wrap(type(before.value), before.node)
+            return self._slot(before.value, is_same, [given.node, after.node], path)
+        if before.keys is None or after.keys is None:
+            self._require_same(before.value, after.value, path)
+            return after.value
+        parts = zip(before.keys, before.children, given.children, after.children, strict=True)
+        children = [self.follow(*trees, (*path, key)) for key, *trees in parts]  # type: ignore[call-arg]
+        return self._container([before if is_same else after, before, after], is_same, children)
+
+    def merge(self, trees: Sequence[Tree], path: Path) -> Any:
+        """What a branch gives for one part of what its arms have."""
+        present = [tree for tree in trees if tree.value is not Unset]
+        if not present:
+            return Unset
+        model = next((x for x in present if isinstance(x.value, ArrayBase)), present[0])
+        if isinstance(model.value, bool) and any(x.value is (not model.value) for x in present):
+            model = snapshot(self._family[BOOL](model.value))
+        is_same = all(tree.value is model.value for tree in trees)
+        if is_same and id(model.value) in self._met:
+            return model.value
+        if is_same and (model.node is not None or (model.keys and model.is_mutable)):
+            self._met.add(id(model.value))
+        trees = [x if x.value is Unset else self._alike(model, x, path) for x in trees]
+        if model.node is not None:
+            return self._merge_arrays(model, trees, is_same, path)
+        if model.keys is None or any(x.keys is None and x.value is not Unset for x in trees):
+            for tree in present:
+                self._require_same(model.value, tree.value, path)
+            return model.value
+        children = [
+            self.merge([x.children[n] if x.keys else x for x in trees], (*path, key))
+            for n, key in enumerate(model.keys)
+        ]
+        return self._container([model, *trees], is_same, children)
+
+    def _merge_arrays(
+        self, model: Tree, trees: Sequence[Tree], is_same: bool, path: Path
+    ) -> FlatBase:
+        assert model.node is not None
+        array = model.value
+        nodes = [zero_like(model.node) if x.node is None else x.node for x in trees]
+        is_target = array._node.op is g.MEMORY and all(
+            x.value is array or x.value is Unset for x in trees
+        )
+        if is_target or (is_same and id(array) not in self.changed):
+            return array
+        return self._slot(array, is_same, nodes, path)

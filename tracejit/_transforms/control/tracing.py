@@ -2,13 +2,15 @@
 
 Some things only show once a body has run, such as the arrays that it scatters to. It is then
 undone, and traced again with that knowledge.
+
+Requests about how code should run, which never change what it computes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
@@ -20,6 +22,7 @@ from tracejit._ops.flat.base import (
     describe,
     require_device_of_scope,
 )
+from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._transforms.control.state import Tree, is_traced
@@ -158,3 +161,19 @@ def check_assumptions(scope: Scope, changing: Sequence[tuple[Node, Callable[[], 
                 f"each lane changes for itself in {scope.construct}. Move the operation out, or "
                 f"{scopes.OTHER_MODE}."
             )
+
+
+T = TypeVar("T")
+
+
+def func(f: Callable[..., Any] | None = None, *, backend: Any = None) -> Any:
+    """A decorator that returns the function as it is: every call is traced into its caller."""
+    if f is None:
+        return func
+    check_options("func", None, None, f)
+    return f
+
+
+def reorder_threads(key: Any, num_bits: int, value: T) -> T:
+    """A copy of `value`. Only ray-tracing pipelines can reorder their threads."""
+    return copy(value)

@@ -1,30 +1,283 @@
-"""Traces a call on stand-ins, and carries out any call that is like it."""
+"""Traces a call on stand-ins, and carries out any call that is like it.
+
+What a frozen call does to derivatives. It is as if it ran inside `isolate_grad`.
+
+Its passes are in its launches. All that is left for a replay is to hand out the gradients, and to
+send on those that reached an argument which was itself computed from tracked arrays. Results that
+still have edges get the derivative of the call as a whole.
+
+The launches that one call of a recording took, to be repeated on other buffers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from sys import getrefcount
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import FlatBase
-from tracejit._ops.flat.sites import moments
-from tracejit._transforms.autodiff import isolation
-from tracejit._transforms.autodiff.traversal import Postponed
-from tracejit._transforms.capture.calls import Capture
-from tracejit._transforms.capture.inputs import Inputs, StandIns
-from tracejit._transforms.capture.specialising import Resolver
-from tracejit._transforms.freezing.derivatives import Derivatives
-from tracejit._transforms.freezing.replays import Replay
+from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.custom_derivatives import CUSTOM, Refusal, Rule, with_rule
+from tracejit._ops.flat.reads import moments
+from tracejit._ops.flat.tracking import TapeEntry
+from tracejit._ops.writing import WORTH_WRITING, Writer
+from tracejit._transforms.autodiff import passes, state
+from tracejit._transforms.autodiff.traversal import Postponed, resume, settle
+from tracejit._transforms.capture.calls import Capture, Inputs, StandIns
+from tracejit._transforms.capture.taped import Resolver, TapedFunction, close
+from tracejit._transforms.capture.treedefs import TreeDef
+from tracejit._transforms.functions.tracing import FunctionRule
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._transforms.reflection.tripwire import guarded
 from tracejit.ir import graph as g
+from tracejit.ir import ops
+from tracejit.ir.dtypes import DType
 from tracejit.ir.function import FunctionBuilder
-from tracejit.ir.graph import Node
-from tracejit.runtime import evaluate, pending
+from tracejit.ir.graph import BUFFER, REGION, Node, Shape
+from tracejit.runtime import batches, evaluate, pending
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.settings import JitFlag, process, scoped_set_flag
+from tracejit.runtime.sequences import LaunchSequence, runs_of
+from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, scoped_set_flag, thread
 from tracejit.runtime.symints import ShapeEnv
+from tracejit.runtime.walk import Frame
+
+if TYPE_CHECKING:
+    from tracejit.runtime.launches import Call, Launch
+
+
+_REFUSAL = Refusal(
+    "This array comes from a frozen function, and depends on an input that the function has made, "
+    "or on a part that its own pass has cleared. Call backward() or forward() inside the function, "
+    "or set its `enabled` to False."
+)
+_MOST_RULES = 32  # For one recording, each for other sizes.
+
+
+class _Result(NamedTuple):
+    place: int
+    family: Any
+    entry: int  # Among those of the inputs, and then those that are made.
+    is_computed: bool  # It still has edges.
+
+
+def _taped(inputs: Sequence[Node], results: list[Node], made: set[Any]) -> TapedFunction | None:
+    """None if it has no derivative by the inputs alone. The function has `made` those others."""
+    entries = passes.ancestors([x.entry for x in results])
+    if not made.isdisjoint(entries) or any(x.is_cut for x in entries):
+        return None
+    if any(x.op in (CUSTOM, REGION) for x in entries):  # Their rules hold sizes of their own.
+        for node in inputs:
+            int(node.shape[0])
+    return close(inputs, results, oldest=0, captures=False)[0]
+
+
+class Derivatives:
+    def __init__(
+        self,
+        treedef: TreeDef,
+        entries: Sequence[TapeEntry],
+        gradients: Sequence[Node | None],
+        inputs: Sequence[Node],
+        postponed: Postponed,
+        shape_env: ShapeEnv,
+    ) -> None:
+        """The `entries` are those of the stand-ins, and they began with these `gradients`."""
+        numbers = {entry: number for number, entry in enumerate(entries)}
+        self._results, computed = [], dict[int, Node]()
+        for node, (place, family) in treedef.nodes.items():
+            if node.entry is not None and not any(node is x for x in inputs):
+                number = numbers.setdefault(node.entry, len(numbers))
+                is_computed = number >= len(entries) and any(node.entry.sources)
+                self._results.append(_Result(place, family, number, is_computed))
+                if is_computed:
+                    computed.setdefault(number, node)
+        self._computed, self._shape_env = list(computed), shape_env
+        made = {entry for entry, n in numbers.items() if n >= len(entries) and n not in computed}
+        self._function = _taped(inputs, list(computed.values()), made) if computed else None
+        self._rules: LruCache[Rule] = LruCache(_MOST_RULES)
+        self._gradients: list[tuple[int, int | None]] = []
+        for entry, number in numbers.items():
+            before = gradients[number] if number < len(gradients) else None
+            if (None if entry.grad is None else entry.grad._node) is not before:
+                result = None if entry.grad is None else treedef.place(entry.grad)
+                self._gradients.append((number, result))
+        self._reached = [n for n, entry in enumerate(entries) if entry in postponed.members]
+        self._flags = postponed.flags
+
+    def __bool__(self) -> bool:
+        return bool(self._results or self._gradients or self._reached)
+
+    @property
+    def keeps_inputs(self) -> bool:
+        return bool(self._computed)
+
+    def attach(
+        self, nodes: list[Node], arrays: Sequence[FlatBase], entries: list[TapeEntry], sizes: Any
+    ) -> Callable[[], None]:
+        """Tracks the results, which must be nodes of their own. The others are the inputs'.
+
+        It returns a function that hands out the gradients.
+        """
+        made: dict[int, TapeEntry] = dict(enumerate(entries))
+        sources, outputs = list(arrays), dict[int, Any]()
+        for place, family, number, is_computed in self._results:
+            array = wrap(family[nodes[place].dtype], nodes[place])
+            if is_computed:
+                outputs.setdefault(number, array)
+            elif number not in made:
+                made[number] = tracking.make_entry(ops.CAST, array._node, family, (None,))
+                array._node.entry = made[number]
+                sources += [array] * (self._function is None)
+        if outputs:
+            with tracking.in_grad_mode(tracking.EVERYTHING):
+                tracked = with_rule(list(outputs.values()), sources, self._rule(sizes))
+            for number, array in zip(outputs, tracked, strict=True):
+                made[number] = array._node.entry or tracking.fresh(array._node, array._family).entry
+        for place, _, number, _ in self._results:
+            nodes[place].entry = made[number]
+
+        def hand_out() -> None:
+            for number, result in self._gradients:
+                entry = made[number]
+                entry.grad = None if result is None else wrap(entry.cls, nodes[result])
+                settle(entry)
+
+        return hand_out
+
+    def _rule(self, sizes: tuple[int, ...]) -> Rule:
+        if self._function is None:
+            return _REFUSAL
+        if (rule := self._rules.get(sizes)) is None:
+            function = Resolver(self._shape_env, sizes).taped(self._function)
+            rule = self._rules.add(sizes, FunctionRule(function, lasts=True), 1)
+        return rule
+
+    def resume(self, entries: list[TapeEntry]) -> None:
+        if reached := [entries[n] for n in self._reached if any(entries[n].sources)]:
+            resume(reached, self._flags)
+
+
+# A launch, its frame, its outputs, the slots that it uses, and those that no later one needs.
+_Step = tuple[Any, Any, list[tuple[int, DType, Shape]], list[int], list[int]]
+# The place after its last member, a sequence, its outputs, and the slots that it finishes with.
+_Sequence = tuple[int, LaunchSequence, list[tuple[int, DType, Shape]], list[int]]
+
+
+def _make(nodes: list[Node | None], outputs: list[tuple[int, DType, Shape]]) -> None:
+    for slot, dtype, shape in outputs:
+        nodes[slot] = node = Node()
+        node.dtype = dtype
+        node.shape = shape
+        node.stamp = 0
+        node.entry = None
+
+
+class Replay:
+    """Show it every launch, then `finish` it. The inputs have the first slots."""
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._slots = {weakref.ref(node): slot for slot, node in enumerate(inputs)}
+        self._count = len(inputs)
+        self._rest: list[Node | None] = []  # Constants, and room for what is computed.
+        self._steps: list[_Step] = []
+        self._results: list[int] = []
+        self._runs = 0
+        self._sequences: dict[int, _Sequence] = {}  # By their first members.
+        self._written: Callable[[list[Any]], list[Node]] | None = None
+
+    def _slot(self, node: Node, is_made: bool = False) -> int:
+        if (key := weakref.ref(node)) not in self._slots:
+            self._slots[key] = self._count + len(self._rest)
+            self._rest.append(None if is_made else node)
+        return self._slots[key]
+
+    def note(self, launch: Launch | Call, frame: Frame) -> None:
+        nodes = frame.nodes
+        slots = {position: self._slot(nodes[position]) for position in launch.inputs}
+        slots |= {position: self._slot(nodes[position], True) for position in launch.outputs}
+        outputs = [(slots[p], nodes[p].dtype, nodes[p].shape) for p in launch.outputs]
+        kept = Frame([], frame.scalars, frame.sizes, frame.sites, {})
+        step: _Step = (launch.replica(slots), kept, outputs, list(slots.values()), [])
+        self._steps.append(step)
+
+    def finish(self, results: Sequence[Node]) -> None:
+        self._results = [self._slot(node) for node in results]
+        last = {slot: finished for *_, used, finished in self._steps[:-1] for slot in used}
+        for slot in last.keys() - self._results - {x for s in self._steps[-1:] for x in s[3]}:
+            last[slot].append(slot)
+        self._slots.clear()
+        self._sequences = dict(self._sequence())
+        self._launch = batches.launcher([step[0] for step in self._steps])
+
+    def run(self, arrays: list[FlatBase]) -> list[Node]:
+        """A hot path."""
+        if self._written and not thread.flags & REPORTING and process.log_level < LOGGING:
+            return self._launch(self._written, arrays)
+        self._runs += 1
+        if self._runs == WORTH_WRITING and not self._sequences:
+            self._written = self._write()
+        return self._launch(self._step_by_step, arrays)
+
+    def _step_by_step(self, arrays: list[FlatBase]) -> list[Node]:
+        nodes: list[Any] = [array._node for array in arrays] + self._rest
+        is_watched = thread.flags & REPORTING or process.log_level >= LOGGING
+        sequences, place = {} if is_watched else self._sequences, 0
+        while place < len(self._steps):
+            if place in sequences:
+                stop, sequence, outputs, finished = sequences[place]
+                _make(nodes, outputs)
+                if sequence.run(None, nodes):
+                    place = stop
+                    for slot in finished:
+                        nodes[slot] = None
+                    continue
+            launch, frame, outputs, _, finished = self._steps[place]
+            _make(nodes, outputs)
+            launch.run(frame, nodes)
+            for slot in finished:
+                nodes[slot] = None
+            place += 1
+        return [nodes[slot] for slot in self._results]
+
+    def _sequence(self) -> Iterator[tuple[int, _Sequence]]:
+        last = {slot: place for place, step in enumerate(self._steps) for slot in step[3]}
+        last |= dict.fromkeys(self._results, len(self._steps))
+        for members in runs_of([step[0] for step in self._steps]):
+            own = self._steps[members.start : members.stop]
+            made = [output for step in own for output in step[2]]
+            kept = [output for output in made if last[output[0]] >= members.stop]
+            scalars, slots = [step[1].scalars for step in own], {x[0] for x in kept}
+            sequence = LaunchSequence([step[0] for step in own], scalars, slots)
+            finished = {slot for step in own for slot in step[4]} - {x[0] for x in made}
+            yield members.start, (members.stop, sequence, kept, list(finished))
+
+    def _write(self) -> Callable[[list[Any]], list[Node]] | None:
+        """`_step_by_step` as straight-line code, if no launch needs the nodes in between."""
+        writer, made = Writer(), {}
+
+        def node(slot: int) -> str:
+            if slot < self._count:
+                return f"arrays[{slot}]._node"
+            return f"n{slot}" if slot in made else writer.constant(self._rest[slot - self._count])
+
+        for launch, frame, outputs, _, finished in self._steps:
+            if (call := launch.as_call(frame)) is None:
+                return None
+            (buffers, scratch, arguments), allocate = call, writer.constant(launch.device.allocate)
+            made.update({slot: (dtype, shape) for slot, dtype, shape in outputs})
+            lines = [f"b{slot} = {allocate}({size})" for slot, size in buffers if size is not None]
+            given = [f"b{slot}" if slot in made else f"{node(slot)}.data" for slot, _ in buffers]
+            given += [f"{allocate}({size})" for size in scratch]
+            runner = writer.constant(launch.runner)
+            lines.append(f"{runner}([{', '.join(given)}], {writer.constant(arguments)})")
+            lines += [f"del b{slot}" for slot in finished if slot in made]
+            writer.lines += lines
+        for slot in made.keys() & self._results:
+            writer.node(f"n{slot}", BUFFER, *made[slot], (), f"b{slot}")
+        writer.lines.append(f"return [{', '.join(map(node, self._results))}]")
+        return writer.function("arrays")
+
 
 Sizes = tuple[int, ...]
 
@@ -48,7 +301,7 @@ class Recording:
 
     def trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
         """It leaves everything as it found it."""
-        stand_ins, isolations = self._stand_ins, len(isolation.thread.isolations)
+        stand_ins, isolations = self._stand_ins, len(state.thread.isolations)
         capture = Capture(snapshot, inputs, stand_ins, self.shape_env)
         self._treedef, gradients, postponed = capture.treedef, stand_ins.gradients(), Postponed()
         # The key has the identities of the modules' variables, which must not be used again.
@@ -56,7 +309,7 @@ class Recording:
 
         def run() -> Any:
             nonlocal postponed
-            with isolation.isolated() as boundary:
+            with state.isolated() as boundary:
                 result = guarded(function, snapshot)
                 postponed = Postponed.among(boundary.followers)
                 boundary.followers.clear()
@@ -65,7 +318,7 @@ class Recording:
         try:
             capture.trace(run, lambda: self._close(capture, gradients, postponed))
         finally:
-            del isolation.thread.isolations[isolations:], self._stand_ins
+            del state.thread.isolations[isolations:], self._stand_ins
         self._is_plain = not self._aliased and not self._derivatives
 
     def _close(self, capture: Capture, gradients: list[Node | None], postponed: Postponed) -> None:

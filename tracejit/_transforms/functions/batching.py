@@ -2,27 +2,31 @@
 
 A *batched* value has one example's elements after another. The examples share any other value.
 Start at `Batch._take`.
+
+Maps a function over a batch. Its derivative maps that of one example.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from tracejit._ops.flat import reads, sites
+from tracejit._ops.flat import reads, tracking
 from tracejit._ops.flat.base import Family, FlatBase, record, wrap
 from tracejit._ops.flat.convert import argument, cast, literal
+from tracejit._ops.flat.custom_derivatives import Rule
 from tracejit._ops.flat.gradients import widened
-from tracejit._ops.nd import copies, folds
+from tracejit._ops.nd import folds, views
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit._transforms.autodiff.accumulator import Indexing
 from tracejit._transforms.autodiff.replay import RegionInterpreter, SourceStandIn, TargetStandIn
 from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.control.tapes import NeedsValues, RegionTape
+from tracejit._transforms.functions.tracing import FunctionRule, Parameter, trace, with_rule_of
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64
@@ -135,7 +139,7 @@ class Batch:
     def _node(step: Step, operands: Sequence[Node], shape: g.Shape, data: Any) -> Node:
         node = instantiate(step._replace(shape=shape, data=data), tuple(operands))
         if access := access_of(node):
-            access.moment = next(sites.moments)
+            access.moment = next(reads.moments)
         note_line(node)
         return node
 
@@ -169,12 +173,12 @@ class Batch:
         if step.op is g.REDUCE and fold.block is None:
             totals = [folds.reduce_axis(x.base, fold.op, length, 1) for x in rows]
             columns = [Strided(x, (self._count, 1)) for x in totals]
-            return (copies.join("vmap", columns, 1).base if totals[1:] else totals[0])._node
+            return (views.join("vmap", columns, 1).base if totals[1:] else totals[0])._node
         (x,), block = rows, fold.block or length
         if spare := -length % block:
             neutral = literal("vmap", x.base._dtype, identity(fold.op, x.base._dtype))
             filling = Strided(self._array(neutral), (self._count, spare), (0, 0))
-            x = copies.join("vmap", [x, filling], 1)
+            x = views.join("vmap", [x, filling], 1)
         each = size + spare * (step.op is g.SCAN)
         shape, data = (self._count * each,), fold._replace(block=block)
         folded = self._array(make_node(step.op, step.dtype, shape, (x.base._node,), data))
@@ -233,7 +237,7 @@ class Batch:
             )
         counter = family[INT32 if self._count * rows <= INT32.highest else INT64]
         lanes, plain = [where.indices, where.mask], replace(access, row=(1, 0), combine=None)
-        plain.moment = next(sites.moments)
+        plain.moment = next(reads.moments)
         plain.guarded_row = max(length, plain.guarded_row)
         indices = record(counter, g.IOTA, (rows,), (), counter._dtype)
         everywhere = record(family[BOOL], g.LITERAL, (rows,), (), BOOL.encode(True))
@@ -335,3 +339,76 @@ class Batch:
             access = replace(step.data, lanes=(self._count * lanes,))
             Indexing(access, index._node, mask._node).write(ops.ADD, total, row)
         return cast(cls, total)._node
+
+
+class Mapping(NamedTuple):
+    """An array with something for each example has those end to end."""
+
+    size: int
+    family: Family
+    arguments: list[bool]  # Whether each has something for each example. If not, they share it.
+    results: list[bool]  # The same. If not, it is the sum over the examples.
+
+
+def mapped(function: TapedFunction, arrays: Sequence[FlatBase], mapping: Mapping) -> list[FlatBase]:
+    family, slots = mapping.family, function.function.results
+    with tracking.in_grad_mode(tracking.NOTHING):
+        batch = Batch(function, mapping.size, family, arrays, mapping.arguments)
+        pairs = zip(slots, mapping.results, strict=True)
+        nodes = [batch.whole(slot) if is_apart else batch.summed(slot) for slot, is_apart in pairs]
+    results = [wrap(family[node.dtype], node) for node in nodes]
+    return with_rule_of(function, results, arrays, _MappedRule(function, mapping))
+
+
+class _MappedRule(Rule):
+    def __init__(self, function: TapedFunction, mapping: Mapping) -> None:
+        self._rule, self._mapping = FunctionRule(function), mapping
+        layouts = function.function.layouts()
+        self._arguments = [size for _, (size,) in function.function.parameters]
+        self._results = [layouts[slot][1][0] for slot in function.function.results]
+
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+        given = zip(tangents, self._arguments, self._mapping.arguments, strict=True)
+        return self._map(
+            self._rule.forward, saved, list(given), self._results, self._mapping.results
+        )
+
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+    ) -> list[FlatBase | None]:
+        def rule(arrays: list[FlatBase], seeds: list[FlatBase]) -> list[FlatBase | None]:
+            return self._rule.backward(arrays, seeds, wanted)
+
+        given = zip(cotangents, self._results, self._mapping.results, strict=True)
+        return self._map(rule, saved, list(given), self._arguments, self._mapping.arguments)
+
+    def _map(
+        self,
+        rule: Callable[[list[Any], list[Any]], list[Any]],
+        saved: list[FlatBase],
+        given: list[tuple[Any, int, bool]],
+        sizes: list[int],
+        are_apart: list[bool],
+    ) -> list[FlatBase | None]:
+        """Each derivative that is `given` comes with its size in one example, and how it is mapped.
+
+        So do those that the rule gives.
+        """
+        present, found = [x for x in given if x[0] is not None], list[Any]()
+
+        def of_one_example(arrays: list[FlatBase]) -> list[FlatBase]:
+            rest = iter(arrays[len(saved) :])
+            found.extend(
+                rule(arrays[: len(saved)], [None if x[0] is None else next(rest) for x in given])
+            )
+            return [widened(x, (n,)) for x, n in zip(found, sizes, strict=True) if x is not None]
+
+        parameters = [*map(Parameter.like, saved, self._arguments)]
+        parameters += [Parameter.like(x, size) for x, size, _ in present]
+        function, captured = trace("vmap", of_one_example, parameters, self._mapping.family)
+        arguments = [*self._mapping.arguments, *[x[2] for x in present], *[False] * len(captured)]
+        results = [is_apart for is_apart, x in zip(are_apart, found, strict=True) if x is not None]
+        arrays = [*saved, *[x[0] for x in present], *captured]
+        mapping = self._mapping._replace(arguments=arguments, results=results)
+        rest = iter(mapped(function, arrays, mapping))
+        return [None if x is None else next(rest) for x in found]

@@ -1,31 +1,183 @@
 """Reads the `Usage` of a code object from its instructions. Start at `usage_of`.
 
 Every answer errs towards more: a pattern that is not recognised counts as any use of the value.
+
+What some code names, and what it does with each name. `bytecode` finds that out.
+
+The instructions of a code object, spelled alike for all versions of Python.
 """
 
 from __future__ import annotations
 
+import dis
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from types import CodeType
+from typing import Any, NamedTuple
 
-from tracejit._transforms.reflection import usage as u
-from tracejit._transforms.reflection.instructions import (
-    ATTRIBUTE_LOADS,
-    ATTRIBUTE_STORES,
-    CONSTANTS,
-    END,
-    GLOBAL_LOADS,
-    NAMED_LOADS,
-    Step,
-    steps_of,
-    strings_in,
-)
-from tracejit._transforms.reflection.usage import Chains, Index, Receiver, Usage, merge_chains
 from tracejit.runtime.interrupts import WeakTable
+
+# These stand among the names, for what code does without naming it.
+ANY_DATA = "<any data>"  # It reads attributes as `vars` and `copy` do.
+ANY_MEMBER = "<any member>"  # It reads them as `getattr` does, so methods too.
+ANY_STORE = "<any store>"
+ANY_GLOBAL = "<any global>"
+ITEM_STORE = "<item store>"  # It may change a container or a NumPy array.
+IN_PLACE = "<in place>"  # It has an operator such as `+=`.
+TEXT = "<text>"  # It formats values, which calls `__repr__` and its kin.
+EQUALITY = "<equality>"
+OWN_CLASS = "<own class>"  # It may make another instance of an object's class.
+REFLECTIVE = (ANY_DATA, ANY_MEMBER, ANY_GLOBAL)
+
+CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+GENERATED = "_tj_"  # The start of the names of `@syntax`'s variables, which it looks after.
+
+# The attributes that are taken of a global, and of those in turn. None stands for any use.
+Chains = dict[str, "Chains | None"]
+# The object whose attribute is used: the name that it has, the identity of the code whose first
+# parameter it is, or None for any object.
+Receiver = str | int | None
+
+
+class Index(NamedTuple):
+    """The key in `container[key]`."""
+
+    kind: str  # "constant", "global", "free" or "local"
+    value: Any  # The constant, or the variable's name.
+
+
+@dataclass(slots=True)
+class Usage:
+    """After the first three fields, a name is that of an attribute, a global or a free variable."""
+
+    names: set[str] = field(default_factory=set)  # Of attributes. Strings count, for `getattr`.
+    globals: Chains = field(default_factory=dict)
+    imports: set[tuple[str, int]] = field(default_factory=set)  # Each with its number of dots.
+    loads: dict[str, set[Receiver]] = field(default_factory=dict)
+    stores: dict[str, set[Receiver]] = field(default_factory=dict)
+    # For these two, the name of a container stands for its items too.
+    tested: set[str] = field(default_factory=set)  # Code asks whether it is empty.
+    overwritten: set[str] = field(default_factory=set)  # It may be assigned though it is not.
+    # What is done with the value that a name holds.
+    passed: set[str] = field(default_factory=set)  # It is used whole: as an argument, or called.
+    opened: set[str] = field(default_factory=set)  # An attribute is taken, but for those below.
+    measured: set[str] = field(default_factory=set)  # Its length, shape or truth is taken.
+    appended: set[str] = field(default_factory=set)
+    indexed: dict[str, set[Index]] = field(default_factory=dict)
+
+    def include(self, other: Usage) -> None:
+        """Adds all but its `globals`, `imports` and keys, which depend on the function."""
+        for part in ("names", "tested", "overwritten", "passed", "opened", "measured", "appended"):
+            getattr(self, part).update(getattr(other, part))
+        for ours, theirs in ((self.loads, other.loads), (self.stores, other.stores)):
+            for name, receivers in theirs.items():
+                ours.setdefault(name, set()).update(receivers)
+        for name in other.indexed:
+            self.indexed.setdefault(name, set())
+
+    @property
+    def is_reflective(self) -> bool:
+        return not self.names.isdisjoint(REFLECTIVE)
+
+
+def includes(chains: Chains, others: Chains) -> bool:
+    for name, further in others.items():
+        if name not in chains:
+            return False
+        known = chains[name]
+        if known is not None and (further is None or not includes(known, further)):
+            return False
+    return True
+
+
+def merge_chains(chains: Chains, more: Chains) -> None:
+    for name, further in list(more.items()):
+        known = chains.setdefault(name, {})
+        if further is None:
+            chains[name] = None
+        elif known is not None:
+            merge_chains(known, further)
+
+
+GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
+CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+NAMED_LOADS = (*GLOBAL_LOADS, *ATTRIBUTE_LOADS, "LOAD_DEREF", "LOAD_CLASSDEREF", "IMPORT_FROM")
+_IGNORED = ("EXTENDED_ARG", "PRECALL", "NOP", "TO_BOOL", "NOT_TAKEN")
+
+
+class Step(NamedTuple):
+    name: str
+    value: Any
+    effect: int = 0  # On the height of the stack.
+    offset: int = 2**62
+    line: int | None = None
+    is_joined: bool = False  # A jump leads here.
+
+
+END = Step("", None)
+
+
+def steps_of(code: CodeType) -> Iterator[Step]:
+    effect, is_joined = 0, False
+    for each in dis.get_instructions(code):
+        name, value = each.opname.replace("_BORROW", "").replace("_CHECK", ""), each.argval
+        effect += dis.stack_effect(each.opcode, each.arg, jump=False)
+        is_joined |= each.is_jump_target
+        if name in _IGNORED:
+            continue
+        line = each.positions and each.positions.lineno
+        step = Step(name, value, effect, each.offset, line, is_joined)
+        effect, is_joined = 0, False
+        if name.endswith(("_LOAD_FAST", "_STORE_FAST")):  # Two in one.
+            second = "LOAD_FAST" if name.endswith("_LOAD_FAST") else "STORE_FAST"
+            own = 1 if second == "LOAD_FAST" else -1
+            yield step._replace(
+                name=name[: -len(second) - 1], value=value[0], effect=step.effect - own
+            )
+            yield step._replace(name=second, value=value[1], effect=own, is_joined=False)
+        elif name == "BINARY_OP":
+            yield step._replace(
+                name="BINARY_SUBSCR" if each.argrepr == "[]" else name, value=each.argrepr
+            )
+        else:
+            yield step
+
+
+def strings_in(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+        if "{" in constant:  # `str.format` takes attributes.
+            yield from "".join(x if x.isalnum() or x == "_" else " " for x in constant).split()
+    elif isinstance(constant, tuple | frozenset):
+        for item in constant:
+            yield from strings_in(item)
+
+
+def loads_in(code: CodeType) -> Iterator[tuple[str, int | None]]:
+    """Each name of a variable or an attribute that it loads, with the line.
+
+    Strings count if `getattr` may get them. What only goes into an error's message does not.
+    """
+    steps = list(steps_of(code))
+    has_strings = "getattr" in code.co_names or any(x.name == "MATCH_CLASS" for x in steps)
+    raising: set[int] = set()  # The offsets from which every path raises, on the same line.
+    for following, step in pairwise([END, *reversed(steps)]):
+        falls = following.offset in raising and following.line == step.line
+        if "JUMP" in step.name:
+            target = steps[bisect_left(steps, step.value, key=attrgetter("offset"))]
+            falls = target.offset in raising and (falls or step.name == "JUMP_FORWARD")
+        if step.name == "RAISE_VARARGS" or (falls and not step.name.startswith("RETURN")):
+            raising.add(step.offset)
+        elif step.name in NAMED_LOADS or (has_strings and step.name == "LOAD_CONST"):
+            yield from [(name, step.line) for name in strings_in(step.value)]
+
 
 _MUTATORS = (
     "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove",
@@ -34,18 +186,18 @@ _MUTATORS = (
     "itemset", "resize", "partition", "byteswap", "__setitem__", "__delitem__", "__iadd__",
 )  # fmt: skip
 _IMPLIED_BY_ATTRIBUTE: dict[str, tuple[str, ...]] = {
-    "__dict__": (u.ANY_DATA, u.ANY_STORE),
-    "__getattribute__": (u.ANY_MEMBER,),
-    "__setattr__": (u.ANY_DATA, u.ANY_STORE),
-    "__delattr__": (u.ANY_DATA, u.ANY_STORE),
-    "__getstate__": (u.ANY_DATA,),
-    "__reduce__": (u.ANY_DATA,),
-    "__reduce_ex__": (u.ANY_DATA,),
-    "__globals__": (u.ANY_GLOBAL,),
-    "__class__": (u.OWN_CLASS,),
-    "format": (u.TEXT,),
-    "format_map": (u.TEXT,),
-    **dict.fromkeys(_MUTATORS, (u.ITEM_STORE,)),
+    "__dict__": (ANY_DATA, ANY_STORE),
+    "__getattribute__": (ANY_MEMBER,),
+    "__setattr__": (ANY_DATA, ANY_STORE),
+    "__delattr__": (ANY_DATA, ANY_STORE),
+    "__getstate__": (ANY_DATA,),
+    "__reduce__": (ANY_DATA,),
+    "__reduce_ex__": (ANY_DATA,),
+    "__globals__": (ANY_GLOBAL,),
+    "__class__": (OWN_CLASS,),
+    "format": (TEXT,),
+    "format_map": (TEXT,),
+    **dict.fromkeys(_MUTATORS, (ITEM_STORE,)),
 }
 _ATTRIBUTE_USES = ATTRIBUTE_LOADS + ATTRIBUTE_STORES
 _ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
@@ -76,9 +228,9 @@ class _Reader:
         for constant in self._code.co_consts:
             usage.names.update(strings_in(constant))
         if "out" in usage.names:
-            usage.names.add(u.ITEM_STORE)
+            usage.names.add(ITEM_STORE)
         for place, step in enumerate(self._steps):
-            if not (isinstance(step.value, str) and step.value.startswith(u.GENERATED)):
+            if not (isinstance(step.value, str) and step.value.startswith(GENERATED)):
                 self._read_step(place, step)
         self._read_memos()
         for constant in self._code.co_consts:
@@ -115,7 +267,7 @@ class _Reader:
             self._stores.append((value, place))
             merge_chains(usage.globals, {value: {}} if name.endswith("GLOBAL") else {})
         elif name in _ITEM_STORES:
-            usage.names.add(u.ITEM_STORE)
+            usage.names.add(ITEM_STORE)
             self._stores.append((self._container(place), place))
         elif name == "IMPORT_NAME":
             usage.imports.add((value, self._steps[place - 2].value))
@@ -123,31 +275,31 @@ class _Reader:
             usage.names.add(value)
         elif name == "MATCH_CLASS":  # Its positions stand for the class's choice of names.
             usage.passed.update(self._steps[place - 1].value)
-            usage.names.update([u.ANY_DATA] if value else [])
+            usage.names.update([ANY_DATA] if value else [])
         elif name == "BINARY_OP" and value.endswith("="):
-            usage.names.add(u.ITEM_STORE if value == "|=" else u.IN_PLACE)
+            usage.names.add(ITEM_STORE if value == "|=" else IN_PLACE)
         elif name.startswith("FORMAT_") or (name == "BINARY_OP" and self._may_format(place)):
-            usage.names.add(u.TEXT)
+            usage.names.add(TEXT)
         elif name == "CONTAINS_OP" or (name == "COMPARE_OP" and value in ("==", "!=")):
-            usage.names.add(u.EQUALITY)
+            usage.names.add(EQUALITY)
 
     def _read_attribute(self, place: int, step: Step) -> None:
         usage, name, before = self._usage, step.value, self._steps[place - 1]
         method, is_store = self._code.co_name, step.name in ATTRIBUTE_STORES
         is_updated = before[:2] == ("COPY", 1)  # As in `x.name += y`, whose store follows a swap.
         receiver = self._receiver(place - is_updated)
-        if is_store and method in u.CONSTRUCTORS and receiver == id(self._code):
+        if is_store and method in CONSTRUCTORS and receiver == id(self._code):
             return  # Nothing else has seen the object yet.
         usage.names.add(name)
         if not self._is_routine(name):
             usage.names.update(_IMPLIED_BY_ATTRIBUTE.get(name, ()))
-        if name in u.CONSTRUCTORS and method not in u.CONSTRUCTORS:
-            usage.names.update((u.ANY_DATA, u.ANY_STORE, u.OWN_CLASS))
+        if name in CONSTRUCTORS and method not in CONSTRUCTORS:
+            usage.names.update((ANY_DATA, ANY_STORE, OWN_CLASS))
         if name in ("format", "format_map") and before.name != "LOAD_CONST":
-            usage.names.add(u.ANY_DATA)
+            usage.names.add(ANY_DATA)
         if is_store:
             self._stores.append((name, place))
-            usage.names.update([u.ITEM_STORE] if name in ("flat", "real", "imag", *_SIZES) else [])
+            usage.names.update([ITEM_STORE] if name in ("flat", "real", "imag", *_SIZES) else [])
         if is_updated or (is_store and before.name != "SWAP"):
             usage.stores.setdefault(name, set()).add(receiver)
         if not is_store:
@@ -171,7 +323,7 @@ class _Reader:
         if attribute == "__class__":
             return method in ("__eq__", "__repr__", "__str__")
         is_same = attribute == method and attribute not in _MUTATORS
-        return is_same or (attribute == "__setattr__" and method in u.CONSTRUCTORS)
+        return is_same or (attribute == "__setattr__" and method in CONSTRUCTORS)
 
     def _may_format(self, place: int) -> bool:
         return self._steps[place].value == "%" and self._steps[place - 1].name not in CONSTANTS
@@ -215,7 +367,7 @@ class _Reader:
         elif name == "len":
             self._special[end - 1] = usage.measured
         elif name == "type" and self._steps[end + 1].value not in ("__name__", "__qualname__"):
-            usage.names.add(u.OWN_CLASS)
+            usage.names.add(OWN_CLASS)
         elif name in ("getattr", "hasattr"):
             key = next((x for x in steps[1:] if x.name not in ATTRIBUTE_LOADS), END)
             if key.name == "LOAD_CONST" and isinstance(key.value, str):

@@ -12,6 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit._ops.flat.trees import field_names
+from tracejit._transforms.reflection.bytecode import (
+    ANY_MEMBER,
+    ANY_STORE,
+    IN_PLACE,
+    ITEM_STORE,
+    Receiver,
+)
 from tracejit._transforms.reflection.facets import (
     CELL,
     EVERY_ATTRIBUTE,
@@ -21,15 +28,7 @@ from tracejit._transforms.reflection.facets import (
     is_same,
 )
 from tracejit._transforms.reflection.libraries import DELEGATES
-from tracejit._transforms.reflection.snapshot import Snapshot, is_atom
-from tracejit._transforms.reflection.trail import Reading
-from tracejit._transforms.reflection.usage import (
-    ANY_MEMBER,
-    ANY_STORE,
-    IN_PLACE,
-    ITEM_STORE,
-    Receiver,
-)
+from tracejit._transforms.reflection.snapshot import Reading, Snapshot, is_atom
 
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 

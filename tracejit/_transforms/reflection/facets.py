@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.base import Shaped
-from tracejit._transforms.reflection.usage import ANY_DATA, ANY_MEMBER
+from tracejit._transforms.reflection.bytecode import ANY_DATA, ANY_MEMBER
 from tracejit.runtime.interrupts import WeakTable
 
 # A token, which is compared by equality, and the objects that are held, which are walked in turn.

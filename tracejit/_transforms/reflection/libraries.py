@@ -16,7 +16,7 @@ import sys
 import sysconfig
 from types import BuiltinFunctionType, ModuleType
 
-from tracejit._transforms.reflection import usage as u
+from tracejit._transforms.reflection import bytecode as u
 
 
 class Owner(enum.Enum):

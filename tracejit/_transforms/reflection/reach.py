@@ -22,9 +22,9 @@ import numpy as np
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped
 from tracejit._ops.flat.convert import host_view
 from tracejit._ops.flat.trees import field_names
+from tracejit._transforms.reflection import bytecode as u
 from tracejit._transforms.reflection import facets as f
 from tracejit._transforms.reflection import libraries
-from tracejit._transforms.reflection import usage as u
 from tracejit._transforms.reflection.bytecode import usage_of
 from tracejit._transforms.reflection.facets import Facet, State
 from tracejit._transforms.reflection.libraries import Owner, module_of
@@ -175,7 +175,7 @@ _NATIVE: list[tuple[Any, Facet]] = [
 _STATELESS_MODULES = ("builtins", "abc", "typing", "collections.abc", "enum", "_thread")
 _NAMESPACES = ("types.SimpleNamespace", "argparse.Namespace")
 _LOCKS = ("_thread.lock", "_thread.RLock")
-_INTERNALS = ("tracejit.ir.", "tracejit.runtime.", "tracejit._ops.flat.families")
+_INTERNALS = ("tracejit.ir.", "tracejit.runtime.", "tracejit._ops.flat.base")
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 _NEVER_CALLED = ("__del__", "__init_subclass__", "__set_name__", "__annotate_func__")
 

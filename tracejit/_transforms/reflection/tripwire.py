@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tracejit._ops.flat.base import FlatBase
-from tracejit._transforms.reflection.instructions import loads_in
+from tracejit._transforms.reflection.bytecode import loads_in
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.runtime.recorder import Unrecordable
 

@@ -8,15 +8,23 @@ from functools import cached_property
 from typing import Any
 
 from tracejit._ops.flat.base import ArrayBase, FlatBase
+from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.reduce import any as any_lane
 from tracejit._ops.flat.scopes import symbolic_scope
-from tracejit._ops.flat.sizes import width
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.control.state import Unset, is_traced
-from tracejit._transforms.syntax.sites import RESULT, Site
-from tracejit._transforms.syntax.tracing import Code, Options, Tracer
-from tracejit._transforms.syntax.undefined import raise_for, unassigned, watching
-from tracejit._transforms.syntax.variables import State, cells
+from tracejit._transforms.syntax.tracing import (
+    RESULT,
+    Code,
+    Options,
+    Site,
+    State,
+    Tracer,
+    cells,
+    raise_for,
+    unassigned,
+    watching,
+)
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import REDUCE, SINGLE
 

@@ -1,17 +1,77 @@
 """Rewrites expressions: the operators that ask for a truth value, and what needs a check.
 
 Lambdas and comprehensions are left as they are, so a mask raises there as it does anywhere else.
+
+Reads `hint(...)` around a condition. The call stays in the code, where it does nothing.
+
+Builds syntax trees. Nothing changes a tree in place, since its parts are used many times.
 """
 
 from __future__ import annotations
 
 import ast
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
-from tracejit._transforms.syntax.flow import is_pinned, walk
-from tracejit._transforms.syntax.names import Comprehension, mangled
-from tracejit._transforms.syntax.scope import Context, Scope
-from tracejit._transforms.syntax.templates import fill_expression, mapped, replaced
+from tracejit._transforms.syntax.analysis import (
+    Comprehension,
+    Context,
+    Scope,
+    is_pinned,
+    mangled,
+    walk,
+)
+
+N = TypeVar("N", bound=ast.AST)
+
+_parse = lru_cache(maxsize=64)(ast.parse)
+
+
+def replaced(node: N, **fields: Any) -> N:
+    result = type(node).__new__(type(node))
+    vars(result).update(vars(node), **fields)
+    return result
+
+
+def mapped(node: N, function: Callable[[Any], Any]) -> N:
+    """A copy with `function` applied to each child. In a list, it may give a list to splice in."""
+    fields: dict[str, Any] = {}
+    for name, value in ast.iter_fields(node):
+        if isinstance(value, ast.AST):
+            fields[name] = function(value)
+        elif isinstance(value, list):
+            items = fields[name] = []
+            for item in value:
+                new = function(item) if isinstance(item, ast.AST) else item
+                items += new if isinstance(new, list) else [new]
+    return replaced(node, **fields)
+
+
+def fill(template: str, at: ast.stmt | ast.expr, **parts: Any) -> list[ast.stmt]:
+    """Statements at the position of `at`, with expressions and blocks put in for named holes."""
+
+    def substitute(node: Any) -> Any:
+        inner = node.value if isinstance(node, ast.Expr) else node
+        if isinstance(inner, ast.Name) and inner.id in parts:
+            part = parts[inner.id]
+            if inner is node or isinstance(part, list):
+                return part
+        if node._fields or node._attributes:
+            node = mapped(node, substitute)
+            vars(node).update(position)
+        return node
+
+    # A method call is reported at the line where it ends, which must not be a later one.
+    end = at.end_col_offset if at.end_lineno == at.lineno else at.col_offset
+    position = {"lineno": at.lineno, "end_lineno": at.lineno}
+    position |= {"col_offset": at.col_offset, "end_col_offset": end or 0}
+    return substitute(_parse(template)).body
+
+
+def fill_expression(template: str, at: ast.stmt | ast.expr, **parts: Any) -> ast.expr:
+    statement: Any = fill(template, at, **parts)[0]
+    return statement.value
 
 
 class Expressions:
@@ -85,3 +145,44 @@ class Expressions:
 def _can_wait(nodes: list[ast.expr]) -> bool:
     """Whether the operands mean the same inside a lambda."""
     return not is_pinned(nodes) and not any(isinstance(n, ast.NamedExpr) for n in walk(nodes))
+
+
+OPTIONS = ("mode", "label", "strict", "compress", "max_iterations")
+
+
+class Hint(NamedTuple):
+    condition: ast.expr
+    options: tuple[ast.keyword, ...] = ()
+    included: ast.expr | None = None
+    excluded: frozenset[str] = frozenset()
+
+    @property
+    def is_scalar(self) -> bool:
+        modes = (option.value for option in self.options if option.arg == "mode")
+        return any(isinstance(mode, ast.Constant) and mode.value == "scalar" for mode in modes)
+
+    def call(self, template: str, at: ast.expr) -> list[ast.stmt]:
+        """A call, with the options added to it."""
+        statement: Any = fill(template, at)[0]
+        return [replaced(statement, value=replaced(statement.value, keywords=list(self.options)))]
+
+
+def read_hint(test: ast.expr, file: str) -> Hint:
+    match test:
+        case ast.Call(ast.Name("hint") | ast.Attribute(attr="hint"), [condition], keywords):
+            given = {keyword.arg: keyword.value for keyword in keywords}
+            options = tuple(each for each in keywords if each.arg in (*OPTIONS, None))
+            excluded = _variables(given["exclude"], file) if "exclude" in given else frozenset()
+            return Hint(condition, options, given.get("include"), excluded)
+    return Hint(test)
+
+
+def _variables(node: ast.expr, file: str) -> frozenset[str]:
+    if isinstance(node, ast.List | ast.Tuple):
+        names = [item.id for item in node.elts if isinstance(item, ast.Name)]
+        if len(names) == len(node.elts):
+            return frozenset(names)
+    raise SyntaxError(
+        f"hint(): exclude={ast.unparse(node)} must be a list of variables, as in exclude=[x, y].",
+        (file, node.lineno, node.col_offset + 1, None),
+    )

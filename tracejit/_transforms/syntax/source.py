@@ -15,10 +15,10 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tracejit._transforms.syntax import calls
-from tracejit._transforms.syntax.names import Function
-from tracejit._transforms.syntax.sites import Site
+from tracejit._transforms.syntax.analysis import Function
+from tracejit._transforms.syntax.expressions import fill, replaced
 from tracejit._transforms.syntax.statements import Module
-from tracejit._transforms.syntax.templates import fill, replaced
+from tracejit._transforms.syntax.tracing import Site
 
 ROOT = "_tj_function"
 # The rest include the annotations in a form that Python 3.14 leaves unevaluated.

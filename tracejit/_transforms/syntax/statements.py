@@ -17,13 +17,29 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
-from tracejit._transforms.syntax.expressions import Expressions
-from tracejit._transforms.syntax.flow import Jump, Live, Try, is_endless, is_pinned, jumps
-from tracejit._transforms.syntax.hints import Hint, read_hint
-from tracejit._transforms.syntax.names import Function, Names
-from tracejit._transforms.syntax.scope import Context, Level, Scope
-from tracejit._transforms.syntax.sites import RESULT, Site
-from tracejit._transforms.syntax.templates import fill, fill_expression, mapped, replaced
+from tracejit._transforms.syntax.analysis import (
+    Context,
+    Function,
+    Jump,
+    Level,
+    Live,
+    Names,
+    Scope,
+    Try,
+    is_endless,
+    is_pinned,
+    jumps,
+)
+from tracejit._transforms.syntax.expressions import (
+    Expressions,
+    Hint,
+    fill,
+    fill_expression,
+    mapped,
+    read_hint,
+    replaced,
+)
+from tracejit._transforms.syntax.tracing import RESULT, Site
 
 Block = list[ast.stmt]
 

@@ -3,6 +3,17 @@
 That code takes no arguments: it reads and assigns the variables itself. So it is wrapped in a
 function that stores its arguments in the variables, and collects their values at the end.
 It then puts the variables back, so whatever is left changed was not state.
+
+What the rewriter tells the running function about one branch or loop.
+
+Reports a value that is read by a lane which never assigned it.
+
+Which lanes those are is not known while tracing. So they write to a small array, which is read when
+the outermost traced statement has ended. Code that assigns before it reads never gets here.
+
+The state of a traced branch or loop: the variables that it names. An empty one holds `Unset`.
+
+What it changes in other objects is found as for any body, by `control.watching`.
 """
 
 from __future__ import annotations
@@ -10,22 +21,145 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from types import CellType
-from typing import Any
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
 
 from tracejit._ops.flat.base import ArrayBase, FlatBase
+from tracejit._ops.flat.scopes import symbolic_scope
+from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control.branches import if_stmt
 from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.state import Unset
 from tracejit._transforms.control.tracing import is_symbolic
+from tracejit._transforms.control.watching import Managed
+from tracejit._transforms.reflection.bytecode import GENERATED
 from tracejit._transforms.reflection.facets import Place
-from tracejit._transforms.reflection.usage import GENERATED
-from tracejit._transforms.syntax.sites import Site
-from tracejit._transforms.syntax.undefined import raise_for, unassigned, watching
-from tracejit._transforms.syntax.variables import State, Variable
+from tracejit._typed.arrays.access import scatter
+from tracejit.ir.dtypes import UINT32
 from tracejit.runtime.settings import JitFlag
+
+RESULT = "_tj_result"
+
+
+class Site(NamedTuple):
+    """Names are as compiled, so private ones are mangled.
+
+    A *flag* is a variable that is true in the lanes that have not jumped. Code only runs for lanes
+    in which all flags are true, and a traced jump clears those of the blocks that it leaves.
+    """
+
+    where: str
+    used: tuple[str, ...]  # Variables that are read, and so may be changed in place.
+    assigned: tuple[str, ...]
+    live: tuple[frozenset[str], frozenset[str]]  # After each arm; or in and after a loop.
+    excluded: frozenset[str]
+    own: frozenset[str]  # Variables that no other function can assign.
+    checked: frozenset[str]  # Variables that may be read before they are assigned.
+    is_in_try: bool
+    flags: tuple[str, ...] = ()  # That jumps in here may clear.
+    guard: str | None = None  # The flag of the lanes that run this.
+    cleared: tuple[str, ...] = ()  # Flags that are false wherever the guard is.
+    endless: bool = False  # Only a jump ends this loop.
+    has_pure_test: bool = False  # So any lane may run it.
+
+
+# The array, which holds zero or one more than the position of an error, and the errors.
+_watch: ContextVar[tuple[Any, list[Exception]] | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching(mask: Any) -> Iterator[None]:
+    if _watch.get() or symbolic_scope():
+        yield
+        return
+    culprit = mask._family.flat[UINT32](0)
+    errors: list[Exception] = []
+    token = _watch.set((culprit, errors))
+    try:
+        yield
+    finally:
+        _watch.reset(token)
+    if errors and (number := culprit[0]):
+        raise errors[number - 1]
+
+
+def raise_for(lanes: FlatBase | bool, error: Exception) -> None:
+    """Sees to it that `error` is raised if any of these lanes gets here."""
+    watch = _watch.get()
+    if watch is None:
+        error.add_note("This may not happen, but inside other symbolic code it cannot be checked.")
+        raise error
+    culprit, errors = watch
+    errors.append(error)
+    scatter(culprit, len(errors), 0, getattr(lanes, "array", lanes))
+
+
+def unassigned(name: str, file: str, line: int) -> Exception:
+    return UnboundLocalError(
+        f"syntax(): the variable {name!r} at {file}:{line} is read by lanes that have not assigned "
+        "it. Give it a value before the if or the loop."
+    )
+
+
+class Variable(NamedTuple):
+    name: str
+    place: Place
+    initial: Any
+    is_input: bool
+    is_output: bool
+    live: tuple[bool, ...] = (True, True)  # See `Site.live`.
+
+    @property
+    def label(self) -> str:
+        if self.name.startswith("_tj_"):
+            return "return value" if self.name == RESULT else "active lanes"
+        return self.name
+
+
+class State:
+    def __init__(self, site: Site, functions: Sequence[Any]) -> None:
+        self.site, self.functions = site, functions
+        self.namespace = functions[0].__globals__
+        self.cells = {name: cell for each in functions for name, cell in cells(each).items()}
+        found = map(self._variable, dict.fromkeys(site.assigned + site.used))
+        self.variables = [each for each in found if each is not None]
+
+    def place(self, name: str) -> Place:
+        if name in self.cells:
+            return Place(self.cells[name])
+        return Place(self.namespace, name, is_item=True)
+
+    def restore(self) -> None:
+        for variable in self.variables:
+            variable.place.set(variable.initial)
+
+    def managed(self, run: Callable[..., Any], code: Any, load: Any = None) -> Managed:
+        """`run`, which calls `code`, as a body for `if_stmt` or `while_loop`."""
+        variables = frozenset(each.place for each in self.variables)
+        excluded = frozenset(map(self.place, self.site.excluded))
+        functions = [code] if code in self.functions else self.functions
+        return Managed(run, functions, variables, excluded, load)
+
+    def _variable(self, name: str) -> Variable | None:
+        place, site = self.place(name), self.site
+        value = place.get()
+        if name in site.assigned:
+            live = tuple(name in each for each in site.live)
+            return Variable(
+                name, place, value, name in site.used and value is not Unset, True, live
+            )
+        # Other threads may be reading a variable that is not the function's own.
+        if name in site.own and leaves(value):
+            return Variable(name, place, value, True, False)
+        return None
+
+
+def cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
 
 Code = Callable[[], Any]
 Options = dict[str, Any]

@@ -4,6 +4,10 @@ The copy of an input is an input of its own, so training a copy of a model leave
 alone. The copy of a computed array depends on the copies of the inputs that the same call of
 `deepcopy` meets, in any order, and otherwise on the inputs themselves. The argument of a function
 that is being differentiated counts as computed, so there a copy is the identity.
+
+Names for values. A label stays with a value and its copies, and never changes a kernel.
+
+`replace_grad`: the values of one array, with the derivative of another.
 """
 
 from __future__ import annotations
@@ -12,12 +16,64 @@ from copy import deepcopy
 from typing import Any
 
 from tracejit._ops.flat import scopes, tracking
-from tracejit._ops.flat.base import FlatBase, Nested
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    FlatBase,
+    Nested,
+    Shaped,
+    describe,
+    wrap,
+)
+from tracejit._ops.flat.convert import NUMBERS
+from tracejit._ops.flat.custom_derivatives import Rule, with_rule
+from tracejit._ops.flat.elementwise import promote
+from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.gradients import detached, map_stored, widened
 from tracejit._ops.flat.scopes import births
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._typed.arrays.labels import label_node, node_label
+from tracejit._ops.flat.trees import children_of, map_pairs
 from tracejit.ir import ops
-from tracejit.ir.graph import Node
+from tracejit.ir.graph import SINGLE, Node
+from tracejit.runtime.interrupts import WeakTable
+
+_labels = WeakTable[Node, str]()
+node_label, labelled_nodes = _labels.find, _labels.pairs
+
+
+def label_node(node: Node, label: str | None) -> None:
+    """None removes the label."""
+    if label is None:
+        _labels.pop(id(node), None)
+    else:
+        _labels.put(node, label)
+
+
+def label_of(array: object) -> str | None:
+    """None for a nested array, whose components have the labels."""
+    array = array._stored() if isinstance(array, Shaped) else array
+    return node_label(array._node) if isinstance(array, FlatBase) else None
+
+
+def set_label(*args: Any, **kwargs: Any) -> None:
+    """Labels one array or structure, as `set_label(x, "x")`, or several, as `set_label(x=x, y=y)`.
+
+    The parts of a structure get its label with their own index or name, as in `ray_origin_0`.
+    """
+    if args and (len(args) != 2 or kwargs or not isinstance(args[1], str | None)):
+        given = ", ".join([*map(describe, args), *[f"{key}=" for key in kwargs]])
+        raise OperandError(
+            f"set_label(): got ({given}). Pass an array and a string, or else only keywords."
+        )
+    stack, seen = [args] if args else [(x, name) for name, x in kwargs.items()], set()
+    while stack:
+        value, label = stack.pop()
+        value = value._stored() if isinstance(value, Shaped) else value
+        if isinstance(value, FlatBase):
+            label_node(value._node, label)
+        elif id(value) not in seen:
+            seen.add(id(value))
+            stack += [(x, label and f"{label}_{key}") for key, x in children_of(value) or ()]
+
 
 Memo = dict[Any, Any]
 ARGUMENT = "argument"  # The `data` of a tape entry that a caller's derivative starts or ends at.
@@ -118,3 +174,55 @@ def deep_copy(array: Any, memo: Memo) -> Any:
     if attributes := getattr(array, "__dict__", None):
         vars(twin).update(deepcopy(attributes, memo))
     return twin
+
+
+class _Identity(Rule):
+    key = ()
+
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase]) -> list[Any]:
+        return tangents
+
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+    ) -> list[FlatBase]:
+        return cotangents
+
+
+def _replace_flat(value: Any, other: FlatBase) -> FlatBase:
+    if SINGLE not in (value.shape, other.shape) and value.shape != other.shape:
+        raise SizeError(
+            f"replace_grad(): the sizes {len(value)} and {len(other)} do not match. Sizes must be "
+            "equal, or 1 to broadcast."
+        )
+    value, other = widened(value, other.shape), widened(other, value.shape)
+    if scopes.opened and any(scopes.depth_of(x._node) for x in (value, other)):
+        return with_rule([value], [other], _Identity())[0]
+    node = tracking.alias(value._node)
+    node.entry = tracking.counted(other._node.entry)
+    return wrap(type(value), node)
+
+
+def _replace(value: object, other: object) -> Any:
+    if not isinstance(value, ArrayBase | Shaped) and not isinstance(other, ArrayBase | Shaped):
+        return value
+    if not all(isinstance(x, (ArrayBase, Shaped, *NUMBERS)) for x in (value, other)):
+        raise OperandError(
+            f"replace_grad(): got a {describe(value)} and a {describe(other)}. Pass two arrays, or "
+            "two structures of one layout."
+        )
+    if not all(isinstance(x, (ArrayBase, *NUMBERS)) for x in (value, other)):
+        return map_stored(detached, value) + (other - map_stored(detached, other))
+    value, other = promote("replace_grad", value, other)
+    if isinstance(value, FlatBase):
+        return _replace_flat(value, other)
+    if isinstance(value, Nested):
+        if not value._family.is_traced:
+            return value
+        plain = value._plain()
+        return value._of(plain._each("replace_grad", _replace_flat, [plain, other._plain()])._items)
+    return value._each("replace_grad", _replace_flat, [value, other])
+
+
+def replace_grad(a: Any, b: Any, /) -> Any:
+    """The values of `a`, with the derivatives of `b`."""
+    return map_pairs("replace_grad", _replace, a, b)

@@ -22,7 +22,7 @@ class Event:
         self._is_timed, self._is_recorded = bool(enable_timing), False
         self._moment: Any = None
         if self._device is CUDA:
-            from tracejit.runtime.cuda.events import KeptEvent
+            from tracejit.runtime.cuda.driver import KeptEvent
 
             self._moment = KeptEvent(CUDA.card)
 

@@ -16,17 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit._ops.flat import escapes
-from tracejit._ops.flat.base import describe, wrap
+from tracejit._ops.flat.base import FLAT, TYPE_MODULES, describe, wrap
 from tracejit._ops.flat.convert import host_view, upload
 from tracejit._ops.flat.errors import RangeError
-from tracejit._ops.flat.families import FLAT, TYPE_MODULES
 from tracejit._ops.nd.strided import row_major
 from tracejit._typed.arrays import dlpack
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape, make_node
-from tracejit.runtime import evaluate, reading
+from tracejit.runtime import evaluate
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device
 from tracejit.runtime.lines import PACKAGE, user_location
@@ -74,7 +73,7 @@ class Parcel:
         node, device = placement.flat._node, placement.device
         evaluate.evaluate(device, [node])
         if node.op is not g.BUFFER or node.data.failure is not None or may_have_fault(device):
-            reading.read(device, node, 0, 0)  # It raises if the array came from a bad index.
+            evaluate.read(device, node, 0, 0)  # It raises if the array came from a bad index.
         node.data.shared = True
         size, strides = node.dtype.size, placement.strides
         self.is_copy = is_copy
@@ -200,7 +199,7 @@ def cuda_interface(array: Any) -> dict[str, Any]:
     wait for a stream.
     """
     memory = copies([array])[0].memory
-    reading.wait(CUDA)
+    evaluate.wait(CUDA)
     array._shown = shown = [*getattr(array, "_shown", ()), memory]
     size = prod(memory.shape) * np.dtype(memory.type_name).itemsize
     if len(shown) > _MANY_SHOWN and len(shown) * size > _MUCH_SHOWN:

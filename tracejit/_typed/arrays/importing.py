@@ -12,17 +12,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit._ops.flat.base import ArrayBase, Family, FlatBase, describe, record, wrap
+from tracejit._ops.flat.base import (
+    FLAT,
+    TYPE_MODULES,
+    ArrayBase,
+    Family,
+    FlatBase,
+    describe,
+    record,
+    wrap,
+)
 from tracejit._ops.flat.bits import reinterpret_array
 from tracejit._ops.flat.convert import move, upload
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.families import FLAT, TYPE_MODULES
 from tracejit._typed.arrays import dlpack
 from tracejit._typed.arrays.dlpack import Memory
 from tracejit._typed.arrays.exporting import Placement
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, UINT16, UINT32
-from tracejit.runtime import evaluate, reading
+from tracejit.runtime import evaluate
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.recorder import need_values
 
@@ -141,7 +149,7 @@ def _from_gpu(memory: Memory, family: Family) -> Any:
     extents, strides = [n for n, _ in axes], [stride // size for _, stride in axes]
     reaches = [(n - 1) * stride for n, stride in zip(extents, strides, strict=True)]
     before, span = -sum(x for x in reaches if x < 0), 1 + sum(map(abs, reaches))
-    reading.wait(CUDA)  # The copy waits in any case. This raises what a wait should.
+    evaluate.wait(CUDA)  # The copy waits in any case. This raises what a wait should.
     buffer = CUDA.memory.duplicate(memory.address - before * size, span * size)
     flat = record(cls, g.BUFFER, (span,), (), buffer)
     if strides != [prod(extents[n + 1 :]) for n in range(len(extents))]:

@@ -17,8 +17,7 @@ from tracejit._ops.flat.elementwise import apply
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.flat.gradients import grad, set_grad
-from tracejit._typed.arrays.copying import deep_copy
-from tracejit._typed.arrays.labels import label_of, set_label
+from tracejit._typed.arrays.copying import deep_copy, label_of, set_label
 from tracejit._typed.arrays.pickling import reduced
 from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray

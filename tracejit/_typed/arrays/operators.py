@@ -27,8 +27,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, MEMORY, SINGLE, Node, make_node
 from tracejit.ir.ops import MULADD, Op
-from tracejit.runtime.settings import JitFlag, thread
-from tracejit.runtime.ticks import ticks
+from tracejit.runtime.settings import JitFlag, thread, ticks
 from tracejit.runtime.unasked import checkpoint
 
 Method = Callable[[Any, Any], Any]

@@ -13,14 +13,14 @@ from tracejit._ops.flat.base import FlatBase, describe
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.elementwise import check_accepts, select
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.reduce import norm, squared_norm
-from tracejit._ops.flat.sizes import width
 from tracejit._ops.flat.transcendental import exp, log
 from tracejit._ops.flat.trees import is_tracked
-from tracejit._typed.arrays.claims import running_lanes
+from tracejit._typed.arrays.access import running_lanes
+from tracejit._typed.arrays.copying import replace_grad
 from tracejit._typed.arrays.flat import abridged
 from tracejit._typed.arrays.operators import multiply_add
-from tracejit._typed.arrays.replacing import replace_grad
 from tracejit._typed.nested import indexing
 from tracejit._typed.nested.array import Component, NestedArray
 from tracejit._typed.nested.core import NestedBase, promoted_class, related

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import numpy as np
 
 from tracejit._ops.flat import evaluation
+from tracejit._ops.flat.arguments import plain_array
 from tracejit._ops.flat.arithmetic import power
-from tracejit._ops.flat.base import ArrayBase, Nested, Shaped, describe, require_type
+from tracejit._ops.flat.base import ArrayBase, Dynamic, Nested, Shaped, describe, require_type
 from tracejit._ops.flat.convert import adopted, host_view, is_foreign
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.elementwise import OPERANDS
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.families import Dynamic
-from tracejit._ops.flat.subclasses import plain_array
 from tracejit._ops.flat.trees import leaves
 from tracejit._ops.nd.strided import interleave
 from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, printed
@@ -28,7 +27,7 @@ from tracejit._typed.nested.conversion import components
 from tracejit._typed.nested.core import NestedBase, assign
 from tracejit._typed.nested.products import product
 from tracejit._typed.tensors.core import tensor_of, view_of
-from tracejit._typed.tensors.products import matmul
+from tracejit._typed.tensors.tensor import matmul
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, HostArray, working_type
 

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.arguments import listed, plain_array, require_plain
+from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Nested, Shaped, describe, wrap
 from tracejit._ops.flat.convert import NUMBERS, adopted, convert, is_foreign, rounded
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.families import Dynamic
-from tracejit._ops.flat.subclasses import plain_array, require_plain
 
 if TYPE_CHECKING:
     from tracejit._typed.nested.core import NestedBase

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Form, Shaped, describe
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.trees import children_of, require_shallow
 from tracejit._typed.nested.array import Component
 from tracejit._typed.nested.vectors import Vector

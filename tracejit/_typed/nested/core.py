@@ -13,7 +13,9 @@ import numpy as np
 from tracejit._ops.flat import writes
 from tracejit._ops.flat.base import (
     ArrayBase,
+    Dynamic,
     FlatBase,
+    Form,
     Nested,
     describe,
     plain,
@@ -31,7 +33,6 @@ from tracejit._ops.flat.elementwise import (
     select,
 )
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.reduce import reduced
 from tracejit._ops.flat.scan import scanned
 from tracejit._ops.flat.trees import leaves

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat import evaluation
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested
+from tracejit._ops.flat.base import SCALAR, TYPE_MODULES, ArrayBase, FlatBase, Nested
 from tracejit._ops.flat.create import copy
-from tracejit._ops.flat.families import SCALAR, TYPE_MODULES
 from tracejit._ops.flat.trees import map_arrays, map_leaves
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tracejit._ops.flat.arguments import plain_array, require_plain
 from tracejit._ops.flat.base import (
     MAX_SIZE,
     ArrayBase,
@@ -24,11 +25,11 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, move
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.subclasses import plain_array, require_plain
 from tracejit._ops.flat.trees import Window, leaves, require_shallow
-from tracejit._ops.nd import copies, folds
+from tracejit._ops.nd import folds
 from tracejit._ops.nd.axes import axes_of, axis_of, integers, kept
 from tracejit._ops.nd.strided import Strided, broadcast_shapes, broadcast_value, coordinate
+from tracejit._ops.nd.views import join
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Fold, Shape
 from tracejit.ir.ops import Op
@@ -135,7 +136,7 @@ def view_of(operation: str, value: Any) -> Strided:
     if not value._family.is_traced or not prod(shape):
         return Strided(convert(operation, cls, np.ravel(value._plain())), shape)
     rows = [Strided(x, x.shape).broadcast_to(shape[-1:]) for x in leaves(value)]
-    return copies.join(operation, rows, 0).reshaped(shape)
+    return join(operation, rows, 0).reshaped(shape)
 
 
 def like(value: object, x: Strided) -> ArrayBase:
@@ -180,7 +181,7 @@ def _from_rows(operation: str, cls: type[FlatBase], rows: Sequence[Any], moves: 
             raise
         if len({x.shape for x in views}) > 1:
             raise ragged
-        return copies.join(operation, [x.reshaped((1, *x.shape)) for x in views], 0)
+        return join(operation, [x.reshaped((1, *x.shape)) for x in views], 0)
     require_plain(operation, rows)
     try:
         shape = np.shape(rows)

@@ -22,7 +22,7 @@ from tracejit._ops.flat.elementwise import (
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd import indexing as nd
 from tracejit._ops.nd.axes import axis_of
-from tracejit._ops.nd.keys import is_mask
+from tracejit._ops.nd.indexing import is_mask
 from tracejit._ops.nd.strided import Strided
 from tracejit._typed.tensors.core import as_view, checked_shape, make, tensor_of, view_of
 from tracejit.ir import ops

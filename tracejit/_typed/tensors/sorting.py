@@ -14,7 +14,7 @@ from tracejit._ops.flat.elementwise import takes_untyped
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd import sorting
 from tracejit._ops.nd.axes import axes_of, axis_of, kept
-from tracejit._ops.nd.keys import Key
+from tracejit._ops.nd.indexing import Key
 from tracejit._ops.nd.strided import Strided
 from tracejit._typed.tensors.core import like, make, view_of
 from tracejit.ir.dtypes import INT64, UINT32, UINT64

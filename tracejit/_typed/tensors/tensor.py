@@ -1,4 +1,7 @@
-"""The tensor classes: operators, methods, and the protocols that NumPy and Python know them by."""
+"""The tensor classes: operators, methods, and the protocols that NumPy and Python know them by.
+
+The matrix product.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,64 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
 from tracejit._ops.flat.arithmetic import power
-from tracejit._ops.flat.base import describe, rebind, require_type
-from tracejit._ops.flat.convert import adopted, convert, is_foreign
-from tracejit._ops.flat.elementwise import OPERANDS
+from tracejit._ops.flat.base import Compound, describe, rebind, require_type, require_typed
+from tracejit._ops.flat.convert import NUMBERS, adopted, cast, convert, is_foreign
+from tracejit._ops.flat.elementwise import OPERANDS, apply, check_accepts, most_nested, promote
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.reduce import dot
 from tracejit._ops.nd.host import host_shape
+from tracejit._ops.nd.products import multiply
+from tracejit._ops.nd.strided import Strided
 from tracejit._typed.arrays import operators
 from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, printed
 from tracejit._typed.arrays.methods import CommonMethods, exporting
 from tracejit._typed.arrays.operators import Method
 from tracejit._typed.tensors import indexing
 from tracejit._typed.tensors.core import TensorBase, as_view, checked_shape, make, tensor_of
-from tracejit._typed.tensors.products import matmul
 from tracejit._typed.tensors.shapes import swapaxes
 from tracejit.ir import ops
-from tracejit.ir.dtypes import HostArray
+from tracejit.ir.dtypes import HostArray, working_type
 
 if TYPE_CHECKING:
     from tracejit._typed.arrays.exporting import Placement
+
+
+def _operand(name: str, tensor: TensorBase, transposed: bool) -> Strided:
+    if transposed and tensor.ndim < 2:
+        raise SizeError(
+            f"matmul(): {name} is set, and the shape {tensor.shape} has no two axes to exchange. "
+            f"Leave {name} out."
+        )
+    return tensor._view.move_axis(tensor.ndim - 1, tensor.ndim - 2) if transposed else tensor._view
+
+
+def _turned(name: str, value: Any, transposed: bool) -> Any:
+    if transposed and not hasattr(value, "mT"):
+        raise SizeError(f"matmul(): {name} is set for a {describe(value)}. Pass a matrix.")
+    return value.mT if transposed else value
+
+
+def matmul(A: Any, B: Any, At: bool = False, Bt: bool = False) -> Any:
+    """`A @ B`, as in NumPy, except that a number scales. `At` and `Bt` stand for `A.mT` and `B.mT`.
+
+    Float16 is multiplied and added up in float32.
+    """
+    if (nested := most_nested((A, B))) is not None:
+        return nested._matmul(_turned("At", A, At), _turned("Bt", B, Bt))
+    if not (At or Bt):
+        if isinstance(A, NUMBERS) or isinstance(B, NUMBERS):
+            return apply("matmul", ops.MUL, A, B)
+        if not isinstance(A, Compound) and not isinstance(B, Compound):
+            return dot(A, B)
+    A, B = promote("matmul", A, B)
+    family, dtype = require_typed("matmul", "an operand", A)._family.flat, A._dtype
+    check_accepts("matmul", ops.MUL, type(A))
+    wide = family.tensors[working_type(dtype)]
+    a, b = (
+        _operand(n, convert("matmul", wide, x), t) for n, x, t in (("At", A, At), ("Bt", B, Bt))
+    )
+    result = multiply(a, b)
+    return tensor_of(Strided(cast(family[dtype], result.flat()), result.shape))
 
 
 def _operator(name: str, op: ops.Op, reflected: bool = False) -> Method:

@@ -6,34 +6,29 @@ from dataclasses import replace
 from typing import NoReturn
 
 from tracejit.compiler.choice import PRIVATE_BYTES
-from tracejit.compiler.cpu.bundles import bundled
 from tracejit.compiler.cpu.deterministic import deterministic_scatter, deterministic_tiling
-from tracejit.compiler.cpu.fetch import Fetch
 from tracejit.compiler.cpu.memory import READ_AHEAD, StreamingStore, stop_streaming_beside_gathers
 from tracejit.compiler.cpu.ordering import relieve_registers
-from tracejit.compiler.cpu.private import PrivateScatter
+from tracejit.compiler.cpu.private import PrivateScatter, bundled
 from tracejit.compiler.cpu.products import CpuProducts
-from tracejit.compiler.cpu.reduce import Reduce
+from tracejit.compiler.cpu.reduce import PacketReduce, Reduce
 from tracejit.compiler.cpu.refill import RefillTiling, choose_loops
 from tracejit.compiler.cpu.regions import CpuRegions
 from tracejit.compiler.cpu.runs import RunTiling, terms_in_runs
 from tracejit.compiler.cpu.scan import Compress, Scan
-from tracejit.compiler.cpu.scatter import AtomicScatter
-from tracejit.compiler.cpu.short import PacketReduce
+from tracejit.compiler.cpu.scatter import AtomicScatter, Fetch
 from tracejit.compiler.cpu.squares import SquareTiling
 from tracejit.compiler.cpu.tiling import ChunkTiling, RowTiling
 from tracejit.compiler.products import Products
 from tracejit.compiler.regions import Regions
 from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan, Dot
 from tracejit.compiler.strategies.effect import Effect, PlainScatter
-from tracejit.compiler.strategies.pairs import Interleave
-from tracejit.compiler.strategies.sink import MakeSink
+from tracejit.compiler.strategies.sink import Interleave, MakeSink
 from tracejit.compiler.terms import Fusion, Output
 from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
-from tracejit.ir.kernel import Value
+from tracejit.ir.kernel import Target, Value
 from tracejit.ir.sizes import BLOCK, DOMAIN, THREADS, Size, size_of
-from tracejit.ir.target import Target
 
 # Above this cost, masking every packet is lost in the work, and saves half the compile time.
 _WORTH_TWO_COPIES = 150

@@ -1,15 +1,21 @@
-"""Workspaces that stay in a core's cache, and outputs that go around it."""
+"""Workspaces that stay in a core's cache, and outputs that go around it.
+
+How one task waits for another that is running.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tracejit.compiler.cpu.tiling import ChunkTiling
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.ir import kernel as k
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import DType
+from tracejit.ir.dtypes import BOOL, INT64, UINT32, DType
 from tracejit.ir.graph import VIEW
-from tracejit.ir.kernel import Value
+from tracejit.ir.kernel import UNIFORM, Value
 from tracejit.ir.sizes import Size, size_of
 
 # Gaps of this many elements keep workers off each other's cache lines.
@@ -94,3 +100,21 @@ def stop_streaming_beside_gathers(block: list[Value], gathers: bool = False) -> 
 class StreamingStore(CpuSink):
     def packet(self, place: Place) -> None:
         self.write(place, self.values.at(self.position, place))
+
+
+# After this many looks, the awaited thread probably has no core. Sleeping frees one for it. Merely
+# yielding would hand a whole time slice to any other busy process, at every task.
+_PATIENCE = 20_000
+
+
+@contextmanager
+def waiting(b: Builder) -> Iterator[Callable[[Value], None]]:
+    """A loop. Its body must call what this gives, with whether to look again."""
+    looks = b.variable("looks", b.constant(0, INT64))
+    with b.loop("wait"):
+        yield b.loop_while
+        looks.set(looks.get() + 1)
+        with b.when(looks.get() > _PATIENCE, "sleep", rare=True):
+            # The awaited task may be in an endless loop, and only the first worker hears of Ctrl-C.
+            b.emit(k.POLL, BOOL, UNIFORM, b.worker)
+            b.statement(k.SLEEP, b.constant(1, UINT32))

@@ -8,13 +8,12 @@ output. Tasks start in order, so the one that is waited for is always running.
 from __future__ import annotations
 
 from tracejit.compiler.cpu.lanes import append, reverse_lanes, shift_lanes
-from tracejit.compiler.cpu.memory import CpuSink
+from tracejit.compiler.cpu.memory import CpuSink, waiting
 from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
-from tracejit.compiler.cpu.waiting import waiting
 from tracejit.compiler.lanes import masked
 from tracejit.compiler.places import Place
+from tracejit.compiler.strategies.reduce import Arithmetic, SpanTotal, Total
 from tracejit.compiler.strategies.tiling import Span
-from tracejit.compiler.strategies.totals import Arithmetic, SpanTotal, Total
 from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.compiler.values import Values
 from tracejit.ir import kernel as k

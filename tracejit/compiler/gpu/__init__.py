@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from tracejit.compiler.gpu.bins import BinnedScatter
-from tracejit.compiler.gpu.columns import TallColumnReduce, TeamTiling
 from tracejit.compiler.gpu.deterministic import DeterministicScatter
-from tracejit.compiler.gpu.matmul import lower_matmul as lower_matmul
 from tracejit.compiler.gpu.products import GpuProducts
-from tracejit.compiler.gpu.reduce import Reduce, RowReduce, ShortRowReduce
+from tracejit.compiler.gpu.products import lower_matmul as lower_matmul
+from tracejit.compiler.gpu.reduce import (
+    Reduce,
+    RowReduce,
+    ShortRowReduce,
+    TallColumnReduce,
+    TeamTiling,
+)
 from tracejit.compiler.gpu.regions import GpuRegions
 from tracejit.compiler.gpu.scan import Compress, Scan
-from tracejit.compiler.gpu.scatter import AtomicScatter, Fetch
-from tracejit.compiler.gpu.squares import SquareTiling, views_for_squares
-from tracejit.compiler.gpu.tiling import OrderedTiling, RowTiling, WarpTiling
-from tracejit.compiler.gpu.unrolling import choose_unrolling
+from tracejit.compiler.gpu.scatter import AtomicScatter, BinnedScatter, Fetch
+from tracejit.compiler.gpu.tiling import (
+    OrderedTiling,
+    RowTiling,
+    SquareTiling,
+    WarpTiling,
+    choose_unrolling,
+    views_for_squares,
+)
 from tracejit.compiler.products import Products
 from tracejit.compiler.regions import Regions
 from tracejit.compiler.strategies.columns import ColumnReduce, ColumnScan, Dot
 from tracejit.compiler.strategies.effect import Effect, PlainScatter
-from tracejit.compiler.strategies.pairs import Interleave
-from tracejit.compiler.strategies.sink import MakeSink, Store
+from tracejit.compiler.strategies.sink import Interleave, MakeSink, Store
 from tracejit.compiler.terms import Output
 from tracejit.compiler.values import Values
-from tracejit.ir.kernel import Value
+from tracejit.ir.kernel import Target, Value
 from tracejit.ir.sizes import BLOCK, DOMAIN, THREADS, size_of
-from tracejit.ir.target import Target
 
 SINKS: dict[Output, MakeSink] = {
     Output.STORE: Store,

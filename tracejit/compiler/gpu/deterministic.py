@@ -11,8 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import nan
 
-from tracejit.compiler.gpu.atomics import swap_loop, update
-from tracejit.compiler.gpu.groups import combine_lanes
+from tracejit.compiler.gpu.atomics import combine_lanes, swap_loop, update
 from tracejit.compiler.gpu.tiling import WarpTiling
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect

@@ -2,24 +2,35 @@
 
 No atomics are involved, so a sum has the same bits on every run. A result that one task can
 finish alone is stored at once, and the second stage is not launched.
+
+Reductions down tall columns. A task's warps share their rows out, and meet in shared memory.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from tracejit.compiler.gpu.team import reduce_warps, thread_numbers
-from tracejit.compiler.gpu.tiling import RowTiling, WarpTiling
-from tracejit.compiler.gpu.unrolling import MOST_COST
+from tracejit.compiler.gpu.tiling import (
+    MOST_COST,
+    RowTiling,
+    Unrolling,
+    WarpTiling,
+    reduce_warps,
+    thread_numbers,
+)
 from tracejit.compiler.lanes import masked, reduce_lanes
 from tracejit.compiler.places import Place, Row
-from tracejit.compiler.strategies.reduce import ShortReduce, SpanReduce
+from tracejit.compiler.strategies.columns import ColumnReduce
+from tracejit.compiler.strategies.reduce import ShortReduce, SpanReduce, Total
 from tracejit.compiler.strategies.tiling import Span
-from tracejit.compiler.strategies.totals import Total
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import INT64
-from tracejit.ir.kernel import ROW_BYTES, VARYING, Value
-from tracejit.ir.sizes import Size, size_of
+from tracejit.ir import kernel as k
+from tracejit.ir.builder import Builder
+from tracejit.ir.dtypes import BOOL, INT64, UINT64
+from tracejit.ir.kernel import ROW_BYTES, VARYING, Target, Value
+from tracejit.ir.sizes import DOMAIN, Size, size_of
 
 W = TypeVar("W", bound=WarpTiling)
 _LOADS_AT_ONCE = 4
@@ -105,3 +116,35 @@ class ShortRowReduce(ShortReduce):
 
         aligned = ((self.block | self.size) & length - 1).eq(0).named("aligned")
         return b.branch(aligned, "rows", by_row, lambda: by_element(place))
+
+
+class TeamTiling(WarpTiling):
+    """All of a task's warps have the same packet."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, DOMAIN, Unrolling(1, 1))
+        self.tasks = DOMAIN.ceil_div(target.lanes)
+
+    @contextmanager
+    def each_span(self, b: Builder) -> Iterator[Span]:
+        yield self.span(b.task)
+
+
+class TallColumnReduce(ColumnReduce):
+    def packet(self, place: Place) -> None:
+        b, warps, narrow = self.b, self.b.target.warps, self.arithmetic.narrow
+        share = b.size("share", (self.group // self.width).ceil_div(warps))
+        start = b.minimum(b.warp.cast(INT64) * share, self.rows)
+        own = self.folded(place, start, b.minimum(start + share, self.rows))
+        parts = b.retype(b.shared("parts", UINT64, warps * b.lanes), narrow)
+        b.scatter(parts, thread_numbers(b), own, b.constant(True, BOOL))
+        b.statement(k.BARRIER)
+        with b.when(b.warp.eq(0), "first_warp"):
+            found: list[Value] = [
+                b.load(parts, b.lane_numbers() + n * b.lanes) for n in range(warps)
+            ]
+            while len(found) > 1:
+                pairs = zip(found[::2], found[1::2], strict=True)
+                found = [b.apply(self.arithmetic.op, *pair) for pair in pairs]
+            self.finish(place, found[0])
+        b.statement(k.BARRIER)  # The next reduction uses the same memory.

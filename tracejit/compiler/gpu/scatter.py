@@ -1,4 +1,10 @@
-"""Effects that update their target with atomics."""
+"""Effects that update their target with atomics.
+
+Scatter-reduce into bins in shared memory, which each task merges into the target at its end.
+
+Bins are at least 32 bits wide, since narrower ones have no atomics. A small target fills its room
+with several copies, so that the lanes of a warp do not meet.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +13,27 @@ import operator
 from collections.abc import Sequence
 
 from tracejit.compiler import rows
-from tracejit.compiler.gpu.atomics import is_safe_addend, swap_loop, update
-from tracejit.compiler.gpu.groups import combine_lanes, earlier_lanes, peers
-from tracejit.compiler.gpu.tiling import WarpTiling
+from tracejit.compiler.gpu.atomics import (
+    combine_if_agreed,
+    combine_lanes,
+    earlier_lanes,
+    is_safe_addend,
+    peers,
+    swap_loop,
+    update,
+)
+from tracejit.compiler.gpu.tiling import WarpTiling, thread_numbers
 from tracejit.compiler.lanes import count_bits
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.effect import Effect
+from tracejit.compiler.strategies.tiling import Span
 from tracejit.ir import graph as g
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT32, INT32, UINT32
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from tracejit.ir.kernel import Value
-from tracejit.ir.reductions import ReduceMode
+from tracejit.ir.reductions import ReduceMode, identity
+from tracejit.ir.sizes import size_of
 
 
 class AtomicScatter(Effect[WarpTiling]):
@@ -101,3 +116,82 @@ class Fetch(Effect[WarpTiling]):
         else:
             found = b.lane_swap(bits, index, mask, expected, value)
         return found.bitcast(dtype)
+
+
+_MOST_BYTES = 47 * 1024  # For all targets. A block has 48 KiB, and the warps' exchanges need some.
+_ROW = k.ROW_BYTES // FLOAT32.size
+
+
+class BinnedScatter(AtomicScatter):
+    """Just an `AtomicScatter` if other targets have left no room, or a scan keeps tasks short."""
+
+    def before(self) -> None:
+        super().before()
+        b, dtype, room = self.b, self.output.dtype, self.term.attribute.bin_bytes
+        self._fits = self.tiling.has_long_spans and b.shared_bytes + room <= _MOST_BYTES
+        if not self._fits:
+            return
+        narrow = FLOAT32 if dtype is FLOAT16 else INT32 if dtype.is_signed else UINT32
+        wide = narrow if dtype.size < narrow.size else dtype
+        self._neutral = b.constant(identity(self.combine, dtype), wide)
+        self._bins = b.shared(f"{self.output.name}.bins", wide, room // wide.size)
+        # With an odd stride, the copies of one bin are in different banks.
+        stride = (size_of(self.position) // 2 * 2 + 1).at_most(room // wide.size)
+        copies = (room // wide.size // stride).at_most(b.lanes)
+        self._stride, self._copies = b.size("stride", stride), b.size("copies", copies)
+
+    def start_span(self, span: Span) -> None:
+        if not self._fits:
+            return
+        b, used = self.b, self._stride * self._copies
+        with b.range("clear", 0, used, b.target.warps * b.lanes) as first:
+            index = first.cast(INT32) + thread_numbers(b)
+            b.scatter(self._bins, index, self._neutral, index < used.cast(INT32))
+        b.statement(k.BARRIER)
+        copy = b.lane_numbers() % self._copies.cast(INT32)
+        self._own = (copy * self._stride.cast(INT32)).named("own_copy")
+
+    def apply(self, links: Sequence[int], place: Place) -> None:
+        if not self._fits:
+            return super().apply(links, place)
+        for index, mask, value in self.updates(links, place):
+            index, value = index.cast(INT32), value.cast(self._bins.dtype)
+            # Any other atomic in shared memory is a loop, which lanes that meet would go round.
+            if self.combine is ops.MUL or value.dtype not in (INT32, UINT32):
+                mask, value = combine_if_agreed(self.combine, index, mask, value)
+            update(self.combine, self._bins, self._own + index, mask, value)
+        return None
+
+    def finish_span(self, span: Span) -> None:
+        if not self._fits:
+            return
+        b, size, threads = (
+            self.b,
+            self.values.size(self.position),
+            self.b.target.warps * self.b.lanes,
+        )
+        b.statement(k.BARRIER)
+        with b.range("merge", b.warp.cast(size.dtype) * b.lanes, size, threads) as first:
+            index = first.cast(INT32) + b.lane_numbers()
+            inside = (index < size.cast(INT32)).named("inside")
+            total = b.variable("total", b.splat(self._neutral))
+            with b.range("copy", 0, self._copies) as copy:
+                part = b.load(self._bins, (copy * self._stride).cast(INT32) + index, inside)
+                total.set(b.apply(self.combine, total.get(), part))
+            self._merge(index, inside, total.get().cast(self.output.dtype))
+
+    def _merge(self, index: Value, inside: Value, total: Value) -> None:
+        b, bits = self.b, total.dtype.unsigned
+        mask = inside & total.bitcast(bits).ne(self._neutral.cast(total.dtype).bitcast(bits))
+        if self.combine is ops.ADD and total.dtype is FLOAT32 and b.target.adds_rows:
+            mask = mask & ~self._merge_rows(index, mask & is_safe_addend(total), total)
+        mask = self.only_improving(self.output, index, mask, total)
+        update(self.combine, self.output, index, mask, total)
+
+    def _merge_rows(self, index: Value, mask: Value, total: Value) -> Value:
+        """Adds each whole row of `mask` with one instruction, and gives the lanes so dealt with."""
+        b, lanes, full = self.b, self.b.lane_numbers(), 2**_ROW - 1
+        whole = (b.ballot(mask) >> (lanes & -_ROW).bitcast(UINT32) & full).eq(full)
+        columns = [total] + [b.permute(total, lanes + column) for column in range(1, _ROW)]
+        b.statement(k.ADD_ROWS, self.output, index, whole & (lanes & _ROW - 1).eq(0), *columns)
+        return whole

@@ -3,23 +3,127 @@
 Each warp has one span, which may be empty, and goes through it in *steps*: one copy of the body
 for each element that `Unrolling` gives a lane. Sizes alone decide the division, unless the number
 of tasks is tied to the card.
+
+What the warps of one task do together. Every warp must reach these calls.
+
+How many elements each lane takes in one step.
+
+Memory only runs at full speed with many bytes in flight, so a cheap body is repeated, and all of
+its loads are issued first. A costly body is not: it hides the latency with its own work.
+
+Reads transposed views through shared memory, so that loads and stores are both coalesced.
+
+The output is taken as a matrix whose rows are the view's axes behind the one that is contiguous in
+its source. A task loads a square of it column by column, and then computes it row by row.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from tracejit.compiler.gpu.team import share, thread_numbers
-from tracejit.compiler.gpu.unrolling import Unrolling
-from tracejit.compiler.places import Place, Row
+from tracejit.compiler.lanes import masked, reduce_lanes
+from tracejit.compiler.places import Place, Row, coordinates
 from tracejit.compiler.strategies.tiling import Body, Span, Tiling, partial_packet
+from tracejit.compiler.terms import Output
+from tracejit.compiler.values import Values
+from tracejit.ir import graph as g
+from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64, DType
-from tracejit.ir.kernel import ROW_BYTES, Value
-from tracejit.ir.sizes import Size
-from tracejit.ir.target import Target
+from tracejit.ir.kernel import ROW_BYTES, Target, Value
+from tracejit.ir.ops import Op
+from tracejit.ir.sizes import DOMAIN, Size
+
+
+def thread_numbers(b: Builder) -> Value:
+    return (b.warp * b.lanes + b.lane_numbers()).named("thread")
+
+
+def share(x: Value, warps: Value | int) -> Value:
+    """Each warp offers a uniform `x`, and gets the offers of the given warps."""
+    b = x.builder
+    offers = b.retype(b.shared("offers", UINT64, b.target.warps), x.dtype)
+    b.store(offers, b.warp, x)
+    b.statement(k.BARRIER)
+    taken = b.load(offers, warps)
+    b.statement(k.BARRIER)  # The next exchange uses the same memory.
+    return taken
+
+
+def reduce_warps(op: Op, x: Value) -> Value:
+    b, count = x.builder, x.builder.target.warps
+    totals = share(x, b.lane_numbers() & (count - 1))
+    return reduce_lanes(op, masked(op, b.lane_numbers() < count, totals), count)
+
+
+_MOST_COPIES = 16
+_COPIES_OF_ONE = 8
+MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
+_MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
+_MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
+_SINK_COSTS = {
+    Output.SHORT_REDUCE: MOST_COST,
+    Output.COLUMN_REDUCE: MOST_COST,
+    Output.DOT: MOST_COST,
+    Output.COLUMN_SCAN: MOST_COST,
+    Output.PLAIN_SCATTER: 20,
+    Output.ATOMIC_SCATTER: 80,
+    Output.SCATTER_TO_COPIES: 40,
+    Output.DETERMINISTIC_SCATTER: MOST_COST,
+    Output.FETCH: 120,
+}
+# Stores, scans and sums are the only outputs that do not need neighbours in neighbouring lanes.
+_TAKE_ROWS = (Output.STORE, Output.SCAN, Output.REDUCE)
+
+
+class Unrolling(NamedTuple):
+    width: int  # Consecutive elements that a lane moves as one row.
+    depth: int  # Rows.
+    load: Callable[[Place], object] = lambda place: None  # Starts the loads of one copy.
+
+    @property
+    def copies(self) -> int:
+        return self.width * self.depth
+
+
+def _words(dtype: DType) -> int:
+    return max(dtype.size // 4, 1)
+
+
+def choose_unrolling(values: Values) -> Unrolling:
+    fusion, terms = values.fusion, values.terms
+    if fusion.single:
+        return Unrolling(1, 1)
+    inputs = [position for position in fusion.lanewise() if terms[position].op is g.BUFFER]
+    ordered = fusion.outputs_of(Output.SCAN, Output.COMPRESS)
+    moved = [terms[p].dtype for p in inputs + fusion.outputs_of(Output.STORE) + ordered]
+    moved += [terms[p].dtype for p in fusion.outputs_of(Output.INTERLEAVE)] * 2
+    width = ROW_BYTES // max([dtype.size for dtype in moved], default=4)
+    folds = ordered or fusion.outputs_of(Output.REDUCE)
+    copies = min(width * (4 if folds else 2), _MOST_COPIES)
+    if any(term.op in (g.VIEW, g.ROLL) for term in terms):  # Those move one element at a time.
+        copies = max(copies, _COPIES_OF_ONE)
+    if fusion.outputs_of(Output.ROW_REDUCE):
+        copies = _COPIES_OF_ONE
+    cost = fusion.cost + sum(
+        _SINK_COSTS.get(terms[p].output, 0) * len(fusion.chain(p)) for p in fusion.outputs
+    )
+    most_cost = _MOST_COST_IN_ORDER if ordered else MOST_COST
+    # A scan of blocks also keeps each element's place in its block.
+    blocked = sum(terms[p].attribute.blocked for p in fusion.outputs_of(Output.SCAN))
+    words = sum(map(_words, moved)) + 2 * blocked
+    while copies > 1 and (copies * cost > most_cost or copies * words > _MOST_WORDS):
+        copies //= 2
+    is_indexed = any(term.op in (g.GATHER, g.VIEW, g.ROLL) and not term.single for term in terms)
+    if is_indexed or len(fusion.outputs_of(*_TAKE_ROWS)) < len(fusion.outputs):
+        width = 1
+    width = min(width, copies)
+    return Unrolling(width, copies // width, lambda place: [values.at(p, place) for p in inputs])
+
 
 _STEPS_PER_PIECE = 16  # A row is only split among warps if each gets this many steps.
 
@@ -199,3 +303,67 @@ class OrderedTiling(WarpTiling):
             lambda: run(self.places(start)),
             lambda: run(self.places(start, stop)),
         )
+
+
+_MOST_VIEWS = 4  # Their squares take up to 33 KiB.
+_MOST_COST = 100  # Of a body that is repeated for each of a warp's rows.
+
+
+def views_for_squares(values: Values) -> list[int]:
+    views = [(x, values.terms[x].attribute) for x in values.crossing_views()]
+    views = [(x, (view.like, view.crosses)) for x, view in views if view.is_tall]
+    return [x for x, layout in views if layout == views[0][1]][:_MOST_VIEWS]
+
+
+class SquareTiling(WarpTiling):
+    """A task's one span only stands for its square."""
+
+    def __init__(self, values: Values, views: list[int]) -> None:
+        super().__init__(values.b.target, DOMAIN, Unrolling(1, 1))
+        self._values, self._views, side = values, views, values.b.lanes
+        first = values.terms[views[0]].attribute
+        self._row = functools.reduce(Size.__mul__, values.extents(views[0])[first.crosses :])
+        self._counter = INT64 if first.huge else INT32
+        self._across = self._row.ceil_div(side)
+        self.tasks = DOMAIN.ceil_div(self._row * side) * self._across
+
+    def _place(self, row: Value, column: Value) -> Place:
+        b, (top, left) = self._values.b, self._corner
+        length = b.size("row", self._row).cast(self._counter)
+        height = b.size("rows", DOMAIN // self._row).cast(self._counter)
+        row, column = top + row.cast(self._counter), left + column.cast(self._counter)
+        return Place(row * length + column, ((row < height) & (column < length)).named("inside"))
+
+    @contextmanager
+    def each_span(self, b: Builder) -> Iterator[Span]:
+        self._corner = [
+            x * b.lanes for x in coordinates(b.task.cast(self._counter), [self._across])
+        ]
+        self._squares, lanes, every = {}, b.lane_numbers(), b.constant(True, BOOL)
+        columns = [b.warp + start for start in range(0, b.lanes, b.target.warps)]
+        for view in self._views:
+            dtype = self._values.terms[view].dtype.stored
+            # With an odd stride, a row and a column each have all banks.
+            square = self._squares[view] = b.shared(f"square{view}", dtype, b.lanes * (b.lanes + 1))
+            found = [self._values.at(view, self._place(lanes, column)) for column in columns]
+            for column, x in zip(columns, found, strict=True):
+                b.scatter(square, lanes * (b.lanes + 1) + column, x.cast(dtype), every)
+        b.statement(k.BARRIER)
+        yield Span(b.task, b.task, b.task)
+
+    def each_packet(self, start: Value, stop: Value, body: Body) -> None:
+        b = start.builder
+
+        def visit(row: Value) -> None:
+            place = self._place(row, b.lane_numbers())
+            for view, square in self._squares.items():
+                found = b.load(square, row * (b.lanes + 1) + b.lane_numbers())
+                place.known[view] = found.cast(self._values.terms[view].dtype)
+            body(place)
+
+        if self._values.fusion.cost <= _MOST_COST:
+            for first in range(0, b.lanes, b.target.warps):
+                visit(b.warp + first)
+        else:
+            with b.range("line", b.warp.cast(INT64), b.lanes, b.target.warps) as row:
+                visit(row.cast(INT32))

@@ -9,7 +9,7 @@ Start with `floats`, then `exponential`. `docs/accuracy.md` has the measured err
 
 from collections.abc import Callable
 
-from tracejit.compiler.math import exponential, hyperbolic, logarithm, power, special, trigonometric
+from tracejit.compiler.math import exponential, special, trigonometric
 from tracejit.ir import ops
 from tracejit.ir.kernel import Value
 from tracejit.ir.ops import Op
@@ -17,11 +17,11 @@ from tracejit.ir.ops import Op
 EXPANSIONS: dict[Op, Callable[..., Value]] = {
     ops.EXP: exponential.exp,
     ops.EXP2: exponential.exp2,
-    ops.LOG: logarithm.log,
-    ops.LOG2: logarithm.log2,
-    ops.POW: power.power,
-    ops.CBRT: power.cbrt,
-    ops.HYPOT: power.hypot,
+    ops.LOG: exponential.log,
+    ops.LOG2: exponential.log2,
+    ops.POW: exponential.power,
+    ops.CBRT: exponential.cbrt,
+    ops.HYPOT: exponential.hypot,
     ops.SIN: trigonometric.sin,
     ops.COS: trigonometric.cos,
     ops.TAN: trigonometric.tan,
@@ -29,12 +29,12 @@ EXPANSIONS: dict[Op, Callable[..., Value]] = {
     ops.ACOS: trigonometric.acos,
     ops.ATAN: trigonometric.atan,
     ops.ATAN2: trigonometric.atan2,
-    ops.SINH: hyperbolic.sinh,
-    ops.COSH: hyperbolic.cosh,
-    ops.TANH: hyperbolic.tanh,
-    ops.ASINH: hyperbolic.asinh,
-    ops.ACOSH: hyperbolic.acosh,
-    ops.ATANH: hyperbolic.atanh,
+    ops.SINH: exponential.sinh,
+    ops.COSH: exponential.cosh,
+    ops.TANH: exponential.tanh,
+    ops.ASINH: exponential.asinh,
+    ops.ACOSH: exponential.acosh,
+    ops.ATANH: exponential.atanh,
     ops.ERF: special.erf,
     ops.ERFINV: special.erfinv,
     ops.LGAMMA: special.lgamma,

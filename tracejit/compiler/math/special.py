@@ -14,7 +14,7 @@ from tracejit.compiler.math.coefficients import (
     SIN_PI,
     STIRLING,
 )
-from tracejit.compiler.math.exponential import bounded_exp
+from tracejit.compiler.math.exponential import bounded_exp, log
 from tracejit.compiler.math.floats import (
     at_most,
     copysign,
@@ -24,7 +24,6 @@ from tracejit.compiler.math.floats import (
     polynomial,
     sqrt,
 )
-from tracejit.compiler.math.logarithm import log
 from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import FLOAT32, FLOAT64

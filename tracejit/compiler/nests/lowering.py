@@ -3,6 +3,8 @@
 If each lane has a row, a GPU's thread has one, and no lane is ever off: the last packet overlaps
 the one before. Otherwise a row goes to a warp, or to all of a CPU's lanes, which run along its
 innermost loops. An expression is computed in the outermost loop that has all of its axes.
+
+On a CPU, moves elements between runs in memory, one for each lane, and packets of them.
 """
 
 from __future__ import annotations
@@ -12,11 +14,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tracejit.compiler.lanes import reduce_lanes
-from tracejit.compiler.nests import transposing
+from tracejit.compiler.lanes import reduce_lanes, regrouped, transposed
 from tracejit.compiler.places import Place
+from tracejit.compiler.strategies.reduce import Arithmetic, Total
 from tracejit.compiler.strategies.tiling import partial_packet
-from tracejit.compiler.strategies.totals import Arithmetic, Total
 from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
@@ -26,6 +27,76 @@ from tracejit.ir.dtypes import BOOL, INT64, DType
 from tracejit.ir.kernel import UNIFORM, VARYING, Kernel, Value
 from tracejit.ir.nest import Element, Order, Space, Statement, Transfer
 from tracejit.ir.sizes import NEST_ARGUMENTS, THREADS, Size, size_of
+
+_MOST_REGROUPED = 5  # It takes the square of this in shuffles.
+
+
+class Runs(NamedTuple):
+    transfer: Transfer
+    start: Value  # Of the first lane's.
+    stride: Value
+    length: Value
+
+    @property
+    def packets(self) -> list[Place] | None:
+        """If the runs are so short that they are best taken as a few whole packets, those."""
+        b, count = self.start.builder, self.length.number
+        if not self.transfer.is_dense or count > _MOST_REGROUPED:
+            return None
+        return [
+            Place.packet(self.start + x * b.lanes, b.constant(True, BOOL)) for x in range(count)
+        ]
+
+    @contextmanager
+    def squares(self) -> Iterator[tuple[Value, list[Place]]]:
+        """Loops over columns, a packet at a time. Gives the first, and where each lane has them."""
+        b, count = self.start.builder, self.length
+        starts = [self.start + self.stride * lane for lane in range(b.lanes)]
+        if not self.transfer.is_long:
+            mask = partial_packet(b.constant(0, INT64), count).mask
+            yield b.constant(0, INT64), [Place.packet(x, mask) for x in starts]
+            return
+        with b.range("square", 0, count, b.lanes) as column:
+            column = b.minimum(column, count - b.lanes)  # The last overlaps the one before.
+            yield column, [Place.packet(x + column, b.constant(True, BOOL)) for x in starts]
+
+
+def fill(local: Value, runs: Runs, read: Callable[[Place], Value]) -> None:
+    """The local array has room for a square, however short the runs are."""
+    b = local.builder
+
+    def load(places: list[Place]) -> list[Value]:
+        return [b.splat(read(place).cast(local.dtype)) for place in places]
+
+    if (places := runs.packets) is not None:
+        count, packets = len(places), load(places)
+        for column in range(count):
+            packet = regrouped(packets, [lane * count + column for lane in range(b.lanes)])
+            b.store_packet(local, column * b.lanes, packet)
+        return
+    with runs.squares() as (first, places):
+        for column, packet in enumerate(transposed(load(places))[: runs.length.number]):
+            b.store_packet(local, first * b.lanes + column * b.lanes, packet)
+
+
+def write_runs(local: Value, runs: Runs, write: Callable[[Place, Value], None]) -> None:
+    b = local.builder
+
+    def load(first: Value, count: int) -> list[Value]:
+        return [b.load_packet(local, first * b.lanes + x * b.lanes) for x in range(count)]
+
+    if (places := runs.packets) is not None:
+        count, columns = len(places), load(b.constant(0, INT64), len(places))
+        sources = [x % count * b.lanes + x // count for x in range(count * b.lanes)]
+        for number, place in enumerate(places):
+            write(place, regrouped(columns, sources[number * b.lanes :][: b.lanes]))
+        return
+    with runs.squares() as (first, places):
+        columns = load(first, min(runs.length.number or b.lanes, b.lanes))
+        columns += columns[:1] * (b.lanes - len(columns))
+        for place, packet in zip(places, transposed(columns), strict=True):
+            write(place, packet)
+
 
 _TABULATED_PACKETS = 256  # In a task.
 _PACKETS_AHEAD, _ELEMENTS_AHEAD = 2, 1024  # How far a CPU prefetches, across rows and along one.
@@ -181,10 +252,10 @@ class _Lowering:
         else:
             place.store(pointer, value)
 
-    def _runs(self, transfer: Transfer, point: Point) -> transposing.Runs:
+    def _runs(self, transfer: Transfer, point: Point) -> Runs:
         start, stride = self._address(transfer.first, point)
         numbers = self._number("stride", stride), self._number("count", transfer.length)
-        return transposing.Runs(transfer, start, *numbers)
+        return Runs(transfer, start, *numbers)
 
     def _fill(self, transfer: Transfer, point: Point) -> None:
         """It also prefetches a later packet's runs, which arrive while this one's are used."""
@@ -197,7 +268,7 @@ class _Lowering:
                 )
             return self._input(transfer.first.array, place)
 
-        transposing.fill(self._locals[transfer.local], runs, read)
+        fill(self._locals[transfer.local], runs, read)
 
     # Expressions
 
@@ -293,7 +364,7 @@ class _Lowering:
             for transfer in statement.flushes:
                 runs, output = self._runs(transfer, point), self._outputs[transfer.first.array]
                 runs = runs._replace(start=runs.start + first)
-                transposing.flush(whole[transfer.local], runs, lambda x, y: x.store(output, y))  # noqa: B023
+                write_runs(whole[transfer.local], runs, lambda x, y: x.store(output, y))  # noqa: B023
 
         self._evaluate(wanted, [point])
         whole = self._locals[:]

@@ -16,13 +16,20 @@ from itertools import pairwise
 from math import gcd, prod
 from typing import NamedTuple
 
-from tracejit.compiler.nests.affine import Index, MisalignedError, SplitNeededError, through
-from tracejit.compiler.nests.shapes import FOLD_COST, AxisFold, Shapes
+from tracejit.compiler.nests.shapes import (
+    FOLD_COST,
+    AxisFold,
+    Index,
+    MisalignedError,
+    Shapes,
+    SplitNeededError,
+    through,
+)
 from tracejit.compiler.terms import LONGEST_RUN, SHORT_BLOCK
 from tracejit.ir import graph as g
 from tracejit.ir import ops
+from tracejit.ir.kernel import Target
 from tracejit.ir.nest import Order
-from tracejit.ir.target import Target
 
 NEVER_STORED = 32  # A broadcast of so many times its inputs is computed again by each kernel.
 UNROLLED = 8  # The longest axis that is.

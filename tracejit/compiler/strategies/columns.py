@@ -7,11 +7,10 @@ short, so a long axis can be folded a few rows at a time, with contiguous loads 
 from __future__ import annotations
 
 from tracejit.compiler.lanes import masked
-from tracejit.compiler.maps import Map, coordinates, through
-from tracejit.compiler.places import Place
+from tracejit.compiler.places import Map, Place, coordinates, through
+from tracejit.compiler.strategies.reduce import Arithmetic, Total
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Tiling
-from tracejit.compiler.strategies.totals import Arithmetic, Total
 from tracejit.compiler.terms import LONGEST_RUN
 from tracejit.ir import ops
 from tracejit.ir.dtypes import INT64

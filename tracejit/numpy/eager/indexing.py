@@ -1,7 +1,16 @@
-"""`x[key]` and `x[key] = value`, for a few elements of an array of any size."""
+"""`x[key]` and `x[key] = value`, for a few elements of an array of any size.
+
+Makes `x[i], x[j] = x[j], x[i]` exchange two rows, as every `shuffle` expects of a sequence.
+
+Rows are views, so the first assignment overwrites what the second is about to read. When one of
+the last two rows that were read is assigned to the other, the old values are therefore kept. They
+are used only if the very next write copies that row back, which would otherwise change nothing.
+"""
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable
 from math import prod
 from operator import setitem
@@ -11,9 +20,8 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.scopes import lock
-from tracejit._ops.nd.keys import basic_view
-from tracejit.numpy import swaps
-from tracejit.numpy.core import Array, cast_on_host, loose
+from tracejit._ops.nd.indexing import basic_view
+from tracejit.numpy.core import Array, cast_on_host, copied, loose
 from tracejit.numpy.eager.operands import (
     NUMPY_SCALARS,
     PYTHON_NUMBERS,
@@ -36,6 +44,60 @@ from tracejit.numpy.pins import (
     small_values,
 )
 from tracejit.runtime.settings import tracers
+
+
+class _Recent(threading.local):
+    """The rows are held weakly, so that they keep no array alive."""
+
+    rows: tuple[Any, Any] = (None, None)
+
+
+_recent = _Recent()
+
+
+def note_row(row: Array) -> None:
+    """`row` has just been read with an integer key."""
+    _recent.rows = _recent.rows[1], weakref.ref(row)
+
+
+def _place(x: Array) -> tuple[Any, ...]:
+    view = x._view
+    return id(view.base), view.shape, view.strides, view.offset, x.dtype
+
+
+def _partner(value: Array) -> Array | None:
+    """If `value` is one of the last two rows that were read, the other."""
+    first, second = _recent.rows
+    first, second = first and first(), second and second()
+    return second if first is value else first if second is value else None
+
+
+def is_noted(value: Array) -> bool:
+    """Whether it may be one of two rows that are being exchanged."""
+    return _partner(value) is not None or hasattr(value, "_displaced")
+
+
+def may_be_swapped(x: Array, value: object) -> bool:
+    """Whether assigning `value` to a row of `x` could be one half of an exchange."""
+    return isinstance(value, Array) and is_noted(value) and value._view.base is x._view.base
+
+
+def assign_row(target: Any, value: Array) -> None:
+    """`target[...] = value`, for two rows of one array."""
+    if hasattr(value, "_displaced"):
+        old, place, version = value._displaced
+        del value._displaced
+        if place == _place(target) and version() is target._view.base._node:
+            target[...] = old
+            return
+    partner = _partner(value)
+    if partner is None or _place(partner) != _place(target):
+        target[...] = value
+        return
+    old = copied(target)
+    target[...] = value
+    partner._displaced = old, _place(value), weakref.ref(target._view.base._node)
+
 
 Lazy = Callable[..., Any]
 
@@ -114,7 +176,7 @@ def reader(lazy: Lazy) -> Lazy:
         x._key = key
         x._source = host
         if type(key) is not tuple and type(key) is not slice:
-            swaps.note_row(x)
+            note_row(x)
         return x
 
     return get_item
@@ -199,7 +261,7 @@ def _read(x: Any, key: object, operation: str, lazy: Lazy) -> Any:
         return result(values)
     view = view_of(x, host, values)
     if len(items) == 1 and type(items[0]) in _INTEGERS:
-        swaps.note_row(view)
+        note_row(view)
     return view
 
 
@@ -262,7 +324,7 @@ def writer(lazy: Lazy) -> Lazy:
 def _copied(x: Array, items: object, value: Array) -> bool:
     """For a basic key and a view of the same type."""
     is_row = type(items) is not slice and (type(items) is not tuple or len(items) == 1)
-    if (given := small_values(value)) is None or (is_row and swaps.is_noted(value)):
+    if (given := small_values(value)) is None or (is_row and is_noted(value)):
         return False
     with lock:
         if (host := owned(x)) is None:
@@ -287,7 +349,7 @@ def _wrote(x: Array, key: object, value: object) -> bool:
         return False  # That is a choice between two values, which fuses.
     if not is_eager(x._family) or x._is_scalar or x._is_locked:
         return False
-    if isinstance(key, int | np.integer) and swaps.may_be_swapped(x, value):
+    if isinstance(key, int | np.integer) and may_be_swapped(x, value):
         return False
     if (selection := _selection(x, key)) is None or (given := _given(x, value, most)) is None:
         return False

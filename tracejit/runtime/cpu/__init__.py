@@ -15,8 +15,7 @@ from tracejit.runtime.settings import JitBackend, process
 
 if TYPE_CHECKING:
     from tracejit.codegen_llvm.machines import Level
-    from tracejit.ir.kernel import Kernel
-    from tracejit.ir.target import Target
+    from tracejit.ir.kernel import Kernel, Target
 
 _LLVM_BYTES, _LLVM_BYTES_PER_CHARACTER = 2**25, 100  # More than compiling takes.
 _memory = HostAllocator()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tracejit.codegen_llvm.machines import LEVELS, Level
 from tracejit.runtime import disk, system
-from tracejit.runtime.cpu import binding
+from tracejit.runtime.cpu import jit
 from tracejit.runtime.cpu.jit import description, new_machine
 from tracejit.runtime.interrupts import completely, new_lock
 
@@ -37,8 +37,8 @@ class Compiled(NamedTuple):
 
 def _skip_passes(is_on: bool) -> None:
     """Options are shared with Numba, and one that LLVM does not know ends the process."""
-    for name in _SKIPPED if binding.VERSION[0] in _KNOWN_VERSIONS else ():
-        binding.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
+    for name in _SKIPPED if jit.VERSION[0] in _KNOWN_VERSIONS else ():
+        jit.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
 
 
 class _Batch:
@@ -54,8 +54,8 @@ class _Batch:
         self._errors: list[BaseException] = []
 
     def run(self, sources: Iterable[str]) -> list[Compiled]:
-        options = str((binding.VERSION, self._optimises, _SKIPPED))
-        with binding.lock:
+        options = str((jit.VERSION, self._optimises, _SKIPPED))
+        with jit.lock:
             try:
                 _skip_passes(True)
                 for number, source in enumerate(sources):
@@ -86,7 +86,7 @@ class _Batch:
                 _thread.start_new_thread(self._help, (working,))
 
     def _help(self, working: threading.RLock) -> None:
-        binding.thread.is_helper = True
+        jit.thread.is_helper = True
         with working:
             try:
                 self._work()
@@ -98,7 +98,7 @@ class _Batch:
         while job := _first_of(self._waiting):
             number, name, source = job
             machine = _first_of(self._machines) or new_machine(self._level, self._optimises)
-            code = binding.translate(source, machine, to_object=True)
+            code = jit.translate(source, machine, to_object=True)
             self._machines.append(machine)
             self._done[number] = Compiled(code, False)
             disk.save(name, code)
@@ -128,12 +128,12 @@ def compile_all(
 
 def assembly(source: str, level: str) -> str:
     machine = new_machine(LEVELS[level])
-    with binding.lock:
+    with jit.lock:
         try:
             _skip_passes(True)
             # Its comments name the blocks, and show the spills.
-            binding.call("SetTargetMachineAsmVerbosity", machine, True)
-            return binding.translate(source, machine, to_object=False).decode()
+            jit.call("SetTargetMachineAsmVerbosity", machine, True)
+            return jit.translate(source, machine, to_object=False).decode()
         finally:
             completely(functools.partial(_skip_passes, False))
-            binding.call("DisposeTargetMachine", machine)
+            jit.call("DisposeTargetMachine", machine)

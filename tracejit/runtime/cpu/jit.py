@@ -1,19 +1,150 @@
-"""The host as LLVM sees it, and object files in memory, through llvmlite's MCJIT."""
+"""The host as LLVM sees it, and object files in memory, through llvmlite's MCJIT.
+
+Finds the symbols that an object file needs.
+
+MCJIT does not report one that it cannot resolve: the kernel would jump to address zero.
+
+The C functions of llvmlite that tracejit needs, with plain pointers that the caller frees.
+
+llvmlite's classes are of no use here. Each has a `__del__` in Python, as has every string that
+LLVM returns, and Ctrl-C would be lost in those: see `interrupts`.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import struct
+import threading
 from dataclasses import replace
 from typing import Any
 
+import llvmlite.binding as llvm
+
 from tracejit.codegen_llvm.machines import LEVELS, Level
 from tracejit.runtime import system
-from tracejit.runtime.cpu import binding
-from tracejit.runtime.cpu.symbols import undefined_symbols
-from tracejit.runtime.interrupts import Finaliser, take_all
+from tracejit.runtime.interrupts import Finaliser, leakproof, take_all
 
-TRIPLE = system.elf_triple(binding.text("GetProcessTriple"))
+_SYMBOL_TABLE = 2
+
+
+def undefined_symbols(code: bytes) -> list[str]:
+    """For 64-bit little-endian ELF, which is the format on every system."""
+    first, size, count = struct.unpack_from("<Q10xHH", code, 40)
+    sections = [struct.unpack_from("<4xI16xQQI", code, first + n * size) for n in range(count)]
+    return [
+        _string(code, sections[strings][1] + name)
+        for kind, start, length, strings in sections
+        if kind == _SYMBOL_TABLE
+        for name, section in struct.iter_unpack("<I2xH16x", code[start : start + length])
+        if name and not section
+    ]
+
+
+def _string(code: bytes, start: int) -> str:
+    return code[start : code.index(0, start)].decode()
+
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+VERSION: tuple[int, ...] = llvm.llvm_version_info
+# The lock is shared with llvmlite's other users. Its own wrapper is Python, where Ctrl-C could
+# strike before the release.
+_library, lock = llvm.ffi.lib._lib, leakproof(llvm.ffi.lib._lock._lock)
+
+
+class _Thread(threading.local):
+    # It works for a thread that holds the lock, and only on contexts and machines of its own.
+    is_helper = False
+
+
+thread = _Thread()
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Calls `LLVMPY_<name>`. Strings are encoded."""
+    encoded = [x.encode() if isinstance(x, str) else x for x in arguments]
+    if thread.is_helper:
+        return getattr(_library, f"LLVMPY_{name}")(*encoded)
+    with lock:
+        return getattr(_library, f"LLVMPY_{name}")(*encoded)
+
+
+def _call_with_text(name: str, *arguments: Any) -> tuple[Any, str]:
+    """The result of a function whose last parameter receives a string, and that string."""
+    pointer = ctypes.c_char_p()
+    try:
+        result = call(name, *arguments, ctypes.byref(pointer))
+        return result, (pointer.value or b"").decode(errors="replace")
+    finally:
+        call("DisposeString", pointer)
+
+
+def text(name: str, *arguments: Any) -> str:
+    """The string that a function leaves in its last parameter."""
+    return _call_with_text(name, *arguments)[1]
+
+
+def create(name: str, *arguments: Any) -> Any:
+    """The result of a function that gives null if it fails, with the reason as `text` would."""
+    result, reason = _call_with_text(name, *arguments)
+    if not result:
+        raise RuntimeError(f"LLVM's {name} failed: {reason}")
+    return result
+
+
+def target_machine(triple: str, cpu: str = "", features: str = "", level: int = 2) -> Any:
+    """One for position-independent code, in the small code model, to be run by a JIT."""
+    target = create("GetTargetFromTriple", triple)
+    machine = call(
+        "CreateTargetMachine", target, triple, cpu, features, level, "pic", "small", 0, 1, ""
+    )
+    if not machine:
+        raise RuntimeError(f"LLVM has no code generator for the CPU {cpu!r} of {triple}.")
+    return machine
+
+
+def translate(source: str, machine: Any, to_object: bool) -> bytes:
+    """LLVM IR, as an object file or as assembly."""
+    # A context keeps every constant and type that it has seen, so each module gets its own.
+    context, layout = call("ContextCreate"), call("CreateTargetMachineData", machine)
+    try:
+        module = create("ParseAssembly", context, source)
+        call("SetTarget", module, text("GetTargetMachineTriple", machine))
+        call("SetDataLayout", module, text("CopyStringRepOfTargetData", layout))
+        is_broken, reason = _call_with_text("VerifyModule", module)
+        if is_broken:
+            raise RuntimeError(f"LLVM refused a kernel: {reason}")
+        buffer = create("TargetMachineEmitToMemory", machine, module, to_object)
+        try:
+            return ctypes.string_at(call("GetBufferStart", buffer), call("GetBufferSize", buffer))
+        finally:
+            call("DisposeMemoryBuffer", buffer)
+    finally:
+        call("DisposeTargetData", layout)
+        call("ContextDispose", context)  # With its module.
+
+
+def new_engine(machine: Any) -> Any:
+    """An empty MCJIT engine, which takes the machine over."""
+    empty = create("ParseAssembly", call("GetGlobalContext"), "")
+    # Without llvmlite's memory manager, code and constants can land over 2 GiB apart, which ends
+    # the process.
+    return create("CreateMCJITCompiler", empty, machine, True)
+
+
+def link(engine: Any, code: bytes) -> None:
+    """Loads an object file into an engine, and makes it executable."""
+    file = call("CreateObjectFile", code, len(code))
+    try:
+        call("MCJITAddObjectFile", engine, file)
+    finally:
+        call("DisposeObjectFile", file)
+    call("FinalizeObject", engine)
+
+
+TRIPLE = system.elf_triple(text("GetProcessTriple"))
 _defined = {"_GLOBAL_OFFSET_TABLE_"}
 _dead_engines: list[Any] = []
 
@@ -21,7 +152,7 @@ _dead_engines: list[Any] = []
 @functools.cache
 def _host_features() -> dict[str, bool]:
     """It may be empty, as on Apple silicon. The name of the CPU then implies them."""
-    listed = binding.text("GetHostCPUFeatures").split(",")
+    listed = text("GetHostCPUFeatures").split(",")
     return {feature[1:]: feature[0] == "+" for feature in listed if feature}
 
 
@@ -61,7 +192,7 @@ def description(level: Level) -> tuple[str, str, str]:
     if level.architecture != runnable[0].architecture:
         triple = f"{level.architecture}-unknown-linux-gnu"
     elif level.target.name == runnable[0].target.name:
-        cpu = binding.text("GetHostCPUName")
+        cpu = text("GetHostCPUName")
         features = [("+" if on else "-") + name for name, on in sorted(_host_features().items())]
     if level.target.name == "avx2":
         features.append("+fast-gather")  # The alternative is a branch for each lane.
@@ -69,12 +200,12 @@ def description(level: Level) -> tuple[str, str, str]:
 
 
 def new_machine(level: Level, optimises: bool = True) -> Any:
-    return binding.target_machine(*description(level), 2 * optimises)
+    return target_machine(*description(level), 2 * optimises)
 
 
 def define(symbol: str, address: int) -> None:
     """Tells LLVM where a function is."""
-    binding.call("AddSymbol", system.linker_name(symbol), address)
+    call("AddSymbol", system.linker_name(symbol), address)
     _defined.add(symbol)
 
 
@@ -91,7 +222,7 @@ def _provide(symbol: str) -> None:
 
 def unload_dead_libraries() -> None:
     for engine in take_all(_dead_engines):
-        binding.call("DisposeExecutionEngine", engine)
+        call("DisposeExecutionEngine", engine)
 
 
 class Library:
@@ -102,9 +233,9 @@ class Library:
         for symbol in undefined_symbols(code):
             if symbol not in _defined:
                 _provide(symbol)
-        self._engine = binding.new_engine(new_machine(level))
+        self._engine = new_engine(new_machine(level))
         self._finaliser = None if is_permanent else Finaliser(_dead_engines, self._engine)
-        binding.link(self._engine, code)
+        link(self._engine, code)
 
     def address(self, symbol: str) -> int:
-        return binding.call("GetFunctionAddress", self._engine, symbol)
+        return call("GetFunctionAddress", self._engine, symbol)

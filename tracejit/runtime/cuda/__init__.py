@@ -17,8 +17,7 @@ from tracejit.runtime.interrupts import new_lock
 from tracejit.runtime.settings import JitBackend
 
 if TYPE_CHECKING:
-    from tracejit.ir.kernel import Kernel
-    from tracejit.ir.target import Target
+    from tracejit.ir.kernel import Kernel, Target
     from tracejit.runtime.cuda.driver import Card
     from tracejit.runtime.cuda.memory import CardMemory
 

@@ -11,7 +11,7 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tracejit.ir.dtypes import HostArray
 
 MOST_ITEMS = 2**28  # Of what takes a Python object for each: more would fill any memory.
 MOST_STEPS = 2**16  # Of what is traced one step at a time.
+
+Axes = SupportsIndex | Sequence[SupportsIndex] | None  # None stands for all of them.
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxlist, _SHORT.maxtuple = 3, 8, 8

@@ -11,7 +11,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+
+import numpy.typing
 
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -302,6 +304,8 @@ class Shaped:
         raise NotImplementedError
 
 
+# What can be converted to an array: ours, NumPy's or another library's, numbers, and lists of them.
+ArrayLike: TypeAlias = ArrayBase | Shaped | numpy.typing.ArrayLike | Sequence["ArrayLike"]
 A = TypeVar("A", bound=FlatBase)
 Typed = TypeVar("Typed", bound=ArrayBase)
 

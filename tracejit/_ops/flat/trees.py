@@ -10,12 +10,14 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.runtime.lines import PACKAGE
+
+PyTree: TypeAlias = object  # Any value is one: what is no container is a leaf.
 
 _MOST_LEVELS = 100
 

@@ -1,9 +1,14 @@
-"""What an array is, and how anything becomes one. `ndarray` adds the methods.
+"""The state of an array, and conversion to one. Start at `ArrayState`, then `asarray`.
 
-A complex array's base holds real numbers in NumPy's layout, and its view is of the real parts.
-Until it is evaluated, its parts are computed apart and never interleaved.
+An array is a strided view of a flat typed array, its *base*. `methods.ndarray` adds the methods, in
+a subclass because they call the functions that are built on this module.
 
-A small array that NumPy has computed has no base until something asks for one: see `pins`.
+- A complex array's base holds real numbers in NumPy's layout, and its view is of the real parts.
+  Until it is evaluated, its parts are computed apart and never interleaved.
+- One class stands for both NumPy's scalars and its arrays. With no dimensions, an array is a scalar
+  (immutable, like `np.float64(1)`) unless it is *boxed* (a 0-d array, like `np.array(1.0)`).
+- A small array that NumPy has computed is *host-only*: it has no base until something asks for
+  one. See `pins`.
 """
 
 from __future__ import annotations
@@ -11,7 +16,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -42,13 +47,14 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray
 from tracejit.ir.graph import BUFFER, VIEW, AffineMap, Shape
 from tracejit.numpy import pins
-from tracejit.numpy.pins import LOOSE
+from tracejit.numpy.pins import HOST_ONLY, HostValues, Pin
 from tracejit.numpy.promotion import (
     DEFAULTS,
     FAMILIES,
     PARTS,
     REAL_SCALARS,
     Dtype,
+    OperandType,
     as_dtype,
     device_name,
     family_on,
@@ -62,26 +68,30 @@ _FLOATS = frozenset({float})
 _PARTS_OF_PAIRS = (AffineMap(0, (2,)), AffineMap(1, (2,)))
 
 
-class Array(Shaped):
+class ArrayState(Shaped):
+    """The state of an `ndarray`. Hot paths elsewhere fill these slots in as `make` does."""
+
     __slots__ = (
         "__weakref__", "_depth", "_displaced", "_host", "_is_boxed", "_is_locked", "_key",
         "_pin", "_signature", "_source", "_strided", "dtype",
     )  # fmt: skip
 
-    public: ClassVar[type[Array]]  # `ndarray`, which is defined after the functions that it calls.
-    scalar: ClassVar[type[Array]]  # See `eager.scalars`.
-    _strided: Any  # The `_view`, or None until that is asked for.
-    _host: Any  # NumPy's view of the elements. It only counts while the `_pin` holds.
-    _pin: Any
-    _key: Any  # Of a host view that indexing gave, the key. It is otherwise unset.
-    _source: Any  # Likewise, the host view that was indexed.
+    public: ClassVar[type[Array]]  # Set by `methods`.
+    scalar: ClassVar[type[Array]]  # See `eager.operators.scalar_class`.
+
     dtype: Dtype
-    _depth: int  # How many unevaluated operations lead to it.
-    _signature: object  # See `recipes`. It is None until one is looked for.
-    _is_boxed: bool  # See `_is_scalar`.
+    _strided: Strided | None  # The `_view`, or None until that is asked for.
+    _host: Any  # NumPy's view of the elements, or its scalar. Valid only while the `_pin` holds.
+    _pin: Pin | None
+    _depth: int  # How many unevaluated operations lead to this array.
+    _signature: object  # Caches `recipes.signature`, or is None.
+    _is_boxed: bool  # Even with no dimensions, it is an array and not a scalar.
     _is_locked: bool  # It is read-only, since a write could not reach the array that it stands for.
-    _displaced: tuple[Array, Any, Any]  # See `swaps`. It is usually unset.
-    _origin: Any = None  # Of a view as another type. See `bits`.
+    _origin: Any = None  # The `bits.Origin` of a view as another dtype.
+    # These are usually unset. See `eager.indexing`.
+    _source: HostArray  # The host view that was indexed to give this array.
+    _key: object  # The key that it was indexed with.
+    _displaced: tuple[Array, object, Callable[[], object]]  # The first half of a swap of rows.
 
     @property
     def _view(self) -> Strided:
@@ -116,16 +126,16 @@ class Array(Shaped):
         view = self._strided
         return FAMILIES["cpu"] if view is None else view.base._family
 
-    def _stored(self) -> ArrayBase:
+    def _stored(self) -> FlatBase:
         return self._view.base
 
-    def _over(self, flat: Any) -> Any:
+    def _over(self, flat: FlatBase) -> Array:
         view = self._view
         array = make(Strided(flat, view.shape, view.strides, view.offset), self.dtype)
         array._is_boxed = self._is_boxed
         return array
 
-    def _as_flat(self, operation: str) -> ArrayBase:
+    def _as_flat(self, operation: str) -> FlatBase:
         if self.ndim > 1 or self.dtype.kind == "c":
             raise OperandError(
                 f"{operation}(): a typed array is flat and real, and this one is {self.dtype} of "
@@ -141,21 +151,30 @@ class Array(Shaped):
             )
         return tensor_of(self._view)
 
-    def _from_typed(self, array: ArrayBase) -> Any:
+    def _from_typed(self, array: ArrayBase) -> Array:
         return _from_typed(array)
 
 
-class Elements:
-    """What `x.flat` is to `asarray`. The rest of it is in `coordinates`."""
+# Every `ArrayState` is an `ndarray`. This name lets the modules below `methods` say so.
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
-    base: Any
+    Array: TypeAlias = ndarray
+else:
+    Array = ArrayState
+
+
+class Elements:
+    """The base class of `x.flat`, by which `asarray` knows it. See `coordinates.Flat`."""
+
+    base: Array
 
 
 _ON_A_DEVICE = (ArrayBase, Shaped, Elements)
 
 
-def make(view: Strided, dtype: Dtype | None = None) -> Any:
-    """The array of a view. For a complex `dtype`, it is the view of the real parts."""
+def make(view: Strided, dtype: Dtype | None = None) -> Array:
+    """The array over `view`. For a complex `dtype`, that is the view of the real parts."""
     array = object.__new__(Array.public)
     array._strided, array._depth, array._is_boxed, array._is_locked = view, 0, False, False
     array._host = array._pin = None
@@ -163,15 +182,15 @@ def make(view: Strided, dtype: Dtype | None = None) -> Any:
     return array
 
 
-def loose(values: Any) -> Array:
-    """The array of NumPy's scalar, or of its array, which nothing else may see. A hot path."""
+def host_only(values: HostValues) -> Array:
+    """Takes over NumPy's scalar, or its array, which nothing else may refer to. A hot path."""
     if type(values) in REAL_SCALARS and not tracers:
         array = object.__new__(Array.scalar)
         array._host = values
         return array
     array = object.__new__(Array.public)
     array._host = values
-    array._pin = LOOSE
+    array._pin = HOST_ONLY
     array.dtype = values.dtype
     array._strided = array._signature = None
     array._is_boxed = array._is_locked = False
@@ -181,7 +200,7 @@ def loose(values: Any) -> Array:
     return array
 
 
-def extended(result: Array, operands: Sequence[Any]) -> Any:
+def extended(result: Array, operands: Sequence[object]) -> Array:
     """Notes how many unevaluated operations lead to `result`, and evaluates it if they are many."""
     depth = 0
     for x in operands:
@@ -194,25 +213,26 @@ def extended(result: Array, operands: Sequence[Any]) -> Any:
 
 
 def before_shifting(x: Array) -> None:
-    """For an array that is about to be sliced or rolled."""
+    """Evaluates `x`, which is about to be sliced or rolled, if a long chain leads to it."""
     if x._depth >= LONG_CHAIN:
         end_chain(x)
 
 
 def end_chain(x: Array) -> None:
+    """Evaluates `x` if evaluation is allowed here, and then resets its depth."""
     base = x._view.base
     after_chain(base._family.device, base._node)
     x._depth *= bool(base._node.operands)
 
 
 def made_from(x: Array, view: Strided) -> Array:
-    """A real array that is as far from being evaluated as `x` is."""
+    """The real array over `view`, with the depth of `x`."""
     array = make(view)
     array._depth = x._depth
     return array
 
 
-def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Any:
+def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Array:
     """Another view of the elements of `x`. Of a scalar, which never changes, it is a copy."""
     dtype = x.dtype if dtype is None else dtype
     is_scalar = not x._is_boxed and not x._view.shape
@@ -224,10 +244,10 @@ def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Any:
 
 
 def boxed(x: Array) -> Array:
-    """Marks a new array as one that was asked for, and so is no scalar even with no dimensions."""
+    """Marks a new array as a true array, which is no scalar even with no dimensions."""
     x._is_boxed = True
     if isinstance(x._host, np.generic):
-        x._host, x._pin = (np.array(x._host), LOOSE) if x._pin is LOOSE else (None, None)
+        x._host, x._pin = (np.array(x._host), HOST_ONLY) if x._pin is HOST_ONLY else (None, None)
     return x
 
 
@@ -251,16 +271,17 @@ def flat_parts(x: Array) -> list[Any]:
     return [part.flat() for part in parts(x)]
 
 
-def from_pairs(flat: Any, shape: Shape) -> Any:
-    """The complex array whose parts take turns in a flat one."""
+def from_pairs(flat: FlatBase, shape: Shape) -> Array:
+    """The complex array whose real and imaginary parts are interleaved in `flat`."""
     return make(Strided(flat, shape, row_major(shape, 2)), complex_type(flat))
 
 
 def complex_type(part: FlatBase) -> Dtype:
+    """The complex dtype whose parts have the type of `part`."""
     return _COMPLEX64 if part._dtype is FLOAT32 else DEFAULTS[complex]
 
 
-def from_parts(found: Sequence[Strided]) -> Any:
+def from_parts(found: Sequence[Strided]) -> Array:
     """A real array from one part, or a complex one from two of the same shape."""
     if len(found) == 1:
         return make(found[0])
@@ -268,7 +289,8 @@ def from_parts(found: Sequence[Strided]) -> Any:
     return from_pairs(interleave(real.flat(), imag.flat(), real.size), real.shape)
 
 
-def each_part(function: Callable[[Strided], Strided], x: Array) -> Any:
+def each_part(function: Callable[[Strided], Strided], x: Array) -> Array:
+    """The array of `function` applied to the real part, and to any imaginary part."""
     return from_parts([function(part) for part in parts(x)])
 
 
@@ -280,17 +302,17 @@ def as_reals(x: Array) -> Strided:
     return Strided(view.base, (*view.shape, 2), (*view.strides, 1), view.offset)
 
 
-def copied(x: Array) -> Any:
+def copied(x: Array) -> Array:
     """An independent, contiguous array. A large one is free until one of the two is changed."""
     if (values := pins.small_values(x)) is not None:
-        return loose(values.copy() if values.ndim else values[()])
+        return host_only(values.copy() if values.ndim else values[()])
     if x.dtype.kind == "c" and as_reals(x).is_whole:
         return from_pairs(as_reals(x).flat(), x.shape)
     return each_part(Strided.copy, x)
 
 
 def is_contiguous(x: Array, axes: Sequence[int]) -> bool:
-    """Whether the elements are adjacent, and in row-major order once the axes are in that one."""
+    """Whether `x.transpose(axes)` is C-contiguous."""
     if x._strided is None:
         return x._host.transpose(axes).flags.c_contiguous
     view, step = x._view.permute(axes), 2 if x.dtype.kind == "c" else 1
@@ -311,7 +333,7 @@ def axes_in(operation: str, order: object, ndim: int, like: Array | None = None)
 
 
 def laid_out(x: Array, axes: Sequence[int]) -> Array:
-    """A copy whose axes lie in memory in that order."""
+    """A copy of `x` whose `axes` lie in memory from the slowest to the fastest."""
     turned = copied(make(x._view.permute(axes), x.dtype))
     return boxed(make(turned._view.permute(inverse(axes)), x.dtype))
 
@@ -326,7 +348,7 @@ def in_order(operation: str, x: Array, order: object, copy: bool | None) -> Arra
     return laid_out(x, axes)
 
 
-def filled(operation: str, value: Any, shape: Shape, dtype: Dtype, family: Family) -> Any:
+def filled(operation: str, value: complex, shape: Shape, dtype: Dtype, family: Family) -> Array:
     """An array with one Python number everywhere. It takes no memory."""
     part, size = PARTS[dtype], require_shape(operation, shape)
     if isinstance(value, complex) and dtype.kind not in "cb":
@@ -341,6 +363,7 @@ def filled(operation: str, value: Any, shape: Shape, dtype: Dtype, family: Famil
 
 
 def require_shape(operation: str, shape: Shape) -> int:
+    """The size of `shape`, which must be one that an array can have."""
     size = prod(shape)
     if size > MAX_SIZE or (shape and min(shape) < 0):
         raise SizeError(
@@ -350,12 +373,12 @@ def require_shape(operation: str, shape: Shape) -> int:
     return size
 
 
-def converted(x: Array, dtype: Dtype) -> Any:
-    """`x` itself if it has that type. As in NumPy, a real type drops the imaginary part."""
+def converted(x: Array, dtype: Dtype) -> Array:
+    """`x` as `dtype`, or `x` itself if it has that. A real dtype drops the imaginary part."""
     if x.dtype == dtype:
         return x
     if (values := pins.small_values(x)) is not None:
-        return loose(pins.quietly(cast_on_host, values, dtype))
+        return host_only(pins.quietly(cast_on_host, values, dtype))
     view, cls = x._view, x._family[PARTS[dtype]]
     if view.strides is row_major(view.shape) and "c" not in (dtype.kind, x.dtype.kind):
         return made_from(x, Strided(cast(cls, view.flat()), view.shape, view.strides))
@@ -369,7 +392,7 @@ def converted(x: Array, dtype: Dtype) -> Any:
     return make(result._view.permute(np.argsort(order).tolist()), dtype) if x.ndim > 1 else result
 
 
-def cast_on_host(values: Any, dtype: Dtype) -> Any:
+def cast_on_host(values: Any, dtype: Dtype) -> HostValues:
     """`converted`, for NumPy's array or scalar."""
     values = values.real if dtype.kind not in "cb" else values
     if values.dtype.kind != "f" or dtype.kind not in "iu":
@@ -392,12 +415,12 @@ def as_numpy_type(reals: HostArray, dtype: Dtype) -> HostArray:
     return reals.view(dtype)[..., 0]
 
 
-def from_numpy(values: HostArray, family: Family) -> Any:
-    """A copy of an array of a supported type."""
+def from_numpy(values: HostArray, family: Family) -> Array:
+    """A copy of NumPy's array, on the device of `family`."""
     dtype = as_dtype("asarray", values.dtype)
     cls = family[PARTS[dtype]]
     if values.size <= pins.MOST and pins.is_eager(family):
-        return loose(np.array(values, dtype, order="C") if values.ndim else dtype.type(values))
+        return host_only(np.array(values, dtype, order="C") if values.ndim else dtype.type(values))
     if dtype.kind != "c":
         return make(host.from_host(cls, values))
     pairs = np.ascontiguousarray(values, dtype).reshape(-1).view(cls._dtype.numpy)
@@ -405,6 +428,7 @@ def from_numpy(values: HostArray, family: Family) -> Any:
 
 
 def moved(x: Array, family: Family) -> Array:
+    """`x` on the device of `family`, or `x` itself if it is there."""
     if x._family is family:
         return x
     flat = move(family[BOOL], as_reals(x).flat())
@@ -419,7 +443,7 @@ def asarray(
     *,
     device: str | None = None,
     copy: bool | None = None,
-) -> Any:
+) -> Array:
     """The public `asarray`, except that a scalar stays one, as functions need of an operand."""
     if type(obj) is Array.public and dtype is order is device is None and not copy:
         return obj
@@ -443,7 +467,7 @@ def asarray(
     family = family_on("asarray", device)
     is_short = type(obj) is list and wanted is None and len(obj) <= pins.MOST
     if is_short and _FLOATS.issuperset(map(type, obj)) and pins.is_eager(family):
-        return loose(np.array(obj))  # The usual case, quickly.
+        return host_only(np.array(obj))  # The usual case, quickly.
     if type(obj) in DEFAULTS:
         found = wanted or (np.asarray(obj).dtype if type(obj) is int else DEFAULTS[type(obj)])
         return filled("asarray", obj, (), as_dtype("asarray", found), family)
@@ -458,7 +482,7 @@ def asarray(
 
 
 def host_array(operation: str, obj: object, dtype: Dtype | None = None) -> HostArray:
-    """NumPy's reading of a value that is not ours."""
+    """`np.asarray` of a foreign value, with errors that name the operation."""
     require_short(operation, obj)
     try:
         return plain_array(operation, obj, dtype)
@@ -471,7 +495,8 @@ def host_array(operation: str, obj: object, dtype: Dtype | None = None) -> HostA
         ) from None
 
 
-def _holds_tracked(items: Sequence[Any]) -> bool:
+def _holds_tracked(items: Sequence[object]) -> bool:
+    """Whether nested lists and tuples hold an array that has a derivative."""
     if not tracking.tape.references or set(map(type, items)) <= DEFAULTS.keys():
         return False
     try:
@@ -483,8 +508,8 @@ def _holds_tracked(items: Sequence[Any]) -> bool:
         raise
 
 
-def _stacked(items: Sequence[Any], dtype: Dtype | None, device: str | None) -> Any:
-    """A sequence that has tracked arrays in it, and so must not go through the host."""
+def _stacked(items: Sequence[object], dtype: Dtype | None, device: str | None) -> Array:
+    """Stacks a sequence on the device, since tracked arrays must not go through the host."""
     device = asarray(leaves(items)[0]).device if device is None else device
     try:
         rows = [asarray(x, dtype, device=device) for x in items]
@@ -499,18 +524,19 @@ def _stacked(items: Sequence[Any], dtype: Dtype | None, device: str | None) -> A
     return from_pairs(reals.base, reals.shape[:-1]) if dtype.kind == "c" else make(reals)
 
 
-def _from_typed(obj: Any) -> Any:
+def _from_typed(obj: ArrayBase | Shaped) -> Array:
+    """A typed array or tensor as an array of this module, with the same node."""
     if isinstance(obj, Nested):
         x = _from_typed(tensor_of(view_of("asarray", obj)))
         is_complex = obj._family.form.kind == "Complex"
         return from_parts([x[0, ...]._view, x[1, ...]._view]) if is_complex else x
-    stored = obj._stored() if isinstance(obj, Shaped) else obj
+    stored: Any = obj._stored() if isinstance(obj, Shaped) else obj
     family = next(f for f in FAMILIES.values() if f.device is stored._family.device)
     return make(Strided(wrap(family[stored._dtype], stored._node), tuple(obj.shape)))
 
 
-def gathered(operation: str, values: Iterable[Any]) -> tuple[list[Any], Family]:
-    """Operands as arrays on one device, except that Python's numbers stay as they are."""
+def gathered(operation: str, values: Iterable[object]) -> tuple[list[Any], Family]:
+    """The values as arrays on one device, and that device's family. Numbers stay numbers."""
     items = [
         asarray(x) if isinstance(x, _ON_A_DEVICE) and not isinstance(x, Array) else x
         for x in values
@@ -529,31 +555,35 @@ def gathered(operation: str, values: Iterable[Any]) -> tuple[list[Any], Family]:
     return items, family_on(operation, device)
 
 
-def common_type(items: Iterable[Any]) -> Dtype:
-    """Of what `gathered` gives."""
-    kinds: list[Any] = [x.dtype if isinstance(x, Array) else type(x) for x in items]
-    return promote(*kinds)
+def operand_types(items: Iterable[object]) -> list[OperandType]:
+    """The dtype of each array, and the class of each Python number."""
+    return [x.dtype if isinstance(x, Array) else type(x) for x in items]
 
 
-def as_type(operation: str, item: object, dtype: Dtype, family: Family) -> Any:
-    """One of the items that `gathered` gives, as an array."""
+def common_type(items: Iterable[object]) -> Dtype:
+    """The dtype that arrays and Python numbers promote to."""
+    return promote(*operand_types(items))
+
+
+def as_type(operation: str, item: Array | complex, dtype: Dtype, family: Family) -> Array:
+    """An array or a Python number, as an array of `dtype`."""
     if isinstance(item, Array):
         return converted(item, dtype)
     return filled(operation, item, (), dtype, family)
 
 
-def promoted(operation: str, *values: Any) -> list[Any]:
-    """Anything, as arrays of one type on one device."""
+def promoted(operation: str, *values: object) -> list[Array]:
+    """The values as arrays of their common dtype, on one device."""
     items, family = gathered(operation, values)
     dtype = common_type(items)
     return [as_type(operation, item, dtype, family) for item in items]
 
 
-def integer(operation: str, name: str, value: Any) -> int:
+def integer(operation: str, name: str, value: object) -> int:
     """`require_integer`, except that a size in a frozen function becomes a plain number."""
     return operator.index(require_integer(operation, name, value))
 
 
-def integers(operation: str, name: str, value: Any) -> tuple[int, ...]:
-    """The same for one, or for a sequence or a vector of them."""
+def integers(operation: str, name: str, value: object) -> tuple[int, ...]:
+    """`integer` for each item of a sequence or a vector, or for a single integer."""
     return tuple(map(operator.index, symbolic_integers(operation, name, value)))

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,8 +32,8 @@ from tracejit.numpy.core import (
     extended,
     filled,
     gathered,
+    host_only,
     integer,
-    loose,
     make,
     parts,
     promoted,
@@ -87,7 +87,7 @@ def _operand_types(name: str, kinds: Sequence[Any], dtype: Dtype | None = None) 
     return [dtype] * len(kinds)
 
 
-def lifted(operation: str, formula: Callable[..., Any], arrays: Sequence[Array]) -> Any:
+def lifted(operation: str, formula: Callable[..., Any], arrays: Sequence[Array]) -> Array:
     """Applies a function of flat arrays, or of `Complex` pairs of them, to arrays of any shape."""
     frame = Frame(operation, [x._view for x in arrays])
     size = require_shape(operation, frame.shape)
@@ -171,9 +171,9 @@ def _with_own_scalars(operands: Sequence[Any]) -> Sequence[Any]:
     """Recipes take those, and not NumPy's."""
     a, b = operands
     if type(a) in REAL_SCALARS and isinstance(b, Array) and is_eager(b._family):
-        return loose(a), b
+        return host_only(a), b
     if type(b) in REAL_SCALARS and isinstance(a, Array) and is_eager(a._family):
-        return a, loose(b)
+        return a, host_only(b)
     return operands
 
 
@@ -193,7 +193,14 @@ def _with_options(name: str, function: Any, operands: Any, named: Any, options: 
     return ufunc(first, *rest, **named, **options)  # See `interop`.
 
 
-def _function(name: str) -> Callable[..., Any]:
+class Ufunc(Protocol):
+    """An elementwise function. Like NumPy's, a binary one also has `reduce`, `at` and so on."""
+
+    def __call__(self, *operands: object, **options: object) -> Array: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
+def _function(name: str) -> Any:
     arity = 1 + (name in _BINARY)
 
     def lazy(*operands: Any) -> Array:
@@ -221,7 +228,7 @@ def _function(name: str) -> Callable[..., Any]:
         if name == "pow" and type(operands[1]) in (int, float) and operands[1] == 2:
             if isinstance(x := operands[0], Array) and x.dtype.kind == "f":
                 if out is None and dtype is None:
-                    return x * x  # type: ignore[operator]
+                    return x * x
                 return FUNCTIONS["multiply"](x, x, out=out, dtype=dtype, where=where)
             if isinstance(x, Array) and x.dtype.kind != "b":
                 return FUNCTIONS["square"](x, out=out, dtype=dtype, where=where)
@@ -239,7 +246,7 @@ def _function(name: str) -> Callable[..., Any]:
     return function
 
 
-def store(operation: str, out: Any, result: Any, mask: Any = True) -> Any:
+def store(operation: str, out: object, result: Array, mask: object = True) -> Array:
     """For `out=`, with its `where=`, and for the in-place operators."""
     if not isinstance(out, Array):
         raise OperandError(
@@ -280,7 +287,7 @@ def _through_numpy(name: str, method: str) -> Callable[..., Any]:
     return call
 
 
-FUNCTIONS = {name: _function(name) for name in REAL}
+FUNCTIONS: dict[str, Ufunc] = {name: _function(name) for name in REAL}
 for _name in _BINARY:
     for _method in ("at", "reduce", "reduceat", "accumulate", "outer"):
         setattr(FUNCTIONS[_name], _method, _through_numpy(_name, _method))

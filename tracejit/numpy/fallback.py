@@ -160,7 +160,7 @@ def _on_host(
         raise
     results = function(*positional, **named)
     for x in targets:
-        x[...] = refused(asarray(given[id(x)][1], device=device), sources, refusal)  # type: ignore[index]
+        x[...] = refused(asarray(given[id(x)][1], device=device), sources, refusal)
     return _mapped(from_host, results) if wraps else results
 
 

@@ -27,6 +27,7 @@ from tracejit.numpy import bits, coordinates, datatypes, elementwise, indexing, 
 from tracejit.numpy.contractions import matmul
 from tracejit.numpy.core import (
     Array,
+    ArrayState,
     asarray,
     boxed,
     copied,
@@ -131,7 +132,7 @@ def _spread(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-class ndarray(Array, Exportable):
+class ndarray(ArrayState, Exportable):
     """A lazy array of any rank. Make one with `asarray`, `zeros` and the like."""
 
     __slots__ = ("_shown",)
@@ -444,7 +445,7 @@ class Reinterpreted(ndarray):
     @property
     def _view(self) -> Strided:
         self._origin.renew()
-        return self._strided
+        return super()._view
 
 
 def from_pickle(version: int, values: HostArray, device: str) -> Array:

@@ -3,7 +3,7 @@
 Besides its view of a base, an array may have a `_host`, which is NumPy's view of the same elements.
 Its `_pin` says for how long that is true:
 
-- `LOOSE`: NumPy has made them, and only this array has them. There is no base yet.
+- `HOST_ONLY`: NumPy has made them, and only this array has them. There is no base yet.
 - A `Pin`: until the base gets other data or a derivative. The views of one array share a pin.
 - None: there is no such view.
 
@@ -17,7 +17,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from sys import getrefcount
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -49,7 +49,8 @@ if TYPE_CHECKING:
 
 # Elements. Tracing and launching a statement takes as long as NumPy does for so many.
 MOST = 3 * 2**14
-LOOSE: Any = object()
+
+HostValues: TypeAlias = HostArray | np.generic  # NumPy's array, or its scalar.
 
 _CPU = FAMILIES["cpu"]
 _TRACING = WATCHING | int(JitFlag.FreezingScope | JitFlag.SymbolicScope)
@@ -115,13 +116,16 @@ class Pin:
         self.root, self.base, self.data = root, base, data or base._node.data
 
 
+HOST_ONLY = Pin(None)  # Known by its identity.
+
+
 def pin_of(x: Array, values: HostArray) -> Pin:
     """For an array that has just had this host view, of which another view is to be made."""
     with scopes.lock:
-        if x._pin is LOOSE:
+        if x._pin is HOST_ONLY:
             x._pin = Pin(values)
-        elif x._host is not values:  # Another thread has moved the elements. This does not hold.
-            view = x._strided
+        elif x._pin is None or x._host is not values:
+            view = x._view  # Another thread has moved the elements, so the new pin never holds.
             start = _address(values) - view.offset * view.base._dtype.size
             return Pin(np.asarray(Window(start, BOOL, 0, values)), view.base, _UNPLACED._node.data)
         return x._pin
@@ -185,14 +189,16 @@ def _address(values: HostArray) -> int:
 def held(x: Array) -> Any:
     """The host view, if its pin holds."""
     pin = x._pin
-    if pin is LOOSE or (pin and (node := pin.base._node).data is pin.data and node.entry is None):
+    if pin is HOST_ONLY or (
+        pin and (node := pin.base._node).data is pin.data and node.entry is None
+    ):
         return x._host
     return None
 
 
 def owned(x: Array) -> Any:
     """The host view, if it may be written to as it is. The caller holds the lock."""
-    if (pin := x._pin) is LOOSE:
+    if (pin := x._pin) is HOST_ONLY:
         return x._host
     if pin is None or pin.root is None or (node := pin.base._node).data is not pin.data:
         return None
@@ -207,7 +213,7 @@ def small_values(x: Array, computes: bool = False, most: int = MOST) -> Any:
     """
     if (pin := x._pin) is not None and not tracers:  # The usual case, quickly.
         values = x._host
-        if pin is LOOSE or (pin.base._node.data is pin.data and pin.base._node.entry is None):
+        if pin is HOST_ONLY or (pin.base._node.data is pin.data and pin.base._node.entry is None):
             return values if values.size <= most else None
     if x.size > most or not is_eager():
         return None
@@ -254,12 +260,12 @@ def _constant(x: Array, node: Node) -> Any:
     value = x.dtype.type(complex(value, value)) if x.dtype.kind == "c" else value
     if not x._is_scalar:
         return np.full(x.shape, value)
-    x._host, x._pin = value, Pin(None, x._strided.base)
+    x._host, x._pin = value, Pin(None, x._view.base)
     return value
 
 
 def _laid_out(x: Array, root: HostArray) -> HostArray:
-    view, unit = x._strided, root.itemsize
+    view, unit = x._view, root.itemsize
     if 0 in view.shape:
         return np.ndarray(view.shape, x.dtype, root)
     strides = [stride * unit for stride in view.strides]
@@ -271,7 +277,8 @@ def pinned(x: Array) -> Any:
     with scopes.lock:
         if (values := held(x)) is not None or not _may_be_pinned(x):
             return values
-        view, node = x._strided, x._strided.base._node
+        view = x._view
+        node = view.base._node
         if node.op is not BUFFER or node.data.failure is not None:
             return None
         root = CPU.read(node.data, node.dtype, 0, node.shape[0])
@@ -321,7 +328,9 @@ def _store(base: FlatBase) -> None:
 
 def _writable(x: Array, count: int) -> Any:
     """Gives the base a node and memory that nothing else can see, if that pays."""
-    if x._pin is LOOSE or (base := x._pin.base) is _UNPLACED:
+    if (pin := x._pin) is None:
+        return None
+    if (base := pin.base) is _UNPLACED:
         return x._host
     node = base._node
     if node.op is not BUFFER:
@@ -330,7 +339,7 @@ def _writable(x: Array, count: int) -> Any:
         if not unasked.is_worth_storing(base, count):
             return None
         strided_of(x)
-        base._node = _uploaded(x._pin.root)
+        base._node = _uploaded(pin.root)
     elif node.__weakref__ is not None:  # Something takes that node for these values.
         base._node = make_node(BUFFER, node.dtype, node.shape, (), node.data)
     return pinned(x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
 
 Dtype = np.dtype[Any]
+# An operand's type. A Python number is weakly typed, and is given by its class.
+OperandType: TypeAlias = Dtype | type
 
-# For each type, that of its real parts.
+# For each supported dtype, the IR type of its real parts.
 PARTS: dict[Dtype, DType] = {np.dtype(name): dtype for name, dtype in BY_NAME.items()}
 PARTS |= {np.dtype("complex64"): FLOAT32, np.dtype("complex128"): FLOAT64}
 FAMILIES: dict[str, Family] = {
@@ -28,8 +30,8 @@ DEFAULTS[int] = np.dtype("int64")
 NUMPY_NAMES = {"pow": "power", "atan2": "arctan2"}  # NumPy 1 lacks the standard's.
 NUMPY_NAMES |= {f"bitwise_{side}_shift": f"{side}_shift" for side in ("left", "right")}
 REAL_SCALARS = frozenset({x.type for x in PARTS if x.kind != "c"})  # NumPy's classes.
-_CANONICAL: dict[Any, Dtype] = {name: x for x in PARTS for name in (x, x.type)}
-_CANONICAL |= DEFAULTS
+_CANONICAL: dict[object, Dtype] = {name: x for x in PARTS for name in (x, x.type)}
+_CANONICAL.update(DEFAULTS.items())
 _NAMING = frozenset(map(type, _CANONICAL))
 _UNSUPPORTED = {
     "U": "strings", "S": "strings", "T": "strings", "O": "objects", "M": "dates", "m": "time spans",
@@ -39,6 +41,7 @@ _LEVELS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def as_dtype(operation: str, dtype: Any) -> Dtype:
+    """The supported dtype, in native byte order, that a user's `dtype=` names."""
     if type(dtype) in _NAMING and (known := _CANONICAL.get(dtype)) is not None:
         return known
     try:
@@ -61,6 +64,7 @@ def as_dtype(operation: str, dtype: Any) -> Dtype:
 
 
 def device_name(family: Family) -> str:
+    """'cpu' or 'cuda'."""
     return "cpu" if family.device is FAMILIES["cpu"].device else "cuda"
 
 
@@ -74,8 +78,8 @@ def family_on(operation: str, device: str | None) -> Family:
 
 
 @functools.cache
-def promote(*kinds: Dtype | type) -> Dtype:
-    """NumPy 2's rule. A Python number, given as its class, adapts to arrays of its own kind."""
+def promote(*kinds: OperandType) -> Dtype:
+    """The common dtype, by NumPy 2's rule: a Python number adapts to arrays of its own kind."""
     strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
     weak = [DEFAULTS[kind] for kind in kinds if isinstance(kind, type)]
     dtype = np.result_type(*(strong or weak))
@@ -86,5 +90,5 @@ def promote(*kinds: Dtype | type) -> Dtype:
 
 
 def floating(dtype: Dtype) -> Dtype:
-    """The type in which NumPy takes a sine of this one."""
+    """The narrowest float or complex dtype that holds `dtype`, as `np.sin` would give."""
     return np.promote_types(dtype, np.float16)

@@ -21,7 +21,7 @@ from tracejit._ops.nd.strided import Strided
 from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import BUFFER, Shape, make_node
-from tracejit.numpy.core import Array, loose, make
+from tracejit.numpy.core import Array, host_only, make
 from tracejit.numpy.eager.operands import PYTHON_NUMBERS, REFUSALS, is_small_together, operands
 from tracejit.numpy.pins import MOST, SILENCE, lazily, small_values
 from tracejit.numpy.promotion import FAMILIES, NUMPY_NAMES, PARTS, Dtype
@@ -222,7 +222,7 @@ def applier(
             if len(values) > 1 and not is_small_together(*values):
                 return None
             function = known.get(kinds) or known.setdefault(kinds, choose(kinds))
-            return loose(SILENCE.copy().run(function, *values))
+            return host_only(SILENCE.copy().run(function, *values))
         except REFUSALS:
             return None
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from tracejit._ops.flat.base import Family
 from tracejit.ir.graph import is_broadcast
-from tracejit.numpy.core import Array, boxed, loose
+from tracejit.numpy.core import Array, boxed, host_only
 from tracejit.numpy.eager.indexing import view_of
 from tracejit.numpy.eager.operands import REFUSALS, is_small_together, operands, result
-from tracejit.numpy.pins import LOOSE, MOST, SILENCE, held, is_eager, quietly, small_values
+from tracejit.numpy.pins import HOST_ONLY, MOST, SILENCE, held, is_eager, quietly, small_values
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.settings import tracers
 
@@ -103,7 +103,7 @@ def viewing_at_once(host: Callable[..., Any]) -> Callable[[F], F]:
                     found = host(values, *args[1:], **options)
                 except REFUSALS:
                     return lazy(*args, **options)
-                owner = values if x._pin is LOOSE else x._pin.root
+                owner = values if x._pin is HOST_ONLY else x._pin.root
                 if found.base is owner and values is x._host and values.size:
                     return view_of(x, values, found)
             return lazy(*args, **options)
@@ -143,7 +143,7 @@ def filled(shape: object, value: object, dtype: Any, family: Family) -> Any:
             quietly(values.__setitem__, ..., value)
     except REFUSALS:
         return None
-    return boxed(loose(values))
+    return boxed(host_only(values))
 
 
 # Reductions and scans.
@@ -248,14 +248,14 @@ def product(most_axes: int) -> Callable[[F], F]:
                 x, y = held(a), held(b)
                 if x is not None and y is not None and (host := _by_shapes(x, y)):
                     try:
-                        return loose(_run(host, x, y))
+                        return host_only(_run(host, x, y))
                     except REFUSALS:
                         pass
             x, y = _factors(a, b, most_axes)
             if x is None or x.dtype is _HALF or y.dtype is _HALF:
                 return lazy(a, b)
             try:
-                return loose(quietly(_multiplied, x, y))
+                return host_only(quietly(_multiplied, x, y))
             except REFUSALS:
                 return lazy(a, b)
 

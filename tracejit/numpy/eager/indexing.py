@@ -21,7 +21,7 @@ import numpy as np
 
 from tracejit._ops.flat.scopes import lock
 from tracejit._ops.nd.indexing import basic_view
-from tracejit.numpy.core import Array, cast_on_host, copied, loose
+from tracejit.numpy.core import Array, cast_on_host, copied, host_only
 from tracejit.numpy.eager.operands import (
     NUMPY_SCALARS,
     PYTHON_NUMBERS,
@@ -32,7 +32,7 @@ from tracejit.numpy.eager.operands import (
 )
 from tracejit.numpy.pins import (
     HELD_BY_BASE,
-    LOOSE,
+    HOST_ONLY,
     MOST,
     SILENCE,
     held,
@@ -113,7 +113,7 @@ def view_of(x: Any, host: Any, values: Any) -> Any:
     """The array of NumPy's view of `host`, which is the host view of `x`."""
     view = _new(type(x))
     view._host = values
-    view._pin = x._pin if x._pin is not LOOSE and x._host is host else pin_of(x, host)
+    view._pin = x._pin if x._pin is not HOST_ONLY and x._host is host else pin_of(x, host)
     view.dtype = values.dtype
     view._strided = view._signature = None
     view._is_boxed = True
@@ -135,11 +135,11 @@ def _basic(key: object) -> Any:
 
 def reader(lazy: Lazy) -> Lazy:
     def get_item(self: Any, key: Any, operation: str = "getitem") -> Any:
-        """A hot path, in which `loose` and `view_of` are written out."""
+        """A hot path, in which `host_only` and `view_of` are written out."""
         pin, host, items = self._pin, self._host, key
         if tracers or pin is None or type(host) is not _host_array:
             return _read(self, key, operation, lazy)
-        if pin is not LOOSE:
+        if pin is not HOST_ONLY:
             node = pin.base._node
             if node.data is not pin.data or node.entry is not None:
                 node = None  # Or it would count as a name.
@@ -161,13 +161,13 @@ def reader(lazy: Lazy) -> Lazy:
             return lazy(self, key, operation)
         if type(values) is not _host_array:
             if type(values) not in REAL_NUMBERS:
-                return loose(values)
+                return host_only(values)
             x = _new(Array.scalar)
             x._host = values
             return x
         x = _new(type(self))
         x._host = values
-        x._pin = pin if pin is not LOOSE else pin_of(self, host)
+        x._pin = pin if pin is not HOST_ONLY else pin_of(self, host)
         x.dtype = self.dtype
         x._strided = x._signature = None
         x._is_boxed = True
@@ -191,7 +191,7 @@ def _taken(x: Array, host: Any, key: Array, operation: str, lazy: Lazy) -> Array
         and (host.ndim == 1 or (index.dtype.kind, index.ndim) == ("b", host.ndim))
     ):
         try:
-            return loose(host[index])
+            return host_only(host[index])
         except REFUSALS:
             pass
     return _read(x, key, operation, lazy)
@@ -286,7 +286,7 @@ def writer(lazy: Lazy) -> Lazy:
             given = value
         elif type(value) is not type(self) or value.dtype is not self.dtype:
             return _write(self, key, value, operation, lazy)
-        elif value._pin is LOOSE and value is not self:
+        elif value._pin is HOST_ONLY and value is not self:
             given = value._host
         elif (
             value._pin is pin and getattr(value, "_key", _NOTHING) is key and value._source is host
@@ -298,7 +298,7 @@ def writer(lazy: Lazy) -> Lazy:
             )
         # It takes no lock. If another thread has got at the base meanwhile, it writes again.
         node = None
-        if pin is LOOSE or (
+        if pin is HOST_ONLY or (
             (node := pin.base._node).data is pin.data
             and getrefcount(node) == HELD_BY_BASE
             and not (node.entry or node.data.shared or node.__weakref__)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.numpy.core import Array, loose
+from tracejit.numpy.core import Array, host_only
 from tracejit.numpy.pins import MOST, is_eager, small_values
 from tracejit.numpy.promotion import PARTS, REAL_SCALARS, family_on
 
@@ -50,10 +50,10 @@ def operands(values: Any, computes: bool = False, most: int = MOST) -> list[Any]
 def result(values: Any) -> Any:
     """The array of what NumPy has just computed."""
     if type(values) is not np.ndarray:
-        return loose(values)
+        return host_only(values)
     if not values.ndim:
-        return loose(values[()])
-    return loose(values if values.base is None else values.copy("K"))
+        return host_only(values[()])
+    return host_only(values if values.base is None else values.copy("K"))
 
 
 def is_small_together(*values: Any) -> bool:

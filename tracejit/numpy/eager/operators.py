@@ -1,10 +1,6 @@
-"""Python's operators on arrays. This is the hottest path of a script, so `core.loose` and the test
-of a pin are written out.
+"""Python's operators on small arrays and scalars. Start at `binary`, then `scalar_class`.
 
-Real scalars that NumPy has computed. Loops over elements make little else.
-
-Such an array has only its `_host`, and a class of its own that says all the rest. Once anything
-changes it, or asks for its view of a base, it becomes an `ndarray` like any other.
+This is the hottest path of a script, so `core.host_only` and `pins.held` are inlined by hand.
 """
 
 from __future__ import annotations
@@ -16,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.scopes import lock
-from tracejit.numpy.core import Array, loose
+from tracejit.numpy.core import Array, host_only
 from tracejit.numpy.eager.operands import REAL_NUMBERS, REFUSALS
-from tracejit.numpy.pins import LOOSE, MOST, SILENCE, owned, small_values
+from tracejit.numpy.pins import HOST_ONLY, MOST, SILENCE, owned, small_values
 from tracejit.runtime.settings import tracers
 
 Method = Callable[[Any, Any], Any]
@@ -48,13 +44,13 @@ def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
         pin, a, dtype = self._pin, self._host, self.dtype
         if tracers or pin is None:
             return lazy(self, other)
-        if pin is not LOOSE:
+        if pin is not HOST_ONLY:
             node = pin.base._node
             if node.data is not pin.data or node.entry is not None or a.size > MOST:
                 return lazy(self, other)
         if type(other) is type(self):
             pin, b = other._pin, other._host
-            if pin is not LOOSE:
+            if pin is not HOST_ONLY:
                 if pin is None or (node := pin.base._node).data is not pin.data:
                     return lazy(self, other)
                 if node.entry is not None or b.size > MOST:
@@ -77,11 +73,11 @@ def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
         if is_for_integers and values.dtype.kind == "f":
             return lazy(self, other)
         if type(values) is not _host_array:
-            return loose(values)
+            return host_only(values)
         x = _new(type(self))
         x.dtype = values.dtype
         x._host = values
-        x._pin = LOOSE
+        x._pin = HOST_ONLY
         x._strided = x._signature = None
         x._is_boxed = x._is_locked = False
         x._depth = 0
@@ -103,7 +99,7 @@ def in_place(name: str, lazy: Method) -> Method:
             return lazy(self, other)
         is_complex = dtype is _WIDE or dtype is _NARROW
         if type(other) is type(self):
-            value = other._host if other._pin is LOOSE else small_values(other)
+            value = other._host if other._pin is HOST_ONLY else small_values(other)
             if value is None or (is_complex and not (is_partwise and other.dtype is dtype)):
                 return lazy(self, other)
         else:
@@ -123,7 +119,7 @@ def in_place(name: str, lazy: Method) -> Method:
 
 
 _IMPLIED = {
-    "_pin": LOOSE, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
+    "_pin": HOST_ONLY, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
     "_is_locked": False,
 }  # fmt: skip
 _MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -175,7 +171,7 @@ def _conversion(kind: Callable[[Any], Any], general: Callable[[Any], Any]) -> Ca
 def _unary(function: Callable[[Any], Any], general: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def method(self: Any) -> Any:
         try:
-            return general(self) if tracers else loose(_run(function, self._host))
+            return general(self) if tracers else host_only(_run(function, self._host))
         except REFUSALS:
             return general(self)
 

@@ -202,7 +202,7 @@ def power(x: Any, y: Any, /) -> Any:
             f"power(): a {describe(x)} cannot be raised to {y}. Convert it first, as in Float(x)."
         )
     # The reciprocal comes first, or a result that is merely tiny would pass through infinity.
-    factor: Any = rcp(x) if y < 0 else +x  # type: ignore[operator]
+    factor: Any = rcp(x) if y < 0 else +x
     result, exponent = None, builtins.abs(int(y))
     while exponent:
         if exponent & 1:

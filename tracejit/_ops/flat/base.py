@@ -1,15 +1,18 @@
-"""What every array has: a type and a family of related types. A flat one has a node.
+"""The base classes of all arrays, the families that relate them, and checks of array arguments.
 
-How the array classes are related: each is a type module, a form and an element type.
+An array class is identified by a type module, a form and an element type: `module[form][dtype]`.
+Classes are made on first use, so a result may have one that no module lists, such as the integers
+that count an `Array33b`.
 
-`module[form][dtype]` is the class, and is made when it is first asked for. So a result may have a
-class that no module lists, such as the integers that count an `Array33b`.
+A flat array is a mutable handle on an immutable graph node. Every other array is made of flat ones.
+Start at `FlatBase`, and then read `wrap`, `rebind` and `record`, which make and change them.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -23,12 +26,17 @@ from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL, DType
 from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
+from tracejit.ir.reductions import ReduceMode
 from tracejit.runtime.device import Device
 from tracejit.runtime.settings import ticks
 from tracejit.runtime.symints import SymInt
 from tracejit.runtime.unasked import checkpoint
 
-Dynamic = -1
+Dynamic = -1  # An extent that is known only at run time.
+MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
+SCALAR = "tracejit.scalar"
+TYPE_MODULES: dict[str, TypeModule] = {}
+_ACROSS_LANES = frozenset({g.VIEW, g.ROLL, g.CALL, g.COMPRESS, g.INTERLEAVE, *g.FOLDS})
 
 
 class Form(NamedTuple):
@@ -39,6 +47,7 @@ class Form(NamedTuple):
 
     @property
     def is_algebra(self) -> bool:
+        """Whether `*` is the product of matrices, complex numbers or quaternions."""
         return self.kind in ("Matrix", "Complex", "Quaternion")
 
     @property
@@ -51,7 +60,7 @@ FLAT, TENSOR, ANY_LENGTH = Form("Flat"), Form("Tensor"), Form("Array", (Dynamic,
 
 
 class Family(dict[DType, Any]):
-    """The classes of one form in one module, by element type."""
+    """The classes of one form in one type module, by element type."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
 
@@ -80,7 +89,7 @@ class TypeModule(dict[Form, Family]):
     """
 
     def __init__(
-        self, name: str, device: Device, make_class: Callable[[Family, DType], Any]
+        self, name: str, device: Device, make_class: Callable[[Family, DType], type[ArrayBase]]
     ) -> None:
         self.name, self.device, self.make_class = name, device, make_class
         self.is_traced = name != SCALAR
@@ -90,7 +99,7 @@ class TypeModule(dict[Form, Family]):
         TYPE_MODULES.setdefault(name, self)
 
     def exact(self) -> TypeModule:
-        """One with the same names and arrays of its own, which never approximate."""
+        """A module of the same name with classes of its own, which never approximate."""
         twin = TypeModule(self.name, self.device, self.make_class)
         twin.approximates = False
         return twin
@@ -100,11 +109,8 @@ class TypeModule(dict[Form, Family]):
         return self.setdefault(form, self[FLAT] if is_flat else Family(self, form))
 
 
-SCALAR = "tracejit.scalar"
-TYPE_MODULES: dict[str, TypeModule] = {}
-
-
 def _extent(a: int, b: int) -> int | None:
+    """What two extents broadcast to, or None if they do not."""
     if Dynamic in (a, b):
         return Dynamic
     return a if b in (a, 1) else b if a == 1 else None
@@ -129,17 +135,13 @@ def _joined_form(a: Form, b: Form) -> Form | None:
 
 
 def joined(a: Family, b: Family) -> Family | None:
-    """Where the result of an elementwise operation belongs, if the two can be mixed."""
+    """The family of the result of an elementwise operation, or None if the two cannot be mixed."""
     module = b.module if b.module.rank > a.module.rank else a.module
     forms = [a.form, b.form]
     if TENSOR not in forms:
         forms = [ANY_LENGTH if x.is_flat and not x.is_traced else x.form for x in (a, b)]
     form = _joined_form(*forms)
     return None if form is None else module[form]
-
-
-MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
-_ACROSS_LANES = frozenset({g.VIEW, g.ROLL, g.CALL, g.COMPRESS, g.INTERLEAVE, *g.FOLDS})
 
 
 class ArrayBase:
@@ -159,16 +161,19 @@ class ArrayBase:
     if TYPE_CHECKING:  # Every kind of array defines these.
 
         def __add__(self, other: object) -> Any: ...
-        def __neg__(self) -> Any: ...
+        def __eq__(self, other: object) -> Any: ...
+        def __ne__(self, other: object) -> Any: ...
+        def __neg__(self) -> Self: ...
 
         __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __add__
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lshift__ = __rshift__ = __add__
         __and__ = __or__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
-        __invert__ = __neg__
+        __rfloordiv__ = __rmod__ = __rand__ = __ror__ = __rxor__ = __add__
+        __invert__ = __pos__ = __abs__ = __neg__
 
 
 class FlatBase(ArrayBase):
-    """A typed array of one dimension. Nothing else has a node, or can be taken for one."""
+    """A typed array of one dimension: the only kind of array that has a graph node."""
 
     __slots__ = ("_birth", "_node")
 
@@ -180,31 +185,37 @@ class FlatBase(ArrayBase):
 
     @property
     def _size(self) -> int:
-        """`len` would tie a frozen function's recording to one size. See `runtime.symints`."""
+        """The number of elements. Unlike `len`, it stays symbolic in a frozen function."""
         return self._node.shape[0]
 
     @property
     def shape(self) -> Shape:
         return self._node.shape
 
+    if TYPE_CHECKING:  # The typed front end defines these.
+
+        def __init__(self, *values: object) -> None: ...
+        def __int__(self) -> int: ...
+        def __copy__(self) -> Self: ...
+
 
 class Compound(ArrayBase):
-    """A typed array that is made of flat ones: what the shared functions need of it."""
+    """A tensor or a nested array. The functions of this package reach both through these hooks."""
 
     __slots__ = ()
 
     @classmethod
-    def _converted(cls, operation: str, value: Any) -> Self:
+    def _converted(cls, operation: str, value: object) -> Self:
         """What `cls(value)` gives, except that nothing moves between devices."""
         raise NotImplementedError
 
     @classmethod
     def _each(cls, operation: str, function: Callable[..., Any], arrays: Sequence[Self]) -> Any:
-        """An elementwise function of flat arrays, applied to these. The result is a `cls`."""
+        """Applies an elementwise function of flat arrays to arrays of this class."""
         raise NotImplementedError
 
     def _spread(self, operation: str, shape: Any) -> Self:
-        """Broadcast to a shape that has not been checked."""
+        """This array, broadcast to a shape that the user gave."""
         raise NotImplementedError
 
     def _length(self, operation: str, axis: Any) -> int:
@@ -212,7 +223,7 @@ class Compound(ArrayBase):
         raise NotImplementedError
 
     def _places(self, operation: str, counter: DType, axis: Any) -> Any:
-        """In each element, its index along one axis."""
+        """An array of `counter` in which each element holds its own index along `axis`."""
         raise NotImplementedError
 
     def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Self:
@@ -225,8 +236,8 @@ class Compound(ArrayBase):
 class Nested(Compound):
     """A vector, a matrix, a complex number or a quaternion: a list of components.
 
-    They are flat arrays, nested ones, or Python numbers in `tracejit.scalar`. No two arrays share
-    a component's handle, and an assignment changes the flat arrays in place.
+    The components are flat arrays, nested arrays, or Python numbers in `tracejit.scalar`. No two
+    arrays share a component's handle, and an assignment changes the flat arrays in place.
     """
 
     __slots__ = ("_items",)
@@ -237,7 +248,7 @@ class Nested(Compound):
 
     @classmethod
     def _of(cls, items: list[Any]) -> Self:
-        """Takes the list and its components over, with no copy or check."""
+        """An array that takes over the list of components, with no copy or check."""
         array = object.__new__(cls)
         array._items = items
         return array
@@ -248,34 +259,40 @@ class Nested(Compound):
         return family.module[family.form.plain][self._dtype]._of(self._items[:])
 
     def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> Any:
-        """`apply` for values of which this is one, and the one with the most structure."""
+        """Implements `apply`, where this array is the operand with the most structure."""
         raise NotImplementedError
 
-    def _select(self, condition: Any, a: Any, b: Any) -> Any:
-        """`select` for operands of which this is one."""
+    def _select(self, condition: object, a: Any, b: Any) -> Any:
+        """Implements `select`, where this array is one of the operands."""
         raise NotImplementedError
 
-    def _dot(self, operation: str, a: Any, b: Any) -> Any:
-        """`dot` for operands of which this is one."""
+    def _dot(self, operation: str, a: object, b: object) -> Any:
+        """Implements `dot`, where this array is one of the operands."""
         raise NotImplementedError
 
-    def _float_components(self) -> list[Any] | None:
-        """Those of a vector, if they are flat arrays of float32 or float64."""
+    def _float_components(self) -> list[FlatBase] | None:
+        """The components, if this is a vector of flat float32 or float64 arrays."""
         return None
 
-    def _matmul(self, a: Any, b: Any) -> Any:
-        """`matmul` for operands of which this is one."""
+    def _matmul(self, a: object, b: object) -> Any:
+        """Implements `matmul`, where this array is one of the operands."""
         raise NotImplementedError
 
     def _scatter(
-        self, operation: str, combine: Op | None, target: Any, index: Any, active: Any, mode: Any
+        self,
+        operation: str,
+        combine: Op | None,
+        target: object,
+        index: object,
+        active: object,
+        mode: ReduceMode,
     ) -> None:
-        """Writes this to a flat array, or to one of its own class."""
+        """Scatters this array into a flat target, or into a target of its own class."""
         raise NotImplementedError
 
 
 class Shaped:
-    """The base class of arrays of any rank. Each reads its elements from a flat array."""
+    """A tensor or an array of `tracejit.numpy`: a view, of any rank, of one flat array."""
 
     __slots__ = ()
 
@@ -283,24 +300,24 @@ class Shaped:
     def shape(self) -> Shape:
         raise NotImplementedError
 
-    def _stored(self) -> Any:
-        """That flat array."""
+    def _stored(self) -> FlatBase:
+        """The flat array that holds the elements."""
         raise NotImplementedError
 
-    def _over(self, flat: Any) -> Any:
-        """The array that reads another flat one, of the same size, in the same way."""
+    def _over(self, flat: FlatBase) -> Any:
+        """The same view of another flat array, which has the size of `_stored()`."""
         raise NotImplementedError
 
-    def _as_flat(self, operation: str) -> Any:
-        """The elements, for an operation that takes one dimension."""
+    def _as_flat(self, operation: str) -> FlatBase:
+        """The elements as a flat array, for an operation that takes one dimension."""
         raise NotImplementedError
 
     def _as_tensor(self, operation: str) -> Any:
-        """For an array that is not typed, the typed one with its elements."""
+        """The tensor with the elements of this array of `tracejit.numpy`."""
         raise NotImplementedError
 
     def _from_typed(self, array: Any) -> Any:
-        """The other way round."""
+        """The array of `tracejit.numpy` with the elements of a typed array."""
         raise NotImplementedError
 
 
@@ -308,9 +325,11 @@ class Shaped:
 ArrayLike: TypeAlias = ArrayBase | Shaped | numpy.typing.ArrayLike | Sequence["ArrayLike"]
 A = TypeVar("A", bound=FlatBase)
 Typed = TypeVar("Typed", bound=ArrayBase)
+E = TypeVar("E", bound=Enum)
 
 
 def wrap(cls: type[A], node: Node) -> A:
+    """A new array of the class `cls`, whose value is an existing node."""
     array = object.__new__(cls)
     array._node = node
     if opened:
@@ -319,15 +338,16 @@ def wrap(cls: type[A], node: Node) -> A:
 
 
 def rebind(array: FlatBase, node: Node) -> None:
-    """Changes an array in place."""
+    """Changes an array in place, by giving it another node."""
     if opened:
         note_change(array)
     array._node = node
 
 
 def record(
-    cls: type[A], op: Op, shape: Shape, operands: tuple[Node, ...] = (), data: Any = None
+    cls: type[A], op: Op, shape: Shape, operands: tuple[Node, ...] = (), data: object = None
 ) -> A:
+    """A new array whose value is a new node. The operation is taped if an operand is tracked."""
     array = object.__new__(cls)
     array._node = make_node(op, cls._dtype, shape, operands, data)
     if opened:
@@ -344,21 +364,23 @@ def record(
 
 
 def count_operation(array: FlatBase) -> None:
+    """Counts the operation that made `array` towards the next automatic evaluation."""
     if next(ticks):
         checkpoint(array._family.device, array._node)
 
 
 def plain(value: object) -> Any:
-    """The value, in a class whose operations are elementwise."""
+    """A nested array in the class whose operations are elementwise. Other values are unchanged."""
     return value._plain() if isinstance(value, Nested) else value
 
 
 def describe(value: object) -> str:
-    """A type, for an error message."""
+    """The name of a value's type, for an error message."""
     return type(value).__name__
 
 
 def common_shape(operation: str, *nodes: Node) -> Shape:
+    """The shape that flat nodes broadcast to. Raises if their sizes do not match."""
     shape = SINGLE
     for node in nodes:
         if shape == SINGLE:
@@ -380,13 +402,13 @@ def require_typed(operation: str, name: str, value: object) -> ArrayBase:
     return value
 
 
-def require_array(operation: str, name: str, value: Any) -> FlatBase:
+def require_array(operation: str, name: str, value: object) -> FlatBase:
     if not isinstance(value, FlatBase):
-        require_typed(operation, name, value)
+        shape = require_typed(operation, name, value).shape
         way_out = "its .array, or index it, as in x[index]"
         raise OperandError(
             f"{operation}(): {name} must be a flat array, and is a {describe(value)} of shape "
-            f"{value.shape}. Pass {'a component' if isinstance(value, Nested) else way_out}."
+            f"{shape}. Pass {'a component' if isinstance(value, Nested) else way_out}."
         )
     return value
 
@@ -403,7 +425,7 @@ def require_device(operation: str, family: Family, array: ArrayBase) -> None:
 
 
 def require_device_of_scope(operation: str, family: Family, scope: Scope | None) -> None:
-    """For what takes the mask of a loop or branch, which no other device can read."""
+    """Raises unless `family` is on the device of the scope's mask, which no other can read."""
     if scope is not None and scope.construct.family.device is not family.device:
         raise OperandError(
             f"{operation}(): arrays of {family.module.name} cannot be mixed with the condition of "
@@ -412,7 +434,7 @@ def require_device_of_scope(operation: str, family: Family, scope: Scope | None)
         )
 
 
-def require_type(operation: str, cls: Any, kind: type[ArrayBase] = ArrayBase) -> None:
+def require_type(operation: str, cls: object, kind: type[ArrayBase] = ArrayBase) -> None:
     if not (isinstance(cls, type) and issubclass(cls, kind) and hasattr(cls, "_dtype")):
         wanted = "a flat array" if kind is FlatBase else "an array"
         raise OperandError(
@@ -422,6 +444,7 @@ def require_type(operation: str, cls: Any, kind: type[ArrayBase] = ArrayBase) ->
 
 
 def require_integer(operation: str, name: str, value: Any) -> int:
+    """An index as an `int`. A symbolic size stays symbolic."""
     try:
         return value if type(value) is SymInt else operator.index(value)  # type: ignore[return-value]
     except TypeError:
@@ -431,14 +454,14 @@ def require_integer(operation: str, name: str, value: Any) -> int:
         ) from None
 
 
-def require_size(operation: str, name: str, value: Any, least: int = 0) -> int:
+def require_size(operation: str, name: str, value: object, least: int = 0) -> int:
     size = require_integer(operation, name, value)
     if not least <= size <= MAX_SIZE:
         raise SizeError(f"{operation}(): {name} is {size}. It must be from {least} to 2**56.")
     return size
 
 
-def require_member(operation: str, kind: Any, value: Any) -> Any:
+def require_member(operation: str, kind: type[E], value: object) -> E:
     if not isinstance(value, kind):
         names = ", ".join(kind.__members__)
         raise OperandError(

@@ -1,10 +1,14 @@
-"""Between arrays and Python's values or other libraries'. Data is always copied on the way in."""
+"""Conversions between flat arrays and numbers, sequences or other libraries' arrays.
+
+Data is always copied on the way in. Start at `convert` for that way, and at `host_view` for the way
+out.
+"""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -39,7 +43,7 @@ _FAMILIAR = (ArrayBase, tuple, list, *NUMBERS, np.ndarray, Shaped)
 
 
 def encode(operation: str, dtype: DType, value: Any) -> bytes:
-    """A number in an array's type. Floats become integers as a cast would make them."""
+    """The bytes of a number as an element of `dtype`. Floats become integers as in a cast."""
     if isinstance(value, np.generic):
         value = float(value) if isinstance(value, np.floating) else value.item()
     if isinstance(value, float) and dtype.is_integer and math.isfinite(value):
@@ -50,13 +54,13 @@ def encode(operation: str, dtype: DType, value: Any) -> bytes:
         raise RangeError(f"{operation}(): {error}") from None
 
 
-def rounded(operation: str, dtype: DType, value: Any) -> Any:
-    """A number as an element of that type would hold it."""
+def rounded(operation: str, dtype: DType, value: object) -> Any:
+    """A number, rounded to what an element of `dtype` can hold."""
     return dtype.decode(encode(operation, dtype, value))
 
 
 def literal(operation: str, dtype: DType, value: object, shape: g.Shape = SINGLE) -> Node:
-    """A hot path."""
+    """A node with one number in every element. This is a hot path, so `make_node` is inlined."""
     kind = type(value)
     if kind is SymInt:
         return _measured(operation, dtype, value, shape)
@@ -76,15 +80,18 @@ def literal(operation: str, dtype: DType, value: object, shape: g.Shape = SINGLE
     return node
 
 
-def argument(cls: type[A], value: Any) -> A:
-    """A scalar that is never compiled in. For numbers that come from sizes."""
-    if type(value) is SymInt:
+def argument(cls: type[A], value: Number | SymInt) -> A:
+    """A scalar array that is a launch argument, never compiled in. For numbers from sizes."""
+    if isinstance(value, SymInt):
         return wrap(cls, _measured("size", cls._dtype, value, SINGLE))
     return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
 
 
 def _measured(operation: str, dtype: DType, extent: Any, shape: g.Shape) -> Node:
-    """A scalar that follows the sizes of a frozen function's arguments, as long as it fits."""
+    """A node for a symbolic size, which each call of a frozen function works out again.
+
+    It is a plain literal if the recording has ended, or if the size does not fit `dtype`.
+    """
     if not extent.is_live or (dtype.is_integer and not dtype.lowest <= extent <= dtype.highest):
         return literal(operation, dtype, int(extent), shape)
     data = Encoded(encode(operation, dtype, extent.value))
@@ -93,6 +100,7 @@ def _measured(operation: str, dtype: DType, extent: Any, shape: g.Shape) -> Node
 
 
 def cast(cls: type[A], array: FlatBase) -> A:
+    """A new array with the elements of another on the same device, converted to `cls`."""
     node = array._node
     if node.entry is not None:
         node = tracking.copied(node, cls._family)
@@ -102,25 +110,25 @@ def cast(cls: type[A], array: FlatBase) -> A:
 
 
 def upload(cls: type[A], values: HostArray) -> A:
-    """`values` must convert to the type as C would convert them."""
+    """A new array with a copy of NumPy's `values`, which are converted as C would convert them."""
     with np.errstate(all="ignore"):
         buffer = cls._family.device.upload(values, cls._dtype)
     return record(cls, g.BUFFER, values.shape, (), buffer)
 
 
 def is_foreign(value: object) -> bool:
-    """Whether it is an array that `importing` copies. NumPy's need none of that."""
+    """Whether a value is a DLPack or CUDA array of a library other than NumPy."""
     if isinstance(value, _FAMILIAR):
         return False
     return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def adopted(operation: str, cls: type[ArrayBase], value: Any) -> Any:
+def adopted(operation: str, cls: type[ArrayBase], value: object) -> Any:
     """Another library's array as a tensor, from which to make a `cls`."""
     return import_module("tracejit._typed.arrays.importing").as_tensor(operation, value, cls)
 
 
-def convert(operation: str, cls: Any, value: Any) -> Any:
+def convert(operation: str, cls: Any, value: object) -> Any:
     """What `cls(value)` gives, except that nothing moves between devices."""
     if not cls._family.is_flat:
         return cls._converted(operation, value)
@@ -201,32 +209,35 @@ def _from_numbers(operation: str, cls: type[A], items: list[Any]) -> A:
     return upload(cls, np.array(items, dtype.numpy))
 
 
-def _gathered_from(operation: str, numbers: A, items: list[Any]) -> A:
-    """The values of the items, with the derivatives of those that are tracked arrays."""
+def _gathered_from(operation: str, numbers: A, items: Sequence[object]) -> A:
+    """`numbers`, which holds the values of the items, with the derivatives of the tracked items."""
     places = [place for place, item in enumerate(items) if is_tracked(item)]
     if not places or not numbers._family.differentiable:
         return numbers
-    cls: Any = type(numbers)
+    cls = type(numbers)
     inputs = [cls(as_flat(operation, items[place])) for place in places]
     return with_rule([numbers], inputs, _Elements(places, len(items)))[0]
 
 
 class _Elements(Rule):
+    """The derivative of an array that is made from a list, with tracked scalars at `places`."""
+
     def __init__(self, places: list[int], size: int) -> None:
         self._places, self._size = places, size
 
-    def forward(self, saved: list[Any], tangents: list[FlatBase]) -> list[Any]:
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase]) -> list[FlatBase]:
         given = {n: x for n, x in zip(self._places, tangents, strict=True) if x is not None}
         return [type(saved[0])([given.get(place, 0) for place in range(self._size)])]
 
     def backward(
-        self, saved: list[Any], cotangents: list[FlatBase], wanted: list[bool]
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
     ) -> list[FlatBase]:
         cls, nodes = type(saved[0]), (cotangents[0]._node,)
         return [record(cls, g.VIEW, SINGLE, nodes, g.AffineMap(n, (1,))) for n in self._places]
 
 
 def as_flat(operation: str, array: object) -> Any:
+    """The elements of a tensor or an array of `tracejit.numpy`. Other values are unchanged."""
     return array._as_flat(operation) if isinstance(array, Shaped) else array
 
 
@@ -245,14 +256,14 @@ def _number(operation: str, cls: type[FlatBase], item: object) -> Number:
 
 
 def host_view(array: FlatBase, start: int = 0, count: int | None = None) -> HostArray:
-    """The elements, or some, evaluating them if need be. It must not be written to."""
+    """`count` elements from `start` on, as a NumPy array not to be written to. It may evaluate."""
     if escapes.watches:
         escapes.check_read([array])
     return constant_view(array, start, count)
 
 
 def constant_view(array: FlatBase, start: int = 0, count: int | None = None) -> HostArray:
-    """`host_view`, for a caller that sees to the derivative, or whose result has none."""
+    """`host_view`, without the check that reading the values loses no derivative."""
     node = array._node
     count = math.prod(node.shape) if count is None else count
     if node.op in g.SCALARS:
@@ -268,7 +279,7 @@ def host_copy(array: FlatBase) -> HostArray:
 
 
 def move(cls: type[A], array: FlatBase) -> FlatBase:
-    """The same values in the family of `cls`, which is on another device."""
+    """A copy of `array` in the family of `cls`, which is on another device. It keeps its dtype."""
     twin, node = cls._family[array._dtype], array._node
     if node.op in g.SCALARS:
         moved = wrap(twin, tracking.detached(node))
@@ -278,11 +289,13 @@ def move(cls: type[A], array: FlatBase) -> FlatBase:
 
 
 class _Move(Rule):
-    def __init__(self, cls: Any) -> None:
+    def __init__(self, cls: type[FlatBase]) -> None:
         self._cls = cls
 
-    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase]) -> list[FlatBase]:
         return [move(self._cls, tangents[0])]
 
-    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+    ) -> list[FlatBase]:
         return [move(type(saved[0]), cotangents[0])]

@@ -1,7 +1,8 @@
 """Records an elementwise operation on anything: arrays of mixed types, numbers or sequences.
 
-Promotion is C's: the type that comes latest in `DTYPES` wins. Python numbers and sequences adapt
-to the arrays beside them, unless they are of a higher kind (a float beside integers).
+Promotion is C's: the type that comes latest in `DTYPES` wins. Python numbers and sequences are
+weakly typed: they adapt to the arrays beside them, unless they are of a higher kind (a float beside
+integers). Start at `apply` and `select`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit._ops.flat.errors import OperandError, RangeError
 from tracejit._ops.flat.scopes import births, opened
 from tracejit._ops.flat.tracking import track
-from tracejit._ops.flat.trees import map_leaves, map_pairs, require_shallow
+from tracejit._ops.flat.trees import PyTree, map_leaves, map_pairs, require_shallow
 from tracejit.ir import ops
 from tracejit.ir.dtypes import (
     BOOL,
@@ -42,13 +43,14 @@ from tracejit.ir.dtypes import (
     INTEGERS,
     UINT32,
     DType,
+    Number,
 )
 from tracejit.ir.graph import SINGLE, Node
 from tracejit.ir.ops import Op
-from tracejit.runtime.settings import JitFlag, thread, ticks
+from tracejit.runtime.settings import JitFlag, scoped_set_flag, thread, ticks
 from tracejit.runtime.unasked import checkpoint
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 _WAYS_OUT = {
@@ -62,8 +64,8 @@ _CHOICES = (ArrayBase, *NUMBERS, np.ndarray)
 OPERANDS = (ArrayBase, *NUMBERS, np.ndarray, list, tuple, range)
 
 
-def family_of(operation: str, *values: Any) -> Family | None:
-    """Where the result belongs, or None if no operand is an array."""
+def family_of(operation: str, *values: object) -> Family | None:
+    """The family of the result of an operation on `values`, or None if none is a typed array."""
     family = None
     for value in values:
         if isinstance(value, ArrayBase) and (own := value._family) is not family:
@@ -77,8 +79,8 @@ def family_of(operation: str, *values: Any) -> Family | None:
     return family
 
 
-def most_nested(values: Sequence[Any]) -> Nested | None:
-    """The nested array that decides what an operation on these means, if there is one."""
+def most_nested(values: Sequence[object]) -> Nested | None:
+    """The nested array among `values` that decides what an operation means, if there is one."""
     found = None
     for value in values:
         if isinstance(value, Nested) and (found is None or value._family.is_algebra):
@@ -86,8 +88,8 @@ def most_nested(values: Sequence[Any]) -> Nested | None:
     return found
 
 
-def has_untyped(values: Sequence[Any]) -> bool:
-    """Whether there are arrays of `tracejit.numpy` among them, and no typed ones."""
+def has_untyped(values: Sequence[object]) -> bool:
+    """Whether `values` has arrays of `tracejit.numpy`, and no typed arrays."""
     found = False
     for value in values:
         if isinstance(value, ArrayBase):
@@ -96,18 +98,20 @@ def has_untyped(values: Sequence[Any]) -> bool:
     return found
 
 
-def through_tensors(operation: str, function: Callable[..., Any], values: Sequence[Any]) -> Shaped:
-    """A typed function of such values. It gets them as tensors, and its result goes back."""
+def through_tensors(
+    operation: str, function: Callable[..., object], values: Sequence[object]
+) -> Any:
+    """Calls a typed function on arrays of `tracejit.numpy`, converting to tensors and back."""
     result = function(*[x._as_tensor(operation) if isinstance(x, Shaped) else x for x in values])
     model = next(x for x in values if isinstance(x, Shaped))
     return model._from_typed(result) if isinstance(result, ArrayBase) else result
 
 
 def takes_untyped(function: F) -> F:
-    """For a function whose first argument is an array."""
+    """Lets a typed function take an array of `tracejit.numpy` as its first argument."""
 
     @wraps(function)
-    def general(*arguments: Any, **options: Any) -> Any:
+    def general(*arguments: object, **options: object) -> object:
         if not has_untyped(arguments[:1]):
             return function(*arguments, **options)
         return through_tensors(
@@ -118,7 +122,7 @@ def takes_untyped(function: F) -> F:
 
 
 def _least_type(operation: str, value: object) -> tuple[DType, bool]:
-    """A value's type, and whether it only says what kind of type is needed."""
+    """A value's element type, and whether that is weak: a kind of type, of any width."""
     if isinstance(value, ArrayBase):
         return value._dtype, False
     if isinstance(value, np.ndarray):
@@ -152,7 +156,8 @@ def _least_type(operation: str, value: object) -> tuple[DType, bool]:
     )
 
 
-def promoted_type(operation: str, values: Sequence[Any]) -> DType:
+def promoted_type(operation: str, values: Sequence[object]) -> DType:
+    """The element type of the result of an operation on `values`."""
     strong = weak = BOOL
     for value in values:
         dtype, is_weak = _least_type(operation, value)
@@ -163,8 +168,8 @@ def promoted_type(operation: str, values: Sequence[Any]) -> DType:
     return weak if strong is BOOL or (weak.is_float and not strong.is_float) else strong
 
 
-def promote(operation: str, *values: Any) -> list[Any]:
-    """The values as arrays of one class. Plain numbers are left as they are."""
+def promote(operation: str, *values: object) -> list[Any]:
+    """The values as arrays of one class. If none is a typed array, they are left as they are."""
     family = family_of(operation, *values)
     if family is None:
         return list(values)
@@ -172,14 +177,15 @@ def promote(operation: str, *values: Any) -> list[Any]:
     return [value if type(value) is cls else convert(operation, cls, value) for value in values]
 
 
-def require_operands(operation: str, *values: Any) -> None:
-    """For a function that goes on with Python's operators, whose errors would not name it."""
+def require_operands(operation: str, *values: object) -> None:
+    """Raises for a value that is no operand, before Python's operators give a vaguer error."""
     for value in values:
         if not isinstance(value, (ArrayBase, *NUMBERS, complex)):
             _least_type(operation, value)
 
 
 def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
+    """Raises unless `op` takes the elements of `cls`."""
     if cls._dtype not in op.accepts:
         kinds = {BOOL: "booleans", INT32: "integers", FLOAT32: "floats"}
         takes = " or ".join(name for dtype, name in kinds.items() if dtype in op.accepts)
@@ -190,27 +196,36 @@ def check_accepts(operation: str, op: Op, cls: type[ArrayBase]) -> None:
         )
 
 
-def approximates(cls: type[FlatBase]) -> bool:
-    """Whether arrays of a class now take the fast operations."""
-    return cls._family.approximates and cls._dtype is FLOAT32 and thread.flags & _FAST_MATH > 0
+def fast_form(op: Op, cls: type[ArrayBase]) -> Op:
+    """The operation that arrays of `cls` record for `op`, given `JitFlag.FastMath`.
+
+    With the flag, `FMA` may round twice, and a GPU approximates the `ops.FAST` of float32.
+    """
+    if op is ops.FMA:
+        return ops.MULADD if thread.flags & _FAST_MATH else op
+    if cls._family.approximates and cls._dtype is FLOAT32 and thread.flags & _FAST_MATH:
+        return ops.FAST.get(op, op)
+    return op
 
 
-def exact_quotient(a: Any, b: Any) -> Any:
+def approximates(cls: type[ArrayBase]) -> bool:
+    """Whether arrays of `cls` now take the approximate operations, such as `FAST_RCP`."""
+    return fast_form(ops.DIV, cls) is not ops.DIV
+
+
+def exact_quotient(a: ArrayBase | float, b: ArrayBase) -> Any:
     """`a / b`, correctly rounded whatever the flags."""
-    flags = thread.flags
-    try:
-        thread.flags = flags & ~_FAST_MATH
+    with scoped_set_flag(JitFlag.FastMath, False):
         return a / b
-    finally:
-        thread.flags = flags
 
 
-def _plainly(
+def _record_uniform(
     operation: str, op: Op, cls: type[FlatBase], values: tuple[Any, ...], nodes: list[Node]
 ) -> FlatBase | None:
-    """The usual case: each value is a `cls`, or a Python number that adapts to it. A hot path.
+    """Records `op` if each value is a `cls` or a Python number that adapts to it, or gives None.
 
-    Their nodes come after the given ones, which are never tracked.
+    `nodes` has any operands that come before the values, which must not be tracked. This is a hot
+    path, so `record` is inlined.
     """
     dtype, shape, is_tracked = cls._dtype, nodes[0].shape if nodes else SINGLE, False
     for value in values:
@@ -231,8 +246,8 @@ def _plainly(
         check_accepts(operation, op, cls)
     if op.compares:
         cls, dtype = cls._family[BOOL], BOOL
-    elif op in ops.FAST and approximates(cls):
-        op = ops.FAST[op]
+    elif op in ops.FAST:
+        op = fast_form(op, cls)
     array, node = _new(cls), Node()
     node.op = op
     node.dtype = dtype
@@ -251,9 +266,10 @@ def _plainly(
 
 
 def apply(operation: str, op: Op, *values: object) -> Any:
+    """Records `op` on the promoted `values`, or computes it if all of them are numbers."""
     model = values[0] if isinstance(values[0], FlatBase) else values[-1]
     if isinstance(model, FlatBase):
-        result = _plainly(operation, op, type(model), values, [])
+        result = _record_uniform(operation, op, type(model), values, [])
         if result is not None:
             return result
     if (nested := most_nested(values)) is not None:
@@ -263,15 +279,15 @@ def apply(operation: str, op: Op, *values: object) -> Any:
     arrays = promote(operation, *values)
     cls = type(arrays[0])
     if issubclass(cls, FlatBase):
-        return _plainly(operation, op, cls, tuple(arrays), [])
+        return _record_uniform(operation, op, cls, tuple(arrays), [])
     if not issubclass(cls, ArrayBase):
         return _on_numbers(operation, op, values)
     check_accepts(operation, op, cls)
     return arrays[0]._each(operation, partial(apply, operation, op), arrays)
 
 
-def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
-    """Python's floats count as float64. For operations on bits, its integers have 32."""
+def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Number:
+    """Computes `op` at once. Floats count as float64, and for bit operations integers as 32-bit."""
     for value in values:
         if not isinstance(value, NUMBERS):
             raise OperandError(
@@ -294,6 +310,7 @@ def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Any:
 
 
 def as_mask(operation: str, family: Family, value: object) -> Any:
+    """Booleans or integers as the `Bool` class of `family`."""
     if type(value) is family[BOOL]:
         return value
     if value is not True and (
@@ -312,8 +329,8 @@ def _is_numbers(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, NUMBERS) for item in value)
 
 
-def _select_leaves(condition: ArrayBase, a: object, b: object) -> Any:
-    """Plain values that agree stay as they are."""
+def _select_leaves(condition: object, a: object, b: object) -> object:
+    """`select` for two leaves of pytrees. Plain values that agree stay as they are."""
     if a is b and not isinstance(a, ArrayBase):
         return a
     if isinstance(a, _CHOICES) or isinstance(b, _CHOICES):
@@ -327,11 +344,11 @@ def _select_leaves(condition: ArrayBase, a: object, b: object) -> Any:
     return a
 
 
-def select(condition: Any, a: Any, b: Any, /) -> Any:
+def select(condition: Any, a: PyTree, b: PyTree, /) -> Any:
     """`a` where `condition` holds, and `b` elsewhere. Both are computed, and may be structures."""
     cls = type(a if isinstance(a, FlatBase) else b)
     if issubclass(cls, FlatBase) and type(condition) is cls._family[BOOL]:
-        result = _plainly("select", ops.SELECT, cls, (a, b), [condition._node])
+        result = _record_uniform("select", ops.SELECT, cls, (a, b), [condition._node])
         if result is not None:
             return result
     if isinstance(a, Nested):

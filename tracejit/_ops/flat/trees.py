@@ -1,7 +1,7 @@
-"""Trees of arrays: tuples, lists, dicts, dataclasses, `DRJIT_STRUCT` objects and nested arrays.
+"""Pytrees: tuples, lists, dicts, dataclasses, `DRJIT_STRUCT` objects and nested arrays.
 
-`children_of`, `rebuilt` and `set_child` know the containers, and everything else is written with
-them.
+Only `children_of`, `rebuilt` and `set_child` know the kinds of container. Start there: the walks
+below are written with them.
 """
 
 from __future__ import annotations
@@ -17,29 +17,29 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describ
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.runtime.lines import PACKAGE
 
-PyTree: TypeAlias = object  # Any value is one: what is no container is a leaf.
+PyTree: TypeAlias = object  # Every value is one, since whatever is not a container is a leaf.
 
 _MOST_LEVELS = 100
 
 
 class Window:
-    """A container of one flat array, which others may show other parts of. That counts once."""
+    """A container that shows part of a flat array. Walks visit a shared `buffer` only once."""
 
     buffer: Any
 
     def _as_matrix(self, operation: str) -> Any:
-        """Its part, as a tensor."""
+        """The part of the buffer that this window shows, as a tensor."""
         raise NotImplementedError
 
     def _is_repeat(self, seen: set[int]) -> bool:
-        """Whether its buffer is among these identities, as it is from now on."""
+        """Whether the buffer's `id` was in `seen` already. Adds it if not."""
         count = len(seen)
         seen.add(id(getattr(self, "buffer", self)))
         return len(seen) == count
 
 
 def field_names(cls: type) -> Any:
-    """Those of a dataclass or a `DRJIT_STRUCT` class, and None for any other."""
+    """The field names of a dataclass or a `DRJIT_STRUCT` class, and None for any other class."""
     names = getattr(cls, "DRJIT_STRUCT", None)
     if names is None and hasattr(cls, "__dataclass_fields__"):
         return [field.name for field in dataclasses.fields(cls)]
@@ -47,7 +47,7 @@ def field_names(cls: type) -> Any:
 
 
 def children_of(value: object) -> list[tuple[Any, Any]] | None:
-    """A container's children, each after its index, key or name. None for anything else."""
+    """A container's (key, child) pairs, where a key is an index or a name. None for a leaf."""
     if isinstance(value, Nested):
         return list(enumerate(value._items))
     if isinstance(value, tuple | list):
@@ -59,7 +59,7 @@ def children_of(value: object) -> list[tuple[Any, Any]] | None:
     return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
 
 
-def rebuilt(value: Any, children: Sequence[Any]) -> Any:
+def rebuilt(value: Any, children: Sequence[PyTree]) -> Any:
     """A new container like `value`, which takes over `children` in the order of `children_of`."""
     if isinstance(value, Nested):
         return value._of(list(children))
@@ -73,7 +73,7 @@ def rebuilt(value: Any, children: Sequence[Any]) -> Any:
     return result
 
 
-def set_child(value: object, key: Any, child: Any) -> None:
+def set_child(value: object, key: Any, child: PyTree) -> None:
     """Replaces a child of any container but a tuple."""
     if isinstance(value, Nested):
         value._items[key] = child
@@ -83,8 +83,8 @@ def set_child(value: object, key: Any, child: Any) -> None:
         object.__setattr__(value, key, child)
 
 
-def require_shallow(tree: object, operation: str | None = None) -> None:
-    """For when a walk has run out of stack. It raises if the tree is to blame, and else returns."""
+def require_shallow(tree: PyTree, operation: str | None = None) -> None:
+    """Explains a walk's `RecursionError`: raises if the tree is cyclic or too deep, or returns."""
     level = [tree]
     for _ in range(_MOST_LEVELS):
         level = list({id(x): x for value in level for _, x in children_of(value) or ()}.values())
@@ -97,7 +97,7 @@ def require_shallow(tree: object, operation: str | None = None) -> None:
 
 
 def _called() -> str:
-    """The function that the user called. One that a factory made holds its name as `name`."""
+    """The name of the function that the user called. A closure keeps that in its `name`."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_back.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
@@ -107,10 +107,10 @@ def _called() -> str:
     return frame.f_locals["name"] if "name" in code.co_freevars else code.co_name
 
 
-def leaves(tree: Any, stored: bool = True) -> list[Any]:
-    """Every flat array, in order. A container that is met again is skipped, so cycles are harmless.
+def leaves(tree: PyTree, stored: bool = True) -> list[Any]:
+    """The flat arrays in a pytree, in order. A container is visited once, so cycles are harmless.
 
-    For an array of any rank, that is the flat one that stores it, unless `stored` is false.
+    An array of any rank gives the flat array that stores it, or itself if `stored` is false.
     """
     found: list[Any] = []
     stack, seen = [tree], set[int]()
@@ -128,14 +128,14 @@ def leaves(tree: Any, stored: bool = True) -> list[Any]:
     return found
 
 
-def is_tracked(*trees: Any) -> bool:
-    """Whether derivatives count for any array in them. It is free if none was ever tracked."""
+def is_tracked(*trees: PyTree) -> bool:
+    """Whether any array in the pytrees is tracked, in the present grad mode."""
     if not tracking.tape.references:
         return False
     return any(tracking.counted(array._node.entry) for array in leaves(trees))
 
 
-def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: PyTree) -> Any:
     """A tree of the same structure, with `function` applied to its flat arrays and tensors."""
     if isinstance(tree, (FlatBase, Shaped)):
         return function(tree)
@@ -151,15 +151,15 @@ def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
     return rebuilt(tree, items)
 
 
-def _retyped(array: Nested, items: list[FlatBase]) -> Nested:
-    """The components have changed their element type or module, so the class must follow."""
+def _retyped(array: Nested, items: list[Any]) -> PyTree:
+    """A nested array like `array`, whose class follows the new type or module of its `items`."""
     first = items[0]
     if isinstance(first, FlatBase | Nested):
         return first._family.module[array._family.form][first._dtype]._of(items)
     return items
 
 
-def map_arrays(function: Callable[[Any], Any], tree: object) -> Any:
+def map_arrays(function: Callable[[Any], Any], tree: PyTree) -> Any:
     """`map_leaves`, except that `function` is given each nested array whole."""
     if isinstance(tree, (ArrayBase, Shaped)):
         return function(tree)
@@ -172,8 +172,8 @@ def map_arrays(function: Callable[[Any], Any], tree: object) -> Any:
         raise
 
 
-def pairs(operation: str, a: object, b: object) -> list[tuple[Any, Any]] | None:
-    """The matching children of two containers. None if `a` is an array or has no children."""
+def pairs(operation: str, a: PyTree, b: PyTree) -> list[tuple[Any, Any]] | None:
+    """The children of two containers, paired by key. None if `a` is an array or a leaf."""
     if isinstance(a, ArrayBase) or (ours := children_of(a)) is None:
         return None
     is_alike = type(a) is type(b) or (isinstance(a, list | tuple) and isinstance(b, list | tuple))
@@ -186,8 +186,8 @@ def pairs(operation: str, a: object, b: object) -> list[tuple[Any, Any]] | None:
     return [(child, theirs[key]) for key, child in ours]
 
 
-def map_pairs(operation: str, function: Callable[[Any, Any], Any], a: Any, b: object) -> Any:
-    """A tree like the two, of what `function` gives for their matching arrays and plain values."""
+def map_pairs(operation: str, function: Callable[[Any, Any], Any], a: PyTree, b: PyTree) -> Any:
+    """A pytree like `a`, of `function(x, y)` for each leaf or array `x` and its match in `b`."""
     if isinstance(b, ArrayBase) or (children := pairs(operation, a, b)) is None:
         return function(a, b)
     try:

@@ -1,11 +1,10 @@
-"""An array of any rank: a flat array, and where in it each element is.
+"""Arrays of any rank, as strided views of flat arrays. Start at `Strided`.
 
-Graph nodes are flat, so a contiguous array of any rank is the flat kernel, and reshaping it is
-free. Slices, transposes and broadcasts only change the strides, until `flat` records one view.
+Graph nodes are flat, so reshaping a contiguous array is free. Slices, transposes and broadcasts
+only change the strides, until `Strided.flat` records them as one `VIEW` node.
 
-Lines operands up for an elementwise operation.
-
-Custom derivatives, for arrays of any rank. See `flat.custom_derivatives`.
+`Frame` broadcasts the operands of an elementwise operation, and `with_derivative` gives views a
+custom derivative.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat.base import FlatBase, record, wrap
+from tracejit._ops.flat.base import A, FlatBase, record, wrap
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.gradients import detached
@@ -27,6 +26,7 @@ from tracejit.ir.graph import Shape, make_node
 
 @functools.lru_cache(1024)
 def row_major(shape: Shape, step: int = 1) -> tuple[int, ...]:
+    """The strides of a contiguous array. They are cached, so `is` is a quick test for them."""
     strides = []
     for extent in reversed(shape):
         strides.append(step)
@@ -45,8 +45,8 @@ def merged_axes(shape: Shape, strides: Sequence[int]) -> list[tuple[int, int]]:
     return axes
 
 
-def _is_parted(node: g.Node) -> bool:
-    """Whether its operands can stand in for the halves of a node, and for their derivatives."""
+def _is_interleaved(node: g.Node) -> bool:
+    """Whether a node interleaves two operands that can stand in for it, derivatives included."""
     if node.op is not g.INTERLEAVE:
         return False
     sources = (None, None) if node.entry is None else node.entry.sources
@@ -54,14 +54,14 @@ def _is_parted(node: g.Node) -> bool:
 
 
 class Strided:
-    """Views share their `base`. A write rebinds that handle, so all of them see it."""
+    """A view of the flat array `base`. A write rebinds that handle, so all its views see it."""
 
     __slots__ = ("base", "offset", "shape", "strides")
 
     def __init__(
-        self, base: Any, shape: Shape, strides: tuple[int, ...] | None = None, offset: int = 0
+        self, base: FlatBase, shape: Shape, strides: tuple[int, ...] | None = None, offset: int = 0
     ) -> None:
-        self.base = base  # A typed flat array.
+        self.base = base
         self.shape = shape
         self.strides = row_major(shape) if strides is None else strides
         self.offset = offset
@@ -92,7 +92,7 @@ class Strided:
         return counted(self.base._node.entry) is not None
 
     def flat(self) -> Any:
-        """The present values in row-major order, as a typed array of its own."""
+        """The present values in row-major order, as a new flat array."""
         cls, node, shape, strides = type(self.base), self.base._node, self.shape, self.strides
         if shape == node.shape and strides == (1,):
             return wrap(cls, node)
@@ -106,7 +106,7 @@ class Strided:
             op, data = (node.op, node.data) if size else (g.LITERAL, bytes(node.dtype.size))
             return wrap(cls, make_node(op, node.dtype, (size,), (), data))
         parts = node.operands
-        if _is_parted(node) and parts and (size == 1 or not any(s % 2 for s in strides)):
+        if _is_interleaved(node) and parts and (size == 1 or not any(s % 2 for s in strides)):
             halved = tuple([stride // 2 for stride in strides])
             return Strided(
                 wrap(cls, parts[self.offset % 2]), shape, halved, self.offset // 2
@@ -116,24 +116,24 @@ class Strided:
     def copy(self) -> Strided:
         return Strided(self.flat(), self.shape)
 
-    def operand(self, shape: Shape) -> Any:
+    def operand(self, shape: Shape) -> FlatBase:
         """The flat array to use in an elementwise operation of that shape."""
         return (self if self.shape == shape or self.size == 1 else self.broadcast_to(shape)).flat()
 
     def positions(self) -> Strided:
-        """In place of each element, its index in the base."""
+        """An int64 array of the same shape, which holds each element's index in the base."""
         indices = record(self.base._family[INT64], g.IOTA, self.base._node.shape, (), INT64)
         return Strided(indices, self.shape, self.strides, self.offset)
 
     def broadcast_to(self, shape: Shape) -> Strided:
-        """The shapes must be compatible."""
+        """A view with another shape, which the caller has checked that this one broadcasts to."""
         added = len(shape) - len(self.shape)
         kept = zip(self.shape, shape[added:], self.strides, strict=True)
         strides = (0,) * added + tuple([stride * (old == new) for old, new, stride in kept])
         return Strided(self.base, shape, strides, self.offset)
 
     def permute(self, axes: Sequence[int]) -> Strided:
-        """Axes of extent 1 may be left out."""
+        """A view with the axes in that order. Axes of extent 1 may be left out."""
         shape = tuple([self.shape[axis] for axis in axes])
         return Strided(self.base, shape, tuple([self.strides[axis] for axis in axes]), self.offset)
 
@@ -160,7 +160,7 @@ class Strided:
         return Strided(self.base, shape, tuple(reversed(found)), self.offset)
 
     def reshaped(self, shape: Shape) -> Strided:
-        """A view if there is one, and otherwise a copy."""
+        """`reshape`, with a copy where strides cannot describe a view."""
         return self.reshape(shape) or Strided(self.flat(), shape)
 
     def memory_order(self) -> list[int]:
@@ -174,6 +174,7 @@ class Strided:
 
 
 def inverse(axes: Sequence[int]) -> list[int]:
+    """The permutation that undoes `axes`."""
     return sorted(range(len(axes)), key=axes.__getitem__)
 
 
@@ -195,7 +196,7 @@ def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:
 
 
 def broadcast_value(operation: str, value: Strided, shape: Shape) -> FlatBase:
-    """The flat array to assign to that shape. It may have more leading axes, of extent 1."""
+    """`value` as the flat array to assign to `shape`. It may have extra leading axes of 1."""
     if value.shape == shape:
         return value.flat()
     while len(value.shape) > len(shape) and (value.shape[0] == 1 or 0 in value.shape[1:]):
@@ -209,13 +210,13 @@ def broadcast_value(operation: str, value: Strided, shape: Shape) -> FlatBase:
 
 
 def coordinate(cls: Any, shape: Shape, axis: int) -> Strided:
-    """In each element, its index along `axis`, as the integer type `cls`."""
+    """An array of the integer class `cls`, in which each element holds its index along `axis`."""
     strides = tuple([int(other == axis) for other in range(len(shape))])
     return Strided(record(cls, g.IOTA, (shape[axis],), (), cls._dtype), shape, strides)
 
 
-def interleave(real: Any, imag: FlatBase, size: int) -> Any:
-    """One flat array with the elements of two in turn. Each has that size, or broadcasts to it."""
+def interleave(real: A, imag: FlatBase, size: int) -> A:
+    """A flat array that alternates the elements of two, each of which broadcasts to `size`."""
     cls, a, b = type(real), real._node, imag._node
     if a.op is b.op is g.LITERAL and a.data == b.data and a.entry is b.entry is None:
         return record(cls, g.LITERAL, (2 * size,), (), a.data)
@@ -243,15 +244,18 @@ class Frame:
                 self._order, self._visited = order, tuple([shape[axis] for axis in order])
 
     def lined_up(self, x: Strided) -> Strided:
-        """A view that has the elements in the order of visiting. One of a single element stays."""
+        """An operand, broadcast and permuted to the order of visiting. A single element stays."""
         x = x if x.shape == self.shape or x.size == 1 else x.broadcast_to(self.shape)
         return x if self._order is None or x.size == 1 else x.permute(self._order)
 
-    def flat(self, x: Strided) -> Any:
+    def flat(self, x: Strided) -> FlatBase:
         return self.lined_up(x).flat()
 
-    def result(self, flat: Any, step: int = 1) -> Strided:
-        """With a `step`, the result is every so-manyth element of `flat`."""
+    def result(self, flat: FlatBase, step: int = 1) -> Strided:
+        """A view, in this shape, of a result that was computed from `flat` operands.
+
+        With a `step` of n, the view takes every n-th element.
+        """
         shape: Shape = self._visited
         if len(flat) != prod(shape) * step:  # It depends on none of the operands of full size.
             flat = Strided(flat, (prod(shape), step), (0, 1)).flat()
@@ -259,35 +263,37 @@ class Frame:
         return x if self._order is None else x.permute(inverse(self._order))
 
 
-# From the inputs, the outputs, and the tangents of the inputs, those of the outputs.
-Forward = Callable[[list[Any], list[Any], list[Any]], Sequence[Any]]
-# From the inputs, the outputs, their cotangents, and which inputs are wanted, their cotangents.
-Backward = Callable[[list[Any], list[Any], list[Any], list[bool]], Sequence[Any]]
+# (inputs, outputs, tangents of the inputs) -> tangents of the outputs
+Forward = Callable[[list[Strided], list[Strided], list[Any]], Sequence[Any]]
+# (inputs, outputs, cotangents of the outputs, which inputs are wanted) -> cotangents of the inputs
+Backward = Callable[[list[Strided], list[Strided], list[Any], list[bool]], Sequence[Any]]
 
 
 class _Layout(NamedTuple):
-    """Arrays are flattened in the order of their memory, so a transposed one is not copied."""
+    """Flattens views of one shape in the order of memory, so a transposed one is not copied."""
 
     shape: Shape
     order: tuple[int, ...]
 
-    def flat(self, x: Strided | None) -> Any:
-        return None if x is None else x.broadcast_to(self.shape).permute(self.order).flat()
+    def flat(self, x: Strided) -> FlatBase:
+        return x.broadcast_to(self.shape).permute(self.order).flat()
 
-    def view(self, flat: FlatBase | None) -> Strided | None:
+    def view(self, flat: FlatBase) -> Strided:
         shape = tuple([self.shape[axis] for axis in self.order])
-        return None if flat is None else Strided(flat, shape).permute(inverse(self.order))
+        return Strided(flat, shape).permute(inverse(self.order))
 
 
 def _flats(layouts: Sequence[_Layout], views: Sequence[Strided | None]) -> list[FlatBase | None]:
-    return [layout.flat(x) for layout, x in zip(layouts, views, strict=True)]
+    return [None if x is None else at.flat(x) for at, x in zip(layouts, views, strict=True)]
 
 
 def _views(layouts: Sequence[_Layout], flats: Sequence[FlatBase | None]) -> list[Strided | None]:
-    return [layout.view(x) for layout, x in zip(layouts, flats, strict=True)]
+    return [None if x is None else at.view(x) for at, x in zip(layouts, flats, strict=True)]
 
 
 class _OfViews(Rule):
+    """Adapts the derivative of a function of views to a rule on flat arrays."""
+
     def __init__(
         self, inputs: list[_Layout], outputs: list[_Layout], forward: Forward, backward: Backward
     ) -> None:
@@ -296,13 +302,22 @@ class _OfViews(Rule):
         if getattr(backward, "__closure__", True) is None:
             self.key = (backward.__code__, *inputs, None, *outputs)
 
-    def _values(self, saved: list[FlatBase]) -> tuple[list[Any], list[Any]]:
-        """Tracked outputs would hold themselves, so they are saved bare and tracked again here."""
-        inputs, bare = saved[: len(self._inputs)], saved[len(self._inputs) :]
-        outputs = _views(self._outputs, with_rule(bare, inputs, self, bare)) if bare else []
-        return _views(self._inputs, inputs), outputs
+    def _values(self, saved: list[FlatBase]) -> tuple[list[Strided], list[Strided]]:
+        """The inputs and outputs as views.
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+        A tracked output would hold itself through its tape entry, so the outputs were saved
+        detached, and are tracked again here.
+        """
+        inputs, bare = saved[: len(self._inputs)], saved[len(self._inputs) :]
+        outputs = with_rule(bare, inputs, self, bare) if bare else []
+        return (
+            list(map(_Layout.view, self._inputs, inputs)),
+            list(map(_Layout.view, self._outputs, outputs)),
+        )
+
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         given = _views(self._inputs, tangents)
         return _flats(self._outputs, self._forward(*self._values(saved), given))
 
@@ -319,19 +334,22 @@ def with_derivative(
     forward: Forward,
     backward: Backward,
     keeps_outputs: bool = False,
-) -> list[Any]:
-    """The outputs, with a derivative in which None is zero. It is given them only if it keeps them.
+) -> list[Strided]:
+    """The `outputs` with a custom derivative by the `inputs`, in which None stands for zeros.
 
-    What it returns may broadcast to the shapes that it is for.
+    `forward` and `backward` get the outputs only with `keeps_outputs`. Their results may broadcast
+    to the shapes that they are for.
     """
     ins, outs = ([_Layout(x.shape, (*x.memory_order(),)) for x in xs] for xs in (inputs, outputs))
-    bare = [detached(x) for x in _flats(outs, outputs)]
+    bare = [detached(x) for x in map(_Layout.flat, outs, outputs)]
     rule = _OfViews(ins, outs, forward, backward)
-    return _views(outs, with_rule(bare, _flats(ins, inputs), rule, bare if keeps_outputs else ()))
+    flats = list(map(_Layout.flat, ins, inputs))
+    tracked = with_rule(bare, flats, rule, bare if keeps_outputs else ())
+    return list(map(_Layout.view, outs, tracked))
 
 
-def moving_as(value: Strided, other: Strided) -> Any:
-    """The values of one array, with the derivative of another of its shape."""
+def moving_as(value: Strided, other: Strided) -> Strided:
+    """The values of `value`, with the derivative of `other`, which has the same shape."""
     return with_derivative(
         [value], [other], lambda _, __, given: given, lambda _, __, given, ___: given
     )[0]

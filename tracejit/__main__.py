@@ -35,7 +35,7 @@ def _cpu() -> str:
 
 
 def _gpu() -> str:
-    """It opens no card, so it takes none of their memory."""
+    """Describes the GPU without opening it, and so takes none of its memory."""
     device, capability = driver.find_card(CUDA.index)
     name = driver.check(driver.bindings("driver").cuDeviceGetName(256, device), "naming the GPU")
     name = name.partition(b"\0")[0].decode(errors="replace").strip()

@@ -7,12 +7,12 @@ tensor's shape. Inside this module everything is x, y, z, in units of cells. Sta
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from tracejit._ops.flat import reduce
 from tracejit._ops.flat.arithmetic import abs, ceil, clip, floor, fma, maximum, minimum
-from tracejit._ops.flat.base import Family, FlatBase, Nested, describe, require_size
+from tracejit._ops.flat.base import ArrayLike, Family, FlatBase, Nested, describe, require_size
 from tracejit._ops.flat.checks import isfinite
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import (
@@ -28,14 +28,19 @@ from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.tracing import check_options
 from tracejit._typed.arrays.access import gather
 from tracejit._typed.arrays.constants import smallest
-from tracejit._typed.nested.core import NestedBase
+from tracejit._typed.nested.array import NestedArray
 from tracejit._typed.tensors.core import TensorBase
-from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from tracejit._typed.tensors.tensor import Tensor
+from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, working_type
 
 __all__ = ["dda", "integrate", "integrate_ref"]
 
 State = TypeVar("State")
 Mode = Literal["scalar", "symbolic", "evaluated"]
+# In `tracejit.scalar`, the components of vectors are Python's numbers.
+Real = FlatBase | float
+Mask = FlatBase | bool
+Vector = NestedArray[Real]
 
 # Gauss's rule with two points is exact for the cubic that a trilinear cell is along a line.
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
@@ -44,24 +49,24 @@ _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
 class _Segment(NamedTuple):
     """The part of a ray that is in the grid. Its parameter is 0 at `start`."""
 
-    start: Any
-    direction: Any
-    reciprocal: Any  # Of the direction, and 0 on the axes along which the ray stands still.
-    to_exit: Any  # The parameter at which it leaves the grid or ends.
-    to_end: Any  # That at which it ends.
-    hits: Any
+    start: Vector
+    direction: Vector
+    reciprocal: Vector  # Of the direction, and 0 on the axes along which the ray stands still.
+    to_exit: Real  # The parameter at which the ray leaves the grid or ends.
+    to_end: Real  # The parameter at which the ray ends.
+    hits: Mask
 
 
 def dda(
-    ray_o: Any,
-    ray_d: Any,
-    ray_max: Any,
-    grid_res: Any,
-    grid_min: Any,
-    grid_max: Any,
-    func: Callable[[State, Any, Any, Any, Any], tuple[State, Any]],
+    ray_o: ArrayLike,
+    ray_d: ArrayLike,
+    ray_max: ArrayLike,
+    grid_res: ArrayLike,
+    grid_min: ArrayLike,
+    grid_max: ArrayLike,
+    func: Callable[[State, Any, Any, Any, Any], tuple[State, ArrayLike]],
     state: State,
-    active: Any,
+    active: ArrayLike,
     mode: Mode | None = None,
     max_iterations: int | None = None,
 ) -> State:
@@ -84,12 +89,12 @@ def dda(
 
     def visit(
         state: State,
-        cell: NestedBase,
-        enters: NestedBase,
-        leaves: NestedBase,
+        cell: Vector,
+        enters: Vector,
+        leaves: Vector,
         _: object,
-        active: FlatBase | bool,
-    ) -> Any:
+        active: Mask,
+    ) -> Sequence[object]:
         result = func(state, uint32_array_t(cls)(_reversed(cell)), enters, leaves, active)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise OperandError(
@@ -102,12 +107,12 @@ def dda(
 
 
 def integrate(
-    ray_o: Any,
-    ray_d: Any,
-    ray_max: Any,
-    grid_min: Any,
-    grid_max: Any,
-    vol: Any,
+    ray_o: ArrayLike,
+    ray_d: ArrayLike,
+    ray_max: ArrayLike,
+    grid_min: ArrayLike,
+    grid_max: ArrayLike,
+    vol: Tensor,
     active: Any = None,
     mode: Mode | None = None,
 ) -> Any:
@@ -122,13 +127,13 @@ def integrate(
     rays, counts = _in_volume("integrate", (ray_o, ray_d, grid_min, grid_max), vol, ray_max, active)
 
     def visit(
-        total: FlatBase | float,
-        cell: NestedBase,
-        enters: NestedBase,
-        leaves: NestedBase,
-        span: FlatBase | float,
+        total: Real,
+        cell: Vector,
+        enters: Vector,
+        leaves: Vector,
+        span: Real,
         _: object,
-    ) -> Any:
+    ) -> tuple[Real, bool]:
         corners, chord = _corners(vol, cell), leaves - enters
         near, far = (_blended(corners, fma(chord, t, enters)) for t in _GAUSS_POINTS)
         return fma(near + far, span, total), True
@@ -139,7 +144,13 @@ def integrate(
 
 
 def integrate_ref(
-    ray_o: Any, ray_d: Any, ray_max: Any, grid_min: Any, grid_max: Any, vol: Any, n_samples: int
+    ray_o: ArrayLike,
+    ray_d: ArrayLike,
+    ray_max: ArrayLike,
+    grid_min: ArrayLike,
+    grid_max: ArrayLike,
+    vol: Tensor,
+    n_samples: int,
 ) -> Any:
     """An estimate of `integrate` by the trapezoid rule, with `n_samples` points in the volume."""
     last = require_size("integrate_ref", "n_samples", n_samples, least=2) - 1
@@ -147,7 +158,7 @@ def integrate_ref(
     segment, cls = _clipped(rays, ray_max, counts), type(rays[0])
     real, step = value_t(cls), segment.to_exit * (1 / last)
 
-    def sample(number: FlatBase | int, total: FlatBase | float) -> tuple[Any, Any]:
+    def sample(number: FlatBase | int, total: Real) -> tuple[FlatBase | int, Real]:
         point = fma(segment.direction, real(number) * step, segment.start)
         cell = clip(type(counts)(point), 0, counts - 1)
         value = _blended(_corners(vol, cell), point - cls(cell))
@@ -158,8 +169,8 @@ def integrate_ref(
     return select(segment.hits, total * step * reduce.norm(rays[1]), 0.0)
 
 
-def _vectors(operation: str, vectors: tuple[Any, ...], *others: Any) -> list[Any]:
-    """As one type, which is traced or differentiable if any of the `others` is."""
+def _vectors(operation: str, vectors: tuple[ArrayLike, ...], *others: Any) -> list[Vector]:
+    """Converts vectors to one type, which is traced or differentiable if any of `others` is."""
     cls = type(promote(operation, *vectors)[0])
     is_vector = issubclass(cls, Nested) and not cls._family.is_algebra and len(cls._dims) == 1
     if not is_vector or cls._dims[0] < 1 or cls._dtype not in (FLOAT32, FLOAT64):
@@ -175,8 +186,8 @@ def _vectors(operation: str, vectors: tuple[Any, ...], *others: Any) -> list[Any
 
 
 def _in_volume(
-    operation: str, vectors: tuple[Any, ...], vol: object, *others: Any
-) -> tuple[list[Any], Any]:
+    operation: str, vectors: tuple[ArrayLike, ...], vol: object, *others: object
+) -> tuple[list[Vector], Vector]:
     """The vectors as one type, and the number of cells along each axis."""
     if not isinstance(vol, TensorBase) or not vol._dtype.is_float:
         raise OperandError(
@@ -194,12 +205,15 @@ def _in_volume(
     return rays, int32_array_t(rays[0])([size - 1 for size in reversed(vol.shape)])
 
 
-def _reversed(vector: Any) -> Any:
+def _reversed(vector: Vector) -> Vector:
     return type(vector)(*list(vector)[::-1])
 
 
-def _clipped(rays: list[Any], end: Any, counts: Any) -> _Segment:
-    """A ray that lies in a face of the grid is inside. One that is not finite misses."""
+def _clipped(rays: list[Vector], end: ArrayLike, counts: Vector) -> _Segment:
+    """Clips a ray to the grid. `rays` has its origin and direction, and the grid's two bounds.
+
+    A ray that lies in a face of the grid is inside. A ray that is not finite misses.
+    """
     origin, direction, low, high = rays
     cls = type(origin)
     size, extent, end = cls(counts), high - low, value_t(cls)(end)
@@ -221,19 +235,19 @@ def _clipped(rays: list[Any], end: Any, counts: Any) -> _Segment:
     return _Segment(start, direction, reciprocal, leaves - enters, end - enters, hits)
 
 
-def _within(point: NestedBase, size: NestedBase | int) -> NestedBase:
-    """Unlike `clip`, this keeps the derivative of a point on a face."""
+def _within(point: Vector, size: Vector | int) -> Vector:
+    """Clips a point to [0, size]. Unlike `clip`, it keeps the derivative of a point on a face."""
     return select(point < 0, 0, select(point > size, size, point))
 
 
 def _walk(
     segment: _Segment,
-    counts: Any,
-    visit: Callable[..., Any],
-    state: Any,
-    active: FlatBase | bool,
-    mode: Any,
-) -> Any:
+    counts: Vector,
+    visit: Callable[[State, Vector, Vector, Vector, Real, Mask], Sequence[Any]],
+    state: State,
+    active: ArrayLike,
+    mode: Mode | None,
+) -> State:
     """Calls `visit(state, cell, enters, leaves, span of the parameter, active)` for each cell.
 
     Each crossing is worked out from its cell, so rounding errors do not add up along the ray.
@@ -247,8 +261,8 @@ def _walk(
     cell = clip(integers(select(falls, ceil(start) - 1, floor(start))), 0, counts - 1)
 
     def iteration(
-        going: FlatBase | bool, cell: NestedBase, now: FlatBase | float, state: Any
-    ) -> tuple[Any, ...]:
+        going: Mask, cell: Vector, now: Real, state: State
+    ) -> tuple[Mask, Vector, Real, State]:
         local = start - cls(cell)
         crossings = select(moves, (ahead - local) * reciprocal, math.inf)
         then = minimum(reduce.min(crossings), end)
@@ -263,7 +277,7 @@ def _walk(
     return while_loop(first, lambda going, *_: going, iteration, labels, "dda", mode)[-1]
 
 
-def _corners(vol: Any, cell: Any) -> list[FlatBase | float]:
+def _corners(vol: Tensor, cell: Any) -> list[Real]:
     """The samples at a cell's corners. Along x they vary fastest."""
     data, family = vol.array, cell._family
     if family.is_traced:
@@ -276,11 +290,12 @@ def _corners(vol: Any, cell: Any) -> list[FlatBase | float]:
         stride *= size
     if not family.is_traced:
         return [data[index + offset] for offset in offsets]
-    real = family.flat[FLOAT64 if data._dtype is FLOAT64 else FLOAT32]  # Not float16.
+    real = family.flat[working_type(data._dtype)]
     return [real(gather(type(data), data, index + offset)) for offset in offsets]
 
 
-def _blended(corners: list[FlatBase | float], point: Any) -> FlatBase | float:
+def _blended(corners: list[Real], point: Vector) -> Real:
+    """Interpolates the corners of a cell at a point in it, one axis after the other."""
     for t in point:
         corners = [fma(b - a, t, a) for a, b in zip(corners[::2], corners[1::2], strict=True)]
     return corners[0]

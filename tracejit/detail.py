@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
 
-from tracejit._ops.flat.base import Typed, require_member, require_type
+from tracejit._ops.flat.base import ArrayBase, Typed, require_member, require_type
 from tracejit._ops.flat.create import full
 from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.reductions import COMBINE, ReduceOp, identity
@@ -21,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def can_scatter_reduce(dtype: Any, op: ReduceOp, /) -> bool:
+def can_scatter_reduce(dtype: type[ArrayBase], op: ReduceOp, /) -> bool:
     """Whether `scatter_reduce` takes this operation for the elements of an array type."""
     require_type("can_scatter_reduce", dtype)
     combine = COMBINE.get(require_member("can_scatter_reduce", ReduceOp, op))
@@ -42,7 +41,7 @@ def reduce_identity(dtype: type[Typed], op: ReduceOp, size: int = 1, /) -> Typed
 
 
 def llvm_version() -> tuple[int, int, int]:
-    """That of the LLVM which compiles for the CPU."""
+    """The version of the LLVM that compiles for the CPU."""
     return tuple(import_module("llvmlite.binding").llvm_version_info)
 
 
@@ -54,7 +53,7 @@ def cuda_version() -> tuple[int, int]:
 
 
 def cuda_compute_capability() -> int:
-    """That of the chosen GPU, such as 90. It raises if there is none."""
+    """The compute capability of the chosen GPU, such as 90. It raises if there is no GPU."""
     return driver.find_card(CUDA.index)[1]
 
 

@@ -1,8 +1,7 @@
-"""Finds the nodes and entries that are alive, by asking the garbage collector for the handles.
+"""Tables and drawings of what is alive: `whos`, `graphviz`, and their `_ad` forms for the tape.
 
-`graphviz` and `graphviz_ad`: the two graphs, in the DOT language.
-
-`whos` and `whos_ad`: tables of what is alive.
+Nothing registers arrays, so `live_values` and `derivatives` ask the garbage collector for the
+handles, and walk the graphs from those.
 """
 
 from __future__ import annotations
@@ -24,6 +23,11 @@ from tracejit.runtime import evaluate
 from tracejit.runtime.device import Buffer, Device
 from tracejit.runtime.lines import name_of
 from tracejit.runtime.targets import DEVICES
+
+_WIDEST = 200  # Characters. Graphviz cannot read a very long line, so those are folded.
+_FILLED = ', style=filled, fillcolor="lightblue"'
+# Within quotes, Graphviz still reads backslashes and HTML's entities.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 class Value(NamedTuple):
@@ -78,7 +82,7 @@ def _operation(node: Node) -> str:
 
 
 def _operands(node: Node) -> list[Node]:
-    """A node of a symbolic body that has ended has changed its class, and cannot be read."""
+    """The operands, but for those of a symbolic body that has ended, which cannot be read."""
     return [operand for operand in node.operands if type(operand) is Node]
 
 
@@ -99,7 +103,7 @@ def _value(node: Node, device: Device, numbers: dict[Node, int], handles: int) -
 
 
 def live_values() -> list[Value]:
-    """All that arrays name, all that derivatives keep, and all that those are waiting for."""
+    """The nodes that arrays name or that the tape saves, and those that they are made from."""
     arrays = _handles()
     handles = Counter(array._node for array in arrays)
     stack = [(array._node, array._family.device) for array in arrays]
@@ -132,7 +136,7 @@ def _role(entry: TapeEntry) -> str:
 
 
 def derivatives() -> list[Derivative]:
-    """Oldest first."""
+    """The live entries of the tape, oldest first."""
     handles = Counter(array._node.entry for array in _handles())
     labels = {node.entry: text for node, text in labelled_nodes() if type(node) is Node}
     return [
@@ -150,14 +154,8 @@ def derivatives() -> list[Derivative]:
     ]
 
 
-_WIDEST = 200  # Characters. Graphviz cannot read a very long line, so those are folded.
-_FILLED = ', style=filled, fillcolor="lightblue"'
-# Within quotes, Graphviz still reads backslashes and HTML's entities.
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-
-
 def _box(item: Value | Derivative, sources: list[int], is_filled: bool) -> list[str]:
-    """Its statement, and those of the arrows that reach it."""
+    """The DOT statements for one box, and for the arrows that reach it."""
     lines = [*item.label.splitlines(), item.operation, f"#{item.number} {item.dtype}[{item.size}]"]
     lines = [x[at : at + _WIDEST] for x in lines for at in range(0, len(x) or 1, _WIDEST)]
     text = "\\n".join(printable(line).translate(_ESCAPES) for line in lines)

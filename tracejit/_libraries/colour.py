@@ -43,7 +43,7 @@ _CONES_TO_RGB, _LAB_TO_ROOTS = np.linalg.inv(_RGB_TO_CONES), np.linalg.inv(_ROOT
 def srgb_to_linear(x: T, clip: bool = True) -> T:
     """Decodes sRGB, after clipping it to [0, 1]. Without `clip`, the curve is continued as odd."""
 
-    def curve(x: ArrayBase | float) -> Any:
+    def curve(x: T) -> T:
         return power(fma(x, 1 / 1.055, 0.055 / 1.055), 2.4)
 
     return _transfer("srgb_to_linear", x, clip, 0.04045, 1 / 12.92, curve)
@@ -53,15 +53,15 @@ def srgb_to_linear(x: T, clip: bool = True) -> T:
 def linear_to_srgb(x: T, clip: bool = True) -> T:
     """Encodes as sRGB, after clipping to [0, 1]. Without `clip`, the curve is continued as odd."""
 
-    def curve(x: ArrayBase | float) -> Any:
+    def curve(x: T) -> T:
         return fma(power(x, 1 / 2.4) - 1, 1.055, 1)  # In this form, white stays exactly 1.
 
     return _transfer("linear_to_srgb", x, clip, 0.0031308, 12.92, curve)
 
 
 def _transfer(
-    operation: str, x: Any, clip: bool, knee: float, slope: float, curve: Callable[[Any], Any]
-) -> Any:
+    operation: str, x: Any, clip: bool, knee: float, slope: float, curve: Callable[[T], T]
+) -> T:
     """A line up to the knee, and the curve beyond."""
     if not isinstance(x, NUMBERS) and require_typed(operation, "x", x)._family.is_algebra:
         raise OperandError(f"{operation}(): a {describe(x)} is no colour. Pass its .array.")
@@ -91,8 +91,13 @@ def oklab_to_linear_srgb(value: A) -> A:
 
 
 def _converted(
-    operation: str, value: Any, first: HostArray, bend: Callable[[Any], Any], second: HostArray
+    operation: str,
+    value: Any,
+    first: HostArray,
+    bend: Callable[[ArrayBase | float], ArrayBase | float],
+    second: HostArray,
 ) -> Any:
+    """`second @ bend(first @ colour)`, on the first three channels."""
     family = require_typed(operation, "the colour", value)._family
     is_lanes = isinstance(value, FlatBase) and family.is_traced
     if is_lanes or family.is_algebra or not value._dtype.is_float:

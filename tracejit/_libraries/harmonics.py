@@ -44,10 +44,10 @@ def sh_eval(d: Any, order: int) -> list[Any]:
     return harmonics
 
 
-def _legendre(z: FlatBase | float, m: int, order: int, first: float) -> Iterator[Any]:
+def _legendre(z: FlatBase | float, m: int, order: int, first: float) -> Iterator[FlatBase | float]:
     """Normalised Legendre functions of the degrees `m` to `order`, over `sin(theta) ** m`."""
-    before: Any = None
-    current: Any = first
+    before: FlatBase | float | None = None
+    current: FlatBase | float = first
     factor = 0.0
     yield current
     for degree in range(m + 1, order + 1):

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 from tracejit._ops.flat import evaluation, scopes
 from tracejit._ops.flat.arguments import require_callable
@@ -24,7 +24,9 @@ from tracejit.runtime.recorder import is_recording
 _DOMAIN = "tracejit"
 
 
-def time_report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> timing.TimeReport:
+def time_report(
+    function: Callable[..., object], /, *args: object, **kwargs: object
+) -> timing.TimeReport:
     """Calls a function, and gives a table of where its time went, by your source lines.
 
     It tells tracing, compiling, kernels and waiting apart, and why each kernel was compiled. What
@@ -37,7 +39,7 @@ def time_report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> t
             "report outside it."
         )
 
-    def evaluated() -> Any:
+    def evaluated() -> object:
         evaluation.eval(result := function(*args, **kwargs))
         return result
 
@@ -45,7 +47,7 @@ def time_report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> t
 
 
 @functools.cache
-def _nvtx() -> Any:
+def _nvtx() -> ModuleType | None:
     try:
         return import_module("nvtx")
     except ImportError:

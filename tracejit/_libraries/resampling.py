@@ -1,23 +1,20 @@
-"""`resample`, `convolve` and `upsample`: their arguments, and the order of their passes.
+"""`resample` and `convolve`: separable filters, applied in one `Pass` for each axis.
 
-Filters and boundaries, on the host: which samples an output reads, and with what weights.
-
+The host works out which samples an output reads and with what weights, as a `Kernel` or a `Table`.
 A filter is a function of a sample's position minus the output's. It is used on (-radius, radius],
 so that boxes side by side share no sample.
 
-Applies a filter along one axis of an array.
-
-Boundaries are dealt with once, by padding, so that a tap is a plain read. An unrolled tap reads
-views wherever it can, since those load whole packets where a gather would load lane by lane.
+A pass deals with the boundary once, by padding, so that a tap is a plain read. An unrolled tap
+reads views wherever it can, since those load whole packets where a gather would load lane by lane.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 from numbers import Real
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -41,13 +38,23 @@ from tracejit._ops.nd.axes import axes_of
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit._transforms.autodiff.state import grad_enabled
 from tracejit._transforms.control.loops import while_loop
+from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.tensors.core import checked_shape, like, view_of
-from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, HostArray
+from tracejit.ir.dtypes import FLOAT64, INT32, INT64, HostArray, working_type
 from tracejit.llvm import Float
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lru import LruCache
 
-BOUNDARIES = ("zero", "nearest", "wrap", "reflect", "mirror")
+__all__ = ["convolve", "resample"]
+
+A = TypeVar("A", bound=ArrayBase)
+Preset = Literal["box", "linear", "hamming", "cubic", "lanczos", "gaussian"]
+Boundary = Literal["zero", "nearest", "wrap", "reflect", "mirror"]
+Mode = Literal["evaluated", "symbolic"]
+
+_MOST_UNROLLED = 64  # Taps. More make a loop.
+_MOST_IN_FLOAT32 = 1024  # More taps are added up in float64.
+_WIDEST_PACKET = 16
 _MOST_CACHED = 2**24  # Weights. For a long signal, they cost far more than applying them.
 
 
@@ -77,6 +84,99 @@ class Table(NamedTuple):
 _tables: LruCache[Table] = LruCache(_MOST_CACHED)
 
 
+def resample(
+    source: A,
+    shape: Sequence[int],
+    filter: Preset | Callable[[float], float] = "cubic",
+    filter_radius: float | None = None,
+    boundary: Boundary = "zero",
+    mode: Mode | None = None,
+) -> A:
+    """A float tensor or flat array at another resolution. Axes that keep their size are left alone.
+
+    `filter` is a name, or a function that is zero beyond `filter_radius`. Its argument is a
+    sample's position minus the output's, in steps of the coarser grid. Each output's weights add
+    up to 1. `boundary` says what lies past the ends; with "zero", nothing does.
+
+    The result is evaluated, unless `mode` is "symbolic", which traces a loop over the taps.
+    """
+    x, shape = _working("resample", source, boundary, mode), checked_shape("resample", shape)
+    chosen = _resampling_filter(filter, filter_radius)
+    if len(shape) != len(x.shape):
+        raise SizeError(
+            f"resample(): the source has the shape {x.shape}, and {shape} is of another rank. "
+            "Give an extent for every axis, also for those that stay as they are."
+        )
+    axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    if any(0 in (x.shape[axis], shape[axis]) for axis in axes):
+        raise SizeError(
+            f"resample(): cannot go from the shape {x.shape} to {shape}. An axis that changes "
+            "needs at least one sample, before and after."
+        )
+    if 0 in shape:
+        return _result(source, Strided(x.base, shape), mode)
+    # What shrinks most goes first, so that the other passes have least to do.
+    for axis in sorted(axes, key=lambda axis: shape[axis] / source.shape[axis]):
+        table = _resampling_table(chosen, int(x.shape[axis]), int(shape[axis]), boundary)
+        x = Pass("resample", x, axis, boundary, mode == "symbolic").resampled(table)
+    return _result(source, x, mode)
+
+
+def convolve(
+    source: A,
+    filter: Preset | Callable[[float], float] | Sequence[float],
+    filter_radius: float | None = None,
+    *,
+    axis: int | tuple[int, ...] | None = None,
+    boundary: Boundary = "zero",
+    normalize: bool = False,
+    mode: Mode | None = None,
+) -> A:
+    """A float tensor or flat array, filtered along some axes or all. Its shape stays the same.
+
+    `filter` is a list of weights, as in `numpy.convolve(..., mode="same")`; or a function, which is
+    taken at the integers up to `filter_radius`; or a name, with `filter_radius` as a factor on its
+    width. With `normalize`, each output's weights are scaled to add up to 1. `boundary` and `mode`
+    are as in `resample`.
+    """
+    x = _working("convolve", source, boundary, mode)
+    if isinstance(filter, ArrayBase) and grad_enabled(filter):
+        raise OperandError(
+            "convolve(): the weights are tracked, and there is no derivative by them. Pass "
+            "detach(filter), or add up weighted slices of the source."
+        )
+    kernel = _convolution_kernel(filter, filter_radius)
+    axes = axes_of("convolve", axis, len(x.shape))
+    for one in axes if x.size else ():
+        totals = _kernel_totals(kernel, int(x.shape[one]), boundary) if normalize else None
+        x = Pass("convolve", x, one, boundary, mode == "symbolic").convolved(kernel, totals)
+    return _result(source, x, mode)
+
+
+def _working(operation: str, source: ArrayBase, boundary: str, mode: str | None) -> Strided:
+    """The source in a traced type of at least 32 bits."""
+    _require_choice(operation, "boundary", boundary, get_args(Boundary))
+    _require_choice(operation, "mode", mode, (None, "evaluated", "symbolic"))
+    require_typed(operation, "the source", source)
+    if isinstance(source, Nested) or not source._dtype.is_float:
+        raise OperandError(
+            f"{operation}(): this takes a tensor or a flat array of floats, not "
+            f"{describe(source)}. Convert it first, as in TensorXf(x)."
+        )
+    x = view_of(operation, source)
+    family = x.base._family if source._family.is_traced else Float._family
+    cls = family[working_type(source._dtype)]
+    whole = wrap(type(x.base), scopes.concrete(operation, x.base._node))
+    return Strided(convert(operation, cls, whole), x.shape)
+
+
+def _result(source: ArrayBase, x: Strided, mode: str | None) -> Any:
+    flat = source._family.flat[source._dtype](x.flat())
+    if mode != "symbolic":
+        evaluation.eval(flat)
+    return like(source, Strided(flat, x.shape))
+
+
 def _cubic(x: HostArray) -> HostArray:
     """The Catmull-Rom spline."""
     x = np.abs(x)
@@ -98,7 +198,9 @@ PRESETS = {
 }
 
 
-def require_choice(operation: str, name: str, value: object, choices: Any) -> None:
+def _require_choice(
+    operation: str, name: str, value: object, choices: Collection[str | None]
+) -> None:
     if not isinstance(value, str | None) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise FilterError(f"{operation}(): there is no {name} {shown(value)}. Use one of {listed}.")
@@ -116,6 +218,7 @@ def _checked_radius(operation: str, radius: object, may_be_zero: bool = False) -
 
 
 def _numbers(operation: str, given: object) -> HostArray:
+    """Checks a filter's weights, and gives them as a row of float64."""
     require_short(operation, given)
     require_plain(operation, given)
     try:
@@ -138,11 +241,11 @@ def _sampled(operation: str, function: Callable[[float], float], x: HostArray) -
     return _numbers(operation, [function(one) for one in distinct.tolist()])[places]
 
 
-def resampling_filter(filter: Any, radius: object) -> Filter:
+def _resampling_filter(filter: Preset | Callable[[float], float], radius: object) -> Filter:
     if callable(filter):
         radius = _checked_radius("resample", radius)
         return Filter(lambda x: _sampled("resample", filter, x), radius)
-    require_choice("resample", "filter", filter, PRESETS)
+    _require_choice("resample", "filter", filter, PRESETS)
     if radius is not None:
         raise FilterError(
             f"resample(): filter_radius is {shown(radius)}, and {shown(filter)} has a radius of "
@@ -151,9 +254,9 @@ def resampling_filter(filter: Any, radius: object) -> Filter:
     return PRESETS[filter]
 
 
-def convolution_kernel(filter: object, radius: object) -> Kernel:
+def _convolution_kernel(filter: object, radius: object) -> Kernel:
     if isinstance(filter, str):
-        require_choice("convolve", "filter", filter, PRESETS)
+        _require_choice("convolve", "filter", filter, PRESETS)
         function, reach = PRESETS[filter]
         scale = 1.0 if radius is None else _checked_radius("convolve", radius)
         offsets = np.arange(math.floor(-reach * scale) + 1, math.floor(reach * scale) + 1)
@@ -173,7 +276,7 @@ def convolution_kernel(filter: object, radius: object) -> Kernel:
 
 
 def _require_totals(operation: str, totals: HostArray, weights: HostArray, way_out: str) -> None:
-    """A total that is only rounding error would scale the output by anything at all."""
+    """Raises if a total is only rounding error, and would scale the output by anything at all."""
     if (np.abs(totals) <= 1e-14 * np.abs(weights).max(axis=0, initial=0)).any():
         raise FilterError(
             f"{operation}(): the weights of an output add up to 0, so they cannot be scaled to add "
@@ -181,7 +284,7 @@ def _require_totals(operation: str, totals: HostArray, weights: HostArray, way_o
         )
 
 
-def kernel_totals(kernel: Kernel, size: int, boundary: str) -> HostArray:
+def _kernel_totals(kernel: Kernel, size: int, boundary: str) -> HostArray:
     """The sums of the weights that outputs use. Of those that use them all, only one is listed."""
     first, weights = kernel
     if boundary == "zero":
@@ -194,8 +297,11 @@ def kernel_totals(kernel: Kernel, size: int, boundary: str) -> HostArray:
     return totals
 
 
-def resampling_table(filter: Filter, size: int, new_size: int, boundary: str) -> Table:
-    """With the boundary "zero", every sample that it names exists. It must not be changed."""
+def _resampling_table(filter: Filter, size: int, new_size: int, boundary: str) -> Table:
+    """The table for one axis. It may be cached, so it must not be changed.
+
+    With the boundary "zero", every sample that it names exists.
+    """
     key = (filter, size, new_size, boundary == "zero")
     if filter not in PRESETS.values():  # The user's function may answer otherwise next time.
         return _table(*key)
@@ -209,7 +315,7 @@ def resampling_table(filter: Filter, size: int, new_size: int, boundary: str) ->
 
 
 def _table(filter: Filter, size: int, new_size: int, is_cut: bool) -> Table:
-    """When shrinking, the filter is stretched to the spacing of the outputs."""
+    """Computes a table. When shrinking, the filter is stretched to the spacing of the outputs."""
     # Rounded in this order, a sample on the edge of a box goes the way that it does in Pillow.
     spacing = size / new_size
     stretch, centres = max(spacing, 1), (np.arange(new_size) + 0.5) * spacing
@@ -227,11 +333,6 @@ def _table(filter: Filter, size: int, new_size: int, is_cut: bool) -> Table:
     return Table(first, weights / totals)
 
 
-_MOST_UNROLLED = 64  # Taps. More make a loop.
-_MOST_IN_FLOAT32 = 1024  # More taps are added up in float64.
-_WIDEST_PACKET = 16
-
-
 class _Lines(NamedTuple):
     """A shape, with the axes before and after one of them merged."""
 
@@ -240,10 +341,10 @@ class _Lines(NamedTuple):
     inner: int
 
     def along(self, row: FlatBase) -> FlatBase:
-        """In each element, that of `row` for its place along the axis."""
+        """Broadcasts `row`, which has a value for each place on the axis, to the whole shape."""
         return Strided(row, tuple(self), (0, 1, 0)).flat()
 
-    def spread(self, cls: Any, rows: HostArray) -> list[FlatBase]:
+    def spread(self, cls: type[FlatArray], rows: HostArray) -> list[FlatBase]:
         """`along` for each row of a table on the host."""
         count, size = len(rows), int(self.size)
         # Written out for a few channels, a row is read in whole packets.
@@ -254,8 +355,8 @@ class _Lines(NamedTuple):
             Strided(table, tuple(self), strides, k * size * copies).flat() for k in range(count)
         ]
 
-    def indices(self, samples: object, size: int) -> Any:
-        """In each element, where its line has that sample, in an array with lines of `size`."""
+    def indices(self, samples: FlatBase, size: int) -> FlatBase:
+        """The flat index of each element's sample, in an array whose lines have `size` samples."""
         index = samples
         if self.outer > 1:
             index = fma(coordinate(type(samples), tuple(self), 0).flat(), size, index)
@@ -278,7 +379,7 @@ def _folded(place: FlatBase, start: int, size: int, boundary: str) -> FlatBase:
 
 
 class Pass:
-    """One axis of `x`. Unless it is `symbolic`, what its taps read is evaluated first."""
+    """Filters one axis of `x`. Unless it is `symbolic`, what the taps read is evaluated first."""
 
     def __init__(self, operation: str, x: Strided, axis: int, boundary: str, symbolic: bool):
         self._operation, self._boundary, self._symbolic = operation, boundary, symbolic
@@ -310,7 +411,7 @@ class Pass:
         return self._shaped(self._summed(count, tap), size)
 
     def convolved(self, kernel: Kernel, totals: HostArray | None) -> Strided:
-        """`totals`, from `kernel_totals`, divide the outputs."""
+        """`totals`, from `_kernel_totals`, divide the outputs."""
         lines, count = self._lines, len(kernel.weights)
         self._prepare(kernel.first, kernel.first + lines.size + count - 1)
 
@@ -318,7 +419,7 @@ class Pass:
             strides = (self._lines.size * lines.inner, lines.inner, 1)
             return Strided(x, tuple(lines), strides, k * lines.inner).flat()
 
-        def view(k: int) -> tuple[Any, float]:
+        def view(k: int) -> tuple[FlatBase, float]:
             return cropped(self._source, k), kernel.weights[k].item()
 
         if self._loops(count):
@@ -341,7 +442,7 @@ class Pass:
         return self._shaped(total, lines.size)
 
     def _prepare(self, start: int, stop: int) -> None:
-        """Makes the source hold the positions in that range."""
+        """Pads the source, so that its lines hold the positions from `start` to `stop`."""
         size = self._lines.size
         if (start, stop) != (0, size):
             self._lines = lines = self._lines._replace(size=stop - start)
@@ -353,6 +454,7 @@ class Pass:
             evaluation.eval(self._source)
 
     def _counter(self, most: int) -> Any:
+        """The class of indices that reach `most`."""
         require_size(self._operation, "the number of elements", most)
         return self._cls._family[INT32 if most <= INT32.highest else INT64]
 
@@ -362,7 +464,9 @@ class Pass:
     def _loops(self, count: int) -> bool:
         return self._symbolic or count > _MOST_UNROLLED
 
-    def _summed(self, count: int, tap: Callable[[Any], tuple[Any, Any]]) -> FlatBase:
+    def _summed(
+        self, count: int, tap: Callable[[Any], tuple[FlatBase, FlatBase | float]]
+    ) -> FlatBase:
         """The sum of the products of the pairs `tap(k)`. In a loop, `k` is an array."""
         if not self._loops(count):
             sample, weight = tap(0)
@@ -372,7 +476,7 @@ class Pass:
                 total = fma(sample, weight, total)
             return total
 
-        def iteration(k: FlatBase, total: FlatBase) -> tuple[Any, Any]:
+        def iteration(k: FlatBase, total: FlatBase) -> tuple[FlatBase, FlatBase]:
             sample, weight = tap(k)
             return k + 1, fma(sample, weight, total)
 
@@ -385,104 +489,3 @@ class Pass:
 
     def _shaped(self, flat: FlatBase, size: int) -> Strided:
         return Strided(flat, (*self._before, size, *self._after))
-
-
-__all__ = ["convolve", "resample"]
-
-A = TypeVar("A", bound=ArrayBase)
-Preset = Literal["box", "linear", "hamming", "cubic", "lanczos", "gaussian"]
-Boundary = Literal["zero", "nearest", "wrap", "reflect", "mirror"]
-Mode = Literal["evaluated", "symbolic"]
-
-
-def resample(
-    source: A,
-    shape: Sequence[int],
-    filter: Preset | Callable[[float], float] = "cubic",
-    filter_radius: float | None = None,
-    boundary: Boundary = "zero",
-    mode: Mode | None = None,
-) -> A:
-    """A float tensor or flat array at another resolution. Axes that keep their size are left alone.
-
-    `filter` is a name, or a function that is zero beyond `filter_radius`. Its argument is a
-    sample's position minus the output's, in steps of the coarser grid. Each output's weights add
-    up to 1. `boundary` says what lies past the ends; with "zero", nothing does.
-
-    The result is evaluated, unless `mode` is "symbolic", which traces a loop over the taps.
-    """
-    x, shape = _working("resample", source, boundary, mode), checked_shape("resample", shape)
-    chosen = resampling_filter(filter, filter_radius)
-    if len(shape) != len(x.shape):
-        raise SizeError(
-            f"resample(): the source has the shape {x.shape}, and {shape} is of another rank. "
-            "Give an extent for every axis, also for those that stay as they are."
-        )
-    axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
-    if any(0 in (x.shape[axis], shape[axis]) for axis in axes):
-        raise SizeError(
-            f"resample(): cannot go from the shape {x.shape} to {shape}. An axis that changes "
-            "needs at least one sample, before and after."
-        )
-    if 0 in shape:
-        return _result(source, Strided(x.base, shape), mode)
-    # What shrinks most goes first, so that the other passes have least to do.
-    for axis in sorted(axes, key=lambda axis: shape[axis] / source.shape[axis]):
-        table = resampling_table(chosen, int(x.shape[axis]), int(shape[axis]), boundary)
-        x = Pass("resample", x, axis, boundary, mode == "symbolic").resampled(table)
-    return _result(source, x, mode)
-
-
-def convolve(
-    source: A,
-    filter: Preset | Callable[[float], float] | Sequence[float],
-    filter_radius: float | None = None,
-    *,
-    axis: int | tuple[int, ...] | None = None,
-    boundary: Boundary = "zero",
-    normalize: bool = False,
-    mode: Mode | None = None,
-) -> A:
-    """A float tensor or flat array, filtered along some axes or all. Its shape stays the same.
-
-    `filter` is a list of weights, as in `numpy.convolve(..., mode="same")`; or a function, which is
-    taken at the integers up to `filter_radius`; or a name, with `filter_radius` as a factor on its
-    width. With `normalize`, each output's weights are scaled to add up to 1. `boundary` and `mode`
-    are as in `resample`.
-    """
-    x = _working("convolve", source, boundary, mode)
-    if isinstance(filter, ArrayBase) and grad_enabled(filter):
-        raise OperandError(
-            "convolve(): the weights are tracked, and there is no derivative by them. Pass "
-            "detach(filter), or add up weighted slices of the source."
-        )
-    kernel = convolution_kernel(filter, filter_radius)
-    axes = axes_of("convolve", axis, len(x.shape))
-    for one in axes if x.size else ():
-        totals = kernel_totals(kernel, int(x.shape[one]), boundary) if normalize else None
-        x = Pass("convolve", x, one, boundary, mode == "symbolic").convolved(kernel, totals)
-    return _result(source, x, mode)
-
-
-def _working(operation: str, source: Any, boundary: str, mode: str | None) -> Strided:
-    """The source in a traced type of at least 32 bits."""
-    require_choice(operation, "boundary", boundary, BOUNDARIES)
-    require_choice(operation, "mode", mode, (None, "evaluated", "symbolic"))
-    require_typed(operation, "the source", source)
-    if isinstance(source, Nested) or not source._dtype.is_float:
-        raise OperandError(
-            f"{operation}(): this takes a tensor or a flat array of floats, not "
-            f"{describe(source)}. Convert it first, as in TensorXf(x)."
-        )
-    x = view_of(operation, source)
-    family = x.base._family if source._family.is_traced else Float._family
-    cls = family[FLOAT64 if source._dtype is FLOAT64 else FLOAT32]
-    whole = wrap(type(x.base), scopes.concrete(operation, x.base._node))
-    return Strided(convert(operation, cls, whole), x.shape)
-
-
-def _result(source: ArrayBase, x: Strided, mode: str | None) -> Any:
-    flat = source._family.flat[source._dtype](x.flat())
-    if mode != "symbolic":
-        evaluation.eval(flat)
-    return like(source, Strided(flat, x.shape))

@@ -14,7 +14,7 @@ from tracejit._transforms.control.loops import while_loop
 from tracejit.ir.dtypes import BOOL, INT32, INT64
 
 
-def binary_search(start: Any, end: Any, pred: Callable[[Any], Any]) -> Any:
+def binary_search(start: Any, end: Any, pred: Callable[[Any], object]) -> Any:
     """The first index in [start, end) for which `pred` is false, or `end` if there is none.
 
     `pred` must be true up to some index, and false from there on. It is only asked about that

@@ -1,12 +1,10 @@
-"""`sharded`: the tasks of a call, and its derivative.
+"""`sharded`: the tasks of a call, its derivative, and the workers' copy of the function.
 
 Everything that a task needs is in Dask's graph or in a plugin, and never scattered, so the
 scheduler can make up for the loss of any worker.
 
-Keeps the workers' copy of a function the same as the caller's, and sends only what changes.
-
-Each call pickles the function without its arrays. A node's value never changes, so an array that
-has a node which was sent before needs neither reading nor sending. Start at `Shipper.current`.
+Each call pickles the function without its arrays, and a `_Shipper` sends only what has changed. A
+node's value never changes, so an array whose node was sent before is neither read nor sent again.
 """
 
 from __future__ import annotations
@@ -20,7 +18,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tracejit._ops.flat import escapes
 from tracejit._ops.flat.arguments import require_callable, shown
@@ -47,6 +45,35 @@ from tracejit.runtime.settings import thread
 _expired: queue.SimpleQueue[tuple[Any, str]] = queue.SimpleQueue()  # Clients and plugins' names.
 
 
+_REFUSAL = Refusal(
+    "A sharded function has no second derivative. Take the first inside the function, with "
+    "tracejit.functional, and return it."
+)
+
+
+class _Future(Protocol):
+    """Dask's handle on a parcel that is on the cluster."""
+
+    def result(self) -> Parcel: ...
+
+
+def sharded(function: Callable[..., object], client: Any, shards: int) -> Callable[..., Any]:
+    """A function that gives the sum of `function(shard, ...)` over `range(shards)`.
+
+    The shards run on the workers of `client`, a `dask.distributed.Client`, and the sum can be
+    differentiated by the arguments like any array. `function`, with all that it holds, is sent now,
+    and each call sends what has changed in it. Its result must depend on nothing else but its
+    arguments.
+    """
+    require_callable("sharded", function)
+    if not isinstance(client, distributed.Client) or client.asynchronous:
+        raise OperandError(
+            f"sharded(): the client is {shown(client)}. Pass a dask.distributed.Client that is not "
+            "asynchronous."
+        )
+    return _Sharded(function, client, require_size("sharded", "the number of shards", shards, 1))
+
+
 async def _unregister(client: Any, name: str) -> None:
     with contextlib.suppress(Exception):  # The cluster may be closing.
         await client.unregister_worker_plugin(name)
@@ -62,12 +89,12 @@ def _evict() -> None:
 
 @functools.cache
 def _start_evicting(process: int) -> None:
-    """A finaliser that did this itself could swallow Ctrl-C."""
+    """Starts the thread that removes expired plugins. A finaliser could swallow Ctrl-C."""
     threading.Thread(target=_evict, name="tracejit-evictor", daemon=True).start()
 
 
 class _Lease:
-    """The name of a plugin, which the workers keep for as long as this lives."""
+    """The name of a plugin. The workers keep the plugin for as long as its lease lives."""
 
     __slots__ = ("__del__", "name")
 
@@ -77,17 +104,17 @@ class _Lease:
         _start_evicting(os.getpid())
 
 
-class Version:
-    """A function as it was at one moment. Its plugin has the arrays that no earlier one had."""
+class _Version:
+    """A function as it was at one moment. Its plugin has only the arrays that are new."""
 
     def __init__(
-        self, client: Any, layout: bytes, arrays: Sequence[Any], earlier: Version | None
+        self, client: Any, layout: bytes, arrays: Sequence[FlatBase], earlier: _Version | None
     ) -> None:
         self._lease, self._layout = _Lease(client), layout
         self.name = self._lease.name
         # Weak, or the caller could neither free its arrays nor update them in place.
         self._sent = WeakTable[Node, tuple[_Lease, int]]()
-        new: list[Any] = []
+        new: list[FlatBase] = []
         for array in arrays:
             if id(node := array._node) not in self._sent:
                 found = None if earlier is None else earlier._sent.find(node)
@@ -105,47 +132,27 @@ class Version:
         return layout == self._layout and self._places_of(arrays) == self._places
 
 
-class Shipper:
-    def __init__(self, function: Callable[..., Any], client: Any) -> None:
+class _Shipper:
+    """Keeps the workers' copy of a function the same as the caller's."""
+
+    def __init__(self, function: Callable[..., object], client: Any) -> None:
         self._function, self._client = function, client
-        self._version: Version | None = None
+        self._version: _Version | None = None
         self._lock = new_lock()
 
-    def current(self, refuses_tracked: bool = False) -> Version:
-        """The function as it is now, which has reached the workers.
+    def current(self, refuses_tracked: bool = False) -> _Version:
+        """The function as it is now, after sending any changes to the workers.
 
-        What holds it may come to hold an optimiser or a loss. The workers refuse to use those.
+        Only the first version refuses tracked arrays. Later, the function's object may come to hold
+        an optimiser or a loss, which is an error only if a shard uses it.
         """
         layout, arrays = take_apart(self._function)
         if refuses_tracked:
             refuse_tracked([x for x in arrays if is_tracked(x)])
         with self._lock:
             if self._version is None or not self._version.matches(layout, arrays):
-                self._version = Version(self._client, layout, arrays, self._version)
+                self._version = _Version(self._client, layout, arrays, self._version)
             return self._version
-
-
-_REFUSAL = Refusal(
-    "A sharded function has no second derivative. Take the first inside the function, with "
-    "tracejit.functional, and return it."
-)
-
-
-def sharded(function: Callable[..., Any], client: Any, shards: int) -> Callable[..., Any]:
-    """A function that gives the sum of `function(shard, ...)` over `range(shards)`.
-
-    The shards run on the workers of `client`, a `dask.distributed.Client`, and the sum can be
-    differentiated by the arguments like any array. `function`, with all that it holds, is sent now,
-    and each call sends what has changed in it. Its result must depend on nothing else but its
-    arguments.
-    """
-    require_callable("sharded", function)
-    if not isinstance(client, distributed.Client) or client.asynchronous:
-        raise OperandError(
-            f"sharded(): the client is {shown(client)}. Pass a dask.distributed.Client that is not "
-            "asynchronous."
-        )
-    return _Sharded(function, client, require_size("sharded", "the number of shards", shards, 1))
 
 
 def _itself(parcel: Parcel) -> Parcel:
@@ -153,28 +160,28 @@ def _itself(parcel: Parcel) -> Parcel:
 
 
 class _Sharded(StaysBehind):
-    def __init__(self, function: Callable[..., Any], client: Any, shards: int) -> None:
-        self._client, self._shards, self._shipper = client, shards, Shipper(function, client)
+    def __init__(self, function: Callable[..., object], client: Any, shards: int) -> None:
+        self._client, self._shards, self._shipper = client, shards, _Shipper(function, client)
         self._shipper.current(refuses_tracked=True)
 
-    def _surveyed(self) -> tuple[Any, ...]:
+    def _surveyed(self) -> tuple[()]:
         """A frozen function need not look inside."""
         return ()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         need_values("a sharded call")
         layout, inputs = take_apart((args, kwargs))
         version, arguments = self._shipper.current(), self.send(Parcel(inputs, layout))
         call = _Call(self, version, arguments, escapes.is_watched(inputs))
         return put_together(call.result.layout, with_rule(call.result.arrays(), inputs, call))
 
-    def send(self, parcel: Parcel) -> Any:
-        """A future. It reaches each worker once, however many shards run there."""
+    def send(self, parcel: Parcel) -> _Future:
+        """Puts a parcel on the cluster. It reaches each worker once, however many shards run."""
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
             return self._client.submit(_itself, parcel, pure=False)
 
-    def summed(self, task: Callable[..., Parcel], name: str, *futures: Any) -> Parcel:
-        """Adds up `task(name, shard, *futures)` in pairs, whoever finishes first."""
+    def summed(self, task: Callable[..., Parcel], name: str, *futures: _Future | None) -> Parcel:
+        """Adds up `task(name, shard, *futures)` over the shards, in a fixed tree of pairs."""
         submit = functools.partial(self._client.submit, pure=False)
         # A shard returns to the worker that has its kernels and recordings, while that one lives.
         homes = [
@@ -193,22 +200,25 @@ class _Sharded(StaysBehind):
 
 
 class _Call(Rule):
-    """Its function and arguments stay on the cluster for as long as it can be differentiated."""
+    """One call and its derivative. It keeps its function and arguments on the cluster."""
 
     def __init__(
-        self, function: _Sharded, version: Version, arguments: Any, is_watched: bool
+        self, function: _Sharded, version: _Version, arguments: _Future, is_watched: bool
     ) -> None:
         self._function, self._version, self._arguments = function, version, arguments
         self._run = functools.partial(run_shard, flags=thread.flags, is_watched=is_watched)
         self.result = self._summed(ADMode.Primal)
 
-    def _summed(self, mode: ADMode, tracked: Sequence[int] = (), derivatives: Any = None) -> Parcel:
+    def _summed(
+        self, mode: ADMode, tracked: Sequence[int] = (), derivatives: _Future | None = None
+    ) -> Parcel:
         task = functools.partial(self._run, mode=mode, tracked=tuple(tracked))
         return self._function.summed(task, self._version.name, self._arguments, derivatives)
 
     def _derivatives(
         self, mode: ADMode, tracked: list[int], seeds: list[FlatBase | None], saved: list[FlatBase]
     ) -> list[FlatBase]:
+        """Runs all shards again with a pass, and checks that they give what they gave before."""
         need_values("the derivative of a sharded call")
         total = self._summed(mode, tracked, self._function.send(Parcel(seeds)))
         count = len(self.result.values) if mode is ADMode.Forward else len(tracked)
@@ -222,7 +232,9 @@ class _Call(Rule):
             total.arrays(-count), [x for x in saved + seeds if x is not None], _REFUSAL
         )
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase]) -> list[Any]:
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         tracked = [place for place, x in enumerate(tangents) if x is not None]
         found = self._derivatives(ADMode.Forward, tracked, [tangents[n] for n in tracked], saved)
         return [x if x._dtype.is_float else None for x in found]

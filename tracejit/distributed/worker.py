@@ -7,7 +7,7 @@ its shard again, so any worker can take any task over. Start at `run_shard`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import Watch
 from tracejit._ops.flat.gradients import clear_grad, grad, map_stored, set_grad
-from tracejit._ops.flat.trees import children_of, leaves, map_leaves
+from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_leaves
 from tracejit._transforms.autodiff.custom import difference
 from tracejit._transforms.autodiff.passes import ancestors
 from tracejit._transforms.autodiff.state import detach, enable_grad
@@ -26,6 +26,7 @@ from tracejit._transforms.reflection.reach import Reach
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.copying import as_argument
 from tracejit.distributed.parcels import (
+    PackedClass,
     Parcel,
     WorkerPlugin,
     distributed,
@@ -43,6 +44,10 @@ from tracejit.runtime.interrupts import new_lock
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
 
 Function = Callable[..., Any]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Call = tuple[Args, Kwargs, bool]  # With `is_watched`, as `run_shard` takes it.
+Seeds = Sequence[FlatBase | None]
 
 # A shard runs with the caller's choice of these.
 SHARED_FLAGS = (
@@ -55,12 +60,12 @@ _PASS = ADFlag.Default | ADFlag.AllowNoGrad
 _one_at_a_time = new_lock()
 
 
-def _copy(array: Any) -> Any:
+def _copy(array: FlatBase) -> FlatBase:
     return wrap(type(array), array._node)
 
 
-def _compact(array: object) -> Any:
-    """Views of one shape can only be added through their bases if they have one layout."""
+def _compact(array: FlatBase | Shaped) -> ArrayBase | Shaped:
+    """Makes a view contiguous, since shards' results are added up through their flat arrays."""
     return array if isinstance(array, ArrayBase) else asarray(array, copy=True, order="C")
 
 
@@ -88,7 +93,7 @@ def _no_sum(value: object) -> OperandError:
     )
 
 
-def refuse_tracked(held: list[Any]) -> None:
+def refuse_tracked(held: Sequence[FlatBase]) -> None:
     if held:
         raise OperandError(
             f"sharded(): the function holds a tracked {describe(held[0])}, which would get no "
@@ -96,17 +101,21 @@ def refuse_tracked(held: list[Any]) -> None:
         )
 
 
-# One for each `ADMode`. `state` is only there for `freeze` to see. A pass gives the outputs too.
+# A step for each `ADMode`. `state` is only there for `freeze` to see. A pass gives the outputs too.
 
 
-def _primal(function: Function, call: Any, state: FlatBase | None, inputs: Any, seeds: Any) -> Any:
+def _primal(
+    function: Function, call: Call, state: object, inputs: list[FlatBase], seeds: Seeds
+) -> PyTree:
     args, kwargs, is_watched = call
     with Watch("sharded", [x._node.entry for x in inputs if is_watched]):
         result = function(*args, **kwargs)
     return map_stored(_copy, map_leaves(_compact, result))
 
 
-def _forward(function: Function, call: Any, state: Any, inputs: Any, seeds: Any) -> Any:
+def _forward(
+    function: Function, call: Call, state: object, inputs: list[FlatBase], seeds: Seeds
+) -> list[FlatBase]:
     outputs = leaves(_primal(function, call, state, inputs, seeds))
     for array, tangent in zip(inputs, seeds, strict=True):
         set_grad(array, tangent)
@@ -114,8 +123,8 @@ def _forward(function: Function, call: Any, state: Any, inputs: Any, seeds: Any)
 
 
 def _backward(
-    function: Function, call: Any, state: FlatBase | None, inputs: Any, seeds: Any
-) -> Any:
+    function: Function, call: Call, state: object, inputs: list[FlatBase], seeds: Seeds
+) -> list[FlatBase]:
     outputs = leaves(_primal(function, call, state, inputs, seeds))
     clear_grad(inputs)  # The function may have run a pass of its own.
     backward([x * seed for x, seed in zip(outputs, seeds, strict=True) if seed is not None], _PASS)
@@ -125,7 +134,7 @@ def _backward(
 _STEPS = {ADMode.Primal: _primal, ADMode.Forward: _forward, ADMode.Backward: _backward}
 
 
-def _unbound(function: object) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _unbound(function: object) -> tuple[Any, Args, Kwargs]:
     """What a partial application or a method calls, and the arguments that it adds."""
     if isinstance(function, MethodType):
         return function.__func__, (function.__self__,), {}
@@ -139,7 +148,7 @@ class _Loaded:
     """A function on its worker, with the arrays that came with it."""
 
     def __init__(self, layout: bytes, constants: list[FlatBase]) -> None:
-        self._constants, self._classes = constants, list[Any]()
+        self._constants, self._classes = constants, list[PackedClass]()
         self._tracked = [x for x in constants if x._node.entry is not None]
         function = put_together(layout, constants, self._classes)
         self._function, self._args, self._kwargs = _unbound(function)
@@ -147,7 +156,7 @@ class _Loaded:
         self._has_run = self._has_changed = False
 
     def checked(self, task: Callable[[], Parcel]) -> Parcel:
-        """What the task gives. If the first one changes Python's values, that must not matter."""
+        """Runs a task. If the first changes Python state, a repeat must give the same."""
         restore(self._classes)
         if self._has_run:
             return task()
@@ -157,8 +166,8 @@ class _Loaded:
             self._require_unchanged()
         return result
 
-    def require_independent(self, result: Any) -> None:
-        """Of the tracked arrays that came with the function."""
+    def require_independent(self, result: PyTree) -> None:
+        """Raises if the result depends on tracked arrays that came with the function."""
         if self._tracked:
             reached = ancestors([x._node.entry for x in leaves(result)])
             refuse_tracked([x for x in self._tracked if x._node.entry in reached])
@@ -168,7 +177,9 @@ class _Loaded:
             return take_apart((self._function, self._args, self._kwargs), pack_class=None)[0]
         return None
 
-    def run(self, mode: ADMode, shard: int, call: Any, inputs: Any, seeds: Any) -> Any:
+    def run(
+        self, mode: ADMode, shard: int, call: Call, inputs: list[FlatBase], seeds: Seeds
+    ) -> Any:
         function = self._function
         args, kwargs = (*self._args, shard, *call[0]), self._kwargs | call[1]
         call = args, kwargs, call[2]
@@ -191,7 +202,10 @@ class _Loaded:
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
-        """Only the first shard pays for a search, which also sees arrays that are replaced."""
+        """Raises if the block changes an array or a generator that came with the function.
+
+        Only the first shard pays for a search, which also sees arrays that are replaced.
+        """
         held = [] if self._has_run else self._held()
         # `make_opaque` gives a literal another node, and that is no change.
         nodes = [(x, x._node) for x in leaves([self._constants, held]) if x._node.op not in SCALARS]
@@ -216,35 +230,35 @@ class _Loaded:
 class Place(NamedTuple):
     """Where the workers have one of a function's arrays."""
 
-    cls: Any
+    cls: type[FlatBase]
     is_tracked: bool
     plugin: str
     number: int
 
 
 class Resident(WorkerPlugin):  # type: ignore[misc]
-    """The scheduler gives a copy to every worker, including those that start later."""
+    """A version of a function, as a plugin. Workers that start later get it too."""
 
     def __init__(self, parcel: Parcel, places: list[Place]) -> None:
         self._parcel, self._layout, self._places = parcel, parcel.layout, places
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """Of the arrays that came with it. Later versions of the function share them."""
+        """The nodes of the arrays that it brought. Later versions of the function share them."""
         nodes = [x._node for x in self._parcel.arrays()]
         del self._parcel
         return nodes
 
     @functools.cached_property
     def loaded(self) -> _Loaded:
-        """Only a task asks for it, so a failure reaches the caller."""
+        """The function. It is loaded in a task, so that a failure reaches the caller."""
         plugins = distributed.get_worker().plugins
         arrays = [wrap(x.cls, plugins[x.plugin].nodes[x.number]) for x in self._places]
         enable_grad([x for x, place in zip(arrays, self._places, strict=True) if place.is_tracked])
         return _Loaded(self._layout, arrays)
 
 
-def _result(result: Any) -> Parcel:
+def _result(result: PyTree) -> Parcel:
     outline, outputs = _outline(result), leaves(result)
     layout, arrays = take_apart(result, outputs, returned)
     if len(arrays) > len(outputs):
@@ -276,7 +290,7 @@ def run_shard(
         for place in tracked:
             as_argument(arrays[place]._node)
         inputs = [_copy(arrays[place]) for place in tracked]  # The others may be assigned to.
-        seeds = None if derivatives is None else derivatives.arrays()
+        seeds = [] if derivatives is None else derivatives.arrays()
         call = (*put_together(arguments.layout, arrays), is_watched)
         result = loaded.run(mode, shard, call, inputs, seeds)
         if mode is ADMode.Primal:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
-from tracejit._ops.flat.arguments import listed, require_few, require_number, shown
+from tracejit._ops.flat.arguments import listed, require_few, require_number
 from tracejit._ops.flat.base import (
     ANY_LENGTH,
     ArrayBase,
@@ -33,9 +33,8 @@ from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.arrays.pickling import check_version
 from tracejit._typed.nested.array import NestedArray
 from tracejit.hashgrid.lookups import Hash, Level, Lookup, look_up, next_multiple
-from tracejit.ir.dtypes import FLOAT32, FLOAT64, UINT32
-from tracejit.random.generator import Generator
-from tracejit.random.generator import rng as seeded
+from tracejit.ir.dtypes import UINT32, working_type
+from tracejit.random.generator import Generator, given_or_seeded
 
 VERSION = 1
 # The spatial hash of Instant NGP (Müller and others, 2022), with a factor for each axis.
@@ -66,7 +65,7 @@ _FACTORS = ("per_level_scale", "smooth_weight_lambda", "init_scale")
 
 
 def _checked(operation: str, given: _Settings) -> _Settings:
-    """Each setting as the plain type that its field has."""
+    """Checks the settings, and converts each to the plain type of its field."""
     values: dict[str, Any] = given._asdict()
     for name, value in values.items():
         if name in _COUNTS:
@@ -92,7 +91,7 @@ def require_dimension(operation: str, dimension: int, count: int) -> None:
         )
 
 
-def _is_lanes(value: object) -> bool:
+def _is_traced_flat(value: object) -> bool:
     return isinstance(value, FlatBase) and value._family.is_traced
 
 
@@ -144,15 +143,14 @@ class HashEncoding:
                 f"{name}(): the features cannot be a {dtype.__module__}.{dtype.__name__}. Pass a "
                 "traced type of floats, such as tracejit.auto.ad.Float."
             )
-        if not isinstance(rng, Generator | None):
-            raise OperandError(f"{name}(): rng is {shown(rng)}. Pass one from tracejit.rng().")
+        rng = given_or_seeded(name, rng, 0)
         given = _Settings(
             dimension, n_levels, n_features_per_level, hashmap_size, base_resolution,
             per_level_scale, align_corners, torchngp_compat, smooth_weight_gradients,
             smooth_weight_lambda, init_scale,
         )  # fmt: skip
         self._configure(_checked(name, given))
-        drawn = (rng or seeded(0)).random(dtype._family.flat[dtype._dtype], self.n_params)
+        drawn = rng.random(dtype._family.flat[dtype._dtype], self.n_params)
         self.data = drawn * (2 * self.init_scale) - self.init_scale
         schedule(self.data)  # Or each lookup would draw its rows again.
 
@@ -171,7 +169,7 @@ class HashEncoding:
     init_scale: float = _setting("init_scale", "The bound on the first values of the features.")
 
     def _hash(self) -> Hash:
-        """That of the levels that are not dense."""
+        """The hash for levels that have more vertices than rows."""
         raise NotImplementedError
 
     def _shift(self) -> float:
@@ -212,7 +210,7 @@ class HashEncoding:
         layout = (tuple(levels), self.n_features_per_level, self._shift(), self._has_simplices)
         self._lookup = Lookup(name, *layout, smoothing)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         own = {k: v for k, v in vars(self).items() if k not in ("_settings", "_lookup")}
         return {"version": VERSION, "settings": self._settings._asdict(), "attributes": own}
 
@@ -222,7 +220,7 @@ class HashEncoding:
         self._configure(_Settings(**state["settings"]))
 
     def __copy__(self) -> HashEncoding:
-        """It has a table of its own, since `set_params` changes that in place."""
+        """The copy has a table of its own, since `set_params` changes the table in place."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), data=self.data.__copy__())
         return twin
@@ -261,6 +259,7 @@ class HashEncoding:
         rebind(self.data, self._table("set_params", flat)._node)
 
     def _table(self, operation: str, values: object) -> FlatArray:
+        """Checks that `values` can be this encoding's table."""
         if not isinstance(values, FlatArray) or not values._dtype.is_float:
             raise OperandError(
                 f"{operation}(): the table is a {describe(values)}. Give it a flat array of floats."
@@ -284,7 +283,7 @@ class HashEncoding:
         return levels[number].start if number < len(levels) else levels[-1].start + levels[-1].size
 
     def _coordinates(self, operation: str, point: Position) -> list[Any]:
-        parts = [point] if _is_lanes(point) else listed(operation, "the position", point)
+        parts = [point] if _is_traced_flat(point) else listed(operation, "the position", point)
         require_dimension(operation, self.dimension, len(parts))
         return [x._as_flat(operation) if isinstance(x, Shaped) else x for x in parts]
 
@@ -306,7 +305,7 @@ class HashEncoding:
         return level.row(convert(operation, type(vertex[0]), self.hash(_vector(vertex))))
 
     def _is_standard(self) -> bool:
-        """Whether a lookup is the one that `_lookup` describes."""
+        """Whether no subclass has replaced a part of the lookup, so that `_lookup` describes it."""
         names = ("__call__", "hash", "indexing_function")
         return all(getattr(type(self), name) is getattr(HashEncoding, name) for name in names)
 
@@ -318,8 +317,8 @@ class HashEncoding:
         name = describe(self)
         table, parts = self._table(name, self.data), self._coordinates(name, p)
         family = table._family
-        wide = family[FLOAT64 if table._dtype is FLOAT64 else FLOAT32]
-        position = [x if _is_lanes(x) else convert(name, wide, x) for x in parts]
+        wide = family[working_type(table._dtype)]
+        position = [x if _is_traced_flat(x) else convert(name, wide, x) for x in parts]
         lookup = self._lookup if active is True else self._lookup._replace(is_masked=True)
         operands = [table, as_mask(name, family, active), *position]
 

@@ -1,8 +1,8 @@
-"""A lookup as a function of flat arrays, which is what makes it a composite.
+"""The arithmetic of a lookup, as a function of flat arrays so that it can be one composite.
 
 A vertex of a level's lattice has a *code*: each of its coordinates times a factor, combined by sums
 or by exclusive or, in 32 bits. Its features are in the row `code % size` of that level. A dense
-level is the case in which the factors are the strides of a grid.
+level is the case in which the factors are the strides of a grid. Start at `look_up`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tracejit._ops.flat.arithmetic import floor, fma
 from tracejit._ops.flat.base import require_integer, require_size
@@ -83,7 +83,7 @@ def cosine_ramp(x: T) -> T:
 
 
 def _box_weights(fractions: Sequence[FlatArray]) -> list[FlatArray]:
-    """Those of multilinear interpolation. The first axis varies fastest."""
+    """The weights of a cell's corners in multilinear interpolation. Axis 0 varies fastest."""
     weights = [1 - fractions[0], fractions[0]]
     for t in fractions[1:]:
         weights = [weight * side for side in (1 - t, t) for weight in weights]
@@ -91,7 +91,7 @@ def _box_weights(fractions: Sequence[FlatArray]) -> list[FlatArray]:
 
 
 def _box_codes(hash: Hash, cell: Sequence[FlatArray]) -> list[FlatArray]:
-    """Those of a cell's corners, in the order of their weights."""
+    """The codes of a cell's corners, in the order of `_box_weights`."""
     sides = [(low, low + by) for low, by in zip(hash.terms(cell), hash.factors, strict=True)]
     codes = list(sides[0])
     for pair in sides[1:]:
@@ -145,13 +145,15 @@ def _vertices(
 
 
 def _smoothed(weight: FlatArray, strength: float) -> FlatArray:
-    """The same value, with that much of the ramp's derivative added to its own."""
+    """The weight, with `strength` times the derivative of its `cosine_ramp` added to its own."""
     if not strength or not is_tracked(weight):
         return weight
     return replace_grad(detached(weight), fma(cosine_ramp(weight), strength, weight))
 
 
-def look_up(lookup: Lookup, arrays: Sequence[Any], row_of: RowOf | None = None) -> list[FlatArray]:
+def look_up(
+    lookup: Lookup, arrays: Sequence[FlatArray], row_of: RowOf | None = None
+) -> list[FlatArray]:
     """The features of each level in turn, from the table, the mask and the coordinates.
 
     `row_of` takes the place of the levels' own hashes.

@@ -8,7 +8,7 @@
 
 Whatever crosses is copied, so neither side's writes reach the other. Only real numbers cross: each
 side takes its complex ones apart itself, under its own convention for their gradients.
-`callers` is for work that the other library moves to a thread of its own.
+`packing` takes arguments and results apart, and `hosts` has what the two hosts share.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def wrap(source: str | ModuleType, target: str | ModuleType) -> Callable[[_Funct
         require_callable("wrap", function)
 
         @functools.wraps(function, updated=())
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> object:
             return import_module(f"tracejit.interop.{module}").call(function, args, kwargs)
 
         return wrapped

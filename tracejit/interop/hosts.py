@@ -1,11 +1,11 @@
-"""A tracejit function as another library sees it: from a list of real tensors to another.
+"""A tracejit function as PyTorch and JAX see it: from a list of real tensors to another.
 
-Lets another library's thread work for the thread that called a wrapped function.
+`Flattened` gives a function that form, and a `Trace` is one run of it that can be differentiated.
 
-PyTorch runs a GPU's reverse pass on a thread of its own, and XLA calls back from any of its own.
-Of what tracejit keeps for each thread, the flags and the gradient mode go along to there. Pending
-effects and unreported faults cannot come back, so they are finished before the work returns. The
-rest belongs to symbolic bodies and recordings, which no wrapped call can be inside.
+PyTorch runs a GPU's reverse pass on a thread of its own, and XLA calls back from any of its own. A
+`Caller` takes the calling thread's flags and grad mode along to there. Pending effects and
+unreported faults cannot come back, so they are finished before the work returns. The rest of a
+thread's state belongs to symbolic bodies and recordings, which no wrapped call can be inside.
 """
 
 from __future__ import annotations
@@ -20,10 +20,14 @@ from tracejit._ops.flat.base import wrap
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import PatientWatch
 from tracejit._ops.flat.gradients import derivatives
+from tracejit._ops.flat.tracking import TapeEntry
+from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit._typed.arrays.copying import as_argument
 from tracejit._typed.arrays.exporting import may_have_fault
-from tracejit._typed.tensors.core import TensorBase, make
+from tracejit._typed.arrays.flat import FlatArray
+from tracejit._typed.tensors.core import make
+from tracejit._typed.tensors.tensor import Tensor
 from tracejit.interop.guests import PARAMETERS
 from tracejit.interop.packing import TYPED, TreeDef, flat_like, split
 from tracejit.ir.graph import BUFFER
@@ -31,9 +35,13 @@ from tracejit.runtime import evaluate, settings
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.settings import JitFlag, scoped_set_flag
 
-Tensors = list[Any]
-Mapping = Callable[[Tensors], Tensors]
-_BYTES_OF_A_VERTEX = 1024  # With its node, and the untracked ones around that.
+Tensors = list[Tensor]
+TensorFunction = Callable[[Tensors], Tensors]
+_BYTES_PER_ENTRY = 1024  # Of the tape, with its node, and the untracked ones around that.
+
+
+# The flags that users set. The other two only say what their own thread is in the middle of.
+_CHOSEN = sum(JitFlag) & ~int(JitFlag.SymbolicScope | JitFlag.FreezingScope)
 
 
 class Flattened:
@@ -41,7 +49,7 @@ class Flattened:
 
     result: TreeDef  # Of its last run.
 
-    def __init__(self, function: Callable[..., Any], arguments: TreeDef) -> None:
+    def __init__(self, function: Callable[..., PyTree], arguments: TreeDef) -> None:
         self.function, self.arguments = function, arguments
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -50,7 +58,8 @@ class Flattened:
         return outputs
 
 
-def _identified(tensor: Any) -> TensorBase:
+def _as_input(tensor: Tensor) -> Tensor:
+    """A tensor with the same values, and with a new tape entry if it holds floats."""
     flat = tensor.array
     if not flat._dtype.is_float:
         return tensor
@@ -65,13 +74,15 @@ def _entries_of(tensors: Tensors) -> list[Any]:
 class Trace:
     """One tracked run. Its passes may be repeated, and are tracked if the caller is tracking.
 
-    One that is such a pass has the inputs of its `parent` before its own `arguments`.
+    The trace of such a pass has the inputs of its `parent` before its own `arguments`.
     """
 
-    def __init__(self, function: Mapping, arguments: Tensors, parent: Trace | None = None) -> None:
+    def __init__(
+        self, function: TensorFunction, arguments: Tensors, parent: Trace | None = None
+    ) -> None:
         self._oldest: int = next(tracking.serials) if parent is None else parent._oldest
         with tracking.in_grad_mode(tracking.EVERYTHING):
-            own = list(map(_identified, arguments))
+            own = list(map(_as_input, arguments))
             self.inputs: Tensors = own if parent is None else parent.inputs + own
             if parent is None:
                 self._watch: PatientWatch = PatientWatch("wrap", _entries_of(own))
@@ -81,14 +92,16 @@ class Trace:
                 self._watch, self.outputs = parent._watch, function(own)
 
     @staticmethod
-    def _seeds(tensors: Tensors, places: Sequence[int], given: Tensors) -> list[tuple[Any, Any]]:
+    def _seeds(
+        tensors: Tensors, places: Sequence[int], given: Tensors
+    ) -> list[tuple[TapeEntry, FlatArray]]:
         flats = [(tensors[place].array, x) for place, x in zip(places, given, strict=True)]
         return [(x._node.entry, flat_like(x, d)) for x, d in flats if x._node.entry and x._size]
 
     def pull_back(
         self, given: Sequence[int], wanted: Sequence[int], cotangents: Tensors
     ) -> Tensors:
-        """From the cotangents of the outputs in some places, those of the inputs in others."""
+        """The cotangents of the `wanted` inputs, from those of the `given` outputs."""
         inputs = [self.inputs[place] for place in wanted]
         self._watch.require_whole(_entries_of(inputs))
         seeds = self._seeds(self.outputs, given, cotangents)
@@ -98,7 +111,7 @@ class Trace:
     def push_forward(
         self, given: Sequence[int], wanted: Sequence[int], tangents: Tensors
     ) -> Tensors:
-        """From the tangents of the inputs in some places, those of the outputs in others."""
+        """The tangents of the `wanted` outputs, from those of the `given` inputs."""
         outputs = [self.outputs[place] for place in wanted]
         found = dict(self._seeds(self.inputs, given, tangents))
         self._watch.require_whole(found)
@@ -113,38 +126,34 @@ class Trace:
         return any(x.serial < self._oldest or x.data is PARAMETERS for x in reached)
 
     def size(self) -> int:
-        """About how many bytes it keeps alive."""
+        """About how many bytes the trace keeps alive."""
         entries = self._entries()
         nodes = {x for entry in entries for x in entry.saved if x and x.op is BUFFER}
         nodes.update([x.array._node for x in self.inputs + self.outputs])
         held = sum([x.shape[0] * x.dtype.size for x in nodes])
-        return held + _BYTES_OF_A_VERTEX * (len(entries) + len(nodes))
+        return held + _BYTES_PER_ENTRY * (len(entries) + len(nodes))
 
-    def _entries(self) -> set[tracking.TapeEntry]:
+    def _entries(self) -> set[TapeEntry]:
         return passes.ancestors(_entries_of(self.outputs), self._oldest)
 
 
 def refuse_strays(*_: object) -> None:
-    """For a reverse pass that would stop short of them."""
+    """Raises for a reverse pass over a trace that `has_strays`."""
     raise OperandError(
         "wrap(): the function uses tracked arrays that are not among its arguments, and they would "
         "get no gradient. Pass them in, or detach() them."
     )
 
 
-# The others only say what their own thread is in the middle of.
-_CHOSEN = sum(JitFlag) & ~int(JitFlag.SymbolicScope | JitFlag.FreezingScope)
-
-
 class Settings(NamedTuple):
-    """What one thread had chosen at one time."""
+    """A snapshot of one thread's flags and grad mode."""
 
     flags: int
     grad_mode: tracking.GradMode
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """For a block of work whose thread may never run tracejit again."""
+        """Runs a block under these settings, and leaves nothing pending on its thread."""
         on, off = JitFlag(self.flags & _CHOSEN), JitFlag(~self.flags & _CHOSEN)
         with scoped_set_flag(on), scoped_set_flag(off, False):
             with tracking.in_grad_mode(self.grad_mode):
@@ -157,7 +166,7 @@ class Settings(NamedTuple):
 
 
 class Caller:
-    """The thread that makes it. Any thread can then read that one's present settings."""
+    """Stands for the thread that made it, whose current settings any thread can then read."""
 
     def __init__(self) -> None:
         self._flags, self._tracking = vars(settings.thread), vars(tracking.thread)

@@ -9,26 +9,28 @@ from typing import Any
 
 import numpy as np
 
+from tracejit._ops.flat.trees import PyTree
 from tracejit._typed.arrays.exporting import to_jax
-from tracejit.interop.guests import Arrays, Guest, call_guest
+from tracejit.interop.guests import Guest, call_guest
 from tracejit.interop.packing import jax_side, split
 
-jax: Any = import_module("jax")
+jax = import_module("jax")
 
 
-def _filled(derivatives: Arrays, values: Arrays) -> Arrays:
+def _materialised(derivatives: list[Any], values: list[Any]) -> list[object]:
+    """Each derivative in the type of its value, with zeros for None."""
     pairs = zip(derivatives, values, strict=True)
     return [jax.numpy.zeros_like(x) if d is None else d.astype(x.dtype) for d, x in pairs]
 
 
-class JaxGuest(Guest):
+class JaxGuest(Guest[object]):
     side = jax_side(jax)
     export = staticmethod(to_jax)
 
     def __init__(
-        self, function: Callable[[Arrays], Any], inputs: Arrays, tracked: list[int]
+        self, function: Callable[[list[object]], PyTree], inputs: list[object], tracked: list[int]
     ) -> None:
-        def of_tracked(*chosen: Any) -> tuple[Arrays, Arrays]:
+        def of_tracked(*chosen: object) -> tuple[list[object], list[object]]:
             given = dict(zip(tracked, chosen, strict=True))
             result = function([given.get(place, x) for place, x in enumerate(inputs)])
             outputs, self.treedef = split(self.side, result)
@@ -45,13 +47,17 @@ class JaxGuest(Guest):
         else:
             _, self.outputs = of_tracked()
 
-    def push_forward(self, tangents: Arrays) -> Arrays:
-        found = dict(zip(self._floats, self._linear(*_filled(tangents, self._inputs)), strict=True))
+    def push_forward(self, tangents: list[object]) -> list[object]:
+        found = dict(
+            zip(self._floats, self._linear(*_materialised(tangents, self._inputs)), strict=True)
+        )
         return [found.get(place) for place in range(len(self.outputs))]
 
-    def pull_back(self, cotangents: Arrays) -> Arrays:
+    def pull_back(self, cotangents: list[object]) -> list[object]:
         given, outputs = ([xs[n] for n in self._floats] for xs in (cotangents, self.outputs))
-        return list(jax.linear_transpose(self._linear, *self._inputs)(_filled(given, outputs)))
+        return list(
+            jax.linear_transpose(self._linear, *self._inputs)(_materialised(given, outputs))
+        )
 
 
 call = partial(call_guest, JaxGuest)

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import Family
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.autodiff.custom import difference
 from tracejit._transforms.reflection.changes import Baseline
 from tracejit._transforms.reflection.facets import is_generator
@@ -30,21 +31,22 @@ from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.exporting import Placement, copies, narrowed, to_jax
 from tracejit._typed.arrays.importing import typed_family
 from tracejit._typed.tensors.core import make
+from tracejit._typed.tensors.tensor import Tensor
 from tracejit.interop.hosts import (
     Caller,
     Flattened,
-    Mapping,
     Settings,
+    TensorFunction,
     Tensors,
     Trace,
     refuse_strays,
 )
 from tracejit.interop.packing import jax_side, split, tensor_from
-from tracejit.ir.dtypes import BY_NAME
+from tracejit.ir.dtypes import BY_NAME, HostArray
 from tracejit.random.generator import Generator
 from tracejit.runtime.interrupts import new_lock
 
-jax: Any = import_module("jax")
+jax = import_module("jax")
 _ad, _batching, _mlir, _partial_eval = (
     import_module(f"jax.interpreters.{x}") for x in ("ad", "batching", "mlir", "partial_eval")
 )
@@ -52,17 +54,25 @@ _SIDE = jax_side(jax)
 MOST_KEPT = 2**28  # Bytes of traces that wait for their passes, for each place that makes a call.
 
 
+class _Aval(Protocol):
+    """A JAX array, or JAX's abstract value for one: a shape and a type."""
+
+    shape: tuple[int, ...]
+    size: int
+    dtype: np.dtype[np.generic]
+
+
 def _family() -> Family:
-    """For code under `jit`, whose arguments do not say where they are."""
+    """The family on JAX's default device. Under `jit`, arguments do not say where they are."""
     return typed_family(jax.default_backend() == "gpu")
 
 
-def _type_of(x: Any) -> Any:
-    dtype = x._dtype.numpy if hasattr(x, "_family") else x.dtype
+def _type_of(x: Tensor | _Aval) -> Any:
+    dtype = x._dtype.numpy if isinstance(x, Tensor) else x.dtype
     return jax.core.ShapedArray(tuple(x.shape), jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _blank(like: Any) -> Any:
+def _blank(like: _Aval) -> Tensor:
     """Zeros with a node of their own, whose stamp shows whether an evaluation has met them."""
     if like.dtype.name not in BY_NAME:
         raise OperandError(f"wrap(): tracejit has no type {like.dtype}. Convert it first.")
@@ -105,8 +115,8 @@ class _Function(ABC):
     def traced(self, tensors: Tensors) -> Trace: ...
 
     @abstractmethod
-    def types(self, inputs: Any) -> list[Any]:
-        """Those of its outputs."""
+    def types(self, inputs: Sequence[_Aval]) -> list[_Aval]:
+        """The abstract values of the outputs, from those of the inputs."""
 
     def with_ticket(self, tensors: Tensors) -> Tensors:
         """The outputs, and then the number by which `recalled` finds their trace."""
@@ -146,8 +156,8 @@ class _Plain(_Function):
     def __init__(self, function: Flattened) -> None:
         super().__init__()
         self._function = function
-        self._types: list[Any] | None = None
-        self._summary: list[Any] = []
+        self._types: list[_Aval] | None = None
+        self._summary: list[object] = []
 
     def __call__(self, tensors: Tensors) -> Tensors:
         outputs = self._function(tensors)
@@ -162,8 +172,8 @@ class _Plain(_Function):
     def traced(self, tensors: Tensors) -> Trace:
         return Trace(self, tensors)
 
-    def types(self, inputs: Any) -> list[Any]:
-        """A run on zeros finds them, and as a rule computes nothing."""
+    def types(self, inputs: Sequence[_Aval]) -> list[_Aval]:
+        """Runs the function on zeros to find out. As a rule, that evaluates nothing."""
         if self._types is None:
             blanks = list(map(_blank, inputs))
             with _undone(self._function):
@@ -182,9 +192,10 @@ class _Plain(_Function):
 
 @dataclass(eq=False)
 class _Pass(_Function):
-    """From a run's inputs, outputs and ticket, and then some derivatives, other derivatives.
+    """A forward or reverse pass over a run of `function`.
 
-    It is linear in those that it is given.
+    It takes the run's inputs, outputs and ticket, and then the `given` derivatives, in which it is
+    linear. It gives the `wanted` derivatives.
     """
 
     function: _Function
@@ -192,8 +203,8 @@ class _Pass(_Function):
     is_reverse: bool
     given: list[int]
     wanted: list[int]
-    given_types: list[Any]
-    wanted_types: list[Any]
+    given_types: list[_Aval]
+    wanted_types: list[_Aval]
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -216,7 +227,7 @@ class _Pass(_Function):
         run = trace.pull_back if self.is_reverse else trace.push_forward
         return run(self.given, self.wanted, tensors[-len(self.given) :])
 
-    def types(self, inputs: Any) -> list[Any]:
+    def types(self, inputs: Sequence[_Aval]) -> list[_Aval]:
         return self.wanted_types
 
     def transposed(self) -> _Pass:
@@ -224,24 +235,27 @@ class _Pass(_Function):
         return _Pass(self.function, self.count, not self.is_reverse, *places, *types)
 
 
-def _types(*inputs: Any, function: _Function, keeps: bool) -> list[Any]:
+def _types(*inputs: _Aval, function: _Function, keeps: bool) -> list[_Aval]:
     return [*function.types(inputs), *[jax.core.ShapedArray((), np.uint32)] * keeps]
 
 
-def _run(*arrays: Any, function: _Function, keeps: bool) -> list[Any]:
+def _run(*arrays: _Aval, function: _Function, keeps: bool) -> list[_Aval]:
+    """The primitive outside `jit`."""
     run = function.with_ticket if keeps else function
     return to_jax(run([tensor_from(jax.numpy.asarray(x)) for x in arrays]))
 
 
 def _called_back(
-    settings: Settings, run: Mapping, types: list[Any], family: Family, *arrays: Any
-) -> list[Any]:
-    """It may run in a thread of XLA's, where using JAX could wait for ever."""
+    settings: Settings, run: TensorFunction, types: list[_Aval], family: Family, *arrays: HostArray
+) -> list[HostArray]:
+    """The callback. It may run in a thread of XLA's, where using JAX could wait for ever."""
     with settings.applied():
         return _on_host(run, types, family, arrays)
 
 
-def _on_host(run: Mapping, types: list[Any], family: Family, arrays: Any) -> list[Any]:
+def _on_host(
+    run: TensorFunction, types: list[_Aval], family: Family, arrays: Sequence[HostArray]
+) -> list[HostArray]:
     outputs = run([tensor_from(x, family) for x in arrays])
     found, traced = (
         [f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (map(_type_of, outputs), types)
@@ -255,15 +269,17 @@ def _on_host(run: Mapping, types: list[Any], family: Family, arrays: Any) -> lis
     return [narrowed(x, like.dtype) for x, like in zip(values, types, strict=True)]
 
 
-def _staged(*arrays: Any, function: _Function, keeps: bool) -> list[Any]:
-    """The settings are those of now, since the caller may have moved on when XLA calls back."""
+def _staged(*arrays: _Aval, function: _Function, keeps: bool) -> list[_Aval]:
+    """The primitive under `jit`. It fixes the settings now, long before XLA calls back."""
     types = _types(*arrays, function=function, keeps=keeps)
     run = function.with_ticket if keeps else function
     callback = partial(_called_back, Caller().settings(), run, types, _family())
     return jax.pure_callback(callback, types, *arrays)
 
 
-def _never_recomputed(policy: Any, unknown: Any, at_hand: Any, equation: Any) -> tuple[Any, ...]:
+def _never_recomputed(
+    policy: object, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
+) -> tuple[object, ...]:
     """For `jax.checkpoint`, which would otherwise differentiate a second run and not the first."""
     flags = [any(unknown)] * len(equation.outvars)
     if not any(unknown):
@@ -277,8 +293,9 @@ def _is_zero(x: object) -> bool:
 
 
 def _differentiated(
-    primals: Any, tangents: Any, *, function: _Function, keeps: bool
-) -> tuple[list[Any], list[Any]]:
+    primals: Sequence[_Aval], tangents: Sequence[object], *, function: _Function, keeps: bool
+) -> tuple[list[_Aval], list[object]]:
+    """The JVP rule: a run that keeps its trace, and a forward pass over that."""
     primals = list(map(jax.numpy.asarray, primals))  # They may be Python's numbers.
     outputs = _primitive.bind(*primals, function=function, keeps=True)
     given = [n for n, x in enumerate(primals) if x.dtype.kind == "f" and not _is_zero(tangents[n])]
@@ -294,9 +311,12 @@ def _differentiated(
     return outputs, [found.get(n, zero) for n, zero in enumerate(still)]
 
 
-def _transposed(cotangents: Any, *arrays: Any, function: Any, keeps: bool) -> list[Any]:
+def _transposed(
+    cotangents: Sequence[object], *arrays: object, function: _Function, keeps: bool
+) -> list[object]:
+    """The transpose rule, which turns a forward pass into a reverse one, and back."""
     count = len(arrays) - len(function.given) if isinstance(function, _Pass) else len(arrays)
-    if any(map(_ad.is_undefined_primal, arrays[:count])):
+    if not isinstance(function, _Pass) or any(map(_ad.is_undefined_primal, arrays[:count])):
         raise NotImplementedError(
             "wrap(): JAX cannot tell whether a tracejit function is linear. Use jax.vjp in place "
             "of jax.linear_transpose."
@@ -307,12 +327,14 @@ def _transposed(cotangents: Any, *arrays: Any, function: Any, keeps: bool) -> li
     return [cotangent if _ad.is_undefined_primal(x) else None for x, cotangent in pairs]
 
 
-def _batched(arrays: Any, axes: Any, **options: Any) -> tuple[list[Any], list[int]]:
-    """One call for each item of the batch."""
+def _batched(
+    arrays: Sequence[_Aval], axes: Sequence[int | None], **options: object
+) -> tuple[list[_Aval], list[int]]:
+    """The batching rule: one call for each item of the batch."""
     pairs = enumerate(zip(arrays, axes, strict=True))
     moving = {n: jax.numpy.moveaxis(x, axis, 0) for n, (x, axis) in pairs if axis is not None}
 
-    def one(items: dict[int, Any]) -> list[Any]:
+    def one(items: dict[int, _Aval]) -> list[_Aval]:
         return _primitive.bind(*[items.get(n, x) for n, x in enumerate(arrays)], **options)
 
     outputs = jax.lax.map(one, moving)
@@ -330,7 +352,9 @@ _partial_eval.partial_eval_jaxpr_custom_rules[_primitive] = _never_recomputed
 _mlir.register_lowering(_primitive, _mlir.lower_fun(_staged, multiple_results=True))
 
 
-def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call(
+    function: Callable[..., PyTree], args: tuple[object, ...], kwargs: dict[str, object]
+) -> PyTree:
     arrays, treedef = split(_SIDE, (args, kwargs))
     flattened = Flattened(function, treedef)
     outputs = _primitive.bind(*arrays, function=_Plain(flattened), keeps=False)

@@ -12,20 +12,21 @@ from importlib import import_module
 from typing import Any
 
 from tracejit._ops.flat import tracking
+from tracejit._ops.flat.trees import PyTree
 from tracejit._typed.arrays.exporting import to_torch
-from tracejit.interop.guests import Arrays, Guest, call_guest
+from tracejit.interop.guests import Guest, call_guest
 from tracejit.interop.packing import split, torch_side
 
-torch: Any = import_module("torch")
+torch = import_module("torch")
 _TOLERANCE, _TOLERANCE_OF_HALVES = 1e-4, 0.02
 
 
-class TorchGuest(Guest):
+class TorchGuest(Guest[Any]):
     side = torch_side(torch)
     export = staticmethod(to_torch)
 
     def __init__(
-        self, function: Callable[[Arrays], Any], inputs: Arrays, tracked: list[int]
+        self, function: Callable[[list[object]], PyTree], inputs: list[Any], tracked: list[int]
     ) -> None:
         if tracked and torch.is_inference_mode_enabled():
             raise RuntimeError(
@@ -39,8 +40,8 @@ class TorchGuest(Guest):
         self.outputs = [x.detach() for x in self._outputs]
         self.has_parameters = records and any(x.requires_grad for x in self._outputs)
 
-    def pull_back(self, cotangents: Arrays) -> Arrays:
-        """It also adds to the `grad` of the parameters that the function has used."""
+    def pull_back(self, cotangents: list[Any]) -> list[object]:
+        """This also adds to the `grad` of the parameters that the function has used."""
         pairs = zip(self._outputs, cotangents, strict=True)
         if seeds := [(y, x.to(y)) for y, x in pairs if x is not None and y.requires_grad]:
             torch.autograd.backward(*zip(*seeds, strict=True), retain_graph=True)
@@ -49,22 +50,22 @@ class TorchGuest(Guest):
             x.grad = None
         return [x.to_dense() if x is not None and x.is_sparse else x for x in gradients]
 
-    def push_forward(self, tangents: Arrays) -> Arrays:
+    def push_forward(self, tangents: list[object]) -> list[object]:
         moving = [(x, v) for x, v in zip(self._inputs, tangents, strict=True) if v is not None]
         outputs = [y for y in self._outputs if y.requires_grad]
         found = iter(_transposed_twice(outputs, moving) if moving and outputs else ())
         return [next(found, None) if y.requires_grad else None for y in self._outputs]
 
 
-def _transposed_twice(outputs: Arrays, moving: list[tuple[Any, Any]]) -> Arrays:
-    """The tangents of the outputs, from inputs that are paired with theirs."""
+def _transposed_twice(outputs: list[Any], moving: list[tuple[object, object]]) -> list[object]:
+    """The outputs' tangents. `moving` pairs each input that has a tangent with that tangent."""
     generator = torch.Generator().manual_seed(0)  # The user's random numbers are left alone.
     probes = [torch.randn(y.shape, generator=generator).to(y).requires_grad_() for y in outputs]
     inputs = [x for x, _ in moving]
     with torch.enable_grad():
         pulled = torch.autograd.grad(outputs, inputs, probes, create_graph=True, allow_unused=True)
     pairs = [(g, v) for g, (_, v) in zip(pulled, moving, strict=True) if g is not None]
-    found: Arrays = [None] * len(outputs)
+    found: list[Any] = [None] * len(outputs)
     if linear := [(g, v) for g, v in pairs if g.requires_grad]:
         gradients, tangents = zip(*linear, strict=True)
         options = {"retain_graph": True, "allow_unused": True}
@@ -75,7 +76,7 @@ def _transposed_twice(outputs: Arrays, moving: list[tuple[Any, Any]]) -> Arrays:
     return found
 
 
-def _custom_functions(outputs: Arrays) -> list[str]:
+def _custom_functions(outputs: list[Any]) -> list[str]:
     """The names of the nodes in the graph whose reverse pass is written in Python."""
     stack, seen = [y.grad_fn for y in outputs], set()
     while stack:
@@ -86,10 +87,11 @@ def _custom_functions(outputs: Arrays) -> list[str]:
     return sorted({node.name() for node in seen if isinstance(node, custom)})
 
 
-def _require_adjoint(names: list[str], terms: Arrays) -> None:
-    """PyTorch takes a reverse pass that it cannot see into for a constant, and says nothing.
+def _require_adjoint(names: list[str], terms: list[Any]) -> None:
+    """Raises if forward mode has lost a term.
 
-    The terms add up to `(J'u) . v - u . (Jv)`, which is zero if nothing has been lost.
+    PyTorch silently takes a reverse pass that it cannot see into for a constant. The `terms` add up
+    to `(J'u) . v - u . (Jv)`, which is zero if nothing has been lost.
     """
     tolerance = _TOLERANCE_OF_HALVES if any(x.itemsize == 2 for x in terms) else _TOLERANCE
     terms = [x.cpu().double() for x in terms]

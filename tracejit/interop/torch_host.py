@@ -9,27 +9,39 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from tracejit._ops.flat import tracking
+from tracejit._ops.flat.trees import PyTree
 from tracejit._typed.arrays.exporting import to_torch
 from tracejit.interop import hosts
-from tracejit.interop.hosts import Caller, Flattened, Mapping, Tensors, Trace, refuse_strays
+from tracejit.interop.hosts import Caller, Flattened, TensorFunction, Tensors, Trace, refuse_strays
 from tracejit.interop.packing import split, tensor_from, torch_side
 
 torch: Any = import_module("torch")
 _SIDE = torch_side(torch)
+
+# `Trace.pull_back` or `Trace.push_forward`.
+_Pass = Callable[[Trace, Sequence[int], Sequence[int], Tensors], Tensors]
+
+
+class _TorchTensor(Protocol):
+    """As much of `torch.Tensor` as this module uses."""
+
+    def is_floating_point(self) -> bool: ...
+    def to(self, like: _TorchTensor, /) -> _TorchTensor: ...
+    def __sub__(self, other: _TorchTensor, /) -> _TorchTensor: ...
 
 
 class _Callers(threading.local):
     own: Caller | None = None  # Once this thread has made a call for itself.
     latest: ClassVar[Caller | None] = None  # Of all threads.
 
-    def present(self) -> Caller:
-        """Whom a call is for. One that a hook or `checkpoint` makes in a pass does not say."""
+    def current(self) -> Caller:
+        """The caller of a new call. In a pass, a hook or `checkpoint` may be making it."""
         if hosts.thread.serving is not None:
             return hosts.thread.serving
         if self.own is None and self.latest is not None and _is_in_pass():
@@ -47,17 +59,20 @@ def _is_in_pass() -> bool:
 
 
 class _Step:
-    """A pass is first run untracked, and again only if its own derivative is asked for."""
+    """A run of the user's function, or with a `parent`, a pass over that trace.
 
-    def __init__(self, function: Mapping, parent: Trace | None = None) -> None:
+    A pass is first run untracked, and again only if its own derivative is asked for.
+    """
+
+    def __init__(self, function: TensorFunction, parent: Trace | None = None) -> None:
         self._function, self.parent = function, parent
-        self._records, self.caller = torch.is_grad_enabled(), _callers.present()
+        self._records, self.caller = torch.is_grad_enabled(), _callers.current()
 
     @cached_property
     def trace(self) -> Trace:
         return Trace(self._function, self._arguments, self.parent)
 
-    def run(self, tensors: Tensors) -> Tensors:
+    def run(self, tensors: Sequence[_TorchTensor]) -> list[_TorchTensor]:
         """The parent's inputs come first. They only tell PyTorch what the outputs depend on."""
         inherited = 0 if self.parent is None else len(self.parent.inputs)
         self._arguments = [tensor_from(x) for x in tensors[inherited:]]
@@ -68,10 +83,11 @@ class _Step:
             return to_torch(self._function(self._arguments))
 
 
-def _applied(step: _Step, *tensors: Any) -> Tensors:
-    """If tracked arrays would get no gradient, a leaf stands for them and raises in their place.
+def _applied(step: _Step, *tensors: _TorchTensor) -> list[_TorchTensor]:
+    """Runs a step as a node of PyTorch's graph.
 
-    So `backward()` raises, and `torch.autograd.grad`, which names what it wants, does not.
+    If tracked arrays would get no gradient, a leaf stands for them and raises in their place. So
+    `backward()` raises, and `torch.autograd.grad`, which names what it wants, does not.
     """
     outputs = list(_Call.apply(step, *tensors))
     if not torch.is_grad_enabled() or not (step.parent or step.trace).has_strays():
@@ -82,9 +98,13 @@ def _applied(step: _Step, *tensors: Any) -> Tensors:
 
 
 def _derivatives(
-    context: Any, inputs: Tensors, run: Any, given: Tensors, wanted: list[bool]
-) -> Tensors:
-    """One for each of `wanted`, or None. `run` is a pass of `Trace`."""
+    context: Any,
+    inputs: Sequence[_TorchTensor],
+    run: _Pass,
+    given: Sequence[Any],
+    wanted: list[bool],
+) -> list[_TorchTensor | None]:
+    """Runs a pass on the `given` derivatives. The result has None where nothing is `wanted`."""
     sources = [place for place, x in enumerate(given) if x is not None and x.is_floating_point()]
     places = [place for place, is_wanted in enumerate(wanted) if is_wanted]
     with context.step.caller.served():
@@ -101,11 +121,13 @@ def _keeps_graph() -> bool:
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(step: _Step, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(step.run(list(tensors)))
+    def forward(step: _Step, *tensors: _TorchTensor) -> tuple[_TorchTensor, ...]:
+        return tuple(step.run(tensors))
 
     @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    def setup_context(
+        context: Any, inputs: tuple[object, ...], outputs: tuple[_TorchTensor, ...]
+    ) -> None:
         context.step, *tensors = inputs
         context.floats = [x.is_floating_point() for x in outputs]
         context.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
@@ -114,21 +136,25 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         context.save_for_forward(*tensors)
 
     @staticmethod
-    def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+    def backward(context: Any, *cotangents: _TorchTensor | None) -> tuple[_TorchTensor | None, ...]:
         inputs, wanted = context.saved_tensors, context.needs_input_grad[1:]
-        found = _derivatives(context, inputs, Trace.pull_back, list(cotangents), wanted)
+        found = _derivatives(context, inputs, Trace.pull_back, cotangents, wanted)
         if not _keeps_graph():
             context.step = None
         pairs = zip(found, inputs, strict=True)
         return None, *[None if gradient is None else gradient.to(x) for gradient, x in pairs]
 
     @staticmethod
-    def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+    def jvp(
+        context: Any, _: None, *tangents: _TorchTensor | None
+    ) -> tuple[_TorchTensor | None, ...]:
         inputs, wanted = context.saved_tensors, context.floats
-        return tuple(_derivatives(context, inputs, Trace.push_forward, list(tangents), wanted))
+        return tuple(_derivatives(context, inputs, Trace.push_forward, tangents, wanted))
 
 
-def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(
+    function: Callable[..., PyTree], args: tuple[object, ...], kwargs: dict[str, object]
+) -> PyTree:
     tensors, treedef = split(_SIDE, (args, kwargs))
     flattened = Flattened(function, treedef)
     step = _Step(flattened)
@@ -137,7 +163,9 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return flattened.result.filled(_SIDE, outputs)
 
 
-def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`torch.compile` must not trace into tracejit. Saying so loads it, which takes seconds."""
+def call(
+    function: Callable[..., PyTree], args: tuple[object, ...], kwargs: dict[str, object]
+) -> PyTree:
+    """Hides the call from `torch.compile`, but only if that is loaded, which takes seconds."""
     run = torch.compiler.disable(_call) if "torch._dynamo" in sys.modules else _call
     return run(function, args, kwargs)

@@ -1,7 +1,7 @@
 """Small neural networks that run inside the kernel that uses them.
 
-Start at `modules.py`. The layers are in `layers.py` and `encodings.py`, their weights and products
-in `views.py`, and `stages.py` makes one node of several layers.
+Start at `modules.py`. The layers are in `layers.py` and `encodings.py`, and their weights and
+products in `views.py`.
 """
 
 from tracejit._typed.nested.cooperative import CoopVec

@@ -19,32 +19,34 @@ from tracejit._typed.tensors.shapes import reshape, stack
 from tracejit._typed.tensors.tensor import Tensor
 from tracejit.hashgrid.encodings import HashEncoding, require_dimension
 from tracejit.hashgrid.lookups import Lookup, look_up
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from tracejit.ir.dtypes import BOOL, working_type
 from tracejit.nn.modules import UNKNOWN, Layer, Stage
 from tracejit.random.generator import Generator
 
 _MOST_OCTAVES = 64  # No float has the digits to tell more apart.
 
 # From a phase in periods, between -1/2 and 1/2, to the two features.
-Waves = Callable[[Any], tuple[Any, Any]]
+Waves = Callable[[ArrayBase], tuple[Any, Any]]
 
 
 def _centred(phase: ArrayBase) -> ArrayBase:
-    """Less the nearest whole period. This is exact."""
+    """The phase minus the nearest whole period. The subtraction is exact."""
     return phase - round(phase)
 
 
-def _phase(x: ArrayBase, frequency: Any, shift: Any) -> Any:
-    """The shift is added to what is left of the product, so high octaves keep its digits."""
+def _phase(
+    x: ArrayBase, frequency: ArrayBase | float, shift: ArrayBase | float | None
+) -> ArrayBase:
+    """`x * frequency + shift`, centred. The shift comes last, so high octaves keep its digits."""
     phase = _centred(x * frequency)
     return phase if shift is None else _centred(phase + shift)
 
 
 def _working_class(operation: str, x: ArrayBase) -> Any:
-    """Float16 would overflow in the higher octaves."""
+    """The class to compute phases in. Float16 would overflow in the higher octaves."""
     if not x._dtype.is_float:
         raise OperandError(f"{operation}(): this takes floats, not {x._dtype}. Convert them first.")
-    return x._family[FLOAT64 if x._dtype is FLOAT64 else FLOAT32]
+    return x._family[working_type(x._dtype)]
 
 
 def _waves(
@@ -65,7 +67,7 @@ def _waves(
 
 class _WaveEncoding(Layer):
     @staticmethod
-    def _waves(phase: Any) -> tuple[Any, Any]:
+    def _waves(phase: ArrayBase) -> tuple[ArrayBase, ArrayBase]:
         raise NotImplementedError
 
     def __init__(self, octaves: int = 0, shift: float = 0) -> None:
@@ -77,7 +79,7 @@ class _WaveEncoding(Layer):
             raise ValueError(f"{name}(): shift is {shift}. Pass a finite number of periods.")
 
     def _features(self) -> int:
-        """For each input."""
+        """How many features each input gives."""
         if self.octaves < 1:
             raise SizeError(f"{describe(self)}(): there are no octaves. Pass 1 or more.")
         return 2 * self.octaves
@@ -117,7 +119,7 @@ class SinEncode(_WaveEncoding):
     """
 
     @staticmethod
-    def _waves(phase: ArrayBase) -> tuple[Any, Any]:
+    def _waves(phase: ArrayBase) -> tuple[ArrayBase, ArrayBase]:
         return sincos(phase * math.tau)
 
 
@@ -125,7 +127,7 @@ class TriEncode(_WaveEncoding):
     """`SinEncode` with triangle waves, which have the same peaks and zeros and cost less."""
 
     @staticmethod
-    def _waves(phase: ArrayBase) -> tuple[Any, Any]:
+    def _waves(phase: ArrayBase) -> tuple[ArrayBase, ArrayBase]:
         return fma(abs(_centred(phase - 0.25)), -4, 1), fma(abs(phase), -4, 1)
 
 

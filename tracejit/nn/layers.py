@@ -1,11 +1,11 @@
-"""The linear layer, and those that take each component by itself."""
+"""The linear layer, and the elementwise layers."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from tracejit._ops.flat.arguments import require_number, shown
 from tracejit._ops.flat.arithmetic import fma
@@ -103,18 +103,18 @@ def _require_constant(operation: str, name: str, value: Constant) -> Constant:
 
 
 def _adapted(operation: str, constant: Constant, x: ArrayBase) -> Constant:
-    """An array takes the precision of the layer's input, as a number does."""
+    """Gives an array `constant` the precision of the input `x`, as a number would get."""
     if isinstance(constant, ArrayBase) and x._dtype.is_float:
         return convert(operation, constant._family[x._dtype], constant)
     return constant
 
 
-def _each(
+def _elementwise(
     options: tuple[str, Callable[..., FlatArray], tuple[str | None, ...]],
     inputs: Sequence[FlatArray],
     parameters: Sequence[FlatArray],
 ) -> list[FlatArray]:
-    """Each constant is a number, or None for the next of the parameters."""
+    """The formula of an `_Elementwise`. A constant is a `hex()`, or None for a parameter."""
     operation, function, numbers = options
     arrays = iter([_adapted(operation, x, inputs[0]) for x in parameters])
     constants = [next(arrays) if x is None else float.fromhex(x) for x in numbers]
@@ -122,9 +122,9 @@ def _each(
 
 
 class _Elementwise(Layer):
-    """`_function` of each component, and of the attributes that `_unpacked` names."""
+    """Applies `_function` to each component, with the attributes that `_unpacked` names."""
 
-    _function: ClassVar[Callable[..., Any]]
+    _function: ClassVar[Callable[..., ArrayBase]]
     _unpacked: ClassVar[tuple[str, ...]] = ()  # They are no matrices, so `pack` leaves them.
 
     def _constants(self) -> list[Constant]:
@@ -136,7 +136,7 @@ class _Elementwise(Layer):
         numbers = tuple([x.hex() if isinstance(x, float) else None for x in constants])
         if numbers.count(None) != len(arrays):
             return None
-        return Stage(_each, (describe(self), type(self)._function, numbers), arrays)
+        return Stage(_elementwise, (describe(self), type(self)._function, numbers), arrays)
 
     def _on_array(self, x: ArrayBase) -> ArrayBase:
         constants = [_adapted(describe(self), constant, x) for constant in self._constants()]
@@ -148,8 +148,8 @@ class _Elementwise(Layer):
         return f"{describe(self)}({', '.join(values)})"
 
 
-def _is_cut(x: Any) -> Any:
-    """Where a rectifier is on its lower branch. That only matters at 0 for the derivative."""
+def _is_cut(x: ArrayBase) -> ArrayBase:
+    """Where a rectifier is on its lower branch. At 0, that only matters for the derivative."""
     return x <= 0 if isinstance(x, Tensor) else x < 0
 
 

@@ -1,13 +1,11 @@
 """What every layer and network is: a function, a pytree, and a mapping of its parameters.
 
-Nothing about the parameters is cached, so a module's attributes may be changed freely. A pickle
-names a module's class and its attributes, which therefore stay.
+Nothing about the parameters is cached, so a module's attributes may be changed freely. Pickles name
+a module's class and its attributes, so those names must stay.
 
-Makes one node, and one step of the tape, of as many layers as follow each other.
-
-A built-in layer describes its work on a vector as a *stage*: a formula on flat arrays. A run of
-stages is one composite, so that a warm call costs the same however wide and deep it is. A user's
-own module ends the run, and is called as it is.
+A built-in `Layer` describes its work on a vector as a `Stage`: a formula on flat arrays. Successive
+stages become one composite, with one node and one tape entry, so a warm call costs the same however
+wide and deep the network is. A user's own module is called as it is, between such runs.
 """
 
 from __future__ import annotations
@@ -20,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.base import (
     ArrayBase,
+    ArrayLike,
     Shaped,
     describe,
     rebind,
@@ -36,23 +35,28 @@ from tracejit._typed.nested.cooperative import CoopVec, vector_of
 from tracejit.nn.views import MatrixView, Vector, components
 from tracejit.opt import Optimizer
 from tracejit.opt.optimizer import as_mapping
-from tracejit.random.generator import Generator
-from tracejit.random.generator import rng as seeded
+from tracejit.opt.parameter import Trainable
+from tracejit.random.generator import Generator, given_or_seeded
 from tracejit.runtime.interrupts import completely
 
 UNKNOWN = -1  # A number of features that `alloc` is to find.
 _SEED = 2**32  # Not `rng`'s default, from which a network's inputs are likely to be drawn.
 
 
+# From options, a vector's components and parameters, to the next vector's components.
+Formula = Callable[[Any, Sequence[FlatArray], Sequence[FlatArray]], list[FlatArray]]
+Chain = tuple[tuple[Formula, Hashable, int], ...]  # Each with the number of its parameters.
+
+
 class _Member(NamedTuple):
-    """An array or a view, and where in a module it is."""
+    """An array or a view, with the container that holds it and its key there."""
 
     value: Any
     holder: object
     key: object
 
-    def assign(self, value: ArrayBase) -> None:
-        """A packed buffer changes in place, since several views share it."""
+    def assign(self, value: Trainable) -> None:
+        """Replaces the value. A packed buffer changes in place, since several views share it."""
         if isinstance(self.holder, MatrixView | tuple):
             for old, new in zip(leaves(self.value), leaves(value), strict=True):
                 rebind(old, new._node)
@@ -61,6 +65,7 @@ class _Member(NamedTuple):
 
 
 def _members(holder: object, path: str = "") -> Iterator[tuple[str, _Member]]:
+    """Every array and view in a pytree, with its dotted path."""
     for key, child in children_of(holder) or ():
         if isinstance(child, ArrayBase | Shaped | MatrixView):
             yield f"{path}{key}", _Member(child, holder, key)
@@ -69,7 +74,7 @@ def _members(holder: object, path: str = "") -> Iterator[tuple[str, _Member]]:
 
 
 def require_features(operation: str, name: str, count: int) -> int:
-    """A number of features, or `UNKNOWN`."""
+    """Checks a number of features, which may be `UNKNOWN`."""
     if not (count := int(require_size(operation, name, count, UNKNOWN))):
         raise SizeError(f"{operation}(): {name} is 0. Pass 1 or more, or -1 to leave it open.")
     return count
@@ -102,11 +107,10 @@ class Module(MutableMapping[str, Any]):
         Without `rng`, the seed is 2**32.
         """
         require_type("alloc", dtype)
-        if not isinstance(rng, Generator | None):
-            raise OperandError(f"alloc(): rng is {shown(rng)}. Pass one from tracejit.rng().")
-        return self._alloc(dtype, require_features("alloc", "size", size), rng or seeded(_SEED))[0]
+        rng = given_or_seeded("alloc", rng, _SEED)
+        return self._alloc(dtype, require_features("alloc", "size", size), rng)[0]
 
-    def _found(self) -> dict[str, _Member]:
+    def _members_by_path(self) -> dict[str, _Member]:
         try:
             return dict(_members(self))
         except RecursionError:
@@ -114,10 +118,10 @@ class Module(MutableMapping[str, Any]):
             raise
 
     def _parameters(self) -> dict[str, _Member]:
-        """Of several packed buffers, each goes by the path of its first view."""
+        """The parameters by name. Of several packed buffers, each has its first view's path."""
         found: dict[str, _Member] = {}
         buffers: dict[int, str] = {}
-        for path, member in self._found().items():
+        for path, member in self._members_by_path().items():
             if not isinstance(member.value, MatrixView):
                 found[path] = member
             elif buffers.setdefault(id(member.value.buffer), path) == path:
@@ -128,10 +132,10 @@ class Module(MutableMapping[str, Any]):
         return {f"{prefix}.{path}": x for path, x in found.items()} if prefix else found
 
     def _share_like(self, original: Module) -> None:
-        """After a function of each array, as in `copy`, views that shared a buffer do so again."""
-        before = original._found()
+        """For a module rebuilt from `original`: views that shared a buffer there do so again."""
+        before = original._members_by_path()
         shared: dict[int, FlatArray] = {}
-        for path, (new, _, _) in self._found().items():
+        for path, (new, _, _) in self._members_by_path().items():
             old = before[path].value if path in before else None
             if isinstance(old, MatrixView) and isinstance(new, MatrixView) and new is not old:
                 new.buffer = shared.setdefault(id(old.buffer), new.buffer)
@@ -157,7 +161,7 @@ class Module(MutableMapping[str, Any]):
     def __getitem__(self, key: str, /) -> Any:
         return self._find("__getitem__", self._parameters(), key).value
 
-    def __setitem__(self, key: str, value: ArrayBase, /) -> None:
+    def __setitem__(self, key: str, value: ArrayLike, /) -> None:
         """Replaces a parameter with an array of its shape, which is converted to its type."""
         member = self._find("__setitem__", self._parameters(), key)
         member.assign(_fitted("__setitem__", key, member.value, value))
@@ -167,13 +171,13 @@ class Module(MutableMapping[str, Any]):
             f"__delitem__(): a {describe(self)} needs all its parameters. Make one without that."
         )
 
-    def update(self, params: Any = None, /, **named: ArrayBase) -> None:
+    def update(self, params: Any = None, /, **named: ArrayLike) -> None:
         """Assigns several parameters, or none if one of them is refused.
 
-        Of an optimiser, which may serve other modules too, it takes those that it has a name for.
+        From an optimiser, which may serve other modules too, it takes only the names that it has.
         """
         parameters = self._parameters()
-        given: Mapping[str, ArrayBase] = {}
+        given: Mapping[str, ArrayLike] = {}
         if isinstance(params, Optimizer):
             given = {key: params[key] for key in parameters if key in params}
         given = {**(given or as_mapping("update", params)), **named}
@@ -190,8 +194,8 @@ class Module(MutableMapping[str, Any]):
         return f"{describe(self)}()"
 
 
-def _fitted(operation: str, key: str, old: Any, value: Any) -> Any:
-    """The value, in the type of the parameter that it replaces."""
+def _fitted(operation: str, key: str, old: Trainable, value: Any) -> Trainable:
+    """Converts `value` to the type of the parameter `old`, whose shape it must have."""
     if type(value) is not type(old) and isinstance(old, ArrayBase):
         value = convert(operation, type(old), value)
     if type(value) is not type(old):
@@ -204,19 +208,16 @@ def _fitted(operation: str, key: str, old: Any, value: Any) -> Any:
     return value
 
 
-# From options, a vector's components and parameters, to the next vector's components.
-Formula = Callable[[Any, Sequence[FlatArray], Sequence[FlatArray]], list[FlatArray]]
-Chain = tuple[tuple[Formula, Hashable, int], ...]  # Each with the number of its parameters.
-
-
 class Stage(NamedTuple):
+    """A layer's work on a vector: `formula(options, components, parameters)`."""
+
     formula: Formula
     options: Hashable  # With floats as their `hex()`, since 0.0 equals -0.0.
     parameters: Sequence[FlatArray] = ()
 
 
 def _chained(chain: Chain, arrays: Sequence[FlatArray]) -> list[FlatArray]:
-    """The arrays are the first vector's components, and then each stage's parameters."""
+    """Applies a chain. `arrays` has the vector's components, and then each stage's parameters."""
     start = len(arrays) - sum([count for _, _, count in chain])
     values = list(arrays[:start])
     for formula, options, count in chain:
@@ -226,6 +227,7 @@ def _chained(chain: Chain, arrays: Sequence[FlatArray]) -> list[FlatArray]:
 
 
 def _run(operation: str, stages: Sequence[Stage], vector: Vector) -> Vector:
+    """Applies the stages to a vector, as one composite."""
     chain = tuple([(formula, options, len(own)) for formula, options, own in stages])
     arrays = [*components(operation, vector), *[x for stage in stages for x in stage.parameters]]
     return vector_of(composite(_chained, chain, arrays))
@@ -237,11 +239,11 @@ class Layer(Module):
     DRJIT_STRUCT: ClassVar[dict[str, type]] = {}
 
     def _stage(self) -> Stage | None:
-        """None if it has to go through `_on_array`."""
+        """The layer's work on a `CoopVec`, or None if that has to go through `_on_array`."""
         raise NotImplementedError
 
-    def _on_array(self, x: Any) -> Any:
-        """For any typed array."""
+    def _on_array(self, x: ArrayBase) -> ArrayBase:
+        """Applies the layer to any typed array, one operation at a time."""
         raise NotImplementedError
 
     def __call__(self, arg: Any, /) -> Any:
@@ -250,9 +252,16 @@ class Layer(Module):
             return _run(name, [stage], arg)
         if has_untyped([arg]):
             return through_tensors(name, self._on_array, [arg])
-        if not isinstance(arg, ArrayBase | Shaped):
+        if not isinstance(arg, ArrayBase):
             raise OperandError(f"{name}(): got a {describe(arg)}. Pass an nn.CoopVec or a tensor.")
         return self._on_array(arg)
+
+
+def _stage_of(module: Module) -> Stage | None:
+    """The stage of a built-in layer, unless a subclass has replaced its `__call__`."""
+    if isinstance(module, Layer) and type(module).__call__ is Layer.__call__:
+        return module._stage()
+    return None
 
 
 class Sequential(Module):
@@ -281,8 +290,7 @@ class Sequential(Module):
     def __call__(self, arg: Any, /) -> Any:
         waiting: list[Stage] = []
         for layer in self._flattened():
-            is_built_in = isinstance(layer, Layer) and type(layer).__call__ is Layer.__call__
-            if is_built_in and isinstance(arg, CoopVec) and (stage := layer._stage()):  # type: ignore[attr-defined]
+            if isinstance(arg, CoopVec) and (stage := _stage_of(layer)):
                 waiting.append(stage)
             else:
                 arg, waiting = layer(_run("Sequential", waiting, arg) if waiting else arg), []

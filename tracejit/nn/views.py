@@ -17,7 +17,7 @@ from tracejit._ops.flat.elementwise import family_of
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import grad
 from tracejit._ops.flat.traits import VarType, type_v
-from tracejit._ops.flat.trees import Window, children_of, rebuilt, require_shallow
+from tracejit._ops.flat.trees import PyTree, Window, children_of, rebuilt, require_shallow
 from tracejit._ops.nd.strided import Strided
 from tracejit._ops.nd.views import join
 from tracejit._typed.arrays.flat import FlatArray
@@ -42,11 +42,11 @@ class Block(NamedTuple):
         return (self.shape[0] - 1) * self.stride + self.shape[1]
 
     def elements(self, buffer: FlatArray) -> Strided:
-        """As they are stored, whether or not it is transposed."""
+        """The matrix as it is stored, ignoring `transpose`."""
         return Strided(buffer, self.shape, (self.stride, 1), self.offset)
 
     def dense(self, buffer: FlatArray) -> tuple[FlatArray, int]:
-        """An array in which its rows follow each other, and where they start."""
+        """A flat array with the matrix's rows end to end, and the offset of the first."""
         if self.stride == self.shape[1] or self.shape[0] == 1:
             return buffer, self.offset
         return self.elements(buffer).flat(), 0
@@ -75,7 +75,7 @@ class MatrixView(Window):
         return twin
 
     def _block(self, operation: str) -> Block:
-        """Its attributes and its buffer can be changed, so they are checked at each use."""
+        """Where the matrix is. Users can change the attributes, so each use checks them."""
         buffer = getattr(self, "buffer", None)
         if not isinstance(buffer, FlatArray):
             raise OperandError(
@@ -145,6 +145,7 @@ class MatrixView(Window):
 
 
 def _chosen(key: Key, extent: int) -> range:
+    """The rows or columns that an index or a slice selects."""
     if not isinstance(key, slice):
         if (index := as_integer(key)) is None:
             raise OperandError(f"__getitem__(): {shown(key)} is no index. Use integers or slices.")
@@ -164,7 +165,7 @@ def _chosen(key: Key, extent: int) -> range:
 
 
 def as_view(operation: str, arg: object) -> MatrixView:
-    """A view itself, or one of a whole array."""
+    """`arg` itself if it is a view, and else a view of the whole array."""
     if isinstance(arg, MatrixView):
         return arg
     if isinstance(arg, Shaped) and not isinstance(arg, ArrayBase):
@@ -185,12 +186,12 @@ def as_view(operation: str, arg: object) -> MatrixView:
     )
 
 
-def view(arg: ArrayBase, /) -> MatrixView:
+def view(arg: ArrayBase | Shaped, /) -> MatrixView:
     """A view of a matrix or a vector, whose buffer is the array's own. Nothing is copied."""
     return as_view("view", arg)
 
 
-def _replaced(function: Callable[[Any], object], tree: object) -> Any:
+def _replaced(function: Callable[[object], object], tree: PyTree) -> Any:
     """A tree of the same structure, with `function` applied to its views and its arrays."""
     if isinstance(tree, MatrixView | ArrayBase | Shaped):
         return function(tree)
@@ -200,7 +201,8 @@ def _replaced(function: Callable[[Any], object], tree: object) -> Any:
     return rebuilt(tree, [x if key in constants else _replaced(function, x) for key, x in children])
 
 
-def _repacked(operation: str, trees: tuple[Any, ...], layout: str, takes_arrays: bool) -> Any:
+def _repacked(operation: str, trees: tuple[PyTree, ...], layout: str, takes_arrays: bool) -> Any:
+    """Moves the views in `trees` into one new buffer, and with `takes_arrays` their arrays too."""
     moved: list[MatrixView] = []
 
     def placed(value: object) -> object:
@@ -235,7 +237,7 @@ def _move_together(operation: str, views: Sequence[MatrixView], layout: str) -> 
 
 
 def _common_class(operation: str, arrays: Sequence[FlatBase], way_out: str) -> type[FlatBase]:
-    """They must have one element type. If any is from an `ad` module, so is the class."""
+    """The class for arrays of one element type: from an `ad` module if any of theirs is."""
     if len({x._dtype for x in arrays}) > 1:
         names = " and ".join(dict.fromkeys(map(describe, arrays)))
         raise OperandError(f"{operation}(): the types {names} are mixed. {way_out}")
@@ -244,7 +246,7 @@ def _common_class(operation: str, arrays: Sequence[FlatBase], way_out: str) -> t
     return family[arrays[0]._dtype]
 
 
-def pack(*args: Any, layout: Literal["inference", "training"] = "inference") -> Any:
+def pack(*args: PyTree, layout: Literal["inference", "training"] = "inference") -> Any:
     """Copies matrices and vectors into one buffer, and gives views in their places.
 
     The arguments are tensors, flat arrays, views, modules, or structures of those. Several give a
@@ -255,13 +257,13 @@ def pack(*args: Any, layout: Literal["inference", "training"] = "inference") -> 
     return _repacked("pack", args, layout, takes_arrays=True)
 
 
-def unpack(*args: Any) -> Any:
+def unpack(*args: PyTree) -> Any:
     """Copies the views in the arguments into a new buffer, with the layout "row_major"."""
     return _repacked("unpack", args, "row_major", takes_arrays=False)
 
 
 class Affine(NamedTuple):
-    """A product, apart from its arrays."""
+    """What `multiply` needs to know of `matrix @ x + bias`, apart from the arrays."""
 
     operation: str
     matrix: Block
@@ -271,7 +273,7 @@ class Affine(NamedTuple):
 def affine(
     operation: str, matrix: MatrixView, bias: MatrixView | None, transpose: bool = False
 ) -> tuple[Affine, list[FlatArray]]:
-    """With the buffers that `multiply` takes."""
+    """The description of a product and its buffers, as `multiply` takes them."""
     block = matrix._block(operation)
     block = block._replace(transpose=bool(block.transpose) != bool(transpose))
     if bias is None:
@@ -308,7 +310,7 @@ def multiply(
 
 
 def components(operation: str, x: object) -> list[FlatArray]:
-    """A vector's own, which are only to read."""
+    """The components of a `CoopVec`. They are its own handles, and must not be changed."""
     if not isinstance(x, CoopVec):
         raise OperandError(f"{operation}(): got a {describe(x)}. Wrap it, as in nn.CoopVec(x).")
     if not x._items:

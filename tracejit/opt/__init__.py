@@ -1,6 +1,7 @@
 """Optimisers: mappings from names to parameters, whose `step` follows the gradients.
 
-Start at `optimizer.py`. The update rules are in `rules.py` and `muon.py`.
+Start at `optimizer.py`. The update rules are in `rules.py`, and what is kept for each parameter
+is in `parameter.py`.
 """
 
 from tracejit.opt.optimizer import Optimizer

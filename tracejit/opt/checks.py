@@ -11,6 +11,8 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
 
+Rate = float | ArrayBase | Shaped  # A learning rate, or another factor of a step.
+
 
 class SettingError(ValueError, RuntimeError):
     """A setting is outside its range."""
@@ -19,6 +21,7 @@ class SettingError(ValueError, RuntimeError):
 def number(
     operation: str, name: str, value: object, least: float = 0, below: float = math.inf
 ) -> float:
+    """A setting as a float. It must be finite, and in [least, below)."""
     if not isinstance(value, Real):
         raise OperandError(f"{operation}(): {name} is a {describe(value)}. Pass a number.")
     if not (least <= require_number(operation, name, value) < below and math.isfinite(value)):
@@ -28,8 +31,8 @@ def number(
     return float(value)
 
 
-def factor(operation: str, name: str, value: object) -> ArrayBase | float:
-    """A finite number, or an untracked copy of a real array."""
+def factor(operation: str, name: str, value: object) -> Rate:
+    """Checks a factor of a step. It gives a finite float, or an untracked copy of an array."""
     if isinstance(value, Real):
         return number(operation, name, value, -math.inf)
     arrays = leaves(value) if isinstance(value, ArrayBase | Shaped) else []
@@ -41,7 +44,7 @@ def factor(operation: str, name: str, value: object) -> ArrayBase | float:
 
 
 def single_mask(operation: str, value: object) -> FlatBase | bool:
-    """A Python bool, or a flat mask of one element."""
+    """Checks the `active` of a step. It gives a Python bool, or a flat mask of one element."""
     if isinstance(value, bool):
         return value
     arrays = leaves(tj.copy(value)) if isinstance(value, ArrayBase | Shaped) else []

@@ -8,20 +8,26 @@ the parameters, which are committed together once that has succeeded.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import tracejit as tj
 from tracejit._ops.flat import arguments
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
 from tracejit._ops.flat.convert import argument
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
+from tracejit._typed.arrays.flat import FlatArray
 from tracejit.opt import checks
+from tracejit.opt.checks import Rate
 from tracejit.opt.parameter import (
+    Count,
     LearningRate,
+    Moments,
     Parameter,
+    Trainable,
     arranged,
     check_version,
     commit,
@@ -35,27 +41,33 @@ from tracejit.opt.parameter import (
 )
 from tracejit.runtime.interrupts import completely
 
-Rate = float | ArrayBase
+T = TypeVar("T")
+Params = Mapping[str, Trainable] | Iterable[tuple[str, Trainable]]
+
+
+_TRANSIENT = ("_parameters", "_rate", "_is_deferred")  # Not pickled as attributes.
 
 
 class State(NamedTuple):
+    """A copy of what an optimiser keeps for one parameter."""
+
     value: Any
     promoted: bool
-    learning_rate: Rate | None
+    learning_rate: Any  # None if it has the default.
     moments: tuple[Any, ...]  # The number of steps, and then the rule's running averages.
 
 
 @dataclass(slots=True)
 class Update:
-    """One parameter's step. A rule moves `moments` on, and fills in `directions`."""
+    """One parameter's step. A rule advances `moments`, and fills in `directions` and `gain`."""
 
     key: str
     parameter: Parameter
-    gradients: list[Any]
-    moments: list[tuple[Any, ...]]
-    count: Any  # This step included.
-    directions: list[Any]
-    gain: Any = 1.0  # A factor of all the directions.
+    gradients: list[FlatArray]
+    moments: list[Moments]
+    count: Count  # This step included.
+    directions: list[FlatArray]
+    gain: FlatArray | float = 1.0  # A factor of all the directions.
 
 
 def _is_key(key: object) -> bool:
@@ -80,7 +92,7 @@ class Optimizer(MutableMapping[str, Any]):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         mask_updates: bool = False,
         promote_fp16: bool = True,
@@ -95,14 +107,16 @@ class Optimizer(MutableMapping[str, Any]):
     # What a rule defines.
 
     def _moment_count(self) -> int:
+        """How many running averages the rule keeps for each element."""
         return 0
 
     def _propose(self, updates: list[Update]) -> None:
+        """Works out each update's moments and directions from its gradients."""
         raise NotImplementedError(
             f"step(): {describe(self)} has no update rule. Use SGD, RMSProp, Adam, AdamW or Muon."
         )
 
-    def _check(self, key: str, value: Any) -> None:
+    def _check(self, key: str, value: Trainable) -> None:
         """Raises if the rule cannot take this parameter."""
 
     # The mapping.
@@ -122,7 +136,7 @@ class Optimizer(MutableMapping[str, Any]):
         """The tracked value. A step replaces it, so read it again after each."""
         return self._current("__getitem__", key).shown
 
-    def __setitem__(self, key: str, value: Any, /) -> None:
+    def __setitem__(self, key: str, value: Trainable, /) -> None:
         """Stores a copy, with no gradient. The moments stay, unless the shape or type changes."""
         draft = self._assigned(key, *self._checked(key, value))
         commit(self._parameters, {key: draft})
@@ -131,7 +145,7 @@ class Optimizer(MutableMapping[str, Any]):
         self._find("__delitem__", key)
         del self._parameters[key]
 
-    def update(self, params: Any = None, **args: Any) -> None:  # type: ignore[override]
+    def update(self, params: Params | None = None, **args: Trainable) -> None:  # type: ignore[override]
         """Assigns several parameters, or none if one of them is refused."""
         given = {**as_mapping("update", params), **args}
         checked = {key: self._checked(key, value) for key, value in given.items()}
@@ -145,21 +159,21 @@ class Optimizer(MutableMapping[str, Any]):
         return self._parameters[key]
 
     def _current(self, operation: str, key: str) -> Parameter:
-        """A change in place counts as an assignment."""
+        """The parameter, after taking any change that the user made in place as an assignment."""
         parameter = self._find(operation, key)
         if parameter.was_changed():
             self[key] = parameter.shown
         return parameter
 
-    def _checked(self, key: str, value: Any) -> tuple[Any, list[Any]]:
+    def _checked(self, key: str, value: Trainable) -> tuple[Trainable, list[FlatArray]]:
         if not _is_key(key):
             raise OperandError(f"{describe(self)}(): a {describe(key)} is no name. Use a string.")
         result = components(describe(self), key, value)
         self._check(key, value)
         return result
 
-    def _assigned(self, key: str, value: Any, arrays: list[Any]) -> Parameter:
-        """A draft of the parameter, with that value."""
+    def _assigned(self, key: str, value: Trainable, arrays: list[FlatArray]) -> Parameter:
+        """A draft of the parameter with a new `value`, whose flat arrays are `arrays`."""
         parameter = self._parameters[key].draft() if key in self._parameters else Parameter()
         layout = layout_of(value)
         values = [x.__copy__() for x in arrays]
@@ -183,21 +197,22 @@ class Optimizer(MutableMapping[str, Any]):
     # Settings and state.
 
     @property
-    def lr(self) -> Rate:
+    def lr(self) -> Any:
+        """The default learning rate: a float, or an array of the class that it was given in."""
         return self._rate.get()
 
     @lr.setter
     def lr(self, value: Rate) -> None:
         self._rate = LearningRate(describe(self), "lr", value)
 
-    def learning_rate(self, key: str | None = None) -> Rate | None:
-        """The default rate, or else that parameter's own, which is None if it has none."""
+    def learning_rate(self, key: str | None = None) -> Any:
+        """The default rate, or with `key`, that parameter's own rate. That is None if unset."""
         return self.lr if key is None else self._find("learning_rate", key).own_rate()
 
     def set_learning_rate(
         self, value: Rate | Mapping[str, Rate | None] | None = None, /, **kwargs: Rate | None
     ) -> None:
-        """Sets the default rate, or those of the named parameters. None removes one of those."""
+        """Sets the default rate, or the named parameters' own rates. None unsets such a rate."""
         operation, default = "set_learning_rate", self._rate
         if isinstance(value, Mapping):
             kwargs = {**value, **kwargs}
@@ -234,16 +249,13 @@ class Optimizer(MutableMapping[str, Any]):
         return {key: self._state(self._current("state", key)) for key in self}
 
     def _state(self, parameter: Parameter) -> State:
-        def whole(arrays: Any) -> Any:
-            return arranged(parameter.shown, arrays)
+        whole = functools.partial(arranged, parameter.shown)
+        averages = map(whole, zip(*self._moments(parameter), strict=True))
+        moments = (tj.copy(parameter.count), *averages)
+        return State(whole(parameter.values), parameter.is_promoted, parameter.own_rate(), moments)
 
-        moments = map(whole, zip(*self._moments(parameter), strict=True))
-        is_promoted = type(parameter.values[0]) is not type(parameter.inputs[0])
-        count = tj.copy(parameter.count)
-        return State(whole(parameter.values), is_promoted, parameter.own_rate(), (count, *moments))
-
-    def _moments(self, parameter: Parameter) -> list[tuple[Any, ...]]:
-        """At first they are zeros in memory, so that the first step's kernel serves them all."""
+    def _moments(self, parameter: Parameter) -> list[Moments]:
+        """The moments. New ones are zeros in memory, so that one kernel serves all steps."""
         count = self._moment_count()
         if not parameter.moments:
             parameter.moments = [() for _ in parameter.values]
@@ -252,11 +264,8 @@ class Optimizer(MutableMapping[str, Any]):
             for x, have in zip(parameter.values, parameter.moments, strict=True)
         ]
 
-    def _settings(self) -> dict[str, Any]:
-        return {"lr": self.lr} | {k: v for k, v in vars(self).items() if not k.startswith("_")}
-
     def _prepare_for_freezing(self) -> None:
-        """Makes arrays of the numbers that change at each step, which would each be recorded."""
+        """Turns the rate and the step count into arrays, or each step would be recorded anew."""
         for parameter in self._parameters.values():
             like = parameter.values[0]
             (parameter.rate or self._rate).store(like)
@@ -265,12 +274,13 @@ class Optimizer(MutableMapping[str, Any]):
                 parameter.count = tj.opaque(tj.uint32_array_t(like), parameter.count)
 
     def __repr__(self) -> str:
-        settings = "".join(f", {name}={value!r}" for name, value in self._settings().items())
+        public = {"lr": self.lr} | {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        settings = "".join(f", {name}={value!r}" for name, value in public.items())
         shapes = {key: parameter.shown.shape for key, parameter in self._parameters.items()}
         return f"<{describe(self)} of {shapes}{settings}>"
 
     def __copy__(self) -> Self:
-        """It has parameters of its own, since two optimisers cannot own one."""
+        """The copy has parameters of its own, since two optimisers cannot share one."""
         twin, state = object.__new__(type(self)), Optimizer.__getstate__(self)
         Optimizer.__setstate__(twin, state | {"parameters": copy.deepcopy(state["parameters"])})
         return twin
@@ -289,7 +299,11 @@ class Optimizer(MutableMapping[str, Any]):
     # A step.
 
     def step(
-        self, *, eval: bool = True, grad_scale: Rate | None = None, active: Any = None
+        self,
+        *,
+        eval: bool = True,
+        grad_scale: Rate | None = None,
+        active: ArrayBase | Shaped | bool | None = None,
     ) -> None:
         """Moves each parameter against its gradient, and clears that.
 
@@ -299,13 +313,13 @@ class Optimizer(MutableMapping[str, Any]):
         parameter has taken the step, or none has and each keeps its gradient.
         """
         scale = None if grad_scale is None else checks.factor("step", "grad_scale", grad_scale)
-        active = True if active is None else checks.single_mask("step", active)
-        drafts = tracking_if(False, self._stepped, scale, active, eval)
+        mask = True if active is None else checks.single_mask("step", active)
+        drafts = tracking_if(False, self._stepped, scale, mask, eval)
         self._is_deferred = not eval
         commit(self._parameters, drafts)
 
     def _stepped(
-        self, scale: FlatBase | float | None, active: FlatBase | bool, eval: bool
+        self, scale: Rate | None, active: FlatBase | bool, eval: bool
     ) -> dict[str, Parameter]:
         """Drafts of all the parameters, after a step."""
         updates = [self._begin(key, scale) for key in self]
@@ -322,8 +336,8 @@ class Optimizer(MutableMapping[str, Any]):
             draft.show(draft.shown, shown)
         return drafts
 
-    def _gradients(self, key: str) -> list[Any]:
-        """A change in place counts as an assignment, but here the gradient stays if it fits."""
+    def _gradients(self, key: str) -> list[FlatArray]:
+        """A parameter's gradients. They survive a change in place that keeps its layout."""
         parameter = self._parameters[key]
         if parameter.was_changed():
             draft = self._assigned(key, *self._checked(key, parameter.shown))
@@ -332,7 +346,7 @@ class Optimizer(MutableMapping[str, Any]):
             commit(self._parameters, {key: draft})
         return parameter.gradients()
 
-    def _begin(self, key: str, scale: FlatBase | float | None) -> Update:
+    def _begin(self, key: str, scale: Rate | None) -> Update:
         parameter = self._parameters[key]
         gradients = self._gradients(key)
         if scale is not None:
@@ -341,8 +355,11 @@ class Optimizer(MutableMapping[str, Any]):
         parameter.moments = self._moments(parameter)
         return Update(key, parameter, gradients, parameter.moments, parameter.count + 1, [])
 
-    def _apply(self, update: Update, active: Any) -> tuple[list[Any], list[Any]]:
-        """The new values, and the same in the user's precision. It masks the update's state."""
+    def _apply(self, update: Update, active: Any) -> tuple[list[FlatArray], list[FlatArray]]:
+        """The new values, in the stored precision and in the user's.
+
+        It also takes back the update's moments and count where the step is masked.
+        """
         parameter, values, moments = update.parameter, [], []
         rate = (parameter.rate or self._rate).get()
         rates = _spread(update.key, "the learning rate", rate, update.gradients)
@@ -368,10 +385,9 @@ class Optimizer(MutableMapping[str, Any]):
         return values, [type(x)(value) for x, value in zip(parameter.inputs, values, strict=True)]
 
 
-_TRANSIENT = ("_parameters", "_rate", "_is_deferred")
-
-
-def as_mapping(operation: str, params: Any) -> dict[str, Any]:
+def as_mapping(
+    operation: str, params: Mapping[str, T] | Iterable[tuple[str, T]] | None
+) -> dict[str, T]:
     try:
         return {} if params is None else dict(params)
     except (TypeError, ValueError):
@@ -381,8 +397,8 @@ def as_mapping(operation: str, params: Any) -> dict[str, Any]:
         ) from None
 
 
-def _spread(key: str, name: str, factor: Any, arrays: list[Any]) -> list[FlatBase]:
-    """The factor for each of the flat arrays, in their type. It is never compiled in."""
+def _spread(key: str, name: str, factor: Any, arrays: list[FlatArray]) -> list[FlatArray]:
+    """A factor for each of the flat `arrays`, in their type. It is never compiled in."""
     cls = type(arrays[0])
     if not leaves(factor):
         return [argument(cls, float(factor))] * len(arrays)

@@ -1,28 +1,36 @@
-"""The elementwise update rules.
+"""The update rules. Each turns gradients into directions, and `Optimizer` takes the step.
 
-Muon: momentum, with each matrix's step made nearly orthogonal.
+All are elementwise but Muon, which makes each matrix's direction nearly orthogonal.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import tracejit as tj
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, require_size
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
 from tracejit._ops.flat.errors import OperandError
-from tracejit.opt.checks import SettingError, number
-from tracejit.opt.optimizer import Optimizer, Rate, Update, as_mapping
+from tracejit._typed.arrays.flat import FlatArray
+from tracejit._typed.tensors.tensor import Tensor
+from tracejit.ir.graph import Shape
+from tracejit.opt.checks import Rate, SettingError, number
+from tracejit.opt.optimizer import Optimizer, Params, Update, as_mapping
+from tracejit.opt.parameter import Count, Moments, Trainable
+
+# Muon's coefficients of x, x**3 and x**5. Applied to the singular values again and again,
+# this polynomial soon takes all but the tiniest to between 0.7 and 1.2.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_LEAST_NORM = 1e-7
 
 
-def average(old: Any, sample: Any, keep: float) -> Any:
+def _average(old: FlatArray, sample: FlatArray, keep: float) -> FlatArray:
+    """One step of an exponential moving average, which keeps the share `keep` of `old`."""
     return tj.fma(old, keep, sample * (1 - keep))
 
 
-def _normalised(x: object, square: Any, epsilon: float) -> FlatBase:
-    """With no epsilon, an element that has never had a gradient stays where it is."""
+def _normalised(x: FlatArray, square: FlatArray, epsilon: float) -> FlatArray:
+    """`x` over the root of its mean `square`. With no epsilon, 0 over 0 is taken as 0."""
     if epsilon * epsilon < tj.smallest(type(x)):
         return tj.select(square == 0, 0, x / (tj.sqrt(square) + epsilon))
     return x * tj.rsqrt(square + epsilon * epsilon)
@@ -37,7 +45,7 @@ class SGD(Optimizer):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         momentum: float = 0.0,
         nesterov: bool = False,
@@ -70,7 +78,7 @@ class RMSProp(Optimizer):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         alpha: float = 0.99,
         epsilon: float = 1e-8,
@@ -86,9 +94,9 @@ class RMSProp(Optimizer):
 
     def _propose(self, updates: list[Update]) -> None:
         for update in updates:
-            moments = []
+            moments: list[Moments] = []
             for (old,), g in zip(update.moments, update.gradients, strict=True):
-                square = average(old, g * g, self.alpha)
+                square = _average(old, g * g, self.alpha)
                 moments.append((square,))
                 update.directions.append(_normalised(g, square, self.epsilon))
             update.moments = moments
@@ -104,7 +112,7 @@ class Adam(Optimizer):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
@@ -136,13 +144,13 @@ class Adam(Optimizer):
             ]
             update.gain = self._correction(update.count)
 
-    def _moved(self, moments: tuple[FlatBase, ...], gradient: FlatBase) -> tuple[FlatBase, ...]:
-        mean = average(moments[0], gradient, self.beta_1)
-        square = average(moments[1], gradient * gradient, self.beta_2)
+    def _moved(self, moments: Moments, gradient: FlatArray) -> Moments:
+        mean = _average(moments[0], gradient, self.beta_1)
+        square = _average(moments[1], gradient * gradient, self.beta_2)
         return (mean, square, *[tj.maximum(peak, square) for peak in moments[2:]])
 
-    def _correction(self, count: object) -> FlatBase | float:
-        """In float64, since the powers start close to 1. The host computes it if it can."""
+    def _correction(self, count: Count) -> FlatArray | float:
+        """The bias correction. It is in float64, since the powers start close to 1."""
         if isinstance(count, int):
             return math.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
         steps = tj.float64_array_t(count)(count)
@@ -155,7 +163,7 @@ class AdamW(Adam):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
@@ -180,18 +188,12 @@ class AdamW(Adam):
         self.weight_decay = number("AdamW", "weight_decay", weight_decay)
 
 
-# Of x, x**3 and x**5, as the method defines them. Applied to the singular values again and again,
-# this polynomial soon takes all but the tiniest to between 0.7 and 1.2.
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
-_LEAST_NORM = 1e-7
-
-
 def _is_matrix(value: object) -> bool:
     is_complex = getattr(getattr(value, "dtype", None), "kind", None) == "c"
     return isinstance(value, Shaped) and len(value.shape) == 2 and not is_complex
 
 
-def _orthogonalised(matrices: Any, steps: int) -> Any:
+def _orthogonalised(matrices: Tensor, steps: int) -> Tensor:
     """The Newton-Schulz iteration, on a stack of matrices."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices  # The products are then of the shorter side.
@@ -212,7 +214,7 @@ class Muon(Optimizer):
     def __init__(
         self,
         lr: Rate,
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         *,
         momentum: float = 0.95,
         nesterov: bool = True,
@@ -226,7 +228,7 @@ class Muon(Optimizer):
         self.ns_steps = require_size("Muon", "ns_steps", ns_steps)
         self.weight_decay = number("Muon", "weight_decay", weight_decay)
 
-    def update(self, params: Any = None, **args: Any) -> None:  # type: ignore[override]
+    def update(self, params: Params | None = None, **args: Trainable) -> None:  # type: ignore[override]
         given = {**as_mapping("update", params), **args}
         super().update(
             {
@@ -236,7 +238,7 @@ class Muon(Optimizer):
             }
         )
 
-    def _check(self, key: str, value: Any) -> None:
+    def _check(self, key: str, value: Trainable) -> None:
         if not _is_matrix(value):
             raise OperandError(
                 f"Muon(): {key!r} is a {describe(value)} of shape {value.shape}, and not a real "
@@ -247,12 +249,12 @@ class Muon(Optimizer):
         return 1
 
     def _propose(self, updates: list[Update]) -> None:
-        alike: dict[Any, list[Update]] = {}  # These share their matrix products.
+        alike: dict[tuple[type, Shape], list[Update]] = {}  # A group shares its matrix products.
         for update in updates:
             [(old,)], [gradient] = update.moments, update.gradients
-            mean = average(old, gradient, self.momentum)
+            mean = _average(old, gradient, self.momentum)
             update.moments = [(mean,)]
-            update.directions = [average(mean, gradient, self.momentum) if self.nesterov else mean]
+            update.directions = [_average(mean, gradient, self.momentum) if self.nesterov else mean]
             alike.setdefault((type(mean), update.parameter.shown.shape), []).append(update)
         for (cls, (rows, columns)), group in alike.items():
             flat = tj.concat([update.directions[0] for update in group])

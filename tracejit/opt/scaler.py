@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import tracejit as tj
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, require_size
+from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import map_stored
 from tracejit._ops.flat.trees import leaves
+from tracejit._typed.arrays.flat import FlatArray
 from tracejit.opt.checks import number
 from tracejit.opt.optimizer import Optimizer
 from tracejit.opt.parameter import check_version, versioned, wide_type
@@ -37,22 +39,26 @@ class GradScaler:
         name = "GradScaler"
         # These two become arrays at first use, when the device is known.
         self.scale_factor: Any = number(name, "init_scale", init_scale, 1 / _LIMIT, _LIMIT)
-        self._good_steps: Any = 0
+        self._good_steps: FlatArray | int = 0
         self.growth_factor = number(name, "growth_factor", growth_factor, 1)
         self.backoff_factor = number(name, "backoff_factor", backoff_factor, below=1)
         self.growth_interval = require_size(name, "growth_interval", growth_interval)
         self.debug = bool(debug)
         # The scale of the last loss, which still holds for a second optimiser's step.
-        self._applied: Any = None
+        self._applied: FlatArray | None = None
 
-    def _factor(self, like: FlatBase) -> Any:
+    def _factor(self, like: FlatArray) -> FlatArray:
+        """The scale, after moving the scaler's state to the device of `like`."""
         single, counter = tj.float32_array_t(like), tj.uint64_array_t(like)
-        self.scale_factor, self._good_steps = single(self.scale_factor), counter(self._good_steps)
-        if tj.VarState.Literal in (self.scale_factor.state, self._good_steps.state):
-            tj.make_opaque(self.scale_factor, self._good_steps)
+        state = single(self.scale_factor), counter(self._good_steps)
+        self.scale_factor, self._good_steps = state
+        if any(x.state is tj.VarState.Literal for x in state):
+            tj.make_opaque(state)
         return self.scale_factor
 
-    def _scaled(self, operation: str, arg: Any, combine: Any) -> Any:
+    def _scaled(
+        self, operation: str, arg: Any, combine: Callable[[FlatArray, FlatArray], FlatArray]
+    ) -> Any:
         arrays = leaves(arg) if isinstance(arg, ArrayBase | Shaped) else []
         if not arrays or not tj.is_float_v(arrays[0]):
             raise OperandError(f"{operation}(): got a {describe(arg)}. Pass an array of floats.")
@@ -62,13 +68,13 @@ class GradScaler:
             arg = tj.float32_array_t(arg)(arg) if is_typed else arg.astype("float32")
         return map_stored(lambda x: combine(x, factor), arg)
 
-    def scale(self, arg: Any, /) -> Any:
+    def scale(self, arg: ArrayBase | Shaped, /) -> Any:
         """`arg` times the scale. Float16 becomes float32, which has room for it."""
         result = self._scaled("scale", arg, operator.mul)
         self._applied = self.scale_factor
         return result
 
-    def unscale(self, arg: Any, /) -> Any:
+    def unscale(self, arg: ArrayBase | Shaped, /) -> Any:
         """`arg` over the scale. `step` does this for the gradients."""
         return self._scaled("unscale", arg, operator.truediv)
 
@@ -102,7 +108,7 @@ class GradScaler:
         if self.debug and new.item() != old.item():
             print(f"GradScaler: the scale went from {old.item():g} to {new.item():g}.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return versioned(attributes=dict(vars(self)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

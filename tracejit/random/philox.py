@@ -7,33 +7,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 from tracejit._ops.flat.arithmetic import sqrt
-from tracejit._ops.flat.base import FlatBase, require_size
+from tracejit._ops.flat.base import ArrayLike, require_size
 from tracejit._ops.flat.bits import mul_hi
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.transcendental import log, sincos
 from tracejit._typed.arrays.pickling import restore
+from tracejit._typed.nested.array import NestedArray
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64, DType
-from tracejit.random.words import Words, words_of
+from tracejit.random.words import Real, Word, Words, words_of
 
 ROUNDS = 7  # The fewest that pass BigCrush, by that paper.
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def key_of(words: Words, seed: FlatBase | int) -> list[FlatBase | int]:
+def key_of(words: Words, seed: Word) -> list[Word]:
+    """The two words of the key, from a seed of 64 bits."""
     return [words.u32(seed >> 32), words.u32(seed)]
 
 
 def block(
     words: Words,
-    key: Sequence[FlatBase | int],
-    counter: Sequence[FlatBase | int],
+    key: Sequence[Word],
+    counter: Sequence[Word],
     rounds: int = ROUNDS,
-) -> list[FlatBase | int]:
+) -> list[Word]:
+    """The four random words for a key of two words and a counter of four."""
     (a, b, c, d), (first, second) = counter, _MULTIPLIERS
     for _ in range(rounds):
         a, b, c, d = (
@@ -46,18 +50,18 @@ def block(
     return [a, b, c, d]
 
 
-def _doubled(words: Words, bits: list[FlatBase | int]) -> list[FlatBase | int]:
+def _as_64_bits(words: Words, bits: list[Word]) -> list[Word]:
     return [words.joined(*bits[:2]), words.joined(*bits[2:])]
 
 
-def uniforms(words: Words, dtype: DType, bits: list[FlatBase | int]) -> list[Any]:
-    """The numbers in [0, 1) that a block makes: two of float64, or else four."""
-    wide = _doubled(words, bits) if dtype is FLOAT64 else bits
+def uniforms(words: Words, dtype: DType, bits: list[Word]) -> list[Real]:
+    """A block as numbers in [0, 1): two of float64, or else four."""
+    wide = _as_64_bits(words, bits) if dtype is FLOAT64 else bits
     return [words.uniform(dtype, word) for word in wide]
 
 
-def normals(words: Words, dtype: DType, bits: list[FlatBase | int]) -> list[Any]:
-    """As many normal variates, by the method of Box and Muller."""
+def normals(words: Words, dtype: DType, bits: list[Word]) -> list[Real]:
+    """A block as two or four standard normal variates, by the method of Box and Muller."""
     values = uniforms(words, FLOAT64 if dtype is FLOAT64 else FLOAT32, bits)
     pairs = [values[::-1]] if dtype is FLOAT64 else [values[0::2], values[1::2]]
     results = []
@@ -67,12 +71,13 @@ def normals(words: Words, dtype: DType, bits: list[FlatBase | int]) -> list[Any]
     return results
 
 
-def _floats(dtype: DType, normal: bool) -> Callable[..., Any]:
+def _float_method(dtype: DType, normal: bool) -> Callable[..., NestedArray[Any]]:
+    """The `next_` method for one type and distribution of floats."""
     count = 2 if dtype is FLOAT64 else 4
     name = f"next_{dtype}x{count}" + "_normal" * normal
     vector = f"Array{count}f{'' if dtype is FLOAT32 else dtype.bits}"
 
-    def draw(self: Philox4x32, mask: Any = True) -> Any:
+    def draw(self: Philox4x32, mask: ArrayLike = True) -> NestedArray[Any]:
         values = (normals if normal else uniforms)(self._words, dtype, self._step(name, mask))
         return getattr(self._types, vector)(*values)
 
@@ -92,19 +97,19 @@ class Philox4x32:
     __slots__ = ("counter", "iterations", "seed")
 
     DRJIT_STRUCT: ClassVar[dict[str, type]]
-    _types: ClassVar[Any]
+    _types: ClassVar[ModuleType]
     _words: ClassVar[Words]
 
-    seed: Any
-    counter: Any
+    seed: Any  # The `Array2u` of its type module.
+    counter: Any  # The `Array4u`.
     iterations: int
 
     def __init__(
         self,
-        seed: Any = 0,
-        counter_0: Any = 0,
-        counter_1: Any = 0,
-        counter_2: Any = 0,
+        seed: ArrayLike | Philox4x32 = 0,
+        counter_0: ArrayLike = 0,
+        counter_1: ArrayLike = 0,
+        counter_2: ArrayLike = 0,
         iterations: int = ROUNDS,
     ) -> None:
         if isinstance(seed, Philox4x32):
@@ -136,7 +141,8 @@ class Philox4x32:
         fields = (f"{name}={getattr(self, name)}" for name in ("seed", "counter", "iterations"))
         return "Philox4x32[\n  " + ",\n  ".join(fields) + "\n]"
 
-    def _step(self, operation: str, mask: FlatBase | bool) -> list[FlatBase | int]:
+    def _step(self, operation: str, mask: ArrayLike) -> list[Word]:
+        """Gives the block at the counter, and adds 1 to that where `mask` is true."""
         words, (*stream, old) = self._words, self.counter
         new = words.u32(old + 1)
         if mask is not True:
@@ -145,24 +151,24 @@ class Philox4x32:
         self.counter[3] = new
         return bits
 
-    def next_uint32x4(self, mask: Any = True) -> Any:
+    def next_uint32x4(self, mask: ArrayLike = True) -> NestedArray[Any]:
         """An `Array4u` of random bits."""
         return self._types.Array4u(*self._step("next_uint32x4", mask))
 
-    def next_uint64x2(self, mask: Any = True) -> Any:
+    def next_uint64x2(self, mask: ArrayLike = True) -> NestedArray[Any]:
         """An `Array2u64` of random bits."""
-        return self._types.Array2u64(*_doubled(self._words, self._step("next_uint64x2", mask)))
+        return self._types.Array2u64(*_as_64_bits(self._words, self._step("next_uint64x2", mask)))
 
-    next_float16x4 = _floats(FLOAT16, normal=False)
-    next_float32x4 = _floats(FLOAT32, normal=False)
-    next_float64x2 = _floats(FLOAT64, normal=False)
-    next_float16x4_normal = _floats(FLOAT16, normal=True)
-    next_float32x4_normal = _floats(FLOAT32, normal=True)
-    next_float64x2_normal = _floats(FLOAT64, normal=True)
+    next_float16x4 = _float_method(FLOAT16, normal=False)
+    next_float32x4 = _float_method(FLOAT32, normal=False)
+    next_float64x2 = _float_method(FLOAT64, normal=False)
+    next_float16x4_normal = _float_method(FLOAT16, normal=True)
+    next_float32x4_normal = _float_method(FLOAT32, normal=True)
+    next_float64x2_normal = _float_method(FLOAT64, normal=True)
 
 
-def philox_type(types: Any, name: str) -> type[Philox4x32]:
-    """The class for one type module."""
+def philox_type(types: ModuleType, name: str) -> type[Philox4x32]:
+    """Makes the `Philox4x32` class of one type module."""
     members = {
         "__slots__": (),
         "__module__": types.__name__,

@@ -38,7 +38,7 @@ def frozen(function: Function) -> Function:
 
 
 def correctly_rounded(like: tj.ArrayBase) -> AbstractContextManager[object]:
-    """For code whose margins have no room for a GPU's approximate quotients and roots."""
+    """A `with` block that turns off a GPU's approximate quotients and roots."""
     is_gpu = like._family.device is not CPU
     return tj.scoped_set_flag(tj.JitFlag.FastMath, False) if is_gpu else nullcontext()
 
@@ -75,7 +75,7 @@ def at(source: T, index: UInt32, active: Bool | bool = True) -> T:
 
 
 def padded(indices: UInt32, most: int = NOTHING) -> UInt32:
-    """With `NOTHING` after them, up to a power of two or to `most`.
+    """The indices followed by `NOTHING`, up to a size that is a power of two, or `most`.
 
     A frozen function is far cheaper to call with sizes that it has seen before.
     """

@@ -1,30 +1,13 @@
-"""The shape of a mesh's tree, which a refit keeps: which nodes and triangles are below which.
+"""Builds a mesh's tree, and writes its records.
 
-`build` orders the triangles, clusters them into a binary tree, and cuts that into wide nodes, one
-level at a time. Records are numbered breadth first, so a node's children are side by side. Leaves
-are numbered depth first, so those below a node are a range. Boxes are numbered through the leaves,
-and then on through the nodes.
+`build` gives the `Topology`, which a refit keeps, in three steps: `morton_order` sorts the
+triangles, `cluster` joins them into a binary tree, and `_cut` makes wide nodes of that, one level
+at a time. `fit` then writes the records from the topology and the vertices, which is all of a
+refit.
 
-Orders points along a Morton curve, so that those which are near in the order are near in space.
-
-A sort key is one 64-bit word: a group, a cell of the grid over that group, and an index. At first
-all points are one group. Those that crowd into one cell, as a teapot's do in a stadium, become a
-group for another pass, so the order is as fine as the coordinates are.
-
-Builds a binary tree over boxes from the bottom up, by locally ordered clustering.
-
-The boxes come in the order of a Morton curve, each as a cluster of its own. In a round, every
-cluster chooses the neighbour in that order with which it makes the smallest box, and those that
-choose each other merge. So a large box waits until the small ones around it have grown.
-
-A merge also works out how its subtree is best cut into nodes of `WIDTH` children, by the surface
-area heuristic. Start at `cluster`.
-
-Writes the records of a tree, from its topology and the vertices. This is all of a refit.
-
-A node's box is that of a range of leaves, so no node waits for its children. Ranges are looked up
-in a pyramid, where each box joins 8 of the level below. So the launches are the same for every
-tree, and none needs a value on the host.
+Records are numbered breadth first, so a node's children are side by side. Leaves are numbered depth
+first, so those below a node are a range. Boxes are numbered through the leaves, and then on through
+the nodes.
 """
 
 from __future__ import annotations
@@ -57,8 +40,68 @@ _CROWD = 8  # Fewer points than this may share a cell, since clustering looks th
 _MOST_AXIS_BITS = 21
 
 
+_RADIUS = 4  # How many neighbours on each side a cluster looks at.
+_TIE_BITS = 20  # Areas that differ only in so many low bits count as equal.
+# If fewer clusters than one in so many merge, the next round pairs them all off. That keeps the
+# number of rounds, and so the depth, logarithmic.
+_LEAST_SHARE = 32
+_PLAN_BITS = 4
+
+_REACH = 2.0**40  # Boxes are scaled to this for clustering, so that their areas are in range.
+_DEPTH_STEP = 32  # Stacks are multiples of this, so that meshes share kernels and recordings.
+
+_FAN = 8  # How many boxes join into one on the next level of the pyramid.
+_LEVELS = 4  # Above the leaves. The few nodes with longer ranges go along the top one.
+
+
+class Leaves(NamedTuple):
+    record: UInt32
+    face: UInt32
+    corners: Array3u
+
+
+class Nodes(NamedTuple):
+    record: UInt32
+    first_child: UInt32  # A record.
+    children: list[UInt32]  # For each slot a box, or `NOTHING` in the last ones.
+    start: UInt32  # The range of the leaves below it.
+    stop: UInt32
+
+
+class Topology(NamedTuple):
+    leaves: Leaves
+    nodes: Nodes
+    depth: int  # No path from the root has more nodes.
+
+
+def build(vertices: Array3f, faces: Array3u) -> Topology:
+    """The topology for at least one face."""
+    order, tree = _clustered(vertices, faces)
+    subtrees, starts, levels = _cut(tree)
+    leaves, nodes = _numbered(tree, subtrees, starts, order, faces)
+    tj.eval(leaves, nodes)
+    return Topology(leaves, nodes, levels + -levels % _DEPTH_STEP)
+
+
+def _clustered(vertices: Array3f, faces: Array3u) -> tuple[UInt32, BinaryTree]:
+    """The face for each leaf of the binary tree, and that tree."""
+    types, count = types_of(vertices), tj.width(faces)
+    largest = tj.maximum(tj.max(abs(vertices), axis=None), 1 / _REACH**2)
+    points = table_of(list(vertices * (_REACH / largest)), tj.width(vertices))
+    boxes = Box.around(*[types.Array3f(read_row(points, 3, corner)) for corner in faces])
+    table, centres = boxes.as_table(count), boxes.low + boxes.high
+    tj.eval(table, centres)
+    order = morton_order(centres)
+    return order, cluster(Box.read(table, order))
+
+
 def morton_order(points: Array3f) -> UInt32:
-    """The indices of the points, in the order of the curve."""
+    """The indices that sort the points along a Morton curve, which keeps near ones together.
+
+    A sort key is one 64-bit word: a group, a cell of the grid over that group, and an index. At
+    first all points are one group. Those that crowd into one cell, as a teapot's do in a stadium,
+    become a group for another pass, so the order is as fine as the coordinates are.
+    """
     types = types_of(points)
     bounds = Box(tj.min(points, axis=1), tj.max(points, axis=1))
     order, cells = _sorted(points, types.UInt32(0), 1, bounds)
@@ -123,14 +166,6 @@ def _spread(x: UInt64) -> UInt64:
     return x
 
 
-_RADIUS = 4  # How many neighbours on each side a cluster looks at.
-_TIE_BITS = 20  # Areas that differ only in so many low bits count as equal.
-# If fewer clusters than one in so many merge, the next round pairs them all off. That keeps the
-# number of rounds, and so the depth, logarithmic.
-_LEAST_SHARE = 32
-_PLAN_BITS = 4
-
-
 class Branch(NamedTuple):
     """A node of the binary tree."""
 
@@ -140,9 +175,9 @@ class Branch(NamedTuple):
     plan: UInt32
 
     def left_share(self, slots: UInt32) -> UInt32:
-        """If it may take so many of a wide node's slots, how many its left child should get.
+        """How many of the branch's `slots` in a wide node should go to its left child.
 
-        With 0, it should take one slot itself.
+        0 means that the branch should not be split, and take one slot itself.
         """
         return self.plan >> slots * _PLAN_BITS & 2**_PLAN_BITS - 1
 
@@ -155,7 +190,7 @@ class BinaryTree(NamedTuple):
     root: UInt32
 
     def branch(self, node: UInt32) -> Branch:
-        """For a leaf, one whose plan is never to split."""
+        """The branch at `node`. For a leaf, it is a branch whose plan is never to split."""
         is_branch = self.is_branch(node)
         row = Branch(*read_row(self.branches, len(Branch._fields), node - self.leaves, is_branch))
         return row._replace(leaves=tj.select(is_branch, row.leaves, 1))
@@ -174,7 +209,15 @@ class _Clusters(NamedTuple):
 
 
 def cluster(boxes: Box) -> BinaryTree:
-    """The tree over at least one box. The sum of all their areas must not overflow."""
+    """A binary tree over at least one box, by locally ordered clustering from the bottom up.
+
+    The boxes come in Morton order, each as a cluster of its own. In a round, every cluster chooses
+    the neighbour in that order with which it makes the smallest box, and those that choose each
+    other merge. So a large box waits until the small ones around it have grown. A merge also works
+    out how its subtree is best cut into nodes of `WIDTH` children, by the surface area heuristic.
+
+    The sum of all the boxes' areas must not overflow.
+    """
     types, size = types_of(boxes.low), tj.width(boxes)
     number, ones = tj.arange(types.UInt32, size), tj.ones(types.UInt32, size)
     costs = [tj.zeros(types.Float, size) for _ in range(WIDTH - 1)]
@@ -247,30 +290,6 @@ def _planned(left: list[Float], right: list[Float], area: Float) -> tuple[list[F
     return costs, plan
 
 
-_REACH = 2.0**40  # Boxes are scaled to this for clustering, so that their areas are in range.
-_DEPTH_STEP = 32  # Stacks are multiples of this, so that meshes share kernels and recordings.
-
-
-class Leaves(NamedTuple):
-    record: UInt32
-    face: UInt32
-    corners: Array3u
-
-
-class Nodes(NamedTuple):
-    record: UInt32
-    first_child: UInt32  # A record.
-    children: list[UInt32]  # For each slot a box, or `NOTHING` in the last ones.
-    start: UInt32  # The range of the leaves below it.
-    stop: UInt32
-
-
-class Topology(NamedTuple):
-    leaves: Leaves
-    nodes: Nodes
-    depth: int  # No path from the root has more nodes.
-
-
 class _Slot(NamedTuple):
     """A subtree, on the way to being a wide node's child."""
 
@@ -278,27 +297,6 @@ class _Slot(NamedTuple):
     start: UInt32  # The first of its leaves.
     budget: UInt32  # How many slots it may yet be split into.
     branch: Branch
-
-
-def build(vertices: Array3f, faces: Array3u) -> Topology:
-    """The topology for at least one face."""
-    order, tree = _clustered(vertices, faces)
-    subtrees, starts, levels = _cut(tree)
-    leaves, nodes = _numbered(tree, subtrees, starts, order, faces)
-    tj.eval(leaves, nodes)
-    return Topology(leaves, nodes, levels + -levels % _DEPTH_STEP)
-
-
-def _clustered(vertices: Array3f, faces: Array3u) -> tuple[UInt32, BinaryTree]:
-    """The face for each leaf of the binary tree, and that tree."""
-    types, count = types_of(vertices), tj.width(faces)
-    largest = tj.maximum(tj.max(abs(vertices), axis=None), 1 / _REACH**2)
-    points = table_of(list(vertices * (_REACH / largest)), tj.width(vertices))
-    boxes = Box.around(*[types.Array3f(read_row(points, 3, corner)) for corner in faces])
-    table, centres = boxes.as_table(count), boxes.low + boxes.high
-    tj.eval(table, centres)
-    order = morton_order(centres)
-    return order, cluster(Box.read(table, order))
 
 
 def _cut(tree: BinaryTree) -> tuple[UInt32, UInt32, int]:
@@ -318,7 +316,7 @@ def _cut(tree: BinaryTree) -> tuple[UInt32, UInt32, int]:
 
 @frozen
 def _children(tree: BinaryTree, node: UInt32, start: UInt32) -> tuple[UInt32, UInt32]:
-    """The same for the slots of wide nodes. Each step splits the first whose plan says so."""
+    """The subtree and first leaf for each slot of these wide nodes, by following the plans."""
     integer = type(node)
     slots = [_Slot(node, start, integer(WIDTH), tree.branch(node))]
     while len(slots) < WIDTH:
@@ -341,7 +339,7 @@ def _children(tree: BinaryTree, node: UInt32, start: UInt32) -> tuple[UInt32, UI
 def _numbered(
     tree: BinaryTree, subtrees: UInt32, starts: UInt32, order: UInt32, faces: Array3u
 ) -> tuple[Leaves, Nodes]:
-    """From what `_cut` gives, and the face for each leaf of the binary tree."""
+    """Numbers the records and boxes, from what `_cut` gives and the face of each leaf."""
     integer, count = type(subtrees), len(order)
     is_node, is_leaf = tree.is_branch(subtrees), subtrees < tree.leaves
     records, numbers = tj.prefix_sum(integer(is_node | is_leaf)), tj.prefix_sum(integer(is_node))
@@ -358,13 +356,14 @@ def _numbered(
     return leaves, Nodes(record, at(records, slot), children, start, stop)
 
 
-_FAN = 8
-_LEVELS = 4  # Above the leaves. The few nodes with longer ranges go along the top one.
-
-
 @frozen
 def fit(vertices: Array3f, leaves: Leaves, nodes: Nodes) -> UInt32:
-    """The table of records."""
+    """The table of records for these vertices.
+
+    A node's box is that of a range of leaves, so no node waits for its children. Ranges are looked
+    up in a pyramid, where each box joins 8 of the level below. So the launches are the same for
+    every tree, and none needs a value on the host.
+    """
     types, count, node_count = types_of(vertices), tj.width(leaves), tj.width(nodes)
     points = table_of(list(vertices), tj.width(vertices))
     a, b, c = (types.Array3f(read_row(points, 3, corner)) for corner in leaves.corners)
@@ -382,7 +381,7 @@ def fit(vertices: Array3f, leaves: Leaves, nodes: Nodes) -> UInt32:
 
 
 def _nodes(nodes: Nodes, boxes: Float) -> Node:
-    """An unused slot repeats the first."""
+    """The nodes' records, from their children's boxes. An unused slot repeats the first."""
     slots, integer = nodes.children, type(nodes.record)
     own = [Box.read(boxes, tj.select(slot == NOTHING, slots[0], slot)) for slot in slots]
     return Node.around(own, nodes.first_child, reduce(add, [integer(x != NOTHING) for x in slots]))
@@ -421,7 +420,7 @@ def _around(pyramid: list[Float], start: UInt32, stop: UInt32) -> Box:
 
 
 def _joined(box: Box, table: Float, start: UInt32, stop: UInt32) -> Box:
-    """A box with those in a range of the table's rows."""
+    """`box`, grown to enclose the boxes in a range of the table's rows."""
 
     def join(row: UInt32, box: Box) -> tuple[UInt32, Box]:
         return row + 1, box.joined(Box.read(table, row))

@@ -1,9 +1,7 @@
-"""The `Mesh` class: its state, and the derivatives of its queries.
+"""The `Mesh` class: its state, the checks of its arguments, and the derivatives of its queries.
 
 A search is never differentiated. It finds a face, and the derivative is that of a formula in the
 face's three vertices.
-
-Checks what users pass to a `Mesh`, and converts it.
 """
 
 from __future__ import annotations
@@ -25,126 +23,14 @@ from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.llvm import Array2f, Array3f, Array3f64, Array3u, Bool, Float, UInt32
 from tracejit.runtime import recorder
 from tracejit.runtime.faults import ScopeError
-from tracejit.runtime.recorder import need_values
 from tracejit.spatial import building, queries
 from tracejit.spatial.arrays import NOTHING, T, at, correctly_rounded, types_of
-from tracejit.spatial.building import fit
 from tracejit.spatial.queries import Tree
 from tracejit.spatial.records import LARGEST, WORDS
 
 _MOST_ITEMS = 2**30  # Vertices or faces. Leaves, nodes and their slots are counted in 32 bits.
 _VECTOR = Form("Array", (3,))
 _RULE = f"Every coordinate must be finite, and at most {LARGEST:g} in size."
-
-
-class Arguments(NamedTuple):
-    """Those of a query, in the `types` that its results have."""
-
-    types: ModuleType
-    vectors: list[Array3f]
-    limit: Float
-    active: Bool
-
-
-def require_top_level(operation: str) -> None:
-    if scopes.thread.scope is not None:
-        raise ScopeError(
-            f"{operation}(): all lanes share a mesh, so it cannot be built or refitted in a loop "
-            "or branch with a mask as its condition. Do that outside, or in a Python loop."
-        )
-
-
-def _is_vector(value: Any) -> bool:
-    is_array = isinstance(value, tj.ArrayBase)
-    return is_array and value._family.is_traced and value._family.form == _VECTOR
-
-
-def _count(operation: str, name: str, vectors: Array3f | Array3u) -> int:
-    (count,) = common_shape(operation, *[x._node for x in vectors])
-    if count > _MOST_ITEMS:
-        raise SizeError(
-            f"{operation}(): there are {count} {name}, and a mesh can have 2**30. Split it up."
-        )
-    return count
-
-
-def _first(is_bad: Bool) -> int | None:
-    index = tj.arange(types_of(is_bad).UInt32, len(is_bad))
-    found = tj.min(tj.select(is_bad, index, NOTHING)).item()
-    return None if found == NOTHING else found
-
-
-def checked_vertices(operation: str, vertices: Any, like: Array3f | None = None) -> Array3f:
-    """A copy with the same derivatives, and with the device and size of `like`."""
-    if not _is_vector(vertices) or vertices._dtype is not FLOAT32:
-        raise OperandError(
-            f"{operation}(): the vertices are a {describe(vertices)}. Pass an Array3f of "
-            "tracejit.llvm, cuda or auto, as in Array3f(points.T) for rows of NumPy's."
-        )
-    count = _count(operation, "vertices", vertices)
-    if like is not None:
-        require_device(operation, like._family, vertices)
-        if count != tj.width(like):
-            raise SizeError(
-                f"{operation}(): the mesh has {tj.width(like)} vertices, and there are {count} new "
-                "ones. To change their number, make a new Mesh."
-            )
-    vertices = tj.copy(vertices)
-    is_bad = ~tj.all(abs(tj.detach(vertices)) <= LARGEST)
-    if recorder.is_recording() or recorder.thread.transformation:
-        number = tj.arange(types_of(vertices).UInt32, count)
-        complaint = "vertex {} is not finite, or is too large", _RULE
-        return type(vertices)(
-            [reads.required(operation, x, is_bad, *complaint, culprit=number) for x in vertices]
-        )
-    tj.eval(vertices)
-    if (bad := _first(is_bad)) is not None:
-        raise ValueError(f"{operation}(): vertex {bad} is {_shown(vertices, bad)}. {_RULE}")
-    return vertices
-
-
-def checked_faces(faces: Any, vertices: Array3f) -> Array3u:
-    """A copy."""
-    if not _is_vector(faces) or not faces._dtype.is_integer:
-        raise OperandError(
-            f"Mesh(): the faces are a {describe(faces)}. Pass an Array3u of tracejit.llvm, cuda "
-            "or auto, as in Array3u(indices.T) for rows of NumPy's."
-        )
-    require_device("Mesh", vertices._family, faces)
-    _count("Mesh", "faces", faces)
-    types, count = types_of(faces), tj.width(vertices)
-    tj.eval(faces)
-    if (bad := _first(tj.any(types.Array3u64(faces) >= count))) is not None:
-        raise IndexError(
-            f"Mesh(): face {bad} is {_shown(faces, bad)}, and there are {count} vertices. Indices "
-            "count from 0, and must be less than that."
-        )
-    return types.Array3u(faces)
-
-
-def _shown(vectors: Array3f | Array3u, index: int) -> str:
-    values = [x[index if len(x) > 1 else 0] for x in vectors]
-    return f"({', '.join(f'{x:g}' if isinstance(x, float) else str(x) for x in values)})"
-
-
-def checked_query(
-    operation: str, vertices: Array3f, vectors: Sequence[Any], limit: Any, active: Any
-) -> Arguments:
-    """The types can have derivatives if those of the mesh's vertices or of an argument can."""
-    given = [x for x in leaves([*vectors, limit], stored=False) if isinstance(x, tj.ArrayBase)]
-    types = types_of(vertices)
-    if any(x._dtype is FLOAT64 for x in given):
-        raise OperandError(
-            f"{operation}(): queries are made in float32, and an argument is in float64. Convert "
-            "it, as in Array3f(x) or Float(x)."
-        )
-    if any(tj.is_diff_v(x) for x in (vertices, *given)):
-        types = types.ad
-    vectors = [convert(operation, types.Array3f, x) for x in vectors]
-    limit = convert(operation, types.Float, limit)
-    active = as_mask(operation, limit._family, active)
-    common_shape(operation, *[x._node for x in leaves([vectors, limit, active])])
-    return Arguments(types, vectors, limit, active)
 
 
 class Intersection(NamedTuple):
@@ -175,6 +61,15 @@ class ClosestPoint(NamedTuple):
     valid: Bool
 
 
+class _Arguments(NamedTuple):
+    """A query's checked arguments, in the type module that its results belong to."""
+
+    types: ModuleType
+    vectors: list[Array3f]
+    limit: Float
+    active: Bool
+
+
 class _Shape(NamedTuple):
     """What a refit replaces, all at once."""
 
@@ -195,10 +90,10 @@ class Mesh:
     __module__ = "tracejit.spatial"
 
     def __init__(self, vertices: Array3f, faces: Array3u) -> None:
-        require_top_level("Mesh")
-        need_values("the building of a Mesh (a refit needs no values)")
-        vertices = checked_vertices("Mesh", vertices)
-        self._faces = checked_faces(faces, vertices)
+        _require_top_level("Mesh")
+        recorder.need_values("the building of a Mesh (a refit needs no values)")
+        vertices = _checked_vertices("Mesh", vertices)
+        self._faces = _checked_faces(faces, vertices)
         self._topology = None
         if tj.width(self._faces):
             self._topology = building.build(_plain(vertices), self._faces)
@@ -209,7 +104,7 @@ class Mesh:
             return _Shape(vertices, tj.zeros(types_of(vertices).UInt32, WORDS))
         leaves, nodes, _ = self._topology
         with correctly_rounded(vertices):
-            return _Shape(vertices, fit(_plain(vertices), leaves, nodes))
+            return _Shape(vertices, building.fit(_plain(vertices), leaves, nodes))
 
     def __repr__(self) -> str:
         return f"Mesh[vertices={tj.width(self._shape.vertices)}, faces={tj.width(self._faces)}]"
@@ -230,8 +125,8 @@ class Mesh:
         Queries then give what they would on a new mesh. They get slower as triangles that were
         close together move apart. Those that were made before the call see the old vertices.
         """
-        require_top_level("refit")
-        self._shape = self._fitted(checked_vertices("refit", vertices, self._shape.vertices))
+        _require_top_level("refit")
+        self._shape = self._fitted(_checked_vertices("refit", vertices, self._shape.vertices))
 
     def intersect(
         self,
@@ -246,7 +141,7 @@ class Mesh:
         `uv` have derivatives by the ray and the vertices.
         """
         vertices = self._shape.vertices
-        given = checked_query("intersect", vertices, [origin, direction], t_max, active)
+        given = _checked_query("intersect", vertices, [origin, direction], t_max, active)
         types, (t, face, u, v) = given.types, self._search("intersect", given)
         t, face, uv = types.Float(t), types.UInt32(face), types.Array2f(u, v)
         valid = face != NOTHING
@@ -265,7 +160,7 @@ class Mesh:
     ) -> Bool:
         """Whether `intersect` would find a hit. It is faster, since any hit will do."""
         vertices = self._shape.vertices
-        given = checked_query("occluded", vertices, [origin, direction], t_max, active)
+        given = _checked_query("occluded", vertices, [origin, direction], t_max, active)
         return given.types.UInt32(*self._search("occluded", given)) != NOTHING
 
     def closest_point(
@@ -276,7 +171,7 @@ class Mesh:
         Its `point`, `distance` and `uv` have derivatives by the given point and the vertices.
         """
         vertices = self._shape.vertices
-        given = checked_query("closest_point", vertices, [point], max_distance, active)
+        given = _checked_query("closest_point", vertices, [point], max_distance, active)
         types, face = given.types, given.types.UInt32(*self._search("closest_point", given))
         valid = face != NOTHING
         a, b, c = corners = self._corners(face, valid)
@@ -285,7 +180,7 @@ class Mesh:
         distance = tj.select(valid, types.Float(tj.safe_sqrt(square)), math.inf)
         return ClosestPoint(nearest, distance, face, types.Array2f(uv), valid)
 
-    def _search(self, query: str, given: Arguments) -> list[Float | UInt32]:
+    def _search(self, query: str, given: _Arguments) -> list[Float | UInt32]:
         depth = self._topology.depth if self._topology else 1
         active = given.active if self._topology else given.active & False
         arrays = [given.limit, active, *[x for vector in given.vectors for x in vector]]
@@ -299,12 +194,12 @@ class Mesh:
 
 
 def _plain(arrays: T) -> T:
-    """In the types that have no derivatives."""
+    """Detached copies, in the types that have no derivatives."""
     return tj.detach(arrays, preserve_type=False)
 
 
 def _widened(vectors: list[Array3f], valid: Bool) -> list[Array3f64]:
-    """In float64, and zero where there is no result, since a query may be NaN there."""
+    """The vectors in float64. They are zero where there is no result, or they could be NaN."""
     return [tj.float64_array_t(type(x))(tj.select(valid, x, 0)) for x in vectors]
 
 
@@ -317,3 +212,112 @@ def _searched(options: tuple[str, int], arrays: Sequence[Any]) -> list[Float | U
     ray = vector(coordinates[:3]), vector(coordinates[3:])
     found = queries.cast(tree, *ray, limit, active, wants_first=query == "intersect")
     return list(found) if query == "intersect" else [found.face]
+
+
+def _require_top_level(operation: str) -> None:
+    if scopes.thread.scope is not None:
+        raise ScopeError(
+            f"{operation}(): all lanes share a mesh, so it cannot be built or refitted in a loop "
+            "or branch with a mask as its condition. Do that outside, or in a Python loop."
+        )
+
+
+def _is_vector(value: object) -> bool:
+    return (
+        isinstance(value, tj.ArrayBase)
+        and value._family.is_traced
+        and value._family.form == _VECTOR
+    )
+
+
+def _count(operation: str, name: str, vectors: Array3f | Array3u) -> int:
+    (count,) = common_shape(operation, *[x._node for x in vectors])
+    if count > _MOST_ITEMS:
+        raise SizeError(
+            f"{operation}(): there are {count} {name}, and a mesh can have 2**30. Split it up."
+        )
+    return count
+
+
+def _first(is_bad: Bool) -> int | None:
+    """The index of the first true lane, if there is any."""
+    index = tj.arange(types_of(is_bad).UInt32, len(is_bad))
+    found = tj.min(tj.select(is_bad, index, NOTHING)).item()
+    return None if found == NOTHING else found
+
+
+def _checked_vertices(operation: str, vertices: Array3f, like: Array3f | None = None) -> Array3f:
+    """Checks vertices, and copies them with their derivatives. They must match any `like`."""
+    if not _is_vector(vertices) or vertices._dtype is not FLOAT32:
+        raise OperandError(
+            f"{operation}(): the vertices are a {describe(vertices)}. Pass an Array3f of "
+            "tracejit.llvm, cuda or auto, as in Array3f(points.T) for rows of NumPy's."
+        )
+    count = _count(operation, "vertices", vertices)
+    if like is not None:
+        require_device(operation, like._family, vertices)
+        if count != tj.width(like):
+            raise SizeError(
+                f"{operation}(): the mesh has {tj.width(like)} vertices, and there are {count} new "
+                "ones. To change their number, make a new Mesh."
+            )
+    vertices = tj.copy(vertices)
+    is_bad = ~tj.all(abs(tj.detach(vertices)) <= LARGEST)
+    if recorder.is_recording() or recorder.thread.transformation:
+        number = tj.arange(types_of(vertices).UInt32, count)
+        complaint = "vertex {} is not finite, or is too large", _RULE
+        return type(vertices)(
+            [reads.required(operation, x, is_bad, *complaint, culprit=number) for x in vertices]
+        )
+    tj.eval(vertices)
+    if (bad := _first(is_bad)) is not None:
+        raise ValueError(f"{operation}(): vertex {bad} is {_shown(vertices, bad)}. {_RULE}")
+    return vertices
+
+
+def _checked_faces(faces: Array3u, vertices: Array3f) -> Array3u:
+    """Checks that the faces index the vertices, and copies them."""
+    if not _is_vector(faces) or not faces._dtype.is_integer:
+        raise OperandError(
+            f"Mesh(): the faces are a {describe(faces)}. Pass an Array3u of tracejit.llvm, cuda "
+            "or auto, as in Array3u(indices.T) for rows of NumPy's."
+        )
+    require_device("Mesh", vertices._family, faces)
+    _count("Mesh", "faces", faces)
+    types, count = types_of(faces), tj.width(vertices)
+    tj.eval(faces)
+    if (bad := _first(tj.any(types.Array3u64(faces) >= count))) is not None:
+        raise IndexError(
+            f"Mesh(): face {bad} is {_shown(faces, bad)}, and there are {count} vertices. Indices "
+            "count from 0, and must be less than that."
+        )
+    return types.Array3u(faces)
+
+
+def _shown(vectors: Array3f | Array3u, index: int) -> str:
+    values = [x[index if len(x) > 1 else 0] for x in vectors]
+    return f"({', '.join(f'{x:g}' if isinstance(x, float) else str(x) for x in values)})"
+
+
+def _checked_query(
+    operation: str,
+    vertices: Array3f,
+    vectors: Sequence[Array3f],
+    limit: Float | float,
+    active: Bool | bool,
+) -> _Arguments:
+    """Converts a query's arguments, to `ad` types if the vertices or any argument have those."""
+    given = [x for x in leaves([*vectors, limit], stored=False) if isinstance(x, tj.ArrayBase)]
+    types = types_of(vertices)
+    if any(x._dtype is FLOAT64 for x in given):
+        raise OperandError(
+            f"{operation}(): queries are made in float32, and an argument is in float64. Convert "
+            "it, as in Array3f(x) or Float(x)."
+        )
+    if any(tj.is_diff_v(x) for x in (vertices, *given)):
+        types = types.ad
+    vectors = [convert(operation, types.Array3f, x) for x in vectors]
+    limit = convert(operation, types.Float, limit)
+    active = as_mask(operation, limit._family, active)
+    common_shape(operation, *[x._node for x in leaves([vectors, limit, active])])
+    return _Arguments(types, vectors, limit, active)

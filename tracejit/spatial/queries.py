@@ -1,22 +1,11 @@
-"""The one loop that every query runs: depth first through the tree, nearest child first.
+"""Searches the tree for rays and points. Start at `search`, the one loop that every query runs.
 
-In each iteration a lane is at one record. The children that a node leaves to be visited are one
-`_Group`, so a lane pushes or pops at most once in an iteration, and its stack has at most an entry
-for each level of the tree.
+It goes depth first, nearest child first, and in each iteration a lane is at one record. The
+children that a node leaves to be visited are one `_Group`, so a lane pushes or pops at most once in
+an iteration, and its stack has at most an entry for each level of the tree. Boxes are ordered by
+*rank*: an integer, such as the bits of a distance, which compare as the distance does.
 
-Boxes are ordered by *rank*, such as the bits of a distance, which compare as it does.
-
-Rays against boxes and triangles, with no gap through which one could slip.
-
-A triangle's corners are sheared so that the ray becomes an axis, and the ray hits if the triangle
-then covers the origin. A corner lands in the same place for all the triangles that share it, and
-the side of an edge that the origin is on is decided exactly. So the sheared mesh is as closed as
-the real one. Boxes are widened by more than that shear can move a corner.
-
-Points against boxes and triangles, for the nearest point of a mesh.
-
-Triangles are measured in float64. The distance changes only with the square of a step along the
-surface, so float32 would find the point to just half of its digits.
+A `Query` says what to look for. `cast` runs those for rays, and `nearest_face` that for points.
 """
 
 from __future__ import annotations
@@ -30,6 +19,7 @@ from tracejit.llvm import Array2f64, Array3f, Array3f64, Bool, Float, Float64, I
 from tracejit.spatial.arrays import NOTHING, float_of, greater, lesser, longest, types_of
 from tracejit.spatial.records import WIDTH, Node, Record, Triangle, plane
 
+Real = TypeVar("Real", Float, Float64)
 Best = TypeVar("Best")
 
 _FARTHEST = 1e38
@@ -37,6 +27,16 @@ _MISSED = 2**31 - 1  # A rank beyond infinity's.
 _SLOT_BITS, _SLOT = 2, 0b11
 _EMPTY, _QUEUE = 1, 0b111_1111  # A queue with no slot, and the bits of one with three.
 _SORTING_NETWORK = ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2))
+
+
+# In box tests, a ray moves along every axis by at least this share of its speed along the fastest.
+# That is no more than a rounding error.
+_LEAST_SLOPE = 2.0**-24
+_UNIT = 2.0**-20  # Box tests scale distances along that axis by this, so that none overflows.
+# Twice an area between these has lost nothing to underflow, and has a normal reciprocal.
+_LEAST_AREA, _MOST_AREA = 2.0**-100, 2.0**120
+_INFINITE_RANK = 0x7F80_0000
+_TIE = 1 + 2.0**-40  # Within this factor, a point inside a triangle beats one on its edge.
 
 
 class Tree(NamedTuple):
@@ -54,7 +54,7 @@ class Query(Protocol[Best]):
         """For each slot, a rank that nothing in its box is below, and whether to look there."""
 
     def improved(self, triangle: Triangle, best: Best) -> Best:
-        """The better of the two."""
+        """`best`, or this triangle if it is better."""
 
 
 class _Group(NamedTuple):
@@ -80,7 +80,7 @@ def rank_of(distance: Float) -> Int32:
 
 
 def is_in_range(point: Array3f) -> Bool:
-    """Whether its differences from all vertices are finite."""
+    """Whether the point's differences from all vertices are finite."""
     return tj.all(abs(point) <= _FARTHEST)
 
 
@@ -140,17 +140,6 @@ def search(tree: Tree, query: Query[Best], best: Best, active: Bool) -> Best:
     )[-1]
 
 
-Real = TypeVar("Real", Float, Float64)
-
-# In box tests, a ray moves along every axis by at least this share of its speed along the fastest.
-# That is no more than a rounding error.
-_LEAST_SLOPE = 2.0**-24
-_UNIT = 2.0**-20  # They measure it along that axis, times this, which keeps them from overflowing.
-# Twice an area between these has lost nothing to underflow, and has a normal reciprocal.
-_LEAST_AREA, _MOST_AREA = 2.0**-100, 2.0**120
-_INFINITE_RANK = 0x7F80_0000
-
-
 class Crossing(NamedTuple):
     t: Float
     face: UInt32
@@ -159,7 +148,13 @@ class Crossing(NamedTuple):
 
 
 class _Ray:
-    """The query for the first hit."""
+    """The query for the first hit. It leaves no gap through which a ray could slip.
+
+    A triangle's corners are sheared so that the ray becomes an axis, and the ray hits if the
+    triangle then covers the origin. A corner lands in the same place for all the triangles that
+    share it, and the side of an edge that the origin is on is decided exactly. So the sheared mesh
+    is as closed as the real one. Boxes are widened by more than that shear can move a corner.
+    """
 
     def __init__(self, origin: Array3f, direction: Array3f) -> None:
         self._origin = origin
@@ -238,7 +233,7 @@ def _areas(x: Sequence[Real], y: Sequence[Real]) -> list[Real]:
 
 
 def _covers_origin(x: Sequence[Float], y: Sequence[Float]) -> tuple[Bool, Float, Float, Float]:
-    """Whether a triangle in the plane does, and the weights of its corners there."""
+    """Whether a triangle in the plane covers the origin, and its corners' weights there."""
     types, areas = types_of(x[0]), _areas(x, y)
     total = areas[0] + areas[1] + areas[2]
     is_sure = (reduce(lesser, map(abs, areas)) > _LEAST_AREA) & (abs(total) < _MOST_AREA)
@@ -283,9 +278,6 @@ def solved(
     return t, tj.dot(second, moment) * scale, -tj.dot(first, moment) * scale
 
 
-_TIE = 1 + 2.0**-40  # Within this factor, a point inside a triangle beats one on its edge.
-
-
 class _Nearest(NamedTuple):
     square: Float64  # Of the distance.
     bound: Float  # The distance, for box tests.
@@ -293,7 +285,11 @@ class _Nearest(NamedTuple):
 
 
 class _Point:
-    """The query for the nearest triangle."""
+    """The query for the nearest triangle.
+
+    Triangles are measured in float64. The distance changes only with the square of a step along the
+    surface, so float32 would find the point to just half of its digits.
+    """
 
     def __init__(self, point: Array3f) -> None:
         self._point, self._types = point, types_of(point)
@@ -332,7 +328,7 @@ class Foot(NamedTuple):
 
 
 def nearest_in_triangle(corners: Sequence[Array3f64], point: Array3f64) -> Foot:
-    """The best of the three edges and the inside, so that a triangle may have no area."""
+    """The nearest point of a triangle. Each edge is tried too, so the area may be zero."""
     a, b, c = corners
     first, second, offset = b - a, c - a, point - a
     pair = tj.replace_shape_t(type(offset), (2, tj.Dynamic))
@@ -357,7 +353,7 @@ def nearest_in_triangle(corners: Sequence[Array3f64], point: Array3f64) -> Foot:
 
 
 def _along(edge: Array3f64, offset: Array3f64) -> tuple[Float64, Array3f64]:
-    """The share of an edge at which it is nearest to a point, and the way from there to that."""
+    """The share of an edge at which it is nearest to a point, and the vector to that point."""
     square = tj.squared_norm(edge)
     share = tj.dot(edge, offset) / tj.select(square > 0, square, 1)
     share = tj.select(share > 0, tj.select(share < 1, share, 1), 0)
@@ -369,7 +365,7 @@ def _nearer(a: Foot, b: Foot) -> Foot:
 
 
 def nearest_face(tree: Tree, point: Array3f, max_distance: Float, active: Bool) -> UInt32:
-    """That of the nearest triangle within the distance, or else `NOTHING`."""
+    """The face of the nearest triangle within the distance, or else `NOTHING`."""
     types = types_of(point)
     active = active & is_in_range(point) & (max_distance >= 0)
     nothing = _Nearest(

@@ -74,7 +74,7 @@ class Node(NamedTuple):
         return [*planes, self.first_child, x | y >> 16, z | self.children]
 
     def margin(self, offset: Array3f) -> Float:
-        """How far to widen its boxes, so that no rounding hides a triangle from a query.
+        """How far to widen the node's boxes, so that no rounding hides a triangle from a query.
 
         `offset` goes from the query's point to the corner.
         """
@@ -88,7 +88,7 @@ def plane(planes: Array3u, slot: int) -> Array3f:
 
 
 class Record:
-    """One that has been loaded. As a node, a triangle has no children."""
+    """A loaded record, to be read as either kind. As a node, a triangle has no children."""
 
     def __init__(self, table: UInt32, index: UInt32) -> None:
         self._words, self._types = read_row(table, WORDS, index), types_of(table)

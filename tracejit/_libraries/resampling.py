@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import numpy as np
 
 from tracejit._ops.flat import evaluation, reads, scopes
-from tracejit._ops.flat.arguments import require_plain, require_short, shown
+from tracejit._ops.flat.arguments import Axes, require_plain, require_short, shown
 from tracejit._ops.flat.arithmetic import clip, fma, maximum, minimum
 from tracejit._ops.flat.base import (
     ArrayBase,
@@ -124,10 +124,10 @@ def resample(
 
 def convolve(
     source: A,
-    filter: Preset | Callable[[float], float] | Sequence[float],
+    filter: Preset | Callable[[float], float] | Sequence[float] | HostArray | ArrayBase,
     filter_radius: float | None = None,
     *,
-    axis: int | tuple[int, ...] | None = None,
+    axis: Axes = None,
     boundary: Boundary = "zero",
     normalize: bool = False,
     mode: Mode | None = None,

@@ -43,8 +43,6 @@ from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import thread
 
 _expired: queue.SimpleQueue[tuple[Any, str]] = queue.SimpleQueue()  # Clients and plugins' names.
-
-
 _REFUSAL = Refusal(
     "A sharded function has no second derivative. Take the first inside the function, with "
     "tracejit.functional, and return it."

@@ -40,7 +40,6 @@ except ModuleNotFoundError as error:
 
 WorkerPlugin: Any = distributed.WorkerPlugin
 
-
 # A class that travels by value: its ticket, and what `take_apart` gives for it.
 PackedClass = tuple[str | None, bytes, list[FlatBase]]
 PackClass = Callable[[type], PackedClass]

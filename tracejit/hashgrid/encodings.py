@@ -16,6 +16,7 @@ from tracejit._ops.flat.arguments import listed, require_few, require_number
 from tracejit._ops.flat.base import (
     ANY_LENGTH,
     ArrayBase,
+    ArrayLike,
     FlatBase,
     Shaped,
     describe,
@@ -43,7 +44,7 @@ _LATTICE_BASE = 2531011  # A simplex's vertex is hashed as a polynomial in this.
 _MOST_PARAMETERS, _MOST_CELLS = 2**32 - 1, 2**31 - 1  # Rows and cells are numbered in 32 bits.
 _MOST_AXES, _MOST_FEATURES, _MOST_READS = 32, 4096, 2**16
 
-Position = Iterable[ArrayBase | float]
+Position = Iterable[ArrayBase | Shaped | float]
 
 
 class _Settings(NamedTuple):
@@ -250,10 +251,10 @@ class HashEncoding:
         return self.data
 
     @params.setter
-    def params(self, values: ArrayBase) -> None:
+    def params(self, values: ArrayLike) -> None:
         self.set_params(values)
 
-    def set_params(self, values: ArrayBase) -> None:
+    def set_params(self, values: ArrayLike) -> None:
         """Changes the table in place to these values, in its own type. Derivatives lead to them."""
         flat = convert("set_params", self.dtype, values)
         rebind(self.data, self._table("set_params", flat)._node)

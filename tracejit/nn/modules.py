@@ -42,7 +42,6 @@ from tracejit.runtime.interrupts import completely
 UNKNOWN = -1  # A number of features that `alloc` is to find.
 _SEED = 2**32  # Not `rng`'s default, from which a network's inputs are likely to be drawn.
 
-
 # From options, a vector's components and parameters, to the next vector's components.
 Formula = Callable[[Any, Sequence[FlatArray], Sequence[FlatArray]], list[FlatArray]]
 Chain = tuple[tuple[Formula, Hashable, int], ...]  # Each with the number of its parameters.

@@ -319,7 +319,11 @@ def components(operation: str, x: object) -> list[FlatArray]:
 
 
 def matvec(
-    A: MatrixView, x: Vector, b: MatrixView | None = None, /, transpose: bool = False
+    A: MatrixView | ArrayBase | Shaped,
+    x: Vector,
+    b: MatrixView | ArrayBase | Shaped | None = None,
+    /,
+    transpose: bool = False,
 ) -> Vector:
     """`A @ x + b` in each lane, or with `transpose`, `A.T @ x + b`. All have one element type.
 

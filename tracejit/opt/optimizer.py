@@ -44,7 +44,6 @@ from tracejit.runtime.interrupts import completely
 T = TypeVar("T")
 Params = Mapping[str, Trainable] | Iterable[tuple[str, Trainable]]
 
-
 _TRANSIENT = ("_parameters", "_rate", "_is_deferred")  # Not pickled as attributes.
 
 

@@ -288,7 +288,7 @@ class Philox4x32Generator(Generator):
             self._seed = self._state_word(words.family[UINT64], self._seed)
             self._counter = self._state_word(words.family[UINT32], self._counter)
 
-    def _state_word(self, cls: Any, value: Word) -> FlatBase:
+    def _state_word(self, cls: Any, value: Any) -> FlatBase:
         """An array with this value, which is only compiled in if the generator is `symbolic`."""
         return cls(value) if self._symbolic else argument(cls, value)
 

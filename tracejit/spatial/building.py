@@ -39,7 +39,6 @@ from tracejit.spatial.records import WIDTH, WORDS, Node, Triangle
 _CROWD = 8  # Fewer points than this may share a cell, since clustering looks that far.
 _MOST_AXIS_BITS = 21
 
-
 _RADIUS = 4  # How many neighbours on each side a cluster looks at.
 _TIE_BITS = 20  # Areas that differ only in so many low bits count as equal.
 # If fewer clusters than one in so many merge, the next round pairs them all off. That keeps the

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tracejit as tj
 from tracejit._ops.flat import reads, scopes
-from tracejit._ops.flat.base import Form, common_shape, describe, require_device
+from tracejit._ops.flat.base import ArrayLike, Form, common_shape, describe, require_device
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -89,7 +89,7 @@ class Mesh:
 
     __module__ = "tracejit.spatial"
 
-    def __init__(self, vertices: Array3f, faces: Array3u) -> None:
+    def __init__(self, vertices: tj.ArrayBase, faces: tj.ArrayBase) -> None:
         _require_top_level("Mesh")
         recorder.need_values("the building of a Mesh (a refit needs no values)")
         vertices = _checked_vertices("Mesh", vertices)
@@ -119,7 +119,7 @@ class Mesh:
         """A copy of the faces."""
         return tj.copy(self._faces)
 
-    def refit(self, vertices: Array3f) -> None:
+    def refit(self, vertices: tj.ArrayBase) -> None:
         """Moves the vertices, and keeps the faces and the shape of the tree.
 
         Queries then give what they would on a new mesh. They get slower as triangles that were
@@ -130,10 +130,10 @@ class Mesh:
 
     def intersect(
         self,
-        origin: Array3f,
-        direction: Array3f,
-        t_max: Float | float = math.inf,
-        active: Bool | bool = True,
+        origin: ArrayLike,
+        direction: ArrayLike,
+        t_max: ArrayLike = math.inf,
+        active: ArrayLike = True,
     ) -> Intersection:
         """The first hit on `origin + t * direction` with `0 < t <= t_max`, from either side.
 
@@ -153,10 +153,10 @@ class Mesh:
 
     def occluded(
         self,
-        origin: Array3f,
-        direction: Array3f,
-        t_max: Float | float = math.inf,
-        active: Bool | bool = True,
+        origin: ArrayLike,
+        direction: ArrayLike,
+        t_max: ArrayLike = math.inf,
+        active: ArrayLike = True,
     ) -> Bool:
         """Whether `intersect` would find a hit. It is faster, since any hit will do."""
         vertices = self._shape.vertices
@@ -164,7 +164,7 @@ class Mesh:
         return given.types.UInt32(*self._search("occluded", given)) != NOTHING
 
     def closest_point(
-        self, point: Array3f, max_distance: Float | float = math.inf, active: Bool | bool = True
+        self, point: ArrayLike, max_distance: ArrayLike = math.inf, active: ArrayLike = True
     ) -> ClosestPoint:
         """The nearest point of the mesh, if it is no further than `max_distance`.
 
@@ -246,7 +246,7 @@ def _first(is_bad: Bool) -> int | None:
     return None if found == NOTHING else found
 
 
-def _checked_vertices(operation: str, vertices: Array3f, like: Array3f | None = None) -> Array3f:
+def _checked_vertices(operation: str, vertices: Any, like: Array3f | None = None) -> Array3f:
     """Checks vertices, and copies them with their derivatives. They must match any `like`."""
     if not _is_vector(vertices) or vertices._dtype is not FLOAT32:
         raise OperandError(
@@ -275,7 +275,7 @@ def _checked_vertices(operation: str, vertices: Array3f, like: Array3f | None = 
     return vertices
 
 
-def _checked_faces(faces: Array3u, vertices: Array3f) -> Array3u:
+def _checked_faces(faces: Any, vertices: Array3f) -> Array3u:
     """Checks that the faces index the vertices, and copies them."""
     if not _is_vector(faces) or not faces._dtype.is_integer:
         raise OperandError(
@@ -302,9 +302,9 @@ def _shown(vectors: Array3f | Array3u, index: int) -> str:
 def _checked_query(
     operation: str,
     vertices: Array3f,
-    vectors: Sequence[Array3f],
-    limit: Float | float,
-    active: Bool | bool,
+    vectors: Sequence[ArrayLike],
+    limit: ArrayLike,
+    active: ArrayLike,
 ) -> _Arguments:
     """Converts a query's arguments, to `ad` types if the vertices or any argument have those."""
     given = [x for x in leaves([*vectors, limit], stored=False) if isinstance(x, tj.ArrayBase)]
@@ -316,8 +316,8 @@ def _checked_query(
         )
     if any(tj.is_diff_v(x) for x in (vertices, *given)):
         types = types.ad
-    vectors = [convert(operation, types.Array3f, x) for x in vectors]
-    limit = convert(operation, types.Float, limit)
-    active = as_mask(operation, limit._family, active)
-    common_shape(operation, *[x._node for x in leaves([vectors, limit, active])])
-    return _Arguments(types, vectors, limit, active)
+    points = [convert(operation, types.Array3f, x) for x in vectors]
+    bound = convert(operation, types.Float, limit)
+    mask = as_mask(operation, bound._family, active)
+    common_shape(operation, *[x._node for x in leaves([points, bound, mask])])
+    return _Arguments(types, points, bound, mask)

@@ -28,7 +28,6 @@ _SLOT_BITS, _SLOT = 2, 0b11
 _EMPTY, _QUEUE = 1, 0b111_1111  # A queue with no slot, and the bits of one with three.
 _SORTING_NETWORK = ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2))
 
-
 # In box tests, a ray moves along every axis by at least this share of its speed along the fastest.
 # That is no more than a rounding error.
 _LEAST_SLOPE = 2.0**-24

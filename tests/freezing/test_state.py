@@ -405,4 +405,4 @@ def test_recordings_are_bounded(size, kept, monkeypatch):
     frozen = tj.freeze(lambda x, batch: x * Float(batch), warn_after=99)
     for step in range(12):
         assert frozen(Float(2), np.full(size, step, np.float32))[1] == 2 * step
-    assert frozen.n_cached_recordings == len(frozen._kinds) == kept
+    assert frozen.n_cached_recordings == len(frozen._buckets) == kept

@@ -1,4 +1,8 @@
-"""`if_stmt`, `switch` and `dispatch`: each lane runs one of several arms."""
+"""`if_stmt`, `switch` and `dispatch`: each lane runs one of several arms.
+
+Every arm is traced under its mask, and then undone. Their results are merged into one region node,
+or in evaluated mode by selects. Start at `_attempt`.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,11 @@ from typing import Any, ClassVar
 
 from tracejit._ops.flat import reads, reduce
 from tracejit._ops.flat.arguments import as_integer, listed
-from tracejit._ops.flat.base import FlatBase, count_operation, describe
+from tracejit._ops.flat.base import ArrayLike, FlatBase, count_operation, describe
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
+from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control import tracing, watching
 from tracejit._transforms.control.closing import Body
@@ -24,14 +29,15 @@ from tracejit.ir.graph import Node
 from tracejit.runtime.recorder import is_recording
 from tracejit.runtime.settings import JitFlag
 
-Arm = tuple[Any, Callable[..., Any]]  # A mask and a function. Each lane is in exactly one mask.
+Callee = Callable[..., PyTree]
+Arm = tuple[FlatBase, Callee]  # A mask and a function. Each lane is in exactly one arm's mask.
 
 
 def if_stmt(
-    args: tuple[Any, ...],
-    cond: Any,
-    true_fn: Callable[..., Any],
-    false_fn: Callable[..., Any],
+    args: tuple[PyTree, ...] | list[Any],
+    cond: object,
+    true_fn: Callee,
+    false_fn: Callee,
     arg_labels: Sequence[str] = (),
     rv_labels: Sequence[str] = (),
     label: str | None = None,
@@ -48,22 +54,24 @@ def if_stmt(
     if not isinstance(args, tuple | list):
         raise OperandError(f"if_stmt(): args is a {describe(args)}. Pass a tuple, as in (x,).")
     shape = getattr(cond, "shape", ())
-    cond = bool(cond) if mode == "scalar" else tracing.as_condition("if_stmt", cond)
-    if isinstance(cond, bool):
-        return (true_fn if cond else false_fn)(*args)
+    mask = bool(cond) if mode == "scalar" else tracing.as_condition("if_stmt", cond)
+    if isinstance(mask, bool):
+        return (true_fn if mask else false_fn)(*args)
     labels, default = {"args": arg_labels, "result": rv_labels}, JitFlag.SymbolicConditionals
 
-    def trace() -> Any:
-        construct = tracing.start("if_stmt", cond._family, mode, default, label)
+    def trace() -> PyTree:
+        construct = tracing.start("if_stmt", mask._family, mode, default, label)
         construct.shape = shape
-        return _branch(construct, [(cond, true_fn), (~cond, false_fn)], tuple(args), strict, labels)
+        return _branch(construct, [(mask, true_fn), (~mask, false_fn)], tuple(args), strict, labels)
 
     if type(true_fn) is Managed or not tracing.is_symbolic(mode, default):
         return trace()
-    return memoised(trace, (true_fn, false_fn), (args, cond, shape, mode, strict, label))
+    return memoised(trace, (true_fn, false_fn), (args, mask, shape, mode, strict, label))
 
 
-def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
+def switch(
+    index: ArrayLike, targets: Sequence[Callee | None], *args: PyTree, **kwargs: PyTree
+) -> Any:
     """`targets[index](*args, **kwargs)`, for each lane by itself.
 
     A mask as the last argument, or as `active=`, turns lanes off: they give zeros, and the targets
@@ -73,15 +81,20 @@ def switch(index: Any, targets: Sequence[Callable[..., Any]], *args: Any, **kwar
 
 
 def _switch(
-    operation: str, index: object, targets: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    operation: str,
+    index: object,
+    targets: Sequence[Callee | None],
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, Any],
+) -> PyTree:
     mode, label = kwargs.pop("mode", None), kwargs.pop("label", None)
     tracing.check_options(operation, mode, label, *filter(None, targets))
     active, args, kwargs = _without_mask(args, kwargs)
     if not isinstance(index, FlatBase) or mode == "scalar":
         number = _target_number(operation, index, len(targets))
         if isinstance(active, bool):
-            return targets[number](*args, **kwargs) if active and targets[number] else None
+            target = targets[number]
+            return target(*args, **kwargs) if active and target else None
         index = active._family[UINT32](number)
     if not index._dtype.is_integer or not any(targets):
         raise OperandError(
@@ -97,13 +110,14 @@ def _switch(
 def _masked_switch(
     operation: str,
     index: FlatBase,
-    targets: list[Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    targets: Sequence[Callee | None],
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, PyTree],
     active: FlatBase | bool,
     mode: str | None,
     label: str | None,
-) -> Any:
+) -> PyTree:
+    """A branch with an arm for each target, and one more for the lanes that have none."""
     construct = tracing.start(operation, index._family, mode, JitFlag.SymbolicCalls, label)
     inside = (index >= 0) & (index <= min(len(targets) - 1, index._dtype.highest)) & active
     chosen = select(
@@ -119,13 +133,13 @@ def _masked_switch(
     return _branch(construct, arms, (args, kwargs), True, {"args": ("args", "kwargs")})
 
 
-def _call(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(target: Callee, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
     return target(*args, **kwargs)
 
 
 def _without_mask(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[FlatBase | bool, tuple[PyTree, ...], dict[str, PyTree]]:
     """The mask among a call's arguments, and the arguments with True in its place."""
     mask = kwargs["active"] if "active" in kwargs else args[-1] if args else None
     if not isinstance(mask, bool) and not (isinstance(mask, FlatBase) and mask._dtype is BOOL):
@@ -152,7 +166,7 @@ class Instances:
 
     DRJIT_STRUCT: ClassVar = {"index": Any}
 
-    def __init__(self, objects: Sequence[Any], index: Any) -> None:
+    def __init__(self, objects: Sequence[object], index: ArrayLike) -> None:
         self.objects, self.index = tuple(listed("Instances", "objects", objects)), index
 
     def __getattr__(self, name: str) -> Any:
@@ -163,12 +177,12 @@ class Instances:
         return partial(_call_methods, self, name)
 
 
-def _call_methods(inst: Instances, name: str, /, *args: FlatBase, **kwargs: Any) -> FlatBase | None:
+def _call_methods(inst: Instances, name: str, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     methods = [None if x is None else getattr(x, name) for x in inst.objects]
     return _switch("dispatch", inst.index, methods, args, kwargs)
 
 
-def dispatch(inst: Instances, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def dispatch(inst: Instances, target: Callee, *args: PyTree, **kwargs: PyTree) -> Any:
     """`target(object, *args, **kwargs)` with each lane's object, as `switch` would call it.
 
     Lanes whose object is None give zeros.
@@ -185,10 +199,11 @@ def dispatch(inst: Instances, target: Callable[..., Any], *args: Any, **kwargs: 
 def _branch(
     construct: Construct,
     arms: list[Arm],
-    args: tuple[Any, ...],
+    args: tuple[PyTree, ...],
     strict: bool,
     labels: dict[str, Sequence[str]],
-) -> Any:
+) -> PyTree:
+    """Runs a branch, and falls back on evaluated mode if its derivative needs values."""
     try:
         return _attempt(construct, arms, args, strict, labels)
     except NeedsValues as reason:
@@ -199,10 +214,11 @@ def _branch(
 def _attempt(
     construct: Construct,
     arms: list[Arm],
-    args: tuple[Any, ...],
+    args: tuple[PyTree, ...],
     strict: bool,
     labels: dict[str, Sequence[str]],
-) -> Any:
+) -> PyTree:
+    """Traces every arm once, and merges their results, arguments and side effects."""
     conditions = [tracing.running(mask._node) for mask, _ in arms]
     merger = Merger(construct, strict, labels)
     with tracing.attempt(construct, snapshot(args)) as attempt:
@@ -229,9 +245,12 @@ def _attempt(
 
 
 def _run(
-    attempt: tracing.Attempt, condition: Node, function: Callable[..., Any], strict: bool
+    attempt: tracing.Attempt, condition: Node, function: Callee, strict: bool
 ) -> tuple[Tree, Tree, watching.Effects]:
-    """What one arm returns, makes of its arguments, and does outside. The last two are undone."""
+    """Traces one arm, and gives its result, its arguments afterwards, and its side effects.
+
+    The changes to the arguments and the side effects are undone again.
+    """
     before = attempt.before
     watch = Watch([function], before, strict)
     with attempt.scope(condition) as scope, watch.running():
@@ -245,6 +264,7 @@ def _run(
 
 
 def _selected(construct: Construct, conditions: list[Node], nodes: list[Node]) -> Node:
+    """For each lane, the node whose condition holds there."""
     result = nodes[-1]
     for condition, node in zip(conditions[:-1], nodes, strict=False):
         if node is not result:

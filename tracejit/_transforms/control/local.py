@@ -1,7 +1,8 @@
-"""Memory that each lane has for itself.
+"""`Local`: a small array that each lane has for itself.
 
-Where it was made, it is a list of ordinary arrays, one for each index, and so can be evaluated.
-A symbolic loop or branch that uses it turns those into real memory, and gives them back at its end.
+In the scope that created it, it is a list of ordinary arrays, a *row* for each index, and so can be
+evaluated. A symbolic loop or branch that uses it moves the rows into real memory, and gives them
+back at its end. Each flat array of the element type has its own `Column` of rows.
 """
 
 from __future__ import annotations
@@ -12,11 +13,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from tracejit._ops.flat import reads, scopes, tracking, writes
 from tracejit._ops.flat.arguments import as_integer
-from tracejit._ops.flat.base import FlatBase, describe, require_device_of_scope, require_size, wrap
+from tracejit._ops.flat.base import (
+    ArrayLike,
+    FlatBase,
+    describe,
+    require_device_of_scope,
+    require_size,
+    wrap,
+)
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.create import copy, empty
 from tracejit._ops.flat.elementwise import as_mask, select
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.state import Opaque, Tree, snapshot
 from tracejit.ir import graph as g
@@ -39,6 +48,7 @@ class Column:
         self.first: list[Node] = []  # While a region has it, the rows that it began with.
 
     def take_over(self, scope: scopes.Scope) -> None:
+        """Moves the rows into the memory of a symbolic scope's region."""
         self.first = [row._node for row in self.rows]
         self.memory = make_node(g.LOCAL, self.cls._dtype, (self.size,), (), scope.construct)
         self.memory.stamp = -1 - scope.depth
@@ -46,6 +56,7 @@ class Column:
             self.memory.entry = tracking.make_entry(g.LOCAL, self.memory, self.cls._family)
 
     def give_back(self, nodes: Sequence[Node]) -> None:
+        """Sets the rows to `nodes`, once the region has ended."""
         for row, node in zip(self.rows, nodes, strict=True):
             row._node = node
         self.first = []
@@ -57,12 +68,12 @@ class Local(Opaque, Generic[T]):
     DRJIT_STRUCT: ClassVar = {"_rows": list}
 
     def __init__(self, other: Local[T]) -> None:
-        """A copy."""
+        """Copies another. Use `alloc_local` to make a new one."""
         if not isinstance(other, Local):
             raise OperandError(f"Local(): cannot copy a {describe(other)}. Use alloc_local().")
         self._start(other._like.value, [other.read(index) for index in range(len(other))])
 
-    def _start(self, like: Any, values: list[Any]) -> None:
+    def _start(self, like: PyTree, values: list[T]) -> None:
         self._like, self._size, self._home = snapshot(like), len(values), scopes.symbolic_scope()
         self._plain = [] if any(self._like.leaves()) else copy(values)  # For scalar types.
         parts = {id(value): value for value in values}
@@ -73,12 +84,12 @@ class Local(Opaque, Generic[T]):
         ]
 
     @property
-    def _rows(self) -> list[list[Any]]:
-        """What functions of PyTrees see. While a region has the rows, they can only copy it."""
+    def _rows(self) -> list[list[FlatBase]]:
+        """The children of this pytree. While a region has the rows, they can only be copied."""
         return [[wrap(c.cls, c.memory)] * c.size if c.first else c.rows for c in self.columns]
 
     @_rows.setter
-    def _rows(self, columns: list[list[Any]]) -> None:
+    def _rows(self, columns: list[list[FlatBase]]) -> None:
         for column, rows in zip(self.columns, columns, strict=True):
             if rows[0]._node.op is not g.LOCAL:
                 column.rows = rows
@@ -89,7 +100,7 @@ class Local(Opaque, Generic[T]):
     def __copy__(self) -> Local[T]:
         return Local(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Local[T]:
+    def __deepcopy__(self, memo: dict[int, object]) -> Local[T]:
         twin = Local(self)
         twin._rows = deepcopy(twin._rows, memo)
         return twin
@@ -97,14 +108,16 @@ class Local(Opaque, Generic[T]):
     def __repr__(self) -> str:
         return f"Local[{describe(self._like.value)}](size={self._size})"
 
-    def _parts(self, value: object, like: Tree | None = None) -> list[Any]:
-        """The flat arrays of an element."""
+    def _parts(self, value: object, like: Tree | None = None) -> list[FlatBase]:
+        """The flat arrays of an element, converted to the types of the columns."""
         like = like or self._like
-        if like.node is not None or (like.keys is not None and isinstance(value, NUMBERS)):
+        if like.node is not None:
+            return [convert("Local.write", type(like.value), value)]
+        if like.keys is None:
+            return []
+        if isinstance(value, NUMBERS):
             value = convert("Local.write", type(like.value), value)
         given = snapshot(value)
-        if like.keys is None:
-            return [value] if like.node is not None else []
         if given.keys != like.keys:
             raise OperandError(
                 f"Local.write(): this memory holds {describe(like.value)}, and got a "
@@ -114,12 +127,13 @@ class Local(Opaque, Generic[T]):
         return [part for child, model in pairs for part in self._parts(child.value, model)]
 
     def _assembled(self, like: Tree, parts: list[FlatBase]) -> Any:
+        """An element with the structure `like`, which takes its flat arrays from `parts`."""
         if like.keys is None:
             return like.value if like.node is None else parts.pop(0)
         return like.holding([self._assembled(child, parts) for child in like.children])
 
-    def _is_in_memory(self) -> bool:
-        """Hands the rows to the outermost region inside their home, if there is one."""
+    def _move_to_memory(self) -> bool:
+        """Gives the rows to the outermost region inside their own scope. False without one."""
         around = scopes.thread.scope.outwards() if scopes.thread.scope else []
         if self._home is not None and self._home not in around:
             raise self._home.construct.ended()
@@ -129,14 +143,13 @@ class Local(Opaque, Generic[T]):
             owner.construct.locals[id(self)] = self
             for column in self.columns:
                 column.take_over(owner)
-        for scope in around:
-            if (
-                not scope.depth and not depth
-            ):  # An evaluated loop evaluates it after each iteration.
+        for scope in around:  # An evaluated loop evaluates it after each iteration.
+            if not scope.depth and not depth:
                 scope.construct.locals[id(self)] = self
         return owner is not None
 
     def _position(self, operation: str, index: object) -> int | None:
+        """A Python index, checked against the size. None if `index` is an array."""
         if isinstance(index, FlatBase) and self.columns:
             return None
         if (position := as_integer(index)) is None:
@@ -147,27 +160,30 @@ class Local(Opaque, Generic[T]):
             )
         return position
 
-    def _mask(self, operation: str, active: Any) -> Any:
-        is_plain = isinstance(active, bool)
-        return active if is_plain else as_mask(operation, self.columns[0].cls._family, active)
+    def _mask(self, operation: str, active: ArrayLike) -> FlatBase | bool:
+        if isinstance(active, bool):
+            return active
+        return as_mask(operation, self.columns[0].cls._family, active)
 
-    def _masks(self, operation: str, index: Any, active: Any) -> dict[int, Any]:
-        """For each row that may be meant, the lanes that mean it."""
+    def _masks(
+        self, operation: str, index: ArrayLike, active: FlatBase | bool
+    ) -> dict[int, FlatBase | bool]:
+        """For each row that `index` may select, the mask of the lanes that select it."""
         if (position := self._position(operation, index)) is not None:
             return {position: active}
         index = reads.as_index(operation, self.columns[0].cls._family, index)
         checked = reads.checked_index(operation, index, self._size, active)
-        masks = {row: checked == row for row in range(self._size)}
+        masks: dict[int, Any] = {row: checked == row for row in range(self._size)}
         masks[0] = masks[0] & (index == 0) & active
         return masks
 
-    def read(self, index: Any, active: Any = True) -> T:
+    def read(self, index: ArrayLike, active: ArrayLike = True) -> T:
         """The element at `index`, or zeros where `active` is off."""
         operation, position = "Local.read", self._position("Local.read", index)
-        if not self.columns:
-            return copy(self._plain[index]) if active else self._like.value
+        if position is not None and not self.columns:
+            return copy(self._plain[position]) if active else self._like.value
         active = self._mask(operation, active)
-        if self._is_in_memory():
+        if self._move_to_memory():
             parts = [
                 reads.read(operation, c.cls, wrap(c.cls, c.memory), index, active, position is None)
                 for c in self.columns
@@ -180,16 +196,15 @@ class Local(Opaque, Generic[T]):
                 parts[-1] = column.cls(select(mask, column.rows[row], parts[-1]))
         return self._assembled(self._like, parts)
 
-    def write(self, value: T, index: Any, active: Any = True) -> None:
+    def write(self, value: T, index: ArrayLike, active: ArrayLike = True) -> None:
         """Sets the element at `index`, where `active` holds."""
-        operation = "Local.write"
-        self._position(operation, index)
-        if not self.columns:
-            self._plain[index] = copy(value) if active else self._plain[index]
+        operation, position = "Local.write", self._position("Local.write", index)
+        if position is not None and not self.columns:
+            self._plain[position] = copy(value) if active else self._plain[position]
             return
         pairs = list(zip(self.columns, self._parts(value), strict=True))
         active = self._mask(operation, active)
-        if self._is_in_memory():
+        if self._move_to_memory():
             for column, part in pairs:
                 target = wrap(column.cls, column.memory)
                 writes.write(operation, None, target, [part], index, active, ReduceMode.Auto)
@@ -205,7 +220,7 @@ class Local(Opaque, Generic[T]):
 
     __getitem__ = read
 
-    def __setitem__(self, index: Any, value: T) -> None:
+    def __setitem__(self, index: ArrayLike, value: T) -> None:
         self.write(value, index)
 
 

@@ -1,6 +1,6 @@
-"""Format strings and PyTrees, laid out as text with gaps for the arrays.
+"""Lays out format strings and pytrees as a `Message`: text with gaps for the arrays.
 
-All but the values of those arrays is settled at once, since the text may be written much later.
+Everything but the arrays' values is formatted at once, since the text may be written much later.
 """
 
 from __future__ import annotations
@@ -22,14 +22,17 @@ THREAD_ID = object()  # Stands for the numbers of the lanes.
 
 
 class Gap(NamedTuple):
-    array: Any
+    array: object  # A typed array, or `THREAD_ID`.
     indent: str = ""
 
 
 Message = list[str | Gap]
 
 
-def lay_out(operation: str, fmt: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Message:
+def lay_out(
+    operation: str, fmt: object, args: Sequence[object], kwargs: dict[str, object]
+) -> Message:
+    """The message for `fmt.format(*args, **kwargs)`. A `fmt` that is no string is a value."""
     if not isinstance(fmt, str):
         if args:
             raise OperandError(
@@ -47,7 +50,8 @@ def lay_out(operation: str, fmt: object, args: Sequence[Any], kwargs: dict[str, 
         ) from None
 
 
-def _fields(fmt: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[str | Gap]:
+def _fields(fmt: str, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[str | Gap]:
+    """The pieces of a format string. Raises `ValueError` for a bad field."""
     unnumbered, has_numbers = 0, False
     for text, field, spec, conversion in _FORMATTER.parse(fmt):
         yield text
@@ -74,6 +78,7 @@ def _fields(fmt: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[s
 
 
 def _pieces(value: object, indent: str, around: tuple[int, ...]) -> Iterator[str | Gap]:
+    """The pieces of one pytree. `around` has the ids of its ancestors, to stop at cycles."""
     if value is THREAD_ID or isinstance(value, ArrayBase):
         yield Gap(copy(value), indent)
         return
@@ -97,12 +102,12 @@ def _pieces(value: object, indent: str, around: tuple[int, ...]) -> Iterator[str
     yield f"\n{indent}{closing}"
 
 
-def arrays_of(message: Message) -> list[Any]:
+def arrays_of(message: Message) -> list[object]:
     return [piece.array for piece in message if isinstance(piece, Gap)]
 
 
 def written(message: Message, arrays: Sequence[Any], limit: int) -> str:
-    """The text, with these arrays in its gaps."""
+    """The text of a message, with `arrays` in its gaps, each abridged to `limit` elements."""
     evaluation.eval(arrays)
     texts = (array.__repr__(limit) for array in arrays)
     return "".join(

@@ -1,6 +1,7 @@
 """`format`, `print` and the assertions. By default they show only lanes that are running.
 
-Takes values out of a symbolic loop or branch, for the host to see once its kernel has run.
+Inside a symbolic loop or branch there are no values yet. There `capture` scatters them to small
+buffers, and the text is written once the kernel has run. Start at `_report`.
 """
 
 from __future__ import annotations
@@ -10,18 +11,18 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tracejit._ops.flat import evaluation, reduce, scopes, writes
 from tracejit._ops.flat.arguments import require_short, shown
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, require_size, wrap
+from tracejit._ops.flat.base import FlatBase, describe, require_size, wrap
 from tracejit._ops.flat.convert import argument, constant_view, convert, host_view, upload
 from tracejit._ops.flat.create import arange, empty, full, zeros
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.tracking import detached
-from tracejit._ops.flat.trees import leaves, map_leaves
+from tracejit._ops.flat.trees import PyTree, leaves, map_leaves
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.branches import if_stmt
 from tracejit._transforms.control.messages import THREAD_ID, Message, arrays_of, lay_out, written
@@ -38,7 +39,9 @@ from tracejit.runtime.pending import add_follower
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
 
-# Gets how many times a lane came by, the numbers of the lanes that were kept, and their values.
+_MODES = ("auto", "symbolic", "evaluated", "evaluate")
+
+# Takes the number of visits by active lanes, the lanes that were kept, and each array's values.
 Receiver = Callable[[int, HostArray, list[HostArray]], None]
 
 
@@ -50,9 +53,9 @@ def capture(
     limit: int,
     to: Receiver,
 ) -> None:
-    """Keeps the flat `arrays` of the first `limit` lanes that come by with `active` set.
+    """Stores the values of `arrays` for the first `limit` visits by `active` lanes.
 
-    The next evaluation hands them over, by lane and then in order, unless there are none.
+    The next evaluation passes them to `to`, sorted by lane and then by time, if there are any.
     """
     counter = scope.construct.family[UINT64]
     lane = lane_numbers(operation, scope, active, *arrays)
@@ -76,7 +79,8 @@ def capture(
     scope.root.followers.append(lambda: add_follower(counter._family.device, count._node, deliver))
 
 
-_MODES = ("auto", "symbolic", "evaluated", "evaluate")
+class _File(Protocol):
+    def write(self, text: str, /) -> object: ...
 
 
 class _Report(NamedTuple):
@@ -85,7 +89,7 @@ class _Report(NamedTuple):
     missing: int = 0  # How many more came by than there was room for.
 
 
-def format(fmt: Any, /, *args: Any, limit: int = MOST_PRINTED, **kwargs: Any) -> str:
+def format(fmt: object, /, *args: PyTree, limit: int = MOST_PRINTED, **kwargs: PyTree) -> str:
     """Like `fmt.format(*args, **kwargs)`, with PyTrees laid out over several lines.
 
     `{x=}` repeats the name, and `{thread_id}` gives the numbers of the lanes. An axis of more than
@@ -96,15 +100,15 @@ def format(fmt: Any, /, *args: Any, limit: int = MOST_PRINTED, **kwargs: Any) ->
 
 
 def print(
-    fmt: Any,
+    fmt: object,
     /,
-    *args: Any,
-    active: Any = True,
+    *args: PyTree,
+    active: object = True,
     end: str = "\n",
-    file: Any = None,
+    file: _File | None = None,
     limit: int = MOST_PRINTED,
     mode: str = "auto",
-    **kwargs: Any,
+    **kwargs: PyTree,
 ) -> None:
     """Writes what `format` gives for the `active` lanes, and then `end`. No lanes, no text.
 
@@ -120,7 +124,7 @@ def print(
             "something with a write() method."
         )
     limit, location = require_size("print", "the limit", limit, 1), user_location()
-    message, active = lay_out("print", fmt, args, kwargs), tracing.as_condition("print", active)
+    message, mask = lay_out("print", fmt, args, kwargs), tracing.as_condition("print", active)
 
     def write(report: _Report) -> None:
         (sys.stdout if file is None else file).write(report.text + end)
@@ -132,24 +136,25 @@ def print(
             warnings.warn_explicit(warning, RuntimeWarning, *location)
 
     scope = scopes.symbolic_scope()
-    report = partial(_report, "print", message, active, limit, write)
-    if scope is None and mode == "symbolic" and (flats := _flats([active, *arrays_of(message)])):
+    report = partial(_report, "print", message, mask, limit, write)
+    if scope is None and mode == "symbolic" and (flats := _flats([mask, *arrays_of(message)])):
         everyone = full(flats[0]._family[BOOL], True, max(map(len, flats)))
         if_stmt((), everyone, report, lambda: None, mode="symbolic")
     elif scope is not None and mode in _MODES[2:]:
         later = scope.root.followers  # The body may yet be traced again, or raise.
-        _report_now(message, active, limit, lambda now: later.append(partial(write, now)))
-    elif mode in _MODES[2:] and active is True:
-        _report_now(message, active, limit, write)
+        _report_now(message, mask, limit, lambda now: later.append(partial(write, now)))
+    elif mode in _MODES[2:] and mask is True:
+        _report_now(message, mask, limit, write)
     else:
         report()
 
 
-def _flats(arrays: list[Any]) -> list[FlatBase]:
+def _flats(arrays: Sequence[object]) -> list[FlatBase]:
     return leaves([array for array in arrays if is_traced(array)])
 
 
 def _whole(message: Message, limit: int) -> str:
+    """The text of a message, with all lanes of its arrays."""
     arrays = arrays_of(message)
     widest = max(_flats(arrays), key=len, default=None)
     if any(array is THREAD_ID for array in arrays):
@@ -160,10 +165,10 @@ def _whole(message: Message, limit: int) -> str:
     return written(message, arrays, limit)
 
 
-def _cut_down(message: Message, lanes: FlatBase, parts: dict[int, Any], limit: int) -> str:
-    """`parts` has what to show in place of some flat arrays, by their identities."""
+def _cut_down(message: Message, lanes: FlatBase, parts: dict[int, FlatBase], limit: int) -> str:
+    """The text of a message for some `lanes`. `parts` replaces flat arrays, by their ids."""
 
-    def part(array: object) -> ArrayBase:
+    def part(array: object) -> object:
         if not isinstance(array, TensorBase):
             return parts.get(id(array), array)
         flat = parts.get(id(array._array))
@@ -180,7 +185,7 @@ def _report(
     limit: int,
     to: Callable[[_Report], None],
 ) -> None:
-    """Calls `to`, now or later, if any running lane is `active`."""
+    """Calls `to` with the message's text, now or later, if any running lane is `active`."""
     scope = scopes.thread.scope
     if scope is None or active is False:
         return _report_now(message, active, limit, to)
@@ -188,8 +193,8 @@ def _report(
     active = convert(operation, mask, active)
     if not scope.depth:
         return _report_now(message, wrap(mask, tracing.running(active._node)), limit, to)
-    kept: list[Any] = []
-    whole: list[Any] = []
+    kept: list[FlatBase] = []
+    whole: list[FlatBase] = []
     for array in _flats(arrays_of(message)):
         (kept if _is_lanewise(operation, scope, active, array) else whole).append(array)
     places = [(id(x), type(x)) for x in kept]
@@ -205,7 +210,7 @@ def _report(
 
 
 def _is_lanewise(operation: str, scope: scopes.Scope, active: FlatBase, array: FlatBase) -> bool:
-    """Whether each lane has an element of it. If not, it is made ready to be shown whole."""
+    """Whether each lane has an element of `array`. If not, prepares to show it whole."""
     if array._node.op is MEMORY:
         raise ScopeError(
             f"{operation}(): {scope.root} is scattering to this array, so it has no one value. "
@@ -220,7 +225,9 @@ def _is_lanewise(operation: str, scope: scopes.Scope, active: FlatBase, array: F
     return False
 
 
-def _report_now(message: Message, active: Any, limit: int, to: Callable[[_Report], None]) -> None:
+def _report_now(
+    message: Message, active: FlatBase | bool, limit: int, to: Callable[[_Report], None]
+) -> None:
     need_values("a print or an assertion")
     if isinstance(active, bool) or len(active) == 1:
         if active:
@@ -238,7 +245,7 @@ def _report_now(message: Message, active: Any, limit: int, to: Callable[[_Report
 
 
 def _failing(operation: str, cond: Any, wanted: bool) -> FlatBase | bool:
-    """A flat mask, or a bool. A lane fails if any of its components does."""
+    """The lanes in which any component of `cond` is not `wanted`, as a flat mask or a bool."""
     if is_traced(cond) and cond._dtype is BOOL:
         return reduce.any([~x if wanted else x for x in leaves(cond)])
     require_short(operation, cond)
@@ -249,7 +256,12 @@ def _failing(operation: str, cond: Any, wanted: bool) -> FlatBase | bool:
 
 
 def _require(
-    operation: str, cond: Any, wanted: bool, fmt: Any, args: Any, kwargs: dict[str, Any]
+    operation: str,
+    cond: object,
+    wanted: bool,
+    fmt: str | None,
+    args: Sequence[PyTree],
+    kwargs: dict[str, PyTree],
 ) -> None:
     place = at(user_location())
     limit = require_size(operation, "the limit", kwargs.pop("limit", MOST_PRINTED), 1)
@@ -270,7 +282,7 @@ def _require(
     _report(operation, message, failing, limit, fail)
 
 
-def assert_true(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+def assert_true(cond: object, fmt: str | None = None, *args: PyTree, **kwargs: PyTree) -> None:
     """With `JitFlag.Debug` on, raises `AssertionError` unless `cond` holds in every running lane.
 
     The message is what `print` would give for the lanes that failed. Inside a symbolic loop or
@@ -280,13 +292,15 @@ def assert_true(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) ->
         _require("assert_true", cond, True, fmt, args, kwargs)
 
 
-def assert_false(cond: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+def assert_false(cond: object, fmt: str | None = None, *args: PyTree, **kwargs: PyTree) -> None:
     """`assert_true` for a condition that must hold nowhere."""
     if flag(JitFlag.Debug):
         _require("assert_false", cond, False, fmt, args, kwargs)
 
 
-def assert_equal(arg0: Any, arg1: Any, fmt: str | None = None, *args: Any, **kwargs: Any) -> None:
+def assert_equal(
+    arg0: object, arg1: object, fmt: str | None = None, *args: PyTree, **kwargs: PyTree
+) -> None:
     """`assert_true` for `arg0 == arg1`."""
     if flag(JitFlag.Debug):
         _require("assert_equal", arg0 == arg1, True, fmt, args, kwargs)

@@ -1,16 +1,14 @@
-"""The PyTrees that go through loops and branches.
+"""The pytrees that go through loops and branches, and how the results of bodies are merged.
 
-A body may change them in place, so they are followed by snapshots. Whatever it does to an object
-that it was given reaches the caller's object, as it would in plain Python.
-
-Matches what bodies give against what they were given, or against each other.
-
-Nothing of the caller's changes until `commit`, so a mismatch leaves it all as it was.
+A body may mutate its arguments, so a `Tree` records a pytree's structure and nodes at one moment.
+`Merger` then matches a loop's state before and after its body, or the results of a branch's arms.
+What a body does to an object that it was given reaches the caller's object, as in plain Python.
+Nothing of the caller's changes until `Merger.commit`, so a mismatch leaves everything as it was.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -26,7 +24,7 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import Construct, is_taken, lock
-from tracejit._ops.flat.trees import children_of, rebuilt, set_child
+from tracejit._ops.flat.trees import PyTree, children_of, rebuilt, set_child
 from tracejit._transforms.reflection.facets import MISSING
 from tracejit._typed.tensors.core import make
 from tracejit.ir import graph as g
@@ -34,13 +32,13 @@ from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import LITERAL, SINGLE, Node, make_node
 
 _DEEPEST = 50
-
-
-Unset = MISSING  # No value yet. Beside one, it counts as zeros.
+_COMPARED = (*NUMBERS, str, bytes, complex, range)
+Unset = MISSING  # A value that is not assigned yet. Merged with an array, it counts as zeros.
+Path = tuple[Any, ...]  # The name of a pytree, and then the keys down to one of its parts.
 
 
 class Opaque:
-    """For a PyTree that looks after itself in loops and branches."""
+    """A pytree that masks its own updates, so that loops and branches treat it as a leaf."""
 
     __slots__ = ()
     _follows_masks = True  # So `tracejit._transforms.reflection` need not watch it.
@@ -51,12 +49,12 @@ class Tree(NamedTuple):
 
     value: Any
     node: Node | None = None  # Of a flat array.
-    keys: tuple[Any, ...] | None = None  # Of a container.
+    keys: tuple[Hashable, ...] | None = None  # Of a container.
     children: tuple[Tree, ...] = ()
     shape: Any = None  # Of a tensor, which holds a flat array.
 
     def leaves(self) -> Iterator[Any]:
-        """The trees of its flat arrays."""
+        """The subtrees that are flat arrays, in order."""
         if self.node is not None:
             yield self
         for child in self.children:
@@ -66,8 +64,8 @@ class Tree(NamedTuple):
     def is_mutable(self) -> bool:
         return not isinstance(self.value, tuple)
 
-    def holding(self, children: list[Any]) -> Any:
-        """A new container like this one."""
+    def holding(self, children: Sequence[Any]) -> Any:
+        """A new container like this one, with the given children."""
         if self.shape is not None:
             return make(children[0], self.shape)
         if isinstance(self.value, dict | list):  # It may have other keys by now.
@@ -76,8 +74,8 @@ class Tree(NamedTuple):
             return result
         return rebuilt(self.value, children)
 
-    def fill(self, children: list[Any]) -> None:
-        """Gives the container itself these children."""
+    def fill(self, children: Sequence[PyTree]) -> None:
+        """Puts the given children into the original container."""
         container = self.value
         if self.shape is not None:
             container._array, container._shape = children[0], self.shape
@@ -96,7 +94,7 @@ class Tree(NamedTuple):
             for child in self.children:
                 child.restore()
 
-    def zeros(self) -> Any:
+    def zeros(self) -> PyTree:
         """A value of this structure, whose arrays are zero."""
         if self.node is not None:
             return wrap(type(self.value), zero_like(self.node))
@@ -112,11 +110,12 @@ def zero_like(node: Node, shape: tuple[int, ...] = SINGLE) -> Node:
 
 
 def is_traced(value: object) -> bool:
-    """Whether it is a typed array with lanes."""
+    """Whether `value` is a typed array with lanes, and so not one of `tracejit.scalar`."""
     return isinstance(value, ArrayBase) and value._family.is_traced
 
 
 def snapshot(value: object, depth: int = 0) -> Tree:
+    """Records the present structure and nodes of a pytree."""
     if isinstance(value, FlatBase | Shaped) and not is_traced(value):
         return Tree(value)
     if isinstance(value, FlatBase):
@@ -135,28 +134,24 @@ def snapshot(value: object, depth: int = 0) -> Tree:
     return Tree(value, None, tuple([key for key, _ in found]), children)
 
 
-_COMPARED = (*NUMBERS, str, bytes, complex, range)
-
-Path = tuple[Any, ...]  # The name of the whole, and then keys.
-
-
 class Slot(NamedTuple):
-    """An array whose node is still to come."""
+    """An array of the merged result, which gets its node in `Merger.commit`."""
 
-    array: Any
-    is_callers: bool
+    array: FlatBase
+    is_callers: bool  # It is the caller's own array, to be updated in place.
     nodes: list[Node]  # What each arm gives, or a loop's state before and after its body.
     path: Path
 
 
 def _kind(value: object) -> str:
+    """Describes a value's type, or a plain value itself, for an error message."""
     if isinstance(value, ArrayBase):
         return f"a {type(value).__module__}.{describe(value)}"
     return repr(value) if isinstance(value, _COMPARED) or value is None else f"a {describe(value)}"
 
 
 def _fits(number: object, tree: Tree) -> bool:
-    """Whether it is a Python number that can become an array like the other."""
+    """Whether `number` is a Python number that converts without loss to the array in `tree`."""
     is_array = isinstance(tree.value, ArrayBase) and any(tree.leaves())
     if not is_array or not isinstance(number, NUMBERS):
         return False
@@ -166,14 +161,19 @@ def _fits(number: object, tree: Tree) -> bool:
 
 
 class Merger:
+    """Builds the result of a loop or a branch, with a `Slot` for each array that may differ.
+
+    `labels` has the user's names for the items of each pytree, for error messages.
+    """
+
     def __init__(
-        self, construct: Construct, strict: bool, labels: dict[str, Sequence[Any]]
+        self, construct: Construct, strict: bool, labels: Mapping[str, Sequence[str | None]]
     ) -> None:
         self.construct, self._family, self._strict = construct, construct.family, strict
         self._labels = labels
         self.slots: list[Slot] = []
-        self._fills: list[tuple[Tree, list[Any]]] = []
-        self._tensors: list[tuple[Any, Sequence[Tree]]] = []  # Each, and what it is merged from.
+        self._fills: list[tuple[Tree, list[PyTree]]] = []
+        self._tensors: list[tuple[Any, Sequence[Tree]]] = []  # Each with its sources.
         self._met: set[int] = set()
         self.has_widened = False
         # The arrays that a body has changed in place. If any other has changed, a scatter or
@@ -181,6 +181,7 @@ class Merger:
         self.changed: set[int] = set()
 
     def commit(self, nodes: Sequence[Node]) -> None:
+        """Gives each slot its node, and updates the caller's containers."""
         for slot, node in zip(self.slots, nodes, strict=True):
             if slot.is_callers:
                 rebind(slot.array, node)
@@ -195,8 +196,8 @@ class Merger:
             fitting = (x for x in (*shapes, self.construct.shape) if prod(x) == size)
             tensor._shape = next(fitting, (size,))
 
-    def _container(self, trees: Sequence[Tree], is_same: bool, children: list[Any]) -> Any:
-        """One like the first of `trees`, or that very one if it `is_same` in them all."""
+    def _container(self, trees: Sequence[Tree], is_same: bool, children: list[PyTree]) -> PyTree:
+        """A container like the first of `trees`: that very object, if it `is_same` in all."""
         model = trees[0]
         if is_same and model.is_mutable:
             self._fills.append((model, children))
@@ -208,6 +209,7 @@ class Merger:
         return result
 
     def name(self, path: Path) -> str:
+        """The user's name for a part of a pytree, in quotes."""
         text, *keys = path
         labels = self._labels.get(text, ())
         if keys and isinstance(keys[0], int) and keys[0] < len(labels) and labels[keys[0]]:
@@ -225,7 +227,7 @@ class Merger:
         )
 
     def _alike(self, model: Tree, other: Tree, path: Path) -> Tree:
-        """`other`, once it is known to have the type and the keys of `model`."""
+        """`other`, converted and reordered to match `model`. Raises if they cannot match."""
         a, b = model.value, other.value
         if _fits(b, model):
             other = snapshot(b := convert(self.construct.operation, type(a), b))
@@ -233,8 +235,8 @@ class Merger:
             way_out = "Its type must stay the same: make it an array of that type from the start."
             raise self._mismatch(path, _kind(a), _kind(b), way_out)
         if model.shape != other.shape and 1 not in (prod(x.shape or ()) for x in (model, other)):
-            shapes = (f"of shape {tree.shape}" for tree in (model, other))
-            raise self._mismatch(path, *shapes, "Its shape must stay the same.")  # type: ignore[call-arg]
+            first, second = (f"of shape {tree.shape}" for tree in (model, other))
+            raise self._mismatch(path, first, second, "Its shape must stay the same.")
         if model.keys != other.keys and type(a) is type(b):
             if model.keys and other.keys and set(model.keys) == set(other.keys):
                 children = dict(zip(other.keys, other.children, strict=True))
@@ -256,7 +258,7 @@ class Merger:
         second = _kind(b) if isinstance(b, _COMPARED) else "a different one"
         raise self._mismatch(path, _kind(a), second, f"{way_out} Or pass strict=False.")
 
-    def _slot(self, array: Any, is_callers: bool, nodes: list[Node], path: Path) -> Any:
+    def _slot(self, array: FlatBase, is_callers: bool, nodes: list[Node], path: Path) -> FlatBase:
         require_device(self.construct.operation, self._family, array)
         sizes = sorted({node.shape[0] for node in nodes} - {1})
         if len(sizes) > 1:
@@ -268,7 +270,7 @@ class Merger:
         return array
 
     def widened(self, before: Tree, after: Tree) -> Any:
-        """A loop's first state, with arrays for what was `Unset`, a flag or a number."""
+        """A loop's initial state, with an array wherever the body turns a plain value into one."""
         old, new = before.value, after.value
         if old is Unset:
             return after.zeros()
@@ -289,7 +291,10 @@ class Merger:
         return old if before.is_mutable else before.holding(children)
 
     def follow(self, before: Tree, given: Tree, after: Tree, path: Path) -> Any:
-        """What a loop gives for one part of its state. The body got `given` for `before`."""
+        """A loop's result for one part of its state.
+
+        The caller passed `before`, the body was `given` its stand-in, and it returned `after`.
+        """
         if after.value is Unset:
             after = snapshot(before.zeros())
         after = self._alike(before, after, path)
@@ -303,11 +308,11 @@ class Merger:
             self._require_same(before.value, after.value, path)
             return after.value
         parts = zip(before.keys, before.children, given.children, after.children, strict=True)
-        children = [self.follow(*trees, (*path, key)) for key, *trees in parts]  # type: ignore[call-arg]
+        children = [self.follow(old, lent, new, (*path, key)) for key, old, lent, new in parts]
         return self._container([before if is_same else after, before, after], is_same, children)
 
     def merge(self, trees: Sequence[Tree], path: Path) -> Any:
-        """What a branch gives for one part of what its arms have."""
+        """A branch's result for one part of its outputs. There is a tree for each arm."""
         present = [tree for tree in trees if tree.value is not Unset]
         if not present:
             return Unset

@@ -1,16 +1,16 @@
-"""What loops and branches share: choosing a mode, and tracing until there are no surprises.
+"""What loops and branches share: checking options, choosing a mode, and tracing with rollback.
 
-Some things only show once a body has run, such as the arrays that it scatters to. It is then
-undone, and traced again with that knowledge.
+Some facts only show once a body has run, such as the arrays that it scatters to. Each tracing is
+therefore an `Attempt`, which can be undone and repeated with that knowledge.
 
-Requests about how code should run, which never change what it computes.
+`func` and `reorder_threads`, at the end, are hints that never change what code computes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
@@ -33,10 +33,14 @@ from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.settings import JitFlag, flag
 
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+
 _MODES = ("scalar", "symbolic", "evaluated")
 
 
-def check_options(operation: str, mode: Any, label: Any, *functions: Any) -> None:
+def check_options(operation: str, mode: object, label: object, *functions: object) -> None:
+    """Raises for a bad `mode` or `label`, or if one of `functions` is not callable."""
     if mode is not None and mode not in _MODES:
         raise ValueError(f"{operation}(): mode is {shown(mode)}. Use one of {_MODES}, or None.")
     if not isinstance(label, str | None):
@@ -46,7 +50,7 @@ def check_options(operation: str, mode: Any, label: Any, *functions: Any) -> Non
 
 
 def as_condition(operation: str, value: Any) -> Any:
-    """A flat mask, or a Python bool for anything that is no traced array."""
+    """A condition as a flat mask, or as a Python bool if `value` is no traced array."""
     if isinstance(value, tuple | list) and any(is_traced(x) and x._dtype is BOOL for x in value):
         raise OperandError(
             f"{operation}(): the condition is a {describe(value)} of masks, which would always be "
@@ -65,13 +69,14 @@ def as_condition(operation: str, value: Any) -> Any:
 
 
 def is_symbolic(mode: str | None, default: JitFlag) -> bool:
-    """Outside every symbolic body."""
+    """Whether `mode`, or else the flag `default`, asks for symbolic execution."""
     return mode == "symbolic" or (mode is None and flag(default))
 
 
 def start(
     operation: str, family: Family, mode: str | None, default: JitFlag, label: str | None
 ) -> Construct:
+    """Begins a loop or a branch. Inside symbolic code it is always symbolic."""
     require_device_of_scope(operation, family, scopes.thread.scope)
     around = scopes.symbolic_scope()
     if mode == "evaluated" and around is not None:
@@ -86,19 +91,20 @@ def start(
 
 
 def lanewise(operation: str, op: Op, *operands: Node) -> Node:
+    """A tracked elementwise node with the type of its last operand. Nothing is converted."""
     node = make_node(op, operands[-1].dtype, common_shape(operation, *operands), operands)
     tracking.track(node)
     return node
 
 
 def running(condition: Node) -> Node:
-    """Those lanes of a mask that are running in the present scope."""
+    """`condition`, restricted to the lanes that are running in the current scope."""
     scope = scopes.thread.scope
     return condition if scope is None else scope.restrict(condition, condition.shape)
 
 
 class Attempt:
-    """One tracing of a construct's bodies."""
+    """One tracing of a construct's bodies, from the state `before`."""
 
     def __init__(self, construct: Construct, before: Tree) -> None:
         self.construct, self.before = construct, before
@@ -108,11 +114,12 @@ class Attempt:
         self._earlier_followers = len(self._followers)
 
     def scope(self, condition: Node) -> Scope:
+        """A new scope for one body, which the lanes in `condition` enter."""
         self.scopes.append(Scope(self.construct, condition))
         return self.scopes[-1]
 
     def restore(self) -> None:
-        """Undoes what the last body has done to the state, but for scatters."""
+        """Undoes what the last body has done to the state, except for its scatters."""
         changed = self.scopes[-1].changed
         for leaf in self.before.leaves() if changed else ():
             if id(leaf.value) in changed and leaf.value._node.op is not MEMORY:
@@ -120,6 +127,7 @@ class Attempt:
         self.before.restore()
 
     def undo(self) -> None:
+        """Undoes all the bodies, and invalidates what they have traced."""
         for scope in reversed(self.scopes):
             for array, node in scope.changed.values():
                 if array._node.op is not MEMORY:
@@ -133,7 +141,7 @@ class Attempt:
 
 @contextmanager
 def attempt(construct: Construct, before: Tree) -> Iterator[Attempt]:
-    """If the block raises, all that it has recorded or changed is undone."""
+    """Yields an `Attempt`. If the block raises, all that it has traced or changed is undone."""
     trial = Attempt(construct, before)
     try:
         yield trial
@@ -152,7 +160,10 @@ def attempt(construct: Construct, before: Tree) -> Iterator[Attempt]:
 
 
 def check_assumptions(scope: Scope, changing: Sequence[tuple[Node, Callable[[], str]]]) -> None:
-    """`changing` has each parameter that a loop changes, and a way to get its name."""
+    """Raises if an operation took a loop parameter for invariant, and the loop changes it.
+
+    `changing` has each parameter that changes, with a function that gives its name.
+    """
     names = dict(changing) if scope.assumed else {}
     for parameter, operation, location in scope.assumed:
         if parameter in names:
@@ -163,10 +174,11 @@ def check_assumptions(scope: Scope, changing: Sequence[tuple[Node, Callable[[], 
             )
 
 
-T = TypeVar("T")
-
-
-def func(f: Callable[..., Any] | None = None, *, backend: Any = None) -> Any:
+@overload
+def func(f: F, *, backend: object = None) -> F: ...
+@overload
+def func(f: None = None, *, backend: object = None) -> Callable[[F], F]: ...
+def func(f: object = None, *, backend: object = None) -> object:
     """A decorator that returns the function as it is: every call is traced into its caller."""
     if f is None:
         return func
@@ -174,6 +186,6 @@ def func(f: Callable[..., Any] | None = None, *, backend: Any = None) -> Any:
     return f
 
 
-def reorder_threads(key: Any, num_bits: int, value: T) -> T:
+def reorder_threads(key: object, num_bits: int, value: T) -> T:
     """A copy of `value`. Only ray-tracing pipelines can reorder their threads."""
     return copy(value)

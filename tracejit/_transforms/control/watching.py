@@ -1,7 +1,7 @@
-"""Finds what a body does to the Python state outside it.
+"""Detects the side effects of a loop's or branch's body on Python state, and redoes them by lane.
 
-Python does that once, where each lane should do it for itself, and nothing reports it. So a `Watch`
-compares all that the body can reach, before and after. Each difference is one of these:
+Python performs a side effect once, where each lane should perform its own. So a `Watch` compares
+all that the body can access, before and after it runs, and sorts each difference:
 
 | Difference | Treatment |
 |---|---|
@@ -9,24 +9,23 @@ compares all that the body can reach, before and after. Each difference is one o
 | A cache is filled, a log grows, or another package counts something | Left as it is |
 | Any other, such as a Python number or an iterator moving on | Undone, and refused |
 
-What a body has done outside its state, and how that is done again by lane.
-
-A `watching.Watch` finds it.
+"The state" is what the body is given explicitly: a loop's carry, or a branch's arguments.
+Start at `Watch.finish`. It gives the `Effects`, which `merge` then turns into selects.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal
 
 from tracejit._ops.flat import reduce, scopes
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe, wrap
 from tracejit._ops.flat.scopes import Construct, Scope
-from tracejit._ops.flat.trees import children_of, leaves, map_leaves
+from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_leaves
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.state import Merger, Tree, is_traced, snapshot, zero_like
 from tracejit._transforms.reflection import facets, libraries
@@ -41,18 +40,22 @@ from tracejit.ir.graph import EFFECTS, MEMORY, SCALARS, SINGLE, Node
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import is_recording, need_values
 
+_MOST_CACHED_REACHES = 512
+# By the bodies' signatures. A walk that starts from a complete reach need not be repeated.
+_reaches: dict[Hashable, Reach] = {}
+
 
 class Effects:
-    """Those of one run of a body. It can be switched between the states before and after."""
+    """The side effects of one run of a body, which can be undone and shown again."""
 
     def __init__(self) -> None:
         self.places: dict[Place, str] = {}  # Outside the state, each with its name.
-        self.arrays: dict[int, tuple[Any, str]] = {}  # Outside the state, and changed in place.
-        self.refusals: list[tuple[Place | None, str]] = []
-        self.values: dict[Place, tuple[Any, Any]] = {}  # Old and new, for the state too.
-        self.nodes: list[tuple[Any, Node, Node]] = []  # The same for arrays.
-        self.wholes: list[Change] = []
-        self.kept: list[Any] = []  # Values that have changed outside, with all lanes running.
+        self.arrays: dict[int, tuple[FlatBase, str]] = {}  # Outside it, and changed in place.
+        self.refusals: list[tuple[Place | None, str]] = []  # Why it cannot be done by lane.
+        self.values: dict[Place, tuple[object, object]] = {}  # Old and new, for the state too.
+        self.nodes: list[tuple[FlatBase, Node, Node]] = []  # The same for arrays.
+        self.wholes: list[Change] = []  # Objects that changed as a whole. They are only undone.
+        self.kept: list[PyTree] = []  # Values that have changed outside, with all lanes running.
 
     def __bool__(self) -> bool:
         return bool(self.places or self.arrays or self.refusals)
@@ -64,6 +67,7 @@ class Effects:
         self.show(is_after=False)
 
     def show(self, is_after: bool) -> None:
+        """Sets all places and arrays to their values after the body, or else before it."""
         for place, values in self.values.items():
             place.set(values[is_after])
         for array, *nodes in self.nodes:
@@ -72,12 +76,15 @@ class Effects:
 
 
 def seen_in(place: Place) -> Any:
-    """What code gets from it."""
-    return place.default() if (value := place.get()) is MISSING else value
+    """The value that code reads from a place, which may be a class's default."""
+    return place.visible(place.get())
 
 
 def refuse_unmergeable(construct: Construct, runs: Sequence[Effects]) -> None:
-    """If every arm assigns to a place, its old value does not matter."""
+    """Raises for a side effect that lanes cannot each have. There is a run for each arm.
+
+    A place that every arm of a branch assigns is allowed, since its old value does not matter.
+    """
     for place, reason in [x for run in runs for x in run.refusals]:
         if construct.is_loop or not all(place in run.places for run in runs):
             raise ScopeError(
@@ -87,8 +94,11 @@ def refuse_unmergeable(construct: Construct, runs: Sequence[Effects]) -> None:
             )
 
 
-def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, Any]:
-    """What the places are to hold once the merger has committed. There is a run for each arm."""
+def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, object]:
+    """Merges the side effects of all arms, and returns the value to store in each place.
+
+    Those values get their nodes when `merger` commits.
+    """
     arrays = {key: x for run in runs for key, x in run.arrays.items()}.values()
     places = {place: name for run in runs for place, name in run.places.items()}
     if not arrays and not places:
@@ -107,28 +117,27 @@ def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, Any]:
     return dict(zip(places, merged[len(arrays) :], strict=True))
 
 
-_MOST_REACHES = 512
-
-
 @dataclass(frozen=True, slots=True)
 class Managed:
-    """A body that passes some variables of the user's code in and out by itself, for `@syntax`."""
+    """A body from `@syntax`, which itself moves the state in and out of the user's variables."""
 
     run: Callable[..., Any]
-    code: Sequence[Any]  # The user's functions that it calls.
-    variables: frozenset[Place]
+    code: Sequence[object]  # The user's functions that it calls.
+    variables: frozenset[Place]  # Those that hold the state.
     excluded: frozenset[Place]  # Python values in these may change.
     load: Callable[..., None] | None = None  # Puts the arguments in the variables.
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         return self.run(*arguments)
 
 
 class Watch:
+    """Made just before a body runs, to find out afterwards what it has changed."""
+
     def __init__(
-        self, functions: Sequence[Any], state: Tree, strict: bool, count: int | None = None
+        self, functions: Sequence[object], state: Tree, strict: bool, count: int | None = None
     ) -> None:
-        """The `functions` are about to get the `state`, or `count` of it, and may change it."""
+        """The `functions` are about to be called with `state`, or its first `count` items."""
         self._state, self._strict = state, strict
         self._managed = next((x for x in functions if type(x) is Managed), None)
         if self._managed is not None:
@@ -138,11 +147,16 @@ class Watch:
         self._function_count = len(functions)
         self._baseline = Baseline(self._snapshot, partial(_is_foreign, self._snapshot, state))
 
+    @cached_property
+    def _state_ids(self) -> set[int]:
+        return {id(x.value) for x in self._state.leaves()}
+
     def reaches(self, value: FlatBase) -> bool:
+        """Whether the body's code can access this array."""
         return id(value) in self._snapshot.positions
 
     def other_name(self, array: FlatBase) -> str | None:
-        """If code can get at an array of the state by a way of its own, the name of that."""
+        """The expression by which code can get at a state array, other than as an argument."""
         snapshot, variables = self._snapshot, self._managed.variables if self._managed else ()
         for position in snapshot.positions_of(array) if self.reaches(array) else ():
             top = position
@@ -160,11 +174,12 @@ class Watch:
         return None
 
     def covers(self, place: Place) -> bool:
+        """Whether changes to this place would be noticed."""
         return self._baseline.covers(place.holder)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """If the body raises, the arrays and flags that it has put outside are taken back."""
+        """Wraps the body's call. If that raises, arrays and flags that it stored are taken back."""
         try:
             yield
         except BaseException:
@@ -176,18 +191,18 @@ class Watch:
             raise
 
     def finish(self, scope: Scope, followed: Iterable[Place] = ()) -> Effects:
-        """What is left to be done by lane, or to be refused. All of that has been undone.
+        """The side effects that must be merged by lane or refused. They have all been undone.
 
-        The caller sees to the `followed` places.
+        Places in `followed` are ignored, since the caller carries them as state.
         """
         effects = Effects()
         self._followed = {*followed, *(self._managed.variables if self._managed else ())}
         if found := self._baseline.changes():
             own = _keys_by_container(self._state)
             for change in found:
-                self._sort_change(effects, change, scope, own)
+                self._classify_change(effects, change, scope, own)
         if scope.changed:
-            self._sort_arrays(effects, scope)
+            self._classify_arrays(effects, scope)
         lanes = _lanes_running(scope, effects) if effects and not scope.depth else "some"
         if lanes != "all":
             effects.undo()
@@ -198,9 +213,9 @@ class Watch:
         rest.kept = [x for x, _ in effects.arrays.values()] + [x.get() for x in effects.places]
         return rest
 
-    def _sort_arrays(self, effects: Effects, scope: Scope) -> None:
-        """An array reports its own changes, so this does not depend on the walk having found it."""
-        own, snapshot = {id(x.value) for x in self._state.leaves()}, self._snapshot
+    def _classify_arrays(self, effects: Effects, scope: Scope) -> None:
+        """Adds the arrays changed in place. They report to the scope, so no walk is needed."""
+        own, snapshot = self._state_ids, self._snapshot
         for key, (array, old) in scope.changed.items():
             is_unseen = key not in own and key not in snapshot.positions
             if is_unseen and (scope.has_made(array) or scopes.is_from_other_thread(array)):
@@ -222,19 +237,20 @@ class Watch:
             else:
                 effects.nodes.pop()
 
-    def _sort_change(
-        self, effects: Effects, change: Change, scope: Scope, own: dict[int, Any]
+    def _classify_change(
+        self, effects: Effects, change: Change, scope: Scope, own: dict[int, tuple[Hashable, ...]]
     ) -> None:
+        """Adds one change to `effects`. `own` has the keys of the state's containers, by id."""
         reading, places = change.reading, change.places()
         if reading.facet is facets.LOG:
-            self._clear_log(reading.holder, change.old[0], scope)
+            self._mask_log_entries(reading.holder, change.old[0], scope)
         elif reading.facet is facets.CACHE:
             if self._strict and self._depends_on_lanes(change.new[1], scope):
                 name = self._snapshot.path_at(reading.position)
                 effects.refusals.append((None, f"leaves its own arrays in the cache of {name!r}"))
         elif places is None and id(reading.holder) not in own:
             values = [*change.old[1], *change.new[1]]
-            if self._baseline.may_have_made(change) and not self._may_stand(reading, values):
+            if self._baseline.may_have_made(change) and not self._is_tolerated(reading, values):
                 effects.wholes.append(change)
                 effects.refusals.append((None, self._described(reading)))
         for place, old, new in places or ():
@@ -245,11 +261,11 @@ class Watch:
                 self._add_place(effects, reading, place, old, new)
 
     def _add_place(
-        self, effects: Effects, reading: Reading, place: Place, old: Any, new: object
+        self, effects: Effects, reading: Reading, place: Place, old: object, new: object
     ) -> None:
         effects.values[place] = (old, new)
         effects.places[place] = name = self._snapshot.path_of(reading, place)
-        first = place.default() if old is MISSING else old
+        first = place.visible(old)
         if first is None or first is MISSING:
             reason = f"assigns to {name!r}, which has no value for the other lanes"
             effects.refusals.append((place, reason))
@@ -258,9 +274,10 @@ class Watch:
             effects.refusals.append((place, reason))
 
     def _concerns_lanes(
-        self, reading: Reading, place: Place, old: Any, new: Any, scope: Scope
+        self, reading: Reading, place: Place, old: object, new: object, scope: Scope
     ) -> bool:
-        managed, first = self._managed, place.default() if old is MISSING else old
+        """Whether an assignment must be merged or refused, and cannot simply be left."""
+        managed, first = self._managed, place.visible(old)
         if not self._strict or place in self._followed or _is_equal(first, new):
             return False
         if not self._baseline.may_assign(reading, place, old, new):
@@ -269,12 +286,12 @@ class Watch:
             return self._depends_on_lanes(new, scope)
         if managed is not None and place in managed.excluded:
             return _has_lanes(new)
-        return _has_lanes(new) or not self._may_stand(reading, [new])
+        return _has_lanes(new) or not self._is_tolerated(reading, [new])
 
-    def _depends_on_lanes(self, value: Any, scope: Scope) -> bool:
-        """Whether it would have been different if other lanes had been running.
+    def _depends_on_lanes(self, value: object, scope: Scope) -> bool:
+        """Whether the arrays in `value` would differ if other lanes had been running.
 
-        Scatters to it do not count, since they see to their own lanes.
+        Scatters to them do not count, since a scatter is masked already.
         """
         sources, stack = {scope.mask, *[leaf.node for leaf in self._state.leaves()]}, []
         for array in self._arrays(value):
@@ -292,24 +309,24 @@ class Watch:
             seen |= fresh
         return False
 
-    def _clear_log(self, log: list[Any], start: int, scope: Scope) -> None:
-        """The arrays in its new entries become copies, with zeros in the other lanes."""
+    def _mask_log_entries(self, log: list[object], start: int, scope: Scope) -> None:
+        """Gives the entries from `start` on their own arrays, with zeros in the idle lanes."""
         for number, entry in enumerate(log[start:], start):
             if set(map(id, leaves(entry))) - set(map(id, self._made(entry))):
                 entry = log[number] = map_leaves(lambda x: x.__copy__(), entry)
             for array in self._made(entry):
                 _clear_other_lanes(array, scope)
 
-    def _arrays(self, value: Any) -> list[FlatBase]:
+    def _arrays(self, value: object) -> list[FlatBase]:
         return [*leaves(value), *self._made(value)]
 
-    def _made(self, value: Any) -> list[FlatBase]:
-        """The arrays in it that the body has made."""
-        own = {id(x.value) for x in self._state.leaves()}
-        return [x for x in arrays_in(value, self._snapshot.positions) if id(x) not in own]
+    def _made(self, value: object) -> list[FlatBase]:
+        """The arrays in `value` that the body has created."""
+        found = arrays_in(value, self._snapshot.positions)
+        return [x for x in found if id(x) not in self._state_ids]
 
-    def _may_stand(self, reading: Reading, values: list[Any]) -> bool:
-        """Whether only Python values have changed, which are excluded or a package's own."""
+    def _is_tolerated(self, reading: Reading, values: list[object]) -> bool:
+        """Whether a change is only to Python values that are excluded, or a package's own."""
         if not self._strict:
             return True
         if facets.is_generator(reading.facet) or self._made(values):
@@ -332,6 +349,7 @@ class Watch:
         return True
 
     def _described(self, reading: Reading) -> str:
+        """What the body has done to an object, as a phrase for an error message."""
         name = self._snapshot.path_at(reading.position)
         if facets.is_generator(reading.facet):
             return "draws from another library's generator, where tracejit.rng() would serve"
@@ -340,8 +358,8 @@ class Watch:
         return f"changes the {describe(reading.holder)} {name!r}"
 
 
-def _is_foreign(snapshot: Snapshot, state: Tree, old: Any, new: Any) -> bool:
-    """Whether a place has gained an array that the body has neither made nor been able to reach."""
+def _is_foreign(snapshot: Snapshot, state: Tree, old: object, new: object) -> bool:
+    """Whether a place's change from `old` to `new` shows that another thread made it."""
     strange = arrays_in(new, {*snapshot.positions, *[id(x.value) for x in state.leaves()]})
     if any(map(scopes.is_from_other_thread, strange)):
         return True
@@ -353,6 +371,7 @@ def _is_foreign(snapshot: Snapshot, state: Tree, old: Any, new: Any) -> bool:
 def _why_not_by_lane(
     array: FlatBase, old: Node, origin: Reading | None, scope: Scope
 ) -> str | None:
+    """Why a change to `array` cannot be redone with a select, or None if it can."""
     new, holder = array._node, origin and origin.holder
     if isinstance(holder, Shaped) and not isinstance(holder, ArrayBase):
         return "an array of tracejit.numpy"
@@ -364,23 +383,21 @@ def _why_not_by_lane(
 
 
 def _module_of(reading: Reading) -> str:
-    """That whose code the holder belongs to."""
+    """The module that defines the object of a reading."""
     holder = reading.holder
     if type(holder) is FunctionType or (reading.position < 0 and type(holder) is dict):
-        variables: Any = getattr(holder, "__globals__", holder)
+        variables = holder.__globals__ if type(holder) is FunctionType else holder
         return variables.get("__name__") or ""
     return libraries.module_of(holder if isinstance(holder, type) else type(holder))
 
 
 def _is_data(module: str) -> bool:
-    """Whether the standard library's classes there belong to whatever holds them."""
+    """Whether a standard module's objects are plain data, owned by whoever holds them."""
     return libraries.is_pure_module(module) or module.lstrip("_") in ("queue", "contextvars")
 
 
-_reaches: dict[Any, Reach] = {}  # What has been learnt of some bodies, which saves walking twice.
-
-
-def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapshot:
+def _walk(functions: Sequence[object], values: list[object], arguments: int) -> Snapshot:
+    """A snapshot of all that `functions` can access, when called with `values`."""
     roots, key = [*functions, *values], tuple(map(signature, functions))
     if (reach := _reaches.get(key)) is not None:
         found = Snapshot(reach, roots, arguments)
@@ -388,21 +405,21 @@ def _walk(functions: Sequence[Any], values: list[Any], arguments: int) -> Snapsh
         if len(found.codes) == found.reach.learnt:
             _reaches[key] = found.reach
             return found
-    if len(_reaches) >= _MOST_REACHES:
+    if len(_reaches) >= _MOST_CACHED_REACHES:
         _reaches.clear()
     found = Snapshot(Reach(functions[0], is_keyed=False), roots, arguments)
     _reaches[key] = found.reach
     return found
 
 
-def _keys_by_container(tree: Tree) -> dict[int, tuple[Any, ...]]:
+def _keys_by_container(tree: Tree) -> dict[int, tuple[Hashable, ...]]:
     trees = [tree]
     for each in trees:
         trees += each.children
     return {id(x.value): (*x.keys, "_array", "_shape") for x in trees if x.keys is not None}
 
 
-def _has_lanes(value: Any) -> bool:
+def _has_lanes(value: PyTree) -> bool:
     return any(map(is_traced, leaves(value, stored=False)))
 
 
@@ -414,7 +431,7 @@ def _is_equal(old: object, new: object) -> bool:
 
 
 def _can_be_merged(old: object, new: object) -> bool:
-    """If so, the merger sees to the details."""
+    """Whether a select could choose between two values. `Merger` checks the details."""
     if new is None or new is MISSING:
         return False
     is_structure = children_of(old) is not None and type(old) is type(new)
@@ -422,7 +439,7 @@ def _can_be_merged(old: object, new: object) -> bool:
 
 
 def _clear_other_lanes(array: FlatBase, scope: Scope) -> None:
-    """One that only a kernel has values for raises if it is used."""
+    """Zeroes the lanes that are not running. A symbolic array is left, to raise when used."""
     node, condition = array._node, scope.condition
     is_own = bool(scope.depth) and scopes.depth_of(node) >= scope.depth
     is_alike = array._family.device is scope.construct.family.device
@@ -433,8 +450,8 @@ def _clear_other_lanes(array: FlatBase, scope: Scope) -> None:
         array._node = tracing.lanewise(scope.construct.operation, ops.SELECT, *operands)
 
 
-def _lanes_running(scope: Scope, effects: Effects) -> str:
-    """ "all", "none" or "some". In the first two cases, any Python value can follow them."""
+def _lanes_running(scope: Scope, effects: Effects) -> Literal["all", "none", "some"]:
+    """How many lanes ran an evaluated body. Unless only some did, no merging is needed."""
     if is_recording():
         if effects.refusals:
             need_values("evaluated code that changes Python values")

@@ -2,9 +2,9 @@
 
 A call is matched at three levels, and only a miss at one goes on to the slower one below:
 
-1. `replays`: the launches for these very sizes.
+1. A `Replay`: the launches for these very sizes.
 2. The traced `Function`, for any sizes that pass its guards. It is evaluated as usual.
-3. `recording`: the function itself is traced, on stand-ins for the arrays that it can reach.
+3. A new `Recording`: the Python function is traced, on stand-ins for the arrays that it can access.
 
 Start at `function.py`.
 """

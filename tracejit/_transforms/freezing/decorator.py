@@ -10,12 +10,12 @@ from tracejit._ops.flat.base import require_integer
 
 
 def freeze(
-    f: Callable[..., Any] | None = None,
+    f: Callable[..., object] | None = None,
     *,
-    state_fn: Callable[..., Any] | None = None,
+    state_fn: Callable[..., object] | None = None,
     limit: int | None = None,
     warn_after: int = 10,
-    backend: Any = None,
+    backend: object = None,
     auto_opaque: bool = True,
     enabled: bool = True,
 ) -> Any:
@@ -32,7 +32,7 @@ def freeze(
     limit = None if limit is None else require_integer("freeze", "limit", limit)
     options = (state_fn, limit, require_integer("freeze", "warn_after", warn_after))
 
-    def decorate(function: Any) -> FrozenFunction:
+    def decorate(function: Callable[..., object]) -> FrozenFunction:
         for given in (function, function if state_fn is None else state_fn):
             require_callable("freeze", given)
         return FrozenFunction(function, *options, auto_opaque, enabled)

@@ -1,9 +1,9 @@
-"""A frozen function, and the choice among its recordings.
+"""`FrozenFunction`, which finds the recording for each call, or makes a new one.
 
-Recognises a call that is just like an earlier one, by straight-line code written for that one.
-
-It repeats the readings of that call's `Snapshot`, and the tests of `Inputs`, with no key to build
-or look up. A call that it does not recognise takes that longer way.
+In general a call takes a `Snapshot`, and looks up its key. Once one call keeps repeating,
+`guard_for` generates straight-line Python that tests the same state with no key to build, much as
+TorchDynamo's guards do. A call that fails this guard takes the general way.
+Start at `FrozenFunction.__call__`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
@@ -32,12 +32,20 @@ from tracejit.runtime.recorder import Unrecordable
 from tracejit.runtime.settings import OBSERVING, JitFlag, thread
 from tracejit.runtime.symints import SymInt
 
-# From the roots after the function, the snapshot's objects and the inputs' arrays.
-Guard = Callable[..., tuple[list[Any], list[Any]] | None]
+_FREEZING = int(JitFlag.KernelFreezing)
+_DECIDING = _FREEZING | int(JitFlag.FreezingScope | JitFlag.SymbolicScope | JitFlag.CheckNaN)
+_KEYWORDS = object()  # Marks roots that have keywords or a state, since no argument is this.
+# What a function keeps, unless it is given a limit.
+_MOST_RECORDINGS = 256
+_MOST_BYTES = 2**28  # Of the data that they have taken from the host.
+
+# Takes a call's roots, without the function. Gives `Snapshot.objects` and the input arrays, or None
+# if the call differs from the one that the guard was written for.
+Guard = Callable[[tuple[object, ...]], tuple[list[object], list[FlatBase]] | None]
 
 
-class _Writer(Writer):
-    """The value at position n of the snapshot is called `vn`."""
+class _GuardWriter(Writer):
+    """Writes a guard's source. The value at position n of the snapshot is called `vn`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
@@ -47,6 +55,7 @@ class _Writer(Writer):
         self.lines.append(f"if not ({' and '.join(conditions)}): return None")
 
     def unpack(self, start: int, count: int, source: str) -> None:
+        """Assigns `count` values from the expression `source`, and tests each one."""
         positions = range(start, start + count)
         self.lines.append(f"({''.join(f'v{n}, ' for n in positions)}) = {source}")
         for position in positions:
@@ -62,6 +71,7 @@ class _Writer(Writer):
             self.require(same_type if first == position else f"{name} is v{first}")
 
     def repeat(self, reading: Reading) -> None:
+        """Reads the same facet again, and tests that its state is the same."""
         holder, facet, (token, values), position, start, is_fixed = reading
         name = self.constant(holder) if is_fixed else f"v{position}"
         if facet is IDENTITY:
@@ -82,12 +92,13 @@ class _Writer(Writer):
             self.unpack(start, len(values), "values")
 
     def differ(self, names: list[str]) -> None:
+        """Tests that these variables hold distinct objects."""
         if len(names) > 1:
             self.require(f"len({{{', '.join(f'id({x})' for x in names)}}}) == {len(names)}")
 
 
 def _has_only_cells(reading: Reading) -> bool:
-    """The frozen function is always the same object, and so has the same cells."""
+    """Whether a function's reading has only its cells, which never change, and no defaults."""
     cells, values = reading.holder.__closure__ or (), reading.state[1]
     return len(cells) == len(values) and all(
         value is None or value is cell for cell, value in zip(cells, values, strict=True)
@@ -95,8 +106,12 @@ def _has_only_cells(reading: Reading) -> bool:
 
 
 def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) -> Guard:
-    """For a snapshot of so many roots. If an input is tracked, it leaves the arrays untested."""
-    writer = _Writer(snapshot)
+    """A guard for calls like that of `snapshot`, which has `count` roots.
+
+    `opaque` has the inputs whose values are free. If any input is tracked, the guard leaves all the
+    arrays for its caller to test.
+    """
+    writer = _GuardWriter(snapshot)
     writer.require(f"len(roots) == {count - 1}")
     writer.lines.append(f"v0 = {writer.constant(snapshot.found[0])}")
     writer.unpack(1, count - 1, "roots")
@@ -126,28 +141,22 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
     return writer.function("roots")
 
 
-_FREEZING = int(JitFlag.KernelFreezing)
-_DECIDING = _FREEZING | int(JitFlag.FreezingScope | JitFlag.SymbolicScope | JitFlag.CheckNaN)
-_KEYWORDS = object()  # No argument is this.
-# What a function keeps, unless it is given a limit.
-_MOST_RECORDINGS = 256
-_MOST_BYTES = 2**28  # Of the data that they have taken from the host.
-
-
 @dataclass(slots=True)
 class _Shortcut:
+    """The guard for the call that keeps repeating, and what to run if it passes."""
+
     flags: int
     grad_mode: tracking.GradMode
     guard: Guard
     recording: Recording
     sizes: tuple[int, ...]
-    key: tuple[Any, ...]
-    relations: list[Any] | None  # What `Inputs` adds to the key, if the guard does not test that.
+    key: tuple[Hashable, ...]
+    relations: Sequence[object] | None  # `Inputs.relations`, unless the guard tests the arrays.
     was_taken: bool = False
 
 
-class _Kind:
-    """The calls with one key. They differ at most in their sizes and their literals."""
+class _Bucket:
+    """The recordings for one key. They differ at most in their sizes and their literals."""
 
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
@@ -161,7 +170,7 @@ class FrozenFunction:
     def __init__(
         self,
         f: Callable[..., Any],
-        state_fn: Callable[..., Any] | None,
+        state_fn: Callable[..., object] | None,
         limit: int | None,
         warn_after: int,
         auto_opaque: bool,
@@ -173,48 +182,48 @@ class FrozenFunction:
         self._auto_opaque = auto_opaque
         self._reach = Reach(f, is_keyed=True)
         self._reach.is_sealed = True  # Several threads may make the first call.
-        self._said: set[str] = set()
+        self._warned_of: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
         """Forgets all recordings, and counts from zero again."""
-        self._kinds: dict[tuple[Any, ...], _Kind] = {}  # That used longest ago comes first.
+        self._buckets: dict[tuple[Hashable, ...], _Bucket] = {}  # Least recently used first.
         self.n_recordings = self._repeats = 0
-        self._last: Any = None
+        self._last: tuple[Recording, tuple[int, ...]] | None = None
         self._shortcut: _Shortcut | None = None
 
     @property
     def n_cached_recordings(self) -> int:
-        return sum(len(kind.recordings) for kind in list(self._kinds.values()))
+        return sum(len(bucket.recordings) for bucket in list(self._buckets.values()))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> FrozenFunction | MethodType:
         return self if instance is None else MethodType(self, instance)
 
-    def _options(self) -> tuple[Any, ...]:
+    def _options(self) -> tuple[int | None, int, bool, bool]:
         return (self._limit, self._warn_after, self._auto_opaque, self.enabled)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., FrozenFunction], tuple[object, ...]]:
         """Recordings never travel: they hold this process's memory and machine code."""
         module, name = (getattr(self.f, x, "") for x in ("__module__", "__qualname__"))
         if module != "__main__" and _is_named(self, f"{module}:{name}"):
             return _imported, (f"{module}:{name}", self.enabled)  # `f` has lost its name to us.
         return FrozenFunction, (self.f, self._state_fn, *self._options())
 
-    def _state(self, args: Any, kwargs: Any) -> FlatBase | None:
+    def _state(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """What `state_fn` gives for a call."""
         return None if self._state_fn is None else self._state_fn(*args, **kwargs)
 
-    def _inside(self, outer: Callable[..., Any]) -> FrozenFunction:
+    def _inside(self, outer: Callable[..., object]) -> FrozenFunction:
         """`outer(f, ...)`, frozen with the same options. Pass it the `_state` as an argument."""
         function = functools.update_wrapper(functools.partial(outer, self.f), self.f, updated=())
         return FrozenFunction(function, None, *self._options())
 
-    def _surveyed(self) -> tuple[Any, ...]:
-        """Inside another frozen function, it is traced like any."""
+    def _surveyed(self) -> tuple[object, ...]:
+        """What a `Snapshot` walks in its place: when nested, it is traced like any function."""
         return (self.f, self._state_fn)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A hot path."""
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """Replays the call's recording, after making one if need be. A hot path."""
         flags, shortcut = thread.flags, self._shortcut
         is_inside = scopes.opened and scopes.thread.scope is not None
         if flags & _DECIDING != _FREEZING or not self.enabled or is_inside:
@@ -232,7 +241,7 @@ class FrozenFunction:
                 if found is not None and shortcut.relations is None:
                     shortcut.was_taken = True
                     return recording.run(found[0], found[1], shortcut.sizes, ())
-                if found is not None and (inputs := _alike(shortcut, found[1])) is not None:
+                if found is not None and (inputs := _like_inputs(shortcut, found[1])) is not None:
                     shortcut.was_taken, entries = True, list(inputs.entries)
                     result = recording.run(found[0], inputs.arrays, shortcut.sizes, entries)
             if entries is not None:
@@ -240,8 +249,13 @@ class FrozenFunction:
                 return result
         return self._look_up([self.f, *roots], args, kwargs)
 
-    def _look_up(self, roots: list[Any], args: Any, kwargs: Any) -> Any:
-        """The user's code never runs under the lock, since it may wait for another thread."""
+    def _look_up(
+        self, roots: list[object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Handles a call by its key: replays it, records it first, or runs it unfrozen.
+
+        The user's code never runs under the lock, since it may wait for another thread.
+        """
         call = functools.partial(self.f, *args, **kwargs)
         if self._limit == 0:
             return call()
@@ -256,38 +270,44 @@ class FrozenFunction:
                     scopes.await_release(taken[0])
                     inputs = Inputs(snapshot.arrays)
                 key = _key_of(snapshot, inputs, len(roots))
-                kind = self._kind(key)
-                recording = _matching(kind, inputs)
-                if recording is not None and _are_ready(recording, inputs):
+                bucket = self._bucket(key)
+                recording = _matching(bucket, inputs)
+                if recording is not None and _materialise(recording, inputs):
                     self._note_repeat(key, snapshot, inputs, recording, len(roots))
                     sizes, entries = tuple(inputs.sizes), list(inputs.entries)
                     result = recording.run(snapshot.objects, inputs.arrays, sizes, entries)
                     break
-                is_new = may_record and recording is None and kind.is_recordable
-                recording = self._begin(kind, inputs) if is_new else None
-            if recording is None or not self._record(kind, recording, call, snapshot, inputs):
+                is_new = may_record and recording is None and bucket.is_recordable
+                recording = self._begin(bucket, inputs) if is_new else None
+            if recording is None or not self._record(bucket, recording, call, snapshot, inputs):
                 return call()
         if entries is None or recording is None:
             return call()
         recording.resume(entries)
         return result
 
-    def _kind(self, key: tuple[Any, ...]) -> _Kind:
-        """It becomes the one that was used last."""
-        kinds, shortcut = self._kinds, self._shortcut
-        if shortcut is not None and shortcut.was_taken and shortcut.key in kinds:
-            kinds[shortcut.key], shortcut.was_taken = kinds.pop(shortcut.key), False
-        if (kind := kinds.pop(key, None)) is None:
-            kind = _Kind()
-            unused = [x for x, other in kinds.items() if not other.recordings]
+    def _bucket(self, key: tuple[Hashable, ...]) -> _Bucket:
+        """The bucket for a key, made if missing, and marked as the most recently used."""
+        buckets, shortcut = self._buckets, self._shortcut
+        if shortcut is not None and shortcut.was_taken and shortcut.key in buckets:
+            buckets[shortcut.key], shortcut.was_taken = buckets.pop(shortcut.key), False
+        if (bucket := buckets.pop(key, None)) is None:
+            bucket = _Bucket()
+            unused = [x for x, other in buckets.items() if not other.recordings]
             for old in unused[:-_MOST_RECORDINGS]:
-                del kinds[old]
-        kinds[key] = kind
-        return kind
+                del buckets[old]
+        buckets[key] = bucket
+        return bucket
 
     def _note_repeat(
-        self, key: Any, snapshot: Snapshot, inputs: Inputs, recording: Recording, count: int
+        self,
+        key: tuple[Hashable, ...],
+        snapshot: Snapshot,
+        inputs: Inputs,
+        recording: Recording,
+        count: int,
     ) -> None:
+        """Counts equal calls in a row, and writes a guard once there are enough."""
         sizes = tuple(inputs.sizes)
         self._repeats = self._repeats + 1 if self._last == (recording, sizes) else 0
         self._last = (recording, sizes)
@@ -297,41 +317,49 @@ class FrozenFunction:
             setting = thread.flags, tracking.thread.grad_mode
             self._shortcut = _Shortcut(*setting, guard, recording, sizes, key, relations)
 
-    def _begin(self, kind: _Kind, inputs: Inputs) -> Recording:
+    def _begin(self, bucket: _Bucket, inputs: Inputs) -> Recording:
+        """A new recording, in which any literal that has been seen to change is an input."""
         self._shortcut = None
         evaluation.eval(inputs.arrays)
         nodes = [array._node for array in inputs.arrays]
         literals = SCALARS - {ARGUMENT} if self._auto_opaque else ()
-        kind.opaque.update(n for n, x in enumerate(nodes) if x.op not in literals)
-        for recording in kind.recordings:
-            kind.opaque.update(_changed_literals(recording, inputs))
-        kind.recordings[:] = [x for x in kind.recordings if x.opaque == kind.opaque]
-        return Recording(inputs, set(kind.opaque))
+        bucket.opaque.update(n for n, x in enumerate(nodes) if x.op not in literals)
+        for recording in bucket.recordings:
+            bucket.opaque.update(_changed_literals(recording, inputs))
+        bucket.recordings[:] = [x for x in bucket.recordings if x.opaque == bucket.opaque]
+        return Recording(inputs, set(bucket.opaque))
 
     def _record(
-        self, kind: _Kind, recording: Recording, call: Any, snapshot: Snapshot, inputs: Inputs
+        self,
+        bucket: _Bucket,
+        recording: Recording,
+        call: Callable[[], object],
+        snapshot: Snapshot,
+        inputs: Inputs,
     ) -> bool:
+        """Traces the call and keeps the recording. False if the call must run unfrozen."""
         try:
             recording.trace(call, snapshot, inputs)
         except Overtaken:
             return False
         except Unrecordable as reason:
-            kind.is_recordable = False
+            bucket.is_recordable = False
             self._explain(str(reason))
             return False
         with lock:
-            kind.recordings.append(recording)
+            bucket.recordings.append(recording)
             self.n_recordings += 1
             self._evict(recording)
         if self.n_recordings == self._warn_after + 1:
             self._warn(
                 f"has been recorded {self.n_recordings} times. Some Python value, structure or "
-                f"size that it depends on keeps changing{self._culprit()}. Pass numbers as arrays."
+                f"size that it depends on keeps changing{self._what_changed()}. "
+                "Pass numbers as arrays."
             )
         return True
 
     def _evict(self, newest: Recording) -> None:
-        kept = [(key, x) for key, kind in self._kinds.items() for x in kind.recordings]
+        kept = [(key, x) for key, bucket in self._buckets.items() for x in bucket.recordings]
         count, held = len(kept), sum(x.held_bytes for _, x in kept)
         for key, oldest in kept:
             if self._limit is None:
@@ -340,19 +368,20 @@ class FrozenFunction:
                 fits = count <= self._limit or self._limit < 0
             if not fits and oldest is not newest:
                 count, held = count - 1, held - oldest.held_bytes
-                self._kinds[key].recordings.remove(oldest)
-                if not self._kinds[key].recordings:
-                    del self._kinds[key]
+                self._buckets[key].recordings.remove(oldest)
+                if not self._buckets[key].recordings:
+                    del self._buckets[key]
 
     def _explain(self, reason: str) -> None:
-        if reason not in self._said:
-            self._said.add(reason)
+        if reason not in self._warned_of:
+            self._warned_of.add(reason)
             self._warn(
                 f"cannot be recorded, because of {reason}. It runs as if it were not frozen."
             )
 
-    def _culprit(self) -> str:
-        keys = list(self._kinds)[-2:]
+    def _what_changed(self) -> str:
+        """The first difference between the last two keys, as a phrase for the warning."""
+        keys = list(self._buckets)[-2:]
         pairs = [(a, b) for a, b in zip(keys[0], keys[-1], strict=False) if a != b]
         return f", as from {pairs[0][0]!r} to {pairs[0][1]!r}"[:200] if pairs else ""
 
@@ -361,20 +390,20 @@ class FrozenFunction:
         warnings.warn_explicit(f"freeze(): {name} {text}", RuntimeWarning, *user_location())
 
 
-def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Any, ...]:
+def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Hashable, ...]:
     grad_mode = tracking.thread.grad_mode
     setting = thread.flags & ~OBSERVING, grad_mode is tracking.NOTHING, grad_mode.by_default
     return count, *setting, *snapshot.key, *inputs.relations
 
 
-def _alike(shortcut: _Shortcut, arrays: list[FlatBase]) -> Inputs | None:
-    """The inputs, if they are like those of the call that the shortcut was written for."""
+def _like_inputs(shortcut: _Shortcut, arrays: list[FlatBase]) -> Inputs | None:
+    """The call's `Inputs`, if they match those that the shortcut was written for, else None."""
     if not are_readable(arrays):
         return None
     inputs, recording = Inputs(arrays), shortcut.recording
     is_alike = inputs.relations == shortcut.relations and tuple(inputs.sizes) == shortcut.sizes
     is_alike = is_alike and not _changed_literals(recording, inputs)
-    return inputs if is_alike and _are_ready(recording, inputs) else None
+    return inputs if is_alike and _materialise(recording, inputs) else None
 
 
 def _is_named(function: FrozenFunction, name: str) -> bool:
@@ -392,6 +421,7 @@ def _imported(name: str, enabled: bool) -> FrozenFunction:
 
 
 def _changed_literals(recording: Recording, inputs: Inputs) -> list[int]:
+    """The inputs that the recording took as literals, and that now have other values."""
     return [
         place
         for place, op, data in recording.literals
@@ -399,8 +429,8 @@ def _changed_literals(recording: Recording, inputs: Inputs) -> list[int]:
     ]
 
 
-def _matching(kind: _Kind, inputs: Inputs) -> Recording | None:
-    for recording in kind.recordings:
+def _matching(bucket: _Bucket, inputs: Inputs) -> Recording | None:
+    for recording in bucket.recordings:
         if not (recording.literals and _changed_literals(recording, inputs)) and recording.allows(
             inputs
         ):
@@ -408,8 +438,8 @@ def _matching(kind: _Kind, inputs: Inputs) -> Recording | None:
     return None
 
 
-def _are_ready(recording: Recording, inputs: Inputs) -> bool:
-    """Puts the inputs in memory. One that cannot be read is left for the function to meet."""
+def _materialise(recording: Recording, inputs: Inputs) -> bool:
+    """Puts the inputs in memory. False if one cannot be read: the function then runs unfrozen."""
     arrays = inputs.arrays
     for place in recording.opaque:
         node = arrays[place]._node

@@ -1,23 +1,22 @@
-"""Traces a call on stand-ins, and carries out any call that is like it.
+"""One recording of a frozen function: traced once on stand-ins, and then run for any like call.
 
-What a frozen call does to derivatives. It is as if it ran inside `isolate_grad`.
-
-Its passes are in its launches. All that is left for a replay is to hand out the gradients, and to
-send on those that reached an argument which was itself computed from tracked arrays. Results that
-still have edges get the derivative of the call as a whole.
-
-The launches that one call of a recording took, to be repeated on other buffers.
+- `Recording` has the traced `Function`, and makes a `Replay` for each set of sizes. Start there.
+- `Replay` repeats the launches of one evaluation on other buffers.
+- `Derivatives` repeats what the call did to the tape, as if it ran inside `isolate_grad`. Passes
+  that the function ran are among its launches, so a replay only stores the gradients, and sends on
+  those that reached an argument which was itself computed from tracked arrays. Results that are
+  still tracked get the derivative of the call as a whole.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.base import Family, FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import CUSTOM, Refusal, Rule, with_rule
 from tracejit._ops.flat.reads import moments
 from tracejit._ops.flat.tracking import TapeEntry
@@ -28,14 +27,15 @@ from tracejit._transforms.capture.calls import Capture, Inputs, StandIns
 from tracejit._transforms.capture.taped import Resolver, TapedFunction, close
 from tracejit._transforms.capture.treedefs import TreeDef
 from tracejit._transforms.functions.tracing import FunctionRule
+from tracejit._transforms.reflection.obstacles import call_avoiding_obstacles
 from tracejit._transforms.reflection.snapshot import Snapshot
-from tracejit._transforms.reflection.tripwire import guarded
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
 from tracejit.ir.function import FunctionBuilder
 from tracejit.ir.graph import BUFFER, REGION, Node, Shape
 from tracejit.runtime import batches, evaluate, pending
+from tracejit.runtime.device import Device
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.sequences import LaunchSequence, runs_of
 from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, scoped_set_flag, thread
@@ -45,24 +45,32 @@ from tracejit.runtime.walk import Frame
 if TYPE_CHECKING:
     from tracejit.runtime.launches import Call, Launch
 
-
 _REFUSAL = Refusal(
     "This array comes from a frozen function, and depends on an input that the function has made, "
     "or on a part that its own pass has cleared. Call backward() or forward() inside the function, "
     "or set its `enabled` to False."
 )
 _MOST_RULES = 32  # For one recording, each for other sizes.
+_MOST_REPLAYS = 32  # For one recording, each for other sizes.
+Sizes = tuple[int, ...]
 
 
 class _Result(NamedTuple):
-    place: int
-    family: Any
-    entry: int  # Among those of the inputs, and then those that are made.
-    is_computed: bool  # It still has edges.
+    """A tracked result of the call."""
+
+    place: int  # Among the results.
+    family: Family
+    entry: int  # The number of its tape entry. Those of the inputs come first.
+    is_computed: bool  # Its entry has sources, and so is no leaf.
 
 
-def _taped(inputs: Sequence[Node], results: list[Node], made: set[Any]) -> TapedFunction | None:
-    """None if it has no derivative by the inputs alone. The function has `made` those others."""
+def _taped(
+    inputs: Sequence[Node], results: list[Node], made: set[TapeEntry]
+) -> TapedFunction | None:
+    """The results as a differentiable function of the inputs, if their tape allows that.
+
+    None if they depend on a leaf that the function has `made`, or on a cleared part of the tape.
+    """
     entries = passes.ancestors([x.entry for x in results])
     if not made.isdisjoint(entries) or any(x.is_cut for x in entries):
         return None
@@ -73,6 +81,8 @@ def _taped(inputs: Sequence[Node], results: list[Node], made: set[Any]) -> Taped
 
 
 class Derivatives:
+    """What a recorded call does to the tape and to gradients. It is false if that is nothing."""
+
     def __init__(
         self,
         treedef: TreeDef,
@@ -110,17 +120,22 @@ class Derivatives:
 
     @property
     def keeps_inputs(self) -> bool:
+        """Whether the results' derivative needs the inputs, which must then not be donated."""
         return bool(self._computed)
 
     def attach(
-        self, nodes: list[Node], arrays: Sequence[FlatBase], entries: list[TapeEntry], sizes: Any
+        self,
+        nodes: list[Node],
+        arrays: Sequence[FlatBase],
+        entries: Sequence[TapeEntry],
+        sizes: Sizes,
     ) -> Callable[[], None]:
-        """Tracks the results, which must be nodes of their own. The others are the inputs'.
+        """Puts the result `nodes` on the tape, and returns a function that stores gradients.
 
-        It returns a function that hands out the gradients.
+        The nodes must be no aliases of others. `arrays`, `entries` and `sizes` are the inputs'.
         """
         made: dict[int, TapeEntry] = dict(enumerate(entries))
-        sources, outputs = list(arrays), dict[int, Any]()
+        sources, outputs = list(arrays), dict[int, FlatBase]()
         for place, family, number, is_computed in self._results:
             array = wrap(family[nodes[place].dtype], nodes[place])
             if is_computed:
@@ -153,18 +168,33 @@ class Derivatives:
             rule = self._rules.add(sizes, FunctionRule(function, lasts=True), 1)
         return rule
 
-    def resume(self, entries: list[TapeEntry]) -> None:
+    def resume(self, entries: Sequence[TapeEntry]) -> None:
+        """Continues the function's reverse passes from its inputs into the caller's tape."""
         if reached := [entries[n] for n in self._reached if any(entries[n].sources)]:
             resume(reached, self._flags)
 
 
-# A launch, its frame, its outputs, the slots that it uses, and those that no later one needs.
-_Step = tuple[Any, Any, list[tuple[int, DType, Shape]], list[int], list[int]]
-# The place after its last member, a sequence, its outputs, and the slots that it finishes with.
-_Sequence = tuple[int, LaunchSequence, list[tuple[int, DType, Shape]], list[int]]
+_Output = tuple[int, DType, Shape]  # A slot, and the node to make there.
 
 
-def _make(nodes: list[Node | None], outputs: list[tuple[int, DType, Shape]]) -> None:
+class _Step(NamedTuple):
+    launch: Any  # A `Launch` or a `Call`. `runs_of` tells them apart.
+    frame: Frame
+    outputs: list[_Output]
+    used: list[int]  # The slots that it reads or writes.
+    finished: list[int]  # The slots that no later step needs.
+
+
+class _Sequence(NamedTuple):
+    """Consecutive steps that can run in one native call."""
+
+    stop: int  # The index of the step after them.
+    sequence: LaunchSequence
+    outputs: list[_Output]  # Only those that are needed afterwards.
+    finished: list[int]
+
+
+def _make_nodes(nodes: list[Node | None], outputs: list[_Output]) -> None:
     for slot, dtype, shape in outputs:
         nodes[slot] = node = Node()
         node.dtype = dtype
@@ -174,7 +204,10 @@ def _make(nodes: list[Node | None], outputs: list[tuple[int, DType, Shape]]) -> 
 
 
 class Replay:
-    """Show it every launch, then `finish` it. The inputs have the first slots."""
+    """The launches of one evaluation, with their nodes numbered as slots, inputs first.
+
+    Call `note` for every launch, and then `finish`. After that, `run` repeats them.
+    """
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self._slots = {weakref.ref(node): slot for slot, node in enumerate(inputs)}
@@ -183,8 +216,8 @@ class Replay:
         self._steps: list[_Step] = []
         self._results: list[int] = []
         self._runs = 0
-        self._sequences: dict[int, _Sequence] = {}  # By their first members.
-        self._written: Callable[[list[Any]], list[Node]] | None = None
+        self._sequences: dict[int, _Sequence] = {}  # By the index of their first step.
+        self._written: Callable[[list[FlatBase]], list[Node]] | None = None
 
     def _slot(self, node: Node, is_made: bool = False) -> int:
         if (key := weakref.ref(node)) not in self._slots:
@@ -198,20 +231,19 @@ class Replay:
         slots |= {position: self._slot(nodes[position], True) for position in launch.outputs}
         outputs = [(slots[p], nodes[p].dtype, nodes[p].shape) for p in launch.outputs]
         kept = Frame([], frame.scalars, frame.sizes, frame.sites, {})
-        step: _Step = (launch.replica(slots), kept, outputs, list(slots.values()), [])
-        self._steps.append(step)
+        self._steps.append(_Step(launch.replica(slots), kept, outputs, list(slots.values()), []))
 
     def finish(self, results: Sequence[Node]) -> None:
         self._results = [self._slot(node) for node in results]
-        last = {slot: finished for *_, used, finished in self._steps[:-1] for slot in used}
-        for slot in last.keys() - self._results - {x for s in self._steps[-1:] for x in s[3]}:
+        last = {slot: step.finished for step in self._steps[:-1] for slot in step.used}
+        for slot in last.keys() - self._results - {x for s in self._steps[-1:] for x in s.used}:
             last[slot].append(slot)
         self._slots.clear()
-        self._sequences = dict(self._sequence())
-        self._launch = batches.launcher([step[0] for step in self._steps])
+        self._sequences = dict(self._find_sequences())
+        self._launch = batches.launcher([step.launch for step in self._steps])
 
     def run(self, arrays: list[FlatBase]) -> list[Node]:
-        """A hot path."""
+        """Launches everything on these inputs, and returns the results. A hot path."""
         if self._written and not thread.flags & REPORTING and process.log_level < LOGGING:
             return self._launch(self._written, arrays)
         self._runs += 1
@@ -226,33 +258,33 @@ class Replay:
         while place < len(self._steps):
             if place in sequences:
                 stop, sequence, outputs, finished = sequences[place]
-                _make(nodes, outputs)
+                _make_nodes(nodes, outputs)
                 if sequence.run(None, nodes):
                     place = stop
                     for slot in finished:
                         nodes[slot] = None
                     continue
             launch, frame, outputs, _, finished = self._steps[place]
-            _make(nodes, outputs)
+            _make_nodes(nodes, outputs)
             launch.run(frame, nodes)
             for slot in finished:
                 nodes[slot] = None
             place += 1
         return [nodes[slot] for slot in self._results]
 
-    def _sequence(self) -> Iterator[tuple[int, _Sequence]]:
-        last = {slot: place for place, step in enumerate(self._steps) for slot in step[3]}
+    def _find_sequences(self) -> Iterator[tuple[int, _Sequence]]:
+        last = {slot: place for place, step in enumerate(self._steps) for slot in step.used}
         last |= dict.fromkeys(self._results, len(self._steps))
-        for members in runs_of([step[0] for step in self._steps]):
+        for members in runs_of([step.launch for step in self._steps]):
             own = self._steps[members.start : members.stop]
-            made = [output for step in own for output in step[2]]
+            made = [output for step in own for output in step.outputs]
             kept = [output for output in made if last[output[0]] >= members.stop]
-            scalars, slots = [step[1].scalars for step in own], {x[0] for x in kept}
-            sequence = LaunchSequence([step[0] for step in own], scalars, slots)
-            finished = {slot for step in own for slot in step[4]} - {x[0] for x in made}
-            yield members.start, (members.stop, sequence, kept, list(finished))
+            scalars, slots = [step.frame.scalars for step in own], {x[0] for x in kept}
+            sequence = LaunchSequence([step.launch for step in own], scalars, slots)
+            finished = {slot for step in own for slot in step.finished} - {x[0] for x in made}
+            yield members.start, _Sequence(members.stop, sequence, kept, list(finished))
 
-    def _write(self) -> Callable[[list[Any]], list[Node]] | None:
+    def _write(self) -> Callable[[list[FlatBase]], list[Node]] | None:
         """`_step_by_step` as straight-line code, if no launch needs the nodes in between."""
         writer, made = Writer(), {}
 
@@ -279,12 +311,9 @@ class Replay:
         return writer.function("arrays")
 
 
-Sizes = tuple[int, ...]
-
-_MOST_REPLAYS = 32  # For one recording, each for other sizes.
-
-
 class Recording:
+    """A traced call, which stands for all calls with its key and with sizes that it `allows`."""
+
     def __init__(self, inputs: Inputs, opaque: set[int]) -> None:
         """The inputs outside `opaque` are literals, whose values become part of it."""
         self.shape_env, self.opaque = ShapeEnv(), opaque
@@ -292,25 +321,25 @@ class Recording:
         self.literals = [(n, x.op, x.data) for n, x in enumerate(nodes) if n not in opaque]
         self._allowed = tuple(inputs.sizes)  # The last sizes that passed the guards.
         self._replays: LruCache[Replay] = LruCache(_MOST_REPLAYS)
-        self._last: tuple[Any, Replay | None] = (None, None)
+        self._last: tuple[Hashable, Replay | None] = (None, None)
         self._stand_ins = StandIns(inputs, opaque, self.shape_env)
 
     @property
     def held_bytes(self) -> int:
         return self._function.held_bytes
 
-    def trace(self, function: Callable[[], Any], snapshot: Snapshot, inputs: Inputs) -> None:
-        """It leaves everything as it found it."""
+    def trace(self, function: Callable[[], object], snapshot: Snapshot, inputs: Inputs) -> None:
+        """Traces the call `function()`, and undoes all its effects."""
         stand_ins, isolations = self._stand_ins, len(state.thread.isolations)
         capture = Capture(snapshot, inputs, stand_ins, self.shape_env)
         self._treedef, gradients, postponed = capture.treedef, stand_ins.gradients(), Postponed()
         # The key has the identities of the modules' variables, which must not be used again.
         self._kept = [reading.holder for reading in snapshot.readings if reading.is_fixed]
 
-        def run() -> Any:
+        def run() -> object:
             nonlocal postponed
             with state.isolated() as boundary:
-                result = guarded(function, snapshot)
+                result = call_avoiding_obstacles(function, snapshot)
                 postponed = Postponed.among(boundary.followers)
                 boundary.followers.clear()
             return result
@@ -337,9 +366,10 @@ class Recording:
             node.entry = None
 
     def _note_results(self, inputs: list[Node], rebound: dict[int, list[int | None]]) -> None:
+        """Finds the results that need aliases, and the inputs that may be updated in place."""
         function, owned = self._function, set()
         self._aliased = []  # The results that share a slot, and need nodes of their own.
-        last: dict[Any, list[int]] = {}
+        last: dict[Device, list[int]] = {}
         for (node, (place, family)), slot in zip(
             self._treedef.nodes.items(), self._results, strict=True
         ):
@@ -358,11 +388,20 @@ class Recording:
             if len(new) == 1 and new[0] is not None and not self._derivatives.keeps_inputs
         ]
 
-    def run(self, objects: list[Any], arrays: list[FlatBase], sizes: Sizes, entries: Any) -> Any:
-        """For a snapshot's objects, and the rest as in `Inputs`. They are evaluated. A hot path."""
-        key: Any = (sizes, process.threads)
+    def run(
+        self,
+        objects: list[object],
+        arrays: list[FlatBase],
+        sizes: Sizes,
+        entries: Sequence[TapeEntry],
+    ) -> object:
+        """Carries out one call, and returns its result. A hot path.
+
+        `objects` are those of the call's snapshot, and the rest is from its evaluated `Inputs`.
+        """
+        key: tuple[Any, ...] = (sizes, process.threads)
         if self._consumed:
-            key += tuple([x for x in self._consumed if _is_free(arrays[x[0]])])
+            key += tuple([x for x in self._consumed if _can_donate(arrays[x[0]])])
         last, replay = self._last
         if key != last and (replay := self._replays.get(key)) is not None:
             self._last = key, replay
@@ -376,18 +415,24 @@ class Recording:
         hand_out = self._derivatives.attach(nodes, arrays, entries, sizes)
         return self._treedef.apply(objects, nodes, sizes, hand_out)
 
-    def resume(self, entries: Any) -> None:
-        """After `run`, it takes the function's passes on past its arguments."""
+    def resume(self, entries: Sequence[TapeEntry]) -> None:
+        """After `run`, continues the function's reverse passes beyond its arguments."""
         self._derivatives.resume(entries)
 
     def allows(self, inputs: Inputs) -> bool:
+        """Whether the inputs' sizes satisfy all that the trace has assumed of them."""
         if (sizes := tuple(inputs.sizes)) != self._allowed and not self.shape_env.allows(sizes):
             return False
         self._allowed = sizes
         return True
 
-    def _evaluate(self, arrays: list[FlatBase], sizes: Sizes, free: Any, key: Any) -> list[Node]:
-        """Makes the graph for these sizes, and notes the launches that evaluate it."""
+    def _evaluate(
+        self, arrays: list[FlatBase], sizes: Sizes, free: Sequence[tuple[int, int]], key: Hashable
+    ) -> list[Node]:
+        """Builds and evaluates the graph for these sizes, and keeps a `Replay` under `key`.
+
+        `free` has each input that may be donated, with the slot of the result that replaces it.
+        """
         replay = Replay([array._node for array in arrays])
         resolver = Resolver(self.shape_env, sizes)
         nodes = self._function.inline(
@@ -408,8 +453,8 @@ class Recording:
         return results
 
 
-def _is_free(array: FlatBase) -> bool:
-    """Whether nothing else can see its memory. If that is wrong, the others raise when read."""
+def _can_donate(array: FlatBase) -> bool:
+    """Whether nothing else can see an array's memory. If that is wrong, others raise when read."""
     is_alone = getrefcount(array._node) == _HELD_ONCE and process.in_place
     return is_alone and not array._node.data.shared
 

@@ -1,9 +1,8 @@
-"""The rule of `vmap`: for each step of a function, the nodes that take it for all examples at once.
+"""The batching rules of `vmap`: for each step of a function, nodes that do it for all examples.
 
 A *batched* value has one example's elements after another. The examples share any other value.
-Start at `Batch._take`.
-
-Maps a function over a batch. Its derivative maps that of one example.
+The derivative of a mapped call is the mapped derivative of one example.
+Start at `mapped`, and then at `Batch._apply_rule`.
 """
 
 from __future__ import annotations
@@ -36,9 +35,11 @@ from tracejit.ir.reductions import identity
 from tracejit.runtime.lines import note_line, on_line
 from tracejit.runtime.recorder import TracingError
 
+_Interpreted = tuple[Sequence[Node], list[FlatBase]]  # A region's results, and its targets.
+
 
 def batched_slots(function: Function, arguments: Sequence[bool]) -> list[bool]:
-    """An empty value is the same for all examples."""
+    """Whether each slot is batched, given which arguments are. An empty value never is."""
     found = [
         x and shape != (0,) for x, (_, shape) in zip(arguments, function.parameters, strict=True)
     ]
@@ -49,14 +50,14 @@ def batched_slots(function: Function, arguments: Sequence[bool]) -> list[bool]:
 
 
 class Batch:
-    """A function's values for `count` examples. Tracking must be off."""
+    """Computes a function's values for `count` examples, on demand. Tracking must be off."""
 
     def __init__(
         self,
         taped: TapedFunction,
         count: int,
         family: Family,
-        arguments: Sequence[Any],
+        arguments: Sequence[FlatBase],
         are_batched: Sequence[bool],
     ) -> None:
         function, self._lines = taped.function, taped.lines
@@ -73,6 +74,7 @@ class Batch:
         return wrap(self._family[node.dtype], node)
 
     def _value(self, root: int) -> Node:
+        """The node of a slot, after those of its operands. It is batched only if the slot is."""
         values, stack = self._values, [root]
         while stack:
             slot = stack[-1]
@@ -81,18 +83,18 @@ class Batch:
                     stack += waiting
                     continue
                 with on_line(self._lines.get(slot)):
-                    values[slot] = self._take(slot, self._steps[slot])
+                    values[slot] = self._apply_rule(slot, self._steps[slot])
             stack.pop()
         return values[root]
 
     def _view(self, slot: int, shape: g.Shape, strides: g.Shape, offset: int = 0) -> Strided:
-        """That view of each example's value."""
+        """A view of each example's value, with the examples as a new first axis."""
         step = self._size(slot) * self._is_batched[slot]
         base = self._array(self._value(slot))
         return Strided(base, (self._count, *shape), (step, *strides), offset)
 
     def _lanes(self, slot: int, lanes: int) -> Node:
-        """As an operand on so many lanes for each example."""
+        """A slot as an elementwise operand, broadcast to `lanes` for each example."""
         if self._size(slot) == 1 and not self._is_batched[slot]:
             return self._value(slot)
         return self._view(slot, (lanes,), (int(self._size(slot) == lanes),)).flat()._node
@@ -103,7 +105,8 @@ class Batch:
             return literal("vmap", self._layouts[slot][0], 0, (0,))
         return self._view(slot, (self._size(slot),), (1,)).flat()._node
 
-    def _take(self, slot: int, step: Step) -> Any:
+    def _apply_rule(self, slot: int, step: Step) -> Node | _Interpreted:
+        """The node for a step whose operands are known, or the pair from `_region`."""
         op, (size,) = step.op, step.shape
         if not size and op is not g.REGION:
             return literal("vmap", step.dtype, 0, (0,))
@@ -136,7 +139,7 @@ class Batch:
         return self._node(step, operands, (self._count * size,), data)
 
     @staticmethod
-    def _node(step: Step, operands: Sequence[Node], shape: g.Shape, data: Any) -> Node:
+    def _node(step: Step, operands: Sequence[Node], shape: g.Shape, data: object) -> Node:
         node = instantiate(step._replace(shape=shape, data=data), tuple(operands))
         if access := access_of(node):
             access.moment = next(reads.moments)
@@ -144,7 +147,10 @@ class Batch:
         return node
 
     def _library_operands(self, step: Step) -> list[Node]:
-        """Each is shared by all examples or by none, counting those of an inner `vmap`."""
+        """The operands of a library call, each shared by all examples or by none.
+
+        The examples of an inner `vmap` count too.
+        """
         result_size, *sizes = step.data.sizes
         inner_count, operands = step.shape[0] // result_size, []
         for slot, size in zip(step.operands, sizes, strict=True):
@@ -157,7 +163,7 @@ class Batch:
         return operands
 
     def _through_view(self, step: Step, source: FlatBase | None = None) -> Node:
-        """The view's last row may be incomplete. `source` may stand in for the batched operand."""
+        """Batches a view, whose last row may be incomplete. `source` replaces its operand."""
         (size,), (offset, strides, extents) = step.shape, step.data
         shape = (-(-size // prod(extents)), *extents)
         view = self._view(step.operands[0], shape, strides, offset)
@@ -167,7 +173,7 @@ class Batch:
         return Strided(flat, (self._count, size), (prod(shape), 1)).flat()._node
 
     def _fold(self, step: Step) -> Node:
-        """A last block that is incomplete is filled up with values that change nothing."""
+        """Batches a reduction or a scan. An incomplete last block is padded with the identity."""
         fold, (size,), length = step.data, step.shape, self._size(step.operands[0])
         rows = [Strided(self._array(self.whole(x)), (self._count, length)) for x in step.operands]
         if step.op is g.REDUCE and fold.block is None:
@@ -195,13 +201,14 @@ class Batch:
         return self._node(step, operands, shape, step.data)
 
     def _relocated(self, slot: int, lanes: g.Shape, offset: Node) -> tuple[Node, Node]:
-        """The batched array, and where each lane finds its example's matrix in that."""
+        """A batched array of weights, and each lane's offset of its example's matrix in it."""
         counter = self._family[INT64]
         example = coordinate(counter, (self._count, lanes[0] // self._count), 0).flat()
         first = example * argument(counter, self._size(slot)) + self._array(offset)
         return self._values[slot], first._node
 
     def _access(self, step: Step) -> Node:
+        """Batches a gather or a scatter."""
         (array, *given), access = step.operands, step.data
         (lanes,) = access.lanes
         index, mask, *values = (self._lanes(x, lanes) for x in given)
@@ -218,17 +225,21 @@ class Batch:
         return self._node(step, [self.whole(array), places, mask, *values], shape, access)
 
     def _affine(self, index: int, array: int) -> Node | None:
-        """The batched index, if it is a view of the array's own indices. It is one still."""
+        """The batched index, if the index is a view of the array's own indices, and else None.
+
+        The result is again such a view, which the compiler turns into affine addressing.
+        """
         step = self._steps[index]
         source = self._steps[step.operands[0]] if step is not None and step.op is g.VIEW else None
-        is_own = source is not None and source.op is g.IOTA and source.dtype is INT64
-        if not is_own or source.shape[0] != self._size(array):  # type: ignore[union-attr]
+        if source is None or source.op is not g.IOTA or source.dtype is not INT64:
+            return None
+        if source.shape[0] != self._size(array):
             return None
         every = record(self._family[INT64], g.IOTA, (self._count * self._size(array),), (), INT64)
         return self._through_view(step, every)
 
     def _within_example(self, where: Indexing, array: int, length: int) -> Indexing:
-        """From the indices of rows in each example's array to those in the batched one."""
+        """Turns indices of rows of `length` in each example's array into batched indices."""
         access, family, (rows, rest) = where.access, self._family, divmod(self._size(array), length)
         if rest:
             raise TracingError(
@@ -251,10 +262,11 @@ class Batch:
         unchecked = replace(access, location=None, wraps=False)
         return Indexing(unchecked, (first + local)._node, inside._node)
 
-    def _region(self, step: Step) -> Any:
-        """Its lanes are those of all examples. If they have arrays of their own, it is replayed.
+    def _region(self, step: Step) -> Node | _Interpreted:
+        """Batches a loop or a branch, whose lanes become those of all examples.
 
-        That gives its results and its targets, and not a node.
+        If it scatters, or gathers from a batched array, it is interpreted again. That gives the
+        pair of its results and its targets in place of a node.
         """
         region, (lanes,) = step.data, step.shape
         count, indexed, shape = len(region.updates), region.control.indexed, (self._count * lanes,)
@@ -266,7 +278,7 @@ class Batch:
             data = region._replace(access=replace(region.access, lanes=shape))
             return self._node(step, [*[self._values[x] for x in arrays], *operands], shape, data)
         targets = [self._array(self.whole(x)) for x in arrays[:count]]
-        stand_ins: list[Any] = [
+        stand_ins: list[TargetStandIn | SourceStandIn | Node] = [
             TargetStandIn(partial(self._write, slot, target, replace(update, lanes=shape)))
             for slot, target, (_, update) in zip(arrays, targets, region.updates, strict=False)
         ]
@@ -342,20 +354,23 @@ class Batch:
 
 
 class Mapping(NamedTuple):
-    """An array with something for each example has those end to end."""
+    """The `in_axes` and `out_axes` of a call. A batched array has its examples end to end."""
 
     size: int
     family: Family
-    arguments: list[bool]  # Whether each has something for each example. If not, they share it.
-    results: list[bool]  # The same. If not, it is the sum over the examples.
+    arguments: list[bool]  # Whether each is batched. If not, the examples share it.
+    results: list[bool]  # Whether each is batched. If not, it is summed over the examples.
 
 
 def mapped(function: TapedFunction, arrays: Sequence[FlatBase], mapping: Mapping) -> list[FlatBase]:
+    """Applies `function` to a batch, with a derivative that is batched in turn."""
     family, slots = mapping.family, function.function.results
     with tracking.in_grad_mode(tracking.NOTHING):
         batch = Batch(function, mapping.size, family, arrays, mapping.arguments)
         pairs = zip(slots, mapping.results, strict=True)
-        nodes = [batch.whole(slot) if is_apart else batch.summed(slot) for slot, is_apart in pairs]
+        nodes = [
+            batch.whole(slot) if is_batched else batch.summed(slot) for slot, is_batched in pairs
+        ]
     results = [wrap(family[node.dtype], node) for node in nodes]
     return with_rule_of(function, results, arrays, _MappedRule(function, mapping))
 
@@ -367,16 +382,18 @@ class _MappedRule(Rule):
         self._arguments = [size for _, (size,) in function.function.parameters]
         self._results = [layouts[slot][1][0] for slot in function.function.results]
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         given = zip(tangents, self._arguments, self._mapping.arguments, strict=True)
         return self._map(
             self._rule.forward, saved, list(given), self._results, self._mapping.results
         )
 
     def backward(
-        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+        self, saved: list[FlatBase], cotangents: list[FlatBase | None], wanted: list[bool]
     ) -> list[FlatBase | None]:
-        def rule(arrays: list[FlatBase], seeds: list[FlatBase]) -> list[FlatBase | None]:
+        def rule(arrays: list[FlatBase], seeds: list[FlatBase | None]) -> list[FlatBase | None]:
             return self._rule.backward(arrays, seeds, wanted)
 
         given = zip(cotangents, self._results, self._mapping.results, strict=True)
@@ -384,17 +401,19 @@ class _MappedRule(Rule):
 
     def _map(
         self,
-        rule: Callable[[list[Any], list[Any]], list[Any]],
+        rule: Callable[[list[FlatBase], list[FlatBase | None]], list[FlatBase | None]],
         saved: list[FlatBase],
-        given: list[tuple[Any, int, bool]],
+        given: list[tuple[FlatBase | None, int, bool]],
         sizes: list[int],
-        are_apart: list[bool],
+        are_batched: list[bool],
     ) -> list[FlatBase | None]:
-        """Each derivative that is `given` comes with its size in one example, and how it is mapped.
+        """Maps `rule`, the derivative of one example, over the batch.
 
-        So do those that the rule gives.
+        `given` has each incoming derivative, its size in one example, and whether it is batched.
+        `sizes` and `are_batched` say the same of the outgoing ones.
         """
-        present, found = [x for x in given if x[0] is not None], list[Any]()
+        present = [(x, size, is_batched) for x, size, is_batched in given if x is not None]
+        found: list[FlatBase | None] = []
 
         def of_one_example(arrays: list[FlatBase]) -> list[FlatBase]:
             rest = iter(arrays[len(saved) :])
@@ -407,7 +426,9 @@ class _MappedRule(Rule):
         parameters += [Parameter.like(x, size) for x, size, _ in present]
         function, captured = trace("vmap", of_one_example, parameters, self._mapping.family)
         arguments = [*self._mapping.arguments, *[x[2] for x in present], *[False] * len(captured)]
-        results = [is_apart for is_apart, x in zip(are_apart, found, strict=True) if x is not None]
+        results = [
+            is_batched for is_batched, x in zip(are_batched, found, strict=True) if x is not None
+        ]
         arrays = [*saved, *[x[0] for x in present], *captured]
         mapping = self._mapping._replace(arguments=arguments, results=results)
         rest = iter(mapped(function, arrays, mapping))

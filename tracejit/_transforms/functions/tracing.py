@@ -1,15 +1,14 @@
-"""Traces Python code on placeholders, for a transformation.
+"""Traces Python code on placeholders into a `TapedFunction`, and differentiates calls of one.
 
-Meanwhile, evaluating leaves out what depends on those, and reading it raises a `TracingError`.
-
-The derivative of a call as a whole. It keeps only the arguments, and runs the function again.
+During the trace, evaluation skips whatever depends on a placeholder, and reading such an array
+raises a `TracingError`. The derivative of a call keeps only the arguments, and recomputes the rest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import Family, FlatBase, require_device, wrap
@@ -22,9 +21,9 @@ from tracejit._transforms.capture.taped import TapedFunction, close
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline, Change
 from tracejit._transforms.reflection.libraries import Owner, module_of
+from tracejit._transforms.reflection.obstacles import call_avoiding_obstacles
 from tracejit._transforms.reflection.reach import Reach
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
-from tracejit._transforms.reflection.tripwire import guarded
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
 from tracejit.ir.function import placeholder
@@ -34,10 +33,14 @@ from tracejit.runtime.interrupts import completely
 from tracejit.runtime.recorder import TracingError, Unrecordable
 from tracejit.runtime.settings import JitFlag, thread, tracers
 
+T = TypeVar("T")
+
 _SCOPE = int(JitFlag.FreezingScope)
 
 
 class Parameter(NamedTuple):
+    """The abstract value of one flat argument."""
+
     dtype: DType
     size: int
     is_tracked: bool
@@ -50,11 +53,11 @@ class Parameter(NamedTuple):
 
 def trace(
     operation: str,
-    body: Callable[[list[Any]], Sequence[Any]],
+    body: Callable[[list[FlatBase]], Sequence[FlatBase]],
     parameters: Sequence[Parameter],
     family: Family,
-) -> tuple[TapedFunction, list[Any]]:
-    """The function that `body` computes, and the arrays that it captures."""
+) -> tuple[TapedFunction, list[FlatBase]]:
+    """The function that `body` computes, and the arrays from outside that it closes over."""
     oldest, nodes = next(tracking.serials), []
     before = recorder.thread.transformation, thread.flags & _SCOPE
     with scopes.lifted():
@@ -78,12 +81,17 @@ def trace(
 
 
 def without_effects(
-    operation: str, function: Callable[..., Any], *args: Any, shared: Any = (), strict: bool = True
-) -> Any:
-    """Calls a user's function, whose one call stands for many. `shared` is from outside it.
+    operation: str,
+    function: Callable[..., T],
+    *args: object,
+    shared: object = (),
+    strict: bool = True,
+) -> T:
+    """Returns `function(*args)`, a call that stands for many and so may have no side effects.
 
-    If it changes arrays or generators from outside, they are changed back, and it raises. So it
-    does for other Python values, if `strict`. A log may grow, and a cache may be filled.
+    If it changes arrays or generators that it closes over or that are in `shared`, they are changed
+    back, and this raises. With `strict`, the same goes for other Python values, except that a log
+    may grow and a cache may be filled.
     """
     snapshot = Snapshot(Reach(function, is_keyed=False), [function, shared], len(args))
     baseline, nodes = Baseline(snapshot), [array._node for array in snapshot.arrays]
@@ -94,10 +102,10 @@ def without_effects(
             array._node = node
 
     try:
-        result = _guarded(operation, function, args, shared) if strict else function(*args)
+        result = _call_traceable(operation, function, args, shared) if strict else function(*args)
         pairs = zip(snapshot.arrays, nodes, strict=True)
         places = [snapshot.positions[id(array)] for array, node in pairs if array._node is not node]
-        matters = partial(_matters, snapshot, baseline, strict)
+        matters = partial(_is_forbidden, snapshot, baseline, strict)
         places += [change.reading.position for change in filter(matters, baseline.changes())]
         if places:
             raise TracingError(
@@ -111,18 +119,20 @@ def without_effects(
     return result
 
 
-def _guarded(operation: str, function: Any, args: Sequence[Any], shared: Any) -> Any:
-    """It stops before what could not be undone, such as advancing an iterator."""
+def _call_traceable(
+    operation: str, function: Callable[..., T], args: Sequence[object], shared: object
+) -> T:
+    """Calls `function`, but raises before what cannot be undone, such as advancing an iterator."""
     snapshot = Snapshot(Reach(function, is_keyed=True), [function, shared], len(args))
     try:
-        return guarded(partial(function, *args), snapshot)
+        return call_avoiding_obstacles(partial(function, *args), snapshot)
     except Unrecordable as reason:
         if recorder.is_recording():
             raise
         raise TracingError(f"{operation}(): the function cannot be traced, for {reason}.") from None
 
 
-def _matters(snapshot: Snapshot, baseline: Baseline, strict: bool, change: Change) -> bool:
+def _is_forbidden(snapshot: Snapshot, baseline: Baseline, strict: bool, change: Change) -> bool:
     holder, facet = change.reading[:2]
     if not baseline.may_have_made(change):
         return False
@@ -134,15 +144,21 @@ def _matters(snapshot: Snapshot, baseline: Baseline, strict: bool, change: Chang
 
 
 class FunctionRule(Rule):
-    """If the function `lasts` from step to step, passes through it can be cached."""
+    """Differentiates a call by inlining the function again, with tracking on.
+
+    If the function `lasts` from step to step, passes through it can be cached.
+    """
 
     def __init__(self, function: TapedFunction, lasts: bool = False) -> None:
         self._function, self.key = function, function.function if lasts else None
 
-    def _again(
+    def _recompute(
         self, arrays: list[FlatBase], chosen: list[bool]
     ) -> tuple[list[TapeEntry | None], list[Node], int]:
-        """The entries of the chosen arguments, the results, and the first serial."""
+        """Inlines the function, tracking the `chosen` arguments.
+
+        Returns their tape entries, the results, and the serial number where this tape begins.
+        """
         fill_rules()
         oldest, pairs = next(tracking.serials), list(zip(arrays, chosen, strict=True))
         with tracking.in_grad_mode(tracking.EVERYTHING):
@@ -151,31 +167,35 @@ class FunctionRule(Rule):
         inputs = [x.entry if is_on else None for x, is_on in zip(nodes, chosen, strict=True)]
         return inputs, results, oldest
 
-    def forward(self, saved: list[Any], tangents: list[Any]) -> list[Any]:
-        inputs, results, oldest = self._again(saved, [x is not None for x in tangents])
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
+        inputs, results, oldest = self._recompute(saved, [x is not None for x in tangents])
         outputs = [x.entry for x in results]
-        known: dict[Any, Any] = {x: y for x, y in zip(inputs, tangents, strict=True) if x}
+        known = {x: y for x, y in zip(inputs, tangents, strict=True) if x and y is not None}
         passes.forward(passes.between(known, outputs, oldest), known)
         return list(map(known.get, outputs))
 
-    def backward(self, saved: list[Any], cotangents: list[Any], wanted: list[bool]) -> list[Any]:
-        inputs, results, oldest = self._again(saved, wanted)
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase | None], wanted: list[bool]
+    ) -> list[FlatBase | None]:
+        inputs, results, oldest = self._recompute(saved, wanted)
         seeds = [(x.entry, y) for x, y in zip(results, cotangents, strict=True)]
-        found: dict[Any, Any] = passes.pull_back(filter(None, inputs), seeds, oldest, None)
-        return list(map(found.get, inputs))
+        found = passes.pull_back(filter(None, inputs), seeds, oldest, None)
+        return [None if x is None else found.get(x) for x in inputs]
 
 
 def with_rule_of(
     function: TapedFunction, results: Sequence[FlatBase], arrays: Sequence[FlatBase], rule: Rule
 ) -> list[FlatBase]:
-    """The function's results, of which those that it tracks get the rule's derivative."""
+    """`results`, with `rule` as their derivative, except those that `function` never tracks."""
     tracked = with_rule(results, arrays, rule)
     pairs = zip(function.function.results, tracked, strict=True)
     return [x if function.may_be_tracked(slot) else detached(x) for slot, x in pairs]
 
 
-def call(function: TapedFunction, arrays: Sequence[Any], family: Family) -> list[Any]:
-    """The results, which keep nothing but the arguments for their derivatives."""
+def call(function: TapedFunction, arrays: Sequence[FlatBase], family: Family) -> list[FlatBase]:
+    """Applies `function` to `arrays`. The tape keeps only those, as for `checkpoint`."""
     with tracking.in_grad_mode(tracking.NOTHING):
         results = [wrap(family[x.dtype], x) for x in function.inline([x._node for x in arrays])]
     return with_rule_of(function, results, arrays, FunctionRule(function))

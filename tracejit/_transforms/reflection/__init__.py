@@ -1,16 +1,17 @@
-"""Finds the Python state that a function can reach, and sees what has changed in it.
+"""Finds the Python state that a function can read or write, and detects changes to that state.
 
 Tracing runs a function once, and its graph then stands for many calls, iterations or lanes. That
-is right only if the function's Python state is accounted for. `freeze` and the loops and branches
-both ask a `Snapshot`, which walks that state:
+is right only if the function's globals, closure and arguments are accounted for. So `freeze`, the
+loops and the branches take a `Snapshot`: a walk of the object graph, which yields the arrays in it,
+a cache key, and what is needed to notice and undo side effects.
 
-- `bytecode` finds a function's `usage`: the variables and attributes that it names.
-- `libraries` says whose code is read, and what is known of the rest.
-- `facets` read and write each kind of container.
-- `reach` chooses the facets for each type, as the code that has been met demands.
-- `trail` names what a walk has found, and `changes` compares it with a later moment.
-- `tripwire` stops code just before it does what a snapshot cannot account for.
+- `bytecode` finds a function's `Usage`: the variables and attributes that its code names.
+- `libraries` says whose bytecode is analysed, and lists the pure functions among the rest.
+- `facets` has the accessors that read and write each kind of container.
+- `reach` accumulates the usage of all code met so far, and picks the accessors for each type.
+- `snapshot` is the walk, and `changes` compares its result with a later moment.
+- `obstacles` stops a traced call just before it uses what no key can describe, such as a clock.
 
-The walk has no limit of size or depth. It leaves out only what no code that it has met can get at.
+The walk has no limit of size or depth. It skips only what none of the code can access.
 Start at `snapshot.py`.
 """

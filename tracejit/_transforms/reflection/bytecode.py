@@ -1,10 +1,7 @@
-"""Reads the `Usage` of a code object from its instructions. Start at `usage_of`.
+"""Static analysis of bytecode: which names a function uses, and what it does with their values.
 
-Every answer errs towards more: a pattern that is not recognised counts as any use of the value.
-
-What some code names, and what it does with each name. `bytecode` finds that out.
-
-The instructions of a code object, spelled alike for all versions of Python.
+The analysis is conservative: a pattern that is not recognised counts as any use of the value.
+`instructions_of` hides the differences between versions of Python. Start at `usage_of`.
 """
 
 from __future__ import annotations
@@ -18,52 +15,52 @@ from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tracejit.runtime.interrupts import WeakTable
 
-# These stand among the names, for what code does without naming it.
-ANY_DATA = "<any data>"  # It reads attributes as `vars` and `copy` do.
-ANY_MEMBER = "<any member>"  # It reads them as `getattr` does, so methods too.
+# Pseudo-names in `Usage.names`. Each stands for something that code does without naming it.
+ANY_DATA = "<any data>"  # Reads any data attribute, as `vars` and `copy` do.
+ANY_MEMBER = "<any member>"  # Reads any attribute or method, as `getattr` does.
 ANY_STORE = "<any store>"
 ANY_GLOBAL = "<any global>"
-ITEM_STORE = "<item store>"  # It may change a container or a NumPy array.
-IN_PLACE = "<in place>"  # It has an operator such as `+=`.
-TEXT = "<text>"  # It formats values, which calls `__repr__` and its kin.
+ITEM_STORE = "<item store>"  # May change a container or a NumPy array.
+IN_PLACE = "<in place>"  # Has an operator such as `+=`.
+TEXT = "<text>"  # Formats values, which calls `__repr__` and its kin.
 EQUALITY = "<equality>"
-OWN_CLASS = "<own class>"  # It may make another instance of an object's class.
+OWN_CLASS = "<own class>"  # May make another instance of an object's class.
 REFLECTIVE = (ANY_DATA, ANY_MEMBER, ANY_GLOBAL)
 
 CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
-GENERATED = "_tj_"  # The start of the names of `@syntax`'s variables, which it looks after.
+GENERATED = "_tj_"  # The prefix of variables that `@syntax` generates. They are not user state.
 
-# The attributes that are taken of a global, and of those in turn. None stands for any use.
+# A trie of attribute accesses: `a.b.c` is {"a": {"b": {"c": None}}}. None stands for any use.
 Chains = dict[str, "Chains | None"]
-# The object whose attribute is used: the name that it has, the identity of the code whose first
-# parameter it is, or None for any object.
+# The `x` in `x.attribute`: its name; or if it is a first parameter such as `self`, the id of the
+# function's code; or None if it could be any object.
 Receiver = str | int | None
 
 
 class Index(NamedTuple):
     """The key in `container[key]`."""
 
-    kind: str  # "constant", "global", "free" or "local"
+    kind: Literal["constant", "global", "free", "local"]
     value: Any  # The constant, or the variable's name.
 
 
 @dataclass(slots=True)
 class Usage:
-    """After the first three fields, a name is that of an attribute, a global or a free variable."""
+    """What some code names, and how. Keys and members are attributes, globals or free variables."""
 
     names: set[str] = field(default_factory=set)  # Of attributes. Strings count, for `getattr`.
     globals: Chains = field(default_factory=dict)
-    imports: set[tuple[str, int]] = field(default_factory=set)  # Each with its number of dots.
+    imports: set[tuple[str, int]] = field(default_factory=set)  # Modules, with their levels.
     loads: dict[str, set[Receiver]] = field(default_factory=dict)
     stores: dict[str, set[Receiver]] = field(default_factory=dict)
-    # For these two, the name of a container stands for its items too.
+    # These two identify lazily filled caches. The name of a container covers its items too.
     tested: set[str] = field(default_factory=set)  # Code asks whether it is empty.
-    overwritten: set[str] = field(default_factory=set)  # It may be assigned though it is not.
-    # What is done with the value that a name holds.
+    overwritten: set[str] = field(default_factory=set)  # It may be assigned when not empty.
+    # What code does with the value that a name holds.
     passed: set[str] = field(default_factory=set)  # It is used whole: as an argument, or called.
     opened: set[str] = field(default_factory=set)  # An attribute is taken, but for those below.
     measured: set[str] = field(default_factory=set)  # Its length, shape or truth is taken.
@@ -71,7 +68,7 @@ class Usage:
     indexed: dict[str, set[Index]] = field(default_factory=dict)
 
     def include(self, other: Usage) -> None:
-        """Adds all but its `globals`, `imports` and keys, which depend on the function."""
+        """Merges in `other`, except what is per function: `globals`, `imports` and index keys."""
         for part in ("names", "tested", "overwritten", "passed", "opened", "measured", "appended"):
             getattr(self, part).update(getattr(other, part))
         for ours, theirs in ((self.loads, other.loads), (self.stores, other.stores)):
@@ -82,10 +79,12 @@ class Usage:
 
     @property
     def is_reflective(self) -> bool:
+        """Whether the code may access attributes or globals by computed names."""
         return not self.names.isdisjoint(REFLECTIVE)
 
 
 def includes(chains: Chains, others: Chains) -> bool:
+    """Whether `chains` covers every access in `others`."""
     for name, further in others.items():
         if name not in chains:
             return False
@@ -96,6 +95,7 @@ def includes(chains: Chains, others: Chains) -> bool:
 
 
 def merge_chains(chains: Chains, more: Chains) -> None:
+    """Adds the accesses in `more` to `chains`, in place."""
     for name, further in list(more.items()):
         known = chains.setdefault(name, {})
         if further is None:
@@ -112,45 +112,49 @@ NAMED_LOADS = (*GLOBAL_LOADS, *ATTRIBUTE_LOADS, "LOAD_DEREF", "LOAD_CLASSDEREF",
 _IGNORED = ("EXTENDED_ARG", "PRECALL", "NOP", "TO_BOOL", "NOT_TAKEN")
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
+    """A bytecode instruction, normalised across versions of Python."""
+
     name: str
     value: Any
     effect: int = 0  # On the height of the stack.
     offset: int = 2**62
     line: int | None = None
-    is_joined: bool = False  # A jump leads here.
+    is_jump_target: bool = False
 
 
-END = Step("", None)
+END = Instruction("", None)
 
 
-def steps_of(code: CodeType) -> Iterator[Step]:
-    effect, is_joined = 0, False
+def instructions_of(code: CodeType) -> Iterator[Instruction]:
+    """The instructions of `code`, with superinstructions split and no-ops dropped."""
+    effect, is_jump_target = 0, False
     for each in dis.get_instructions(code):
         name, value = each.opname.replace("_BORROW", "").replace("_CHECK", ""), each.argval
         effect += dis.stack_effect(each.opcode, each.arg, jump=False)
-        is_joined |= each.is_jump_target
+        is_jump_target |= each.is_jump_target
         if name in _IGNORED:
             continue
         line = each.positions and each.positions.lineno
-        step = Step(name, value, effect, each.offset, line, is_joined)
-        effect, is_joined = 0, False
+        instr = Instruction(name, value, effect, each.offset, line, is_jump_target)
+        effect, is_jump_target = 0, False
         if name.endswith(("_LOAD_FAST", "_STORE_FAST")):  # Two in one.
             second = "LOAD_FAST" if name.endswith("_LOAD_FAST") else "STORE_FAST"
             own = 1 if second == "LOAD_FAST" else -1
-            yield step._replace(
-                name=name[: -len(second) - 1], value=value[0], effect=step.effect - own
+            yield instr._replace(
+                name=name[: -len(second) - 1], value=value[0], effect=instr.effect - own
             )
-            yield step._replace(name=second, value=value[1], effect=own, is_joined=False)
+            yield instr._replace(name=second, value=value[1], effect=own, is_jump_target=False)
         elif name == "BINARY_OP":
-            yield step._replace(
+            yield instr._replace(
                 name="BINARY_SUBSCR" if each.argrepr == "[]" else name, value=each.argrepr
             )
         else:
-            yield step
+            yield instr
 
 
 def strings_in(constant: object) -> Iterator[str]:
+    """The strings in a constant, and the words of those that may be format strings."""
     if isinstance(constant, str):
         yield constant
         if "{" in constant:  # `str.format` takes attributes.
@@ -161,22 +165,22 @@ def strings_in(constant: object) -> Iterator[str]:
 
 
 def loads_in(code: CodeType) -> Iterator[tuple[str, int | None]]:
-    """Each name of a variable or an attribute that it loads, with the line.
+    """The name and line of each global, free variable and attribute that `code` loads.
 
-    Strings count if `getattr` may get them. What only goes into an error's message does not.
+    String constants count if `getattr` may receive them. Loads that only feed a `raise` do not.
     """
-    steps = list(steps_of(code))
-    has_strings = "getattr" in code.co_names or any(x.name == "MATCH_CLASS" for x in steps)
+    instrs = list(instructions_of(code))
+    has_strings = "getattr" in code.co_names or any(x.name == "MATCH_CLASS" for x in instrs)
     raising: set[int] = set()  # The offsets from which every path raises, on the same line.
-    for following, step in pairwise([END, *reversed(steps)]):
-        falls = following.offset in raising and following.line == step.line
-        if "JUMP" in step.name:
-            target = steps[bisect_left(steps, step.value, key=attrgetter("offset"))]
-            falls = target.offset in raising and (falls or step.name == "JUMP_FORWARD")
-        if step.name == "RAISE_VARARGS" or (falls and not step.name.startswith("RETURN")):
-            raising.add(step.offset)
-        elif step.name in NAMED_LOADS or (has_strings and step.name == "LOAD_CONST"):
-            yield from [(name, step.line) for name in strings_in(step.value)]
+    for following, instr in pairwise([END, *reversed(instrs)]):
+        falls = following.offset in raising and following.line == instr.line
+        if "JUMP" in instr.name:
+            target = instrs[bisect_left(instrs, instr.value, key=attrgetter("offset"))]
+            falls = target.offset in raising and (falls or instr.name == "JUMP_FORWARD")
+        if instr.name == "RAISE_VARARGS" or (falls and not instr.name.startswith("RETURN")):
+            raising.add(instr.offset)
+        elif instr.name in NAMED_LOADS or (has_strings and instr.name == "LOAD_CONST"):
+            yield from [(name, instr.line) for name in strings_in(instr.value)]
 
 
 _MUTATORS = (
@@ -208,20 +212,20 @@ _usages = WeakTable[CodeType, Usage]()
 
 
 def usage_of(code: CodeType) -> Usage:
-    """That of the code, and of the functions that it defines. It must not be changed."""
-    return _usages.find(code) or _usages.put(code, _Reader(code).read())
+    """The usage of `code` and its nested functions. The result is cached: do not change it."""
+    return _usages.find(code) or _usages.put(code, _Analyser(code).read())
 
 
-class _Reader:
-    """A `place` is the number of an instruction."""
+class _Analyser:
+    """Computes the `Usage` of one code object. `at` is always the index of an instruction."""
 
     def __init__(self, code: CodeType) -> None:
         self._code, self._usage = code, Usage()
-        self._steps = [*steps_of(code), END, END, END]
-        self._assigned = {x.value for x in self._steps if x.name in ("STORE_FAST", "STORE_DEREF")}
-        self._stores: list[tuple[str | None, int]] = []  # With places. None is an unknown one.
-        self._loaded: dict[str, int] = {}  # The place of the first load.
-        self._special: dict[int, set[str]] = {}  # For loads that a builtin gets: where they go.
+        self._instrs = [*instructions_of(code), END, END, END]
+        self._assigned = {x.value for x in self._instrs if x.name in ("STORE_FAST", "STORE_DEREF")}
+        self._stores: list[tuple[str | None, int]] = []  # Names, if known, and indices.
+        self._loaded: dict[str, int] = {}  # The index of each name's first load.
+        self._builtin_uses: dict[int, set[str]] = {}  # For builtins' arguments: the set to join.
 
     def read(self) -> Usage:
         usage = self._usage
@@ -229,16 +233,17 @@ class _Reader:
             usage.names.update(strings_in(constant))
         if "out" in usage.names:
             usage.names.add(ITEM_STORE)
-        for place, step in enumerate(self._steps):
-            if not (isinstance(step.value, str) and step.value.startswith(GENERATED)):
-                self._read_step(place, step)
-        self._read_memos()
+        for at, instr in enumerate(self._instrs):
+            if not (isinstance(instr.value, str) and instr.value.startswith(GENERATED)):
+                self._read_instruction(at, instr)
+        self._classify_stores()
         for constant in self._code.co_consts:
             if isinstance(constant, CodeType):
                 self._include(constant)
         return usage
 
     def _include(self, code: CodeType) -> None:
+        """Merges in the usage of a nested function, translated to this function's variables."""
         usage, inner, cells = self._usage, usage_of(code), self._code.co_cellvars
         usage.include(inner)
         usage.imports |= inner.imports
@@ -254,133 +259,141 @@ class _Reader:
                 else:
                     usage.indexed[name].add(key)
 
-    def _read_step(self, place: int, step: Step) -> None:
-        usage, (name, value, *_) = self._usage, step
+    def _read_instruction(self, at: int, instr: Instruction) -> None:
+        usage, (name, value, *_) = self._usage, instr
         if name in _ATTRIBUTE_USES:
-            self._read_attribute(place, step)
+            self._read_attribute(at, instr)
         if name in NAMED_LOADS or (name == "LOAD_FAST" and value == "self"):
-            self._read_load(place, step)
+            self._read_load(at, instr)
         if name in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             name in ("STORE_DEREF", "DELETE_DEREF") and value in self._code.co_freevars
         ):
             usage.stores.setdefault(value, set()).add(None)
-            self._stores.append((value, place))
+            self._stores.append((value, at))
             merge_chains(usage.globals, {value: {}} if name.endswith("GLOBAL") else {})
         elif name in _ITEM_STORES:
             usage.names.add(ITEM_STORE)
-            self._stores.append((self._container(place), place))
+            self._stores.append((self._container(at), at))
         elif name == "IMPORT_NAME":
-            usage.imports.add((value, self._steps[place - 2].value))
+            usage.imports.add((value, self._instrs[at - 2].value))
         elif name == "IMPORT_FROM":
             usage.names.add(value)
         elif name == "MATCH_CLASS":  # Its positions stand for the class's choice of names.
-            usage.passed.update(self._steps[place - 1].value)
+            usage.passed.update(self._instrs[at - 1].value)
             usage.names.update([ANY_DATA] if value else [])
         elif name == "BINARY_OP" and value.endswith("="):
             usage.names.add(ITEM_STORE if value == "|=" else IN_PLACE)
-        elif name.startswith("FORMAT_") or (name == "BINARY_OP" and self._may_format(place)):
+        elif name.startswith("FORMAT_") or (name == "BINARY_OP" and self._may_format(at)):
             usage.names.add(TEXT)
         elif name == "CONTAINS_OP" or (name == "COMPARE_OP" and value in ("==", "!=")):
             usage.names.add(EQUALITY)
 
-    def _read_attribute(self, place: int, step: Step) -> None:
-        usage, name, before = self._usage, step.value, self._steps[place - 1]
-        method, is_store = self._code.co_name, step.name in ATTRIBUTE_STORES
+    def _read_attribute(self, at: int, instr: Instruction) -> None:
+        usage, name, before = self._usage, instr.value, self._instrs[at - 1]
+        method, is_store = self._code.co_name, instr.name in ATTRIBUTE_STORES
         is_updated = before[:2] == ("COPY", 1)  # As in `x.name += y`, whose store follows a swap.
-        receiver = self._receiver(place - is_updated)
+        receiver = self._receiver(at - is_updated)
         if is_store and method in CONSTRUCTORS and receiver == id(self._code):
             return  # Nothing else has seen the object yet.
         usage.names.add(name)
-        if not self._is_routine(name):
+        if not self._is_boilerplate(name):
             usage.names.update(_IMPLIED_BY_ATTRIBUTE.get(name, ()))
         if name in CONSTRUCTORS and method not in CONSTRUCTORS:
             usage.names.update((ANY_DATA, ANY_STORE, OWN_CLASS))
         if name in ("format", "format_map") and before.name != "LOAD_CONST":
             usage.names.add(ANY_DATA)
         if is_store:
-            self._stores.append((name, place))
+            self._stores.append((name, at))
             usage.names.update([ITEM_STORE] if name in ("flat", "real", "imag", *_SIZES) else [])
         if is_updated or (is_store and before.name != "SWAP"):
             usage.stores.setdefault(name, set()).add(receiver)
         if not is_store:
             usage.loads.setdefault(name, set()).add(receiver)
 
-    def _receiver(self, place: int) -> Receiver:
-        name, value = self._steps[place - 1][:2]
-        if self._steps[place].is_joined or self._steps[place].name == "LOAD_SUPER_ATTR":
+    def _receiver(self, at: int) -> Receiver:
+        """The object whose attribute the instruction at `at` uses."""
+        name, value = self._instrs[at - 1][:2]
+        if self._instrs[at].is_jump_target or self._instrs[at].name == "LOAD_SUPER_ATTR":
             return None
         if name == "LOAD_FAST" or (name == "LOAD_DEREF" and value in self._code.co_cellvars):
             return self._own_variable(value)
         return value if name in NAMED_LOADS else None
 
     def _own_variable(self, name: object) -> Receiver:
+        """The receiver for a local: known only for a first parameter that is never assigned."""
         is_first = name in self._code.co_varnames[: min(self._code.co_argcount, 1)]
         return id(self._code) if is_first and name not in self._assigned else None
 
-    def _is_routine(self, attribute: str) -> bool:
-        """Whether a special method only hands on to its base, or fills or describes its object."""
+    def _is_boilerplate(self, attribute: str) -> bool:
+        """Whether a special method merely calls its base's, or fills or describes `self`."""
         method = self._code.co_name
         if attribute == "__class__":
             return method in ("__eq__", "__repr__", "__str__")
         is_same = attribute == method and attribute not in _MUTATORS
         return is_same or (attribute == "__setattr__" and method in CONSTRUCTORS)
 
-    def _may_format(self, place: int) -> bool:
-        return self._steps[place].value == "%" and self._steps[place - 1].name not in CONSTANTS
+    def _may_format(self, at: int) -> bool:
+        """Whether the operator at `at` may be the `%` that formats strings."""
+        return self._instrs[at].value == "%" and self._instrs[at - 1].name not in CONSTANTS
 
-    def _read_load(self, place: int, step: Step) -> None:
-        usage, name, following = self._usage, step.value, self._steps[place + 1]
-        self._loaded.setdefault(name, place)
-        if step.name in GLOBAL_LOADS and not self._reads_builtin(place, name):
-            merge_chains(usage.globals, {name: self._chain(place + 1)})
+    def _read_load(self, at: int, instr: Instruction) -> None:
+        """Classifies a loaded name by what the next instructions do with its value."""
+        usage, name, following = self._usage, instr.value, self._instrs[at + 1]
+        self._loaded.setdefault(name, at)
+        if instr.name in GLOBAL_LOADS and not self._reads_builtin(at, name):
+            merge_chains(usage.globals, {name: self._chain(at + 1)})
         if following.name in ATTRIBUTE_LOADS and following.value in (*_SIZES, "append"):
             (usage.appended if following.value == "append" else usage.measured).add(name)
         elif following.name in _ATTRIBUTE_USES:
             usage.opened.add(name)
             usage.tested.update([name] if following.value in ("get", "setdefault") else [])
-        elif (key := self._key(place)) is not None:
+        elif (key := self._key(at)) is not None:
             usage.indexed.setdefault(name, set()).add(key)
-        elif self._is_only_tested(place):
+        elif self._is_only_tested(at):
             usage.measured.add(name)
         else:
-            self._special.get(place, usage.passed).add(name)
+            self._builtin_uses.get(at, usage.passed).add(name)
 
-    def _is_only_tested(self, place: int) -> bool:
-        following, then = self._steps[place + 1 : place + 3]
+    def _is_only_tested(self, at: int) -> bool:
+        following, then = self._instrs[at + 1 : at + 3]
         is_compared = following[:2] == ("LOAD_CONST", None) and then.name == "IS_OP"
         return is_compared or following.name.startswith("POP_JUMP")
 
-    def _chain(self, place: int) -> Chains | None:
-        step = self._steps[place]
-        return {step.value: self._chain(place + 1)} if step.name in _ATTRIBUTE_USES else None
+    def _chain(self, at: int) -> Chains | None:
+        """The run of attribute accesses that starts at `at`."""
+        instr = self._instrs[at]
+        return {instr.value: self._chain(at + 1)} if instr.name in _ATTRIBUTE_USES else None
 
-    def _reads_builtin(self, place: int, name: str) -> bool:
-        """Sees through common calls of some builtins. True if that is all there is to it."""
-        usage, end = self._usage, place + 1
-        while self._steps[end].name in (*NAMED_LOADS, *CONSTANTS, "LOAD_FAST", "BUILD_TUPLE"):
+    def _reads_builtin(self, at: int, name: str) -> bool:
+        """Analyses a simple call of `len`, `isinstance`, `type`, `getattr` or their kin.
+
+        Returns True if the builtin itself can then be ignored, as in `getattr(x, "constant")`.
+        """
+        usage, end = self._usage, at + 1
+        while self._instrs[end].name in (*NAMED_LOADS, *CONSTANTS, "LOAD_FAST", "BUILD_TUPLE"):
             end += 1
-        steps, call = self._steps[place + 1 : end], self._steps[end]
-        if call.name != "CALL" or sum(x.effect for x in steps) != call.value:
+        instrs, call = self._instrs[at + 1 : end], self._instrs[end]
+        if call.name != "CALL" or sum(x.effect for x in instrs) != call.value:
             return False
         if name in ("isinstance", "issubclass"):
-            self._special |= dict.fromkeys(range(place + 2, end), usage.opened)
+            self._builtin_uses |= dict.fromkeys(range(at + 2, end), usage.opened)
         elif name == "len":
-            self._special[end - 1] = usage.measured
-        elif name == "type" and self._steps[end + 1].value not in ("__name__", "__qualname__"):
+            self._builtin_uses[end - 1] = usage.measured
+        elif name == "type" and self._instrs[end + 1].value not in ("__name__", "__qualname__"):
             usage.names.add(OWN_CLASS)
         elif name in ("getattr", "hasattr"):
-            key = next((x for x in steps[1:] if x.name not in ATTRIBUTE_LOADS), END)
+            key = next((x for x in instrs[1:] if x.name not in ATTRIBUTE_LOADS), END)
             if key.name == "LOAD_CONST" and isinstance(key.value, str):
-                self._loaded.setdefault(key.value, place)
+                self._loaded.setdefault(key.value, at)
                 usage.tested.add(key.value)
                 usage.loads.setdefault(key.value, set()).add(None)
                 usage.passed.update([key.value] if name == "getattr" else [])
                 return not key.value.startswith("__")
         return False
 
-    def _key(self, place: int) -> Index | None:
-        """If the value that is loaded here is only indexed, by a constant or a variable."""
-        key, use = self._steps[place + 1 : place + 3]
+    def _key(self, at: int) -> Index | None:
+        """The key, if the value loaded at `at` is only indexed, by a constant or a variable."""
+        key, use = self._instrs[at + 1 : at + 3]
         if use.name not in ("BINARY_SUBSCR", "STORE_SUBSCR") and use[:2] != ("COPY", 2):
             return None
         if key.name in CONSTANTS:
@@ -391,56 +404,59 @@ class _Reader:
             return Index("local", key.value)
         return Index("global", key.value) if key.name == "LOAD_GLOBAL" else None
 
-    # A memo is a place that is filled if it is found empty, and is never assigned otherwise.
+    # The rest recognises memos: names that are filled when found empty, and not assigned otherwise.
 
-    def _container(self, place: int) -> str | None:
-        """The name of what the item that is stored here belongs to."""
+    def _container(self, at: int) -> str | None:
+        """The name of `x`, for the `x[key] = value` at `at`. None if it is unknown."""
         height = 0
-        while height < 1 and place > 1 and self._steps[place - 1].name != "SWAP":
-            place -= 1
-            height += self._steps[place].effect
-        owner = self._steps[place - 1]
+        while height < 1 and at > 1 and self._instrs[at - 1].name != "SWAP":
+            at -= 1
+            height += self._instrs[at].effect
+        owner = self._instrs[at - 1]
         return owner.value if height == 1 and owner.name in NAMED_LOADS else None
 
-    def _guards(self) -> Iterator[range]:
-        """The places that run only if something is None, false or missing."""
-        place_at = partial(bisect_left, [step.offset for step in self._steps])
-        for place, (test, jump) in enumerate(pairwise(self._steps), 1):
+    def _guarded_ranges(self) -> Iterator[range]:
+        """The ranges of instructions that run only if something is None, false or missing."""
+        index_of = partial(bisect_left, [instr.offset for instr in self._instrs])
+        for at, (test, jump) in enumerate(pairwise(self._instrs), 1):
             is_test = test.name in _EMPTINESS_TESTS or "NONE" in jump.name
             is_test |= test.name == "CALL" and "hasattr" in self._code.co_names
             if not is_test or not jump.name.startswith("POP_JUMP"):
                 continue
-            subject = self._steps[place - 3 if test.name == "IS_OP" else place - 2]
+            subject = self._instrs[at - 3 if test.name == "IS_OP" else at - 2]
             subject = test if test.name in NAMED_LOADS else subject
             if test.name == "CHECK_EXC_MATCH":
                 self._usage.tested.update(self._loaded)
             elif subject.name in NAMED_LOADS:
                 self._usage.tested.add(subject.value)
-            end = place_at(jump.value)
-            last = self._steps[end - 1]  # What follows an early return, or an `else`, counts too.
-            end = place_at(last.value) if last.name == "JUMP_FORWARD" else end
-            yield range(place, len(self._steps) if last.name.startswith("RETURN") else end)
+            end = index_of(jump.value)
+            last = self._instrs[end - 1]  # What follows an early return, or an `else`, counts too.
+            end = index_of(last.value) if last.name == "JUMP_FORWARD" else end
+            yield range(at, len(self._instrs) if last.name.startswith("RETURN") else end)
 
     def _updates_variable(self, guard: range) -> bool:
-        """Whether it does more than fill something, and so acts differently the first time."""
+        """Whether a guarded range reads and then assigns a local, as no mere memo would."""
         first: dict[str, str] = {}
-        for step in self._steps[guard.start : guard.stop]:
-            if step.name in ("LOAD_FAST", "STORE_FAST"):
-                is_read = first.setdefault(step.value, step.name) == "LOAD_FAST"
-                if is_read and step.name == "STORE_FAST":
+        for instr in self._instrs[guard.start : guard.stop]:
+            if instr.name in ("LOAD_FAST", "STORE_FAST"):
+                is_read = first.setdefault(instr.value, instr.name) == "LOAD_FAST"
+                if is_read and instr.name == "STORE_FAST":
                     return True
         return False
 
-    def _read_memos(self) -> None:
-        """A store is a filling if it is the only one, and is guarded or has not read the name."""
+    def _classify_stores(self) -> None:
+        """Marks each stored name as `overwritten`, unless the store only fills a memo.
+
+        A filling is the name's only store, and is guarded or precedes every load of the name.
+        """
         usage, counts = self._usage, Counter(name for name, _ in self._stores)
-        guards = list(self._guards())
-        for name, place in self._stores:
+        guards = list(self._guarded_ranges())
+        for name, at in self._stores:
             if name is None:
                 continue
-            around = [guard for guard in guards if place in guard]
+            around = [guard for guard in guards if at in guard]
             is_only = counts[name] == 1 and (name in usage.stores or None not in counts)
-            is_blind = self._loaded.get(name, place) >= place
+            is_blind = self._loaded.get(name, at) >= at
             if not is_only or not (around or is_blind) or any(map(self._updates_variable, around)):
                 usage.overwritten.add(name)
             elif around and not usage.tested.isdisjoint(

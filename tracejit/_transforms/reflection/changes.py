@@ -1,13 +1,17 @@
-"""What has changed since a snapshot, who can have changed it, and how to undo that."""
+"""Detects what has changed since a `Snapshot`, attributes each change, and undoes changes.
+
+Other threads may change the same objects meanwhile. A change is only attributed to the traced code
+if the bytecode of that code has a store that could have made it. Start at `Baseline`.
+"""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,12 +38,14 @@ _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 
 class Change(NamedTuple):
+    """One facet of one object, whose state has gone from `old` to `new`."""
+
     reading: Reading
     old: State
     new: State
 
-    def places(self) -> list[tuple[Place, Any, Any]] | None:
-        """Each that differs, with its old and new values. None if it has changed as a whole."""
+    def places(self) -> list[tuple[Place, object, object]] | None:
+        """Each place that differs, with its old and new value. None for a change of the whole."""
         holder, facet = self.reading[:2]
         before, after = facet.keys(self.old), facet.keys(self.new)
         if before is None or after is None or (type(before) is range and before != after):
@@ -57,12 +63,14 @@ class Change(NamedTuple):
 
 
 class Baseline:
-    """A copy of all that can change in a snapshot. No code may run between the two."""
+    """A copy of the mutable state in a snapshot. Make it at once, before any other code runs."""
 
     def __init__(
-        self, snapshot: Snapshot, is_foreign: Callable[[Any, Any], bool] = lambda old, new: False
+        self,
+        snapshot: Snapshot,
+        is_foreign: Callable[[object, object], bool] = lambda old, new: False,
     ) -> None:
-        """`is_foreign` says of a place's old and new values whether they show another thread."""
+        """`is_foreign(old, new)` says whether a place's values show a write by another thread."""
         self._snapshot, self._is_foreign = snapshot, is_foreign
         self._saved = [
             (x, x.facet.save(x.holder, x.state))
@@ -72,6 +80,7 @@ class Baseline:
         ]
 
     def changes(self) -> list[Change]:
+        """All that differs now, whoever has changed it."""
         found = []
         for reading, old in self._saved:
             holder, facet = reading[:2]
@@ -80,7 +89,7 @@ class Baseline:
         return found
 
     def covers(self, store: object) -> bool:
-        """Whether it has places in this object."""
+        """Whether any place in the object `store` is compared."""
         return any(x.facet.store(x.holder) is store for x, _ in self._saved)
 
     def restore(self) -> None:
@@ -94,16 +103,18 @@ class Baseline:
                     place.set(old)
 
     def may_have_made(self, change: Change) -> bool:
-        """Whether the snapshot's code could have made all of it. If not, another thread has."""
+        """Whether the snapshot's code could have made the whole change, and not another thread."""
         if (places := change.places()) is None:
             return self._may_change_items(change.reading, is_whole=True)
         return all(self.may_assign(change.reading, *each) for each in places)
 
     def may_assign(self, reading: Reading, place: Place, old: object, new: object) -> bool:
+        """Whether the snapshot's code could have changed `place` from `old` to `new`."""
         may_delegate = not self._snapshot.reach.usage.names.isdisjoint(DELEGATES)
         return self._has_store(reading, place) and (may_delegate or not self._is_foreign(old, new))
 
     def _has_store(self, reading: Reading, place: Place) -> bool:
+        """Whether any of the code has an instruction that could write to `place`."""
         usage, (holder, facet) = self._snapshot.reach.usage, reading[:2]
         if facet is not CELL and not facet.has_names:
             return self._may_change_items(reading, is_whole=False)
@@ -117,6 +128,7 @@ class Baseline:
         return any(self._may_be(holder, x, set()) for x in usage.stores.get(name, ()))
 
     def _may_change_items(self, reading: Reading, is_whole: bool) -> bool:
+        """Whether any of the code, or a library, could mutate the container that was read."""
         snapshot, kind = self._snapshot, type(reading.holder)
         names = snapshot.reach.usage.names
         if reading.holder is sys.modules:
@@ -128,8 +140,8 @@ class Baseline:
         return snapshot.is_shown_to_library(reading.position)
 
     @functools.cached_property
-    def _by_name(self) -> dict[Any, list[int]]:
-        """The positions of the values of each name, and of the functions with each code."""
+    def _by_name(self) -> dict[Hashable, list[int]]:
+        """Positions in the snapshot: of values by their names, and of functions by code id."""
         positions = defaultdict(list)
         for position, value in enumerate(self._snapshot.found):
             positions[self._snapshot.name_at(position)].append(position)
@@ -138,7 +150,10 @@ class Baseline:
         return positions
 
     def _may_be(self, holder: object, receiver: Receiver, seen: set[Receiver]) -> bool:
-        """Whether the object could be that receiver. Threads often run one method on many."""
+        """Whether `holder` could be the `x` of a store `x.name = ...`, where `x` is `receiver`.
+
+        This tells apart threads that run the same method on different objects.
+        """
         snapshot, usage = self._snapshot, self._snapshot.reach.usage
         if receiver in seen:
             return False
@@ -164,11 +179,9 @@ class Baseline:
         return False
 
     def is_memo(self, reading: Reading, place: Place, value: object) -> bool:
-        """Whether code only stores to it after finding it empty, and not just to mark a visit."""
+        """Whether `place` is a cache that code fills when empty, and not a mere "visited" flag."""
         usage = self._snapshot.reach.usage
-        name: Any = (
-            place.key if reading.facet.has_names else self._snapshot.name_at(reading.position)
-        )
+        name = place.key if reading.facet.has_names else self._snapshot.name_at(reading.position)
         is_declared = not place.is_item and _is_cached_property(type(reading.holder), name)
         is_used = any(name in x for x in (usage.passed, usage.opened, usage.indexed))
         if is_atom(value) and not is_used and not is_declared:
@@ -177,9 +190,9 @@ class Baseline:
 
 
 def _is_override(kind: type, name: str) -> bool:
-    """Code that is not read may call one, as Python calls a special method."""
+    """Whether a method is special or inherited, so that unanalysed code may call it."""
     return name.startswith("__") or any(name in vars(base) for base in kind.__mro__[1:])
 
 
-def _is_cached_property(kind: type, name: Any) -> bool:
+def _is_cached_property(kind: type, name: str) -> bool:
     return any(isinstance(vars(x).get(name), functools.cached_property) for x in kind.__mro__)

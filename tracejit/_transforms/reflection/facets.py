@@ -1,7 +1,8 @@
-"""How each kind of container is read and written, with none of the user's code being run.
+"""Accessors that read and write each kind of container without running any of the user's code.
 
-An object may have several facets: a subclass of `dict` has its items and its attributes. Reading
-one gives a `State`. Each read is one step for Python, so other threads cannot disturb it.
+A `Facet` accesses one aspect of an object, and an object may have several: a subclass of `dict`
+has its items and its attributes. Reading a facet gives a `State`. A container is copied in one
+call of C code, so other threads cannot change it half way. A `Place` is one entry of a container.
 """
 
 from __future__ import annotations
@@ -14,18 +15,19 @@ import itertools
 import operator
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from types import CellType, GeneratorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
-from tracejit._ops.flat.base import Shaped
 from tracejit._transforms.reflection.bytecode import ANY_DATA, ANY_MEMBER
 from tracejit.runtime.interrupts import WeakTable
 
-# A token, which is compared by equality, and the objects that are held, which are walked in turn.
-State = tuple[Any, Sequence[Any]]
+Entries = list[tuple[object, Any]]  # Keys and values to write. The facet decides their types.
+# A token, such as a length or the keys, which is compared by equality and enters cache keys; and
+# the objects that the container holds, which are compared by identity and walked in turn.
+State = tuple[Any, Sequence[object]]
 
 
 class _Missing:
@@ -33,13 +35,14 @@ class _Missing:
         return "Unset"
 
 
-MISSING: Any = _Missing()  # What an empty place holds.
+MISSING = _Missing()  # What an empty place holds.
 
 
 _known_slots = WeakTable[type, tuple[str, ...]]()
 
 
 def _slots(kind: type) -> tuple[str, ...]:
+    """The names of the `__slots__` of a class and its bases."""
     if (known := _known_slots.get(id(kind))) is not None:
         return known[1]
     members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
@@ -52,12 +55,13 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 
 def has_attributes(kind: type) -> bool:
+    """Whether instances of the class can have attributes of their own."""
     return bool(kind.__dictoffset__ or _slots(kind)) or issubclass(kind, threading.local)
 
 
-def attributes(holder: object) -> dict[str, Any]:
-    """A copy of what an object, a class or a module has of its own."""
-    kind: Any = type(holder)
+def attributes(holder: object) -> dict[str, object]:
+    """A copy of the attributes that an object, class or module has itself, slots included."""
+    kind = type(holder)
     if issubclass(kind, type):
         return dict(vars(holder))
     try:
@@ -72,18 +76,23 @@ def attributes(holder: object) -> dict[str, Any]:
     return found
 
 
-def _namespace(holder: object) -> dict[str, Any]:
-    base: Any = threading.local if issubclass(type(holder), threading.local) else object
+def _namespace(holder: object) -> dict[str, object]:
+    base: type[object] = threading.local if issubclass(type(holder), threading.local) else object
     return base.__getattribute__(holder, "__dict__")
 
 
+def cell_value(cell: CellType) -> object:
+    """The value of a closure's variable, or `MISSING` if it is unbound."""
+    return CELL.read(cell)[1][0]
+
+
 def _base(holder: object) -> Any:
-    """The built-in class whose methods get at its items. A subclass's own might do anything."""
+    """The built-in base class of a container. A subclass's own methods might do anything."""
     return next(x for x in (OrderedDict, dict, list, deque, set) if issubclass(type(holder), x))
 
 
 class Place:
-    """A variable, an attribute or an item. Setting it to `MISSING` empties it."""
+    """A closure cell, an attribute or an item. Setting it to `MISSING` deletes the value."""
 
     __slots__ = ("holder", "is_item", "key")
 
@@ -93,26 +102,26 @@ class Place:
     def __hash__(self) -> int:
         return hash((id(self.holder), self.key))
 
-    def __eq__(self, other: Any) -> bool:
-        return self.holder is other.holder and (self.key, self.is_item) == (
-            other.key,
-            other.is_item,
-        )
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Place) or self.holder is not other.holder:
+            return False
+        return (self.key, self.is_item) == (other.key, other.is_item)
 
     def get(self) -> Any:
+        """The value, or `MISSING`."""
         holder, key = self.holder, self.key
         if type(holder) is CellType:
-            return CELL.read(holder)[1][0]
+            return cell_value(holder)
         if not self.is_item:
             return attributes(holder).get(key, MISSING)
         if isinstance(holder, dict):
             return dict.get(holder, key, MISSING)
         return _base(holder).__getitem__(holder, key)
 
-    def default(self) -> Any:
-        """What an attribute is while it is empty: that of its object's class, or else `MISSING`."""
-        if self.is_item or type(self.holder) is CellType:
-            return MISSING
+    def visible(self, value: object) -> object:
+        """What code reads while the place holds `value`: an unset attribute shows its class's."""
+        if value is not MISSING or self.is_item or type(self.holder) is CellType:
+            return value
         kinds = (
             self.holder.__mro__[1:] if isinstance(self.holder, type) else type(self.holder).__mro__
         )
@@ -137,14 +146,14 @@ class Place:
             getattr(owner, f"__set{verb}__")(holder, key, value)
 
 
-Entries = list[tuple[Any, Any]]  # Keys and values.
-
-
 class Facet:
-    """By itself, it is for what cannot be assigned to, and `read` is any function."""
+    """An accessor for one aspect of an object, the `holder`.
 
-    is_watched = False  # Whether it can change, and is therefore read again afterwards.
-    is_replayable = False  # Whether `write` does to another call's object what was done to this.
+    The base class is read-only, and takes `read` as a function. Subclasses can also write.
+    """
+
+    is_watched = False  # Whether the state can change, and is read again to detect that.
+    is_replayable = False  # Whether `write` can repeat a change on another call's object.
     is_item = False  # Whether its keys are those of items, and not attributes.
     has_names = False  # Whether its keys are names in code.
 
@@ -156,19 +165,19 @@ class Facet:
         raise NotImplementedError
 
     def save(self, holder: Any, state: State) -> State:
-        """All that is needed to notice a change and to undo it. `state` has just been read."""
+        """A state with all that is needed to notice and undo a change. `state` was just read."""
         return state
 
-    def store(self, holder: Any) -> Any:
-        """The object that its places are in."""
+    def store(self, holder: Any) -> object:
+        """The object that a `Place` of this facet refers to."""
         return holder
 
-    def keys(self, state: State) -> Sequence[Any] | None:
-        """Those of its values, if each has a `Place`."""
+    def keys(self, state: State) -> Sequence[Hashable] | None:
+        """The key of each value in a state, or None if the values have no `Place` each."""
         return None
 
     def entries(self, old: State, new: State) -> Entries:
-        """What `write` needs, to get from the one state to the other."""
+        """What to pass to `write`, to turn the state `old` into `new`."""
         before, after = (dict(zip(self.keys(x) or (), x[1], strict=False)) for x in (old, new))
         found = [(key, after.get(key, MISSING)) for key in before | after]
         return [(key, value) for key, value in found if value is not before.get(key, MISSING)]
@@ -189,38 +198,38 @@ class _Cell(_Assignable):
         except ValueError:
             return None, (MISSING,)
 
-    def keys(self, state: State) -> Sequence[Any]:
+    def keys(self, state: State) -> Sequence[Hashable]:
         return (None,)
 
 
 class Attributes(_Assignable):
-    """Those in `names`, which may grow, or else all of them."""
+    """The attributes whose names are in `names`, a set that may still grow. None means all."""
 
     has_names = True
 
     def __init__(self, names: Container[str] | None = None, wider: Sequence[str] = ()) -> None:
-        """All count as soon as `names` has one of the `wider` ones."""
+        """Every attribute is read once `names` has a reflective pseudo-name, or one of `wider`."""
         self.names, self._wider = names, (ANY_DATA, ANY_MEMBER, *wider)
 
     def is_whole(self) -> bool:
         return self.names is None or any(map(self.names.__contains__, self._wider))
 
-    def read(self, holder: Any) -> State:
+    def read(self, holder: object) -> State:
         found = attributes(holder)
         if self.names is None or self.is_whole():
             return tuple(found), list(found.values())
         names = tuple(filter(self.names.__contains__, found))
         return names, [found[name] for name in names]
 
-    def keys(self, state: State) -> Sequence[Any]:
+    def keys(self, state: State) -> Sequence[Hashable]:
         return state[0]
 
 
 class Members(Attributes):
-    """Those attributes of a class or a module that a function of the name and the value accepts."""
+    """The members of a class or a module for which `accepts(name, value)` holds."""
 
-    def __init__(self, accepts: Callable[[str, Any], bool], is_item: bool = False) -> None:
-        """If it `is_item`, the holder is the dictionary of a module's variables."""
+    def __init__(self, accepts: Callable[[str, object], bool], is_item: bool = False) -> None:
+        """With `is_item`, the holder is the dictionary of a module's globals."""
         self._accepts, self.is_item = accepts, is_item
 
     def is_whole(self) -> bool:
@@ -245,12 +254,12 @@ class Chosen(_Assignable):
             return self.chosen, [holder.get(key, MISSING) for key in self.chosen]
         return self.chosen, [holder[key] if key < len(holder) else MISSING for key in self.chosen]
 
-    def keys(self, state: State) -> Sequence[Any]:
+    def keys(self, state: State) -> Sequence[Hashable]:
         return state[0]
 
 
 class Items(_Assignable):
-    """Those of a list or a deque."""
+    """All items of a list or a deque."""
 
     is_item = True
 
@@ -258,7 +267,7 @@ class Items(_Assignable):
         items = list.copy(holder) if isinstance(holder, list) else list(deque.__iter__(holder))
         return len(items), items
 
-    def keys(self, state: State) -> Sequence[Any]:
+    def keys(self, state: State) -> Sequence[Hashable]:
         return range(state[0])
 
     def entries(self, old: State, new: State) -> Entries:
@@ -273,34 +282,22 @@ class Items(_Assignable):
             deque.extend(holder, values)
 
 
-class _Log(Facet):
-    """A list that code only appends to. What it holds already is of no concern."""
-
-    is_watched = True
-
-    def read(self, holder: list[Any]) -> State:
-        return len(holder), ()
-
-    def entries(self, old: State, new: State) -> Entries:
-        return [(None, new[0])]
-
-    def write(self, holder: list[Shaped], entries: Entries) -> None:
-        del holder[entries[0][1] :]
-
-
 class _Mapping(_Assignable):
-    """Keys that are no strings come after the values, so that 1, 1.0 and True differ."""
+    """All items of a dictionary.
+
+    String keys are the token. Other keys follow the values, so that 1, 1.0 and True differ.
+    """
 
     is_item = True
 
-    def read(self, holder: Any) -> State:
+    def read(self, holder: dict[Hashable, object]) -> State:
         base = OrderedDict if isinstance(holder, OrderedDict) else dict
         items = dict(base.items(holder))
         if set(map(type, items)) <= {str}:
             return tuple(items), list(items.values())
         return len(items), [*items.values(), *items]
 
-    def keys(self, state: State) -> Sequence[Any]:
+    def keys(self, state: State) -> Sequence[Hashable]:
         token, values = state
         return token if type(token) is tuple else values[token:]
 
@@ -308,7 +305,7 @@ class _Mapping(_Assignable):
         return list(zip(self.keys(new), new[1], strict=False))
 
     def write(self, holder: object, entries: Entries) -> None:
-        """Other threads may be reading it, so what stays in its place is never taken out."""
+        """Keys that keep their position are never removed, since other threads may be reading."""
         base, keys = _base(holder), [key for key, _ in entries]
         kept = 0
         for key in list(base.keys(holder)):
@@ -320,32 +317,48 @@ class _Mapping(_Assignable):
 
 
 class _Set(_Assignable):
-    def read(self, holder: Any) -> State:
+    def read(self, holder: set[Hashable]) -> State:
         items = list(set.__iter__(holder))
         return len(items), items
 
     def entries(self, old: State, new: State) -> Entries:
         return [(None, value) for value in new[1]]
 
-    def write(self, holder: Any, entries: Entries) -> None:
+    def write(self, holder: set[Hashable], entries: Entries) -> None:
         set.clear(holder)
         set.update(holder, [value for _, value in entries])
 
 
-class _Saved(Facet):
-    """State that can be saved and put back whole. The token of a saved one has all of it."""
+class Saved(Facet):
+    """State that has no separate places, and is saved and restored as a whole."""
 
     is_watched = True
 
     def entries(self, old: State, new: State) -> Entries:
         return [(None, new)]
 
+    def write(self, holder: object, entries: Entries) -> None:
+        self.restore(holder, entries[0][1])
+
+    def restore(self, holder: Any, saved: State) -> None:
+        """Puts back what `save` gave. By default nothing, for state that can only be compared."""
+
+
+class _Log(Saved):
+    """A list that code only appends to. Only its length is read."""
+
+    def read(self, holder: list[object]) -> State:
+        return len(holder), ()
+
+    def restore(self, holder: list[object], saved: State) -> None:
+        del holder[saved[0] :]
+
 
 BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 
 
-class _Buffer(_Saved):
-    """NumPy's arrays, and whatever else has bytes."""
+class _Buffer(Saved):
+    """A NumPy array or another buffer. If `is_keyed`, the token has a digest of its bytes."""
 
     def __init__(self, is_keyed: bool) -> None:
         self._is_keyed = is_keyed
@@ -357,12 +370,12 @@ class _Buffer(_Saved):
         digest = hashlib.blake2b(values.tobytes()).digest() if self._is_keyed else None
         return (values.shape, values.strides, values.dtype, digest), ()
 
-    def save(self, holder: Any, state: State) -> State:
+    def save(self, holder: object, state: State) -> State:
         values = np.asarray(holder)
         return state if state[1] or not values.flags.writeable else (values.tobytes(), ())
 
-    def write(self, holder: Any, entries: Entries) -> None:
-        data, objects = entries[0][1]
+    def restore(self, holder: Any, saved: State) -> None:
+        data, objects = saved
         if isinstance(holder, np.ndarray | memoryview):
             values = np.asarray(holder)
             old = np.fromiter(objects, object) if objects else np.frombuffer(data, values.dtype)
@@ -372,24 +385,24 @@ class _Buffer(_Saved):
             getattr(holder, "frombytes", holder.extend)(data)
 
 
-class _Generator(_Saved):
-    """Python's and NumPy's generators of random numbers."""
+class _Generator(Saved):
+    """A random number generator of Python, NumPy or PyTorch, with functions for its state."""
 
-    def __init__(self, get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, get: Callable[[Any], object], put: Callable[[Any, Any], object]) -> None:
         self._get, self._put = get, put
 
     def read(self, holder: object) -> State:
         return None, ()
 
-    def save(self, holder: Any, state: State) -> State:
+    def save(self, holder: object, state: State) -> State:
         return _Comparable(self._get(holder)), ()
 
-    def write(self, holder: object, entries: Entries) -> None:
-        self._put(holder, entries[0][1][0].value)
+    def restore(self, holder: object, saved: State) -> None:
+        self._put(holder, saved[0].value)
 
 
 class _Comparable:
-    """Nested tuples and dictionaries with NumPy's arrays in them."""
+    """Gives `==` to a generator's state, which may have NumPy arrays in nested dictionaries."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -402,6 +415,7 @@ class _Comparable:
 
 
 def generator_facet(kind: type) -> Facet | None:
+    """The facet for a class of random number generators, or None for any other class."""
     names = {f"{base.__module__}.{base.__name__}": base for base in kind.__mro__}
     base: Any = names.get("_random.Random")
     if base is not None and "random.SystemRandom" not in names:
@@ -423,30 +437,23 @@ def is_generator(facet: Facet) -> bool:
     return isinstance(facet, _Generator)
 
 
-def referents(holder: object) -> list[Any]:
-    """What an object of C code holds."""
+def referents(holder: object) -> list[object]:
+    """The objects that an instance of a C class holds, as the garbage collector sees them."""
     kind = type(holder)
     return [x for x in gc.get_referents(holder) if x is not kind]
 
 
-# These only move on when an iterator that they hold does.
+# These only advance when an iterator that they hold does.
 _WRAPPERS = (itertools.chain, itertools.islice, itertools.starmap, itertools.zip_longest)
 _COUNTING_MODULES = ("builtins", "_collections", "collections", "array")
 
 
-class Unwritable(_Saved):
-    """State of C code that can be compared, and cannot be put back."""
-
-    def write(self, holder: Any, entries: Entries) -> None:
-        pass
-
-
-class _Iterator(Unwritable):
-    """One of C code, or a generator."""
+class _Iterator(Saved):
+    """An iterator of C code, or a generator. Its token changes whenever it advances."""
 
     def read(self, holder: Any) -> State:
         kind = type(holder)
-        progress: Any
+        progress: object
         if kind is GeneratorType:
             progress = holder.gi_frame and holder.gi_frame.f_lasti
         elif kind is itertools.count:
@@ -462,8 +469,8 @@ class _Iterator(Unwritable):
         return progress, referents(holder)
 
 
-class _Cache(Unwritable):
-    """What an `lru_cache` has, in an order that using it does not change. It is left as it is."""
+class _Cache(Saved):
+    """The contents of an `lru_cache`, in an order that a hit does not change. Never restored."""
 
     def read(self, holder: object) -> State:
         held = [x for x in referents(holder) if x is not vars(holder) and not isinstance(x, type)]
@@ -478,4 +485,5 @@ KEYED_BUFFER, BUFFER = _Buffer(is_keyed=True), _Buffer(is_keyed=False)
 
 
 def is_same(a: State, b: State) -> bool:
+    """Whether two states have equal tokens, and hold the very same objects."""
     return len(a[1]) == len(b[1]) and all(map(operator.is_, a[1], b[1])) and a[0] == b[0]

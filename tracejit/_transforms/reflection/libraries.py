@@ -1,7 +1,7 @@
-"""Whose code a value belongs to, and what is known of the code that is not read.
+"""Which packages have their bytecode analysed, and what is assumed of the others.
 
-The standard library, NumPy and tracejit are not read. The tables here say which of their functions
-give the same result for the same arguments. Whatever they do not list is taken to have effects.
+The standard library, NumPy and tracejit are not analysed. The tables here say which of their
+functions are pure, and which use reflection. Any other function is taken to have effects.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ from tracejit._transforms.reflection import bytecode as u
 
 
 class Owner(enum.Enum):
+    """Whose module a value comes from. Only `USER` and `INSTALLED` code is analysed."""
+
     USER = enum.auto()
-    INSTALLED = enum.auto()  # A package that imports tracejit, or is small. Its code is read.
+    INSTALLED = enum.auto()  # An installed package that imports tracejit, or is small.
     UNREAD = enum.auto()  # Any other, such as PyTorch. It may do anything with what it is given.
     STANDARD = enum.auto()  # NumPy too, and the pure parts of SciPy.
-    OURS = enum.auto()
+    OURS = enum.auto()  # tracejit.
 
 
 _PURE_MODULES = frozenset({
@@ -62,11 +64,11 @@ PEEKS = frozenset({"state", "getstate", "get_state", "spawn", "jumped", "seed", 
 
 DELEGATES = ("start", "submit", "map", "apply_async", "put")  # These hand work to other threads.
 ADVANCES = "<next>"
-READS = (ADVANCES, "read", "readline", "readlines")  # These move on in a file.
-_MOST_READ_MODULES = 24  # Reading a package of more would take seconds.
+READS = (ADVANCES, "read", "readline", "readlines")  # These advance a file's position.
+_MOST_READ_MODULES = 24  # Analysing a package of more would take seconds.
 
 _ANYTHING = (u.ANY_MEMBER, u.ANY_DATA, u.ANY_STORE, u.ANY_GLOBAL)
-# What functions get at that no code names, by their module and their name.
+# By module and function: the pseudo-names for what a call accesses without naming it.
 _REFLECTIVE: dict[str, dict[str, tuple[str, ...]]] = {
     "builtins": {
         "getattr": (u.ANY_MEMBER,), "hasattr": (u.ANY_MEMBER,), "dir": (u.ANY_MEMBER,),
@@ -98,7 +100,7 @@ def is_native(kind: type) -> bool:
 
 
 def module_of(value: object) -> str:
-    """That of a class, or of something that is called."""
+    """The name of the module that defines a class or a callable."""
     owner = value if isinstance(value, type) else getattr(value, "__objclass__", value)
     for name in (getattr(owner, "__module__", None), type(value).__module__):
         if isinstance(name, str):
@@ -107,7 +109,7 @@ def module_of(value: object) -> str:
 
 
 def package_of(module: str) -> str:
-    """A module of C code counts as the one that it serves, as `_operator` does as `operator`."""
+    """The top-level package. An extension module such as `_operator` counts as `operator`."""
     package = module.partition(".")[0]
     return package if package.startswith("__") else package.removeprefix("_")
 
@@ -118,7 +120,7 @@ def _folders(*names: str) -> tuple[str, ...]:
 
 
 def owner_of(module: str, own_package: str) -> Owner:
-    """The package that the traced function is from is the user's, even if it is installed."""
+    """Classifies a module. `own_package`, the traced function's, always counts as the user's."""
     package = module.partition(".")[0]
     if package in ("tracejit", "numpy"):
         return Owner.OURS if package == "tracejit" else Owner.STANDARD
@@ -137,6 +139,7 @@ def owner_of(module: str, own_package: str) -> Owner:
 
 @functools.lru_cache(256)
 def _is_read(package: str, module_count: int) -> bool:
+    """Whether an installed package is analysed. `module_count` only invalidates the cache."""
     modules = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] == package]
     found = [x for module in modules for x in getattr(module, "__dict__", {}).copy().values()]
     names = {x.__name__ for x in found if type(x) is ModuleType}
@@ -150,30 +153,34 @@ def is_pure_module(module: str) -> bool:
 
 
 def is_output(module: str) -> bool:
+    """Whether a module only emits messages, as `logging` does."""
     return package_of(module) in _OUTPUT_MODULES
 
 
 def is_inert(module: str) -> bool:
-    """Whether nothing in a module needs to be looked at."""
+    """Whether a module has no state that could matter to a trace."""
     return module in ("math", "cmath") or is_output(module)
 
 
 def is_pure(module: str, name: str) -> bool:
-    """For a function or a class that is not read."""
+    """Whether a library's function or class is known to depend on its arguments alone."""
     if name in _IMPURE_FUNCTIONS.get(package_of(module), ()):
         return False
     return name in _PURE_FUNCTIONS.get(module, ()) or is_pure_module(module) or is_output(module)
 
 
 def names_implied_by(module: str, name: str) -> tuple[str, ...]:
-    """For a function or a class that is not read."""
+    """The pseudo-names of `bytecode` that describe a call of a library's function or class."""
     package = package_of(module)
     is_harmless = name in vars(builtins) if package == "builtins" else is_inert(module)
     return *_REFLECTIVE.get(package, {}).get(name, ()), *(() if is_harmless else (u.ITEM_STORE,))
 
 
 def import_early(name: str) -> None:
-    """A module that a function imports has state too. Other packages may take long, and wait."""
+    """Imports a module that a traced function would import, so that its state can be walked.
+
+    Installed packages other than NumPy are skipped, since they may take long to load.
+    """
     with contextlib.suppress(Exception):  # The function meets that itself, if it gets there.
         spec = importlib.util.find_spec(name.partition(".")[0])
         if spec is not None and (

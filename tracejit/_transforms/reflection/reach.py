@@ -1,7 +1,8 @@
-"""Chooses how each type is read, given all the code that has been met.
+"""Decides how a `Snapshot` reads each type, from the usage of all the code that it has met.
 
 Of the user's objects, only the attributes that some of that code names are read. So a scene's other
-parts cost nothing, and a counter that the code never looks at may change freely.
+parts cost nothing, and a counter that the code never looks at may change freely. Start at `Reach`,
+whose `layout` gives the facets of a type.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ import operator
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +33,7 @@ from tracejit.runtime.interrupts import WeakTable
 
 
 class Role(enum.Enum):
-    """What a walk does with a value, besides reading its facets."""
+    """The special handling that a `Snapshot` gives a value, besides reading its facets."""
 
     ARRAY = enum.auto()
     FUNCTION = enum.auto()
@@ -47,17 +48,19 @@ class Role(enum.Enum):
 
 
 class Layout(NamedTuple):
+    """How the instances of one type are walked."""
+
     facets: tuple[Facet, ...]
     role: Role | None = None
-    has_methods: bool = False  # Its class has code to be read.
+    has_methods: bool = False  # Its class has code to be analysed.
 
 
 class Identity:
-    """Stands for an object in a key, whatever that takes for equality."""
+    """Wraps an object so that a cache key compares it by identity."""
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -70,12 +73,14 @@ class Identity:
         return getattr(self.value, "__name__", type(self.value).__name__)
 
 
-def has_free_rows(shape: Any) -> bool:
+def has_free_rows(shape: Sequence[int]) -> bool:
     """Whether a tensor's first extent may change from call to call of a frozen function."""
     return bool(shape) and shape[0] > 1 and 0 not in shape
 
 
 class _Shaped(f.Attributes):
+    """A tensor or an array of `tracejit.numpy`: its layout, and the flat array that stores it."""
+
     has_names = False
 
     def read(self, holder: Any) -> State:
@@ -91,7 +96,9 @@ class _Shaped(f.Attributes):
 
 
 class _Components(f.Items):
-    def store(self, holder: Nested) -> list[Any]:
+    """The components of a nested array."""
+
+    def store(self, holder: Nested) -> object:
         return holder._items
 
     def read(self, holder: Nested) -> State:
@@ -101,25 +108,21 @@ class _Components(f.Items):
         holder._items = [value for _, value in entries]
 
 
-class _HostArray(Facet):
-    """A flat array of `tracejit.scalar`."""
-
-    is_watched = True
+class _HostArray(f.Saved):
+    """A flat array of `tracejit.scalar`. Its values enter the key."""
 
     def read(self, holder: FlatBase) -> State:
         return host_view(holder).tobytes(), ()
 
     def save(self, holder: FlatBase, state: State) -> State:
-        return None, (holder._node,)
+        return holder._node, ()
 
-    def entries(self, old: State, new: State) -> f.Entries:
-        return [(None, new[1][0])]
-
-    def write(self, holder: FlatBase, entries: f.Entries) -> None:
-        holder._node = entries[0][1]
+    def restore(self, holder: FlatBase, saved: State) -> None:
+        holder._node = saved[0]
 
 
 def _referent(proxy: Any) -> State:
+    """Reads the object behind a weak proxy."""
     try:
         return None, (proxy.__getattribute__.__self__,)
     except (ReferenceError, AttributeError):
@@ -127,13 +130,21 @@ def _referent(proxy: Any) -> State:
 
 
 def _native_callable(function: object) -> State:
-    """One from `numpy.frompyfunc` holds a function of the user's."""
+    """Reads a callable of C code. A ufunc from `numpy.frompyfunc` holds a user's function."""
     held = f.referents(function) if type(function) is np.ufunc else ()
     return Identity(function), [x for x in held if type(x) is types.FunctionType]
 
 
-def _named_as(base: Any) -> Facet:
+def _by_repr(base: type[object]) -> Facet:
     return Facet(lambda x: (base.__repr__(x), ()))  # Unlike `==`, this tells -0.0 from 0.0.
+
+
+def _builtin(function: types.BuiltinFunctionType) -> State:
+    """Reads a built-in function, or a built-in method with the object that it is bound to."""
+    owner = function.__self__
+    if owner is None or isinstance(owner, types.ModuleType):
+        return function, ()
+    return function.__name__, (owner,)
 
 
 IDENTITY = Facet(lambda x: (Identity(x), ()))
@@ -145,15 +156,17 @@ _LEVEL = Facet(lambda x: ((x.getEffectiveLevel(), x.disabled, x.manager.disable)
 _SURVEYED = Facet(lambda x: (None, x._surveyed()))
 _SHAPED = _Shaped({"_array", "_shape", "_strided", "dtype"})
 _BOUND = Facet(lambda x: (x.__name__, (x.__self__,)))
-_TRANSPARENT: tuple[Any, ...] = (
+_BOUND_OR_FREE = Facet(_builtin)
+# Classes whose whole state is the objects that they refer to.
+_TRANSPARENT: tuple[type, ...] = (
     types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), property, super,
     staticmethod, classmethod, operator.itemgetter, operator.attrgetter, operator.methodcaller,
 )  # fmt: skip
 # The classes of C code whose state can be read.
-_NATIVE: list[tuple[Any, Facet]] = [
+_NATIVE: list[tuple[type | tuple[type, ...], Facet]] = [
     (enum.Enum, IDENTITY),
     (np.generic, Facet(lambda x: ((x.dtype, x.tobytes()), ()))),
-    *[(base, _named_as(base)) for base in (int, float, complex, str, bytes)],
+    *[(base, _by_repr(base)) for base in (int, float, complex, str, bytes)],
     (np.dtype, _ITSELF),
     (tuple, Facet(lambda x: (tuple.__len__(x), tuple.__getitem__(x, slice(None))))),
     (frozenset, Facet(lambda x: (len(x), list(x)))),
@@ -185,12 +198,12 @@ def full_name(kind: type) -> str:
 
 
 def is_shared(kind: type) -> bool:
-    """Whether it is one of our types, devices and the like, which no traced code changes."""
+    """Whether instances are tracejit's internals, such as devices, which no traced code changes."""
     return module_of(kind).startswith(_INTERNALS)
 
 
-def signature(function: Any) -> Any:
-    """Equal for functions that are likely to reach the same code."""
+def signature(function: Any) -> Hashable:
+    """A key that is equal for callables that are likely to run the same code."""
     kind = type(function)
     if kind is types.FunctionType:
         return id(function.__code__)
@@ -202,25 +215,26 @@ def signature(function: Any) -> Any:
 
 
 class SealedError(Exception):
-    """A reach would have to grow, and others may be relying on what it reads."""
+    """A sealed `Reach` has met new code. The walk starts again with an unsealed copy."""
 
 
 class Reach:
-    """It grows as one walk meets code. Then it is sealed, and may serve many, in any thread.
+    """What a function can access: the merged `Usage` of all the code that a walk has met.
 
-    If `is_keyed`, they make a key that is equal only for states that would be traced alike.
+    A reach grows during one walk. It is then sealed, and later walks in any thread may share it. If
+    `is_keyed`, walks build a cache key, which is equal only for states that would be traced alike.
     Otherwise they only have to find whatever the code may change.
     """
 
-    def __init__(self, function: Any, is_keyed: bool) -> None:
-        """For the function that is to be traced. With None, only data is read, and no code."""
+    def __init__(self, function: object, is_keyed: bool) -> None:
+        """`function` is about to be traced. With None, walks read only data, and no code."""
         module = getattr(function, "__module__", None) or ""
         self.is_keyed, self._package = is_keyed, None if function is None else module.split(".")[0]
         self.version = 0  # Rises whenever a value could be read differently from before.
         self.is_sealed = False
         self.usage = u.Usage()  # Of all the code.
         self.codes = WeakTable[types.CodeType, None]()
-        self.learnt = 0  # How many those have been.
+        self.learnt = 0  # How many code objects were ever added, including any since freed.
         self.namespaces: dict[int, Namespace] = {}
         self.layouts = WeakTable[type, Layout]()
         self._owners: dict[str, Owner] = {}
@@ -251,11 +265,12 @@ class Reach:
         return self._owners[module]
 
     def is_read(self, module: str) -> bool:
-        """Whether the code of this module is."""
+        """Whether the bytecode of a module's functions is analysed."""
         owner = self.owner(module) if self._package is not None else None
         return owner in (Owner.USER, Owner.INSTALLED)
 
     def learn(self, code: types.CodeType) -> u.Usage:
+        """Adds the usage of `code`, and returns that usage."""
         usage = usage_of(code)
         if id(code) not in self.codes:
             self._grow()
@@ -265,11 +280,13 @@ class Reach:
         return usage
 
     def imply(self, *names: str) -> None:
+        """Counts these attribute names or pseudo-names as used, though no bytecode has them."""
         if not self.usage.names.issuperset(names):
             self._grow()
             self.usage.names.update(names)
 
-    def namespace(self, variables: dict[str, Any], chains: u.Chains) -> Namespace:
+    def namespace(self, variables: dict[str, object], chains: u.Chains) -> Namespace:
+        """The facet for a module's globals, extended to cover `chains`."""
         found = self.namespaces.get(id(variables))
         if found is None:
             self._grow()
@@ -280,12 +297,13 @@ class Reach:
         return found
 
     def _is_variable(self, name: str, value: object) -> bool:
+        """Whether a global of a module that is passed around as a value must be read."""
         names = self.usage.names
         is_any = self.usage.is_reflective and not name.startswith("__")
         return is_any or name in names or name == "__getattr__"
 
     def _is_member(self, name: str, value: object) -> bool:
-        """Special methods are called without being named."""
+        """Whether a class's member must be read. Special methods are used without being named."""
         names = self.usage.names
         if not name.startswith("__"):
             return name in names or u.ANY_MEMBER in names
@@ -300,6 +318,7 @@ class Reach:
         return not is_generated and (name not in _TEXT_METHODS or u.TEXT in names)
 
     def layout(self, kind: type) -> Layout:
+        """How to walk the instances of a type."""
         return self.layouts.find(kind) or self.layouts.put(kind, self._layout(kind))
 
     def _layout(self, kind: Any) -> Layout:
@@ -348,8 +367,8 @@ class Reach:
             return Layout((), role)
         return Layout(tuple(facets), role, any(self.is_read(module_of(x)) for x in kind.__mro__))
 
-    def _native(self, kind: Any) -> tuple[Facet | None, Role | None]:
-        """For the state that C code keeps."""
+    def _native(self, kind: type) -> tuple[Facet | None, Role | None]:
+        """The facet and the role for the state that a type keeps in C, if any."""
         if issubclass(kind, operator.attrgetter | operator.methodcaller):
             self.imply(u.ANY_MEMBER)
         elif kind is classmethod:
@@ -369,26 +388,27 @@ class Reach:
             return None, None
         module = module_of(natives[0])
         if libraries.package_of(module) == "io":
-            return f.Unwritable(self._position_in_file), Role.OPAQUE
+            return f.Saved(self._position_in_file), Role.OPAQUE
         if issubclass(kind, Iterator):
             return f.ITERATOR, Role.OPAQUE
         if kind is contextvars.ContextVar:
-            return f.Unwritable(lambda x: (None, (x.get(None),))), Role.OPAQUE
+            return f.Saved(lambda x: (None, (x.get(None),))), Role.OPAQUE
         if "__call__" in vars(natives[0]) and kind is natives[0]:
             return _NATIVE_CALLABLE, Role.CALLABLE
         if libraries.is_pure_module(module):
             return IDENTITY, None
-        return f.Unwritable(_REFERENTS.read), Role.OPAQUE
+        return f.Saved(_REFERENTS.read), Role.OPAQUE
 
-    def _position_in_file(self, file: Any) -> State:
-        """Writing to one is like `print`, so it only counts if some code reads."""
+    def _position_in_file(self, file: IO[bytes] | IO[str]) -> State:
+        """Reads a file's position, but only if some code reads files: writing is like `print`."""
         try:
             is_read = not self.usage.names.isdisjoint(libraries.READS) and file.readable()
             return file.tell() if is_read else None, ()
         except (OSError, ValueError) as error:  # A text file does not tell while it is iterated.
             return object() if type(error) is OSError else None, ()
 
-    def _attributes(self, kind: Any) -> list[Facet]:
+    def _attributes(self, kind: type) -> list[Facet]:
+        """The facet for instance attributes: those named, or all if a library may use them."""
         if not f.has_attributes(kind) or kind in (functools._lru_cache_wrapper, *_TRANSPARENT):
             return []
         unread = [x for x in kind.__mro__ if not self.is_read(module_of(x))]
@@ -402,12 +422,12 @@ class Reach:
         return [self._named]
 
     def _function(self, function: types.FunctionType) -> State:
-        """One that is not read may still lead to the user's, as a decorator's wrapper does."""
+        """Reads a function's cells and defaults. A library's wrapper may hold a user's function."""
         code, variables, cells = function.__code__, function.__globals__, function.__closure__ or ()
         token = (code, id(variables))
         if not self.is_read(variables.get("__name__") or ""):
-            return token, [f.CELL.read(cell)[1][0] for cell in cells]
-        values: list[Any] = [
+            return token, [f.cell_value(cell) for cell in cells]
+        values: list[object] = [
             None if name.startswith(u.GENERATED) else cell
             for name, cell in zip(code.co_freevars, cells, strict=True)
         ]
@@ -420,18 +440,8 @@ def _is_local(kind: type) -> bool:
     return full_name(kind) == "_thread._local"
 
 
-def _builtin(function: Any) -> State:
-    owner = function.__self__
-    if owner is None or isinstance(owner, types.ModuleType):
-        return function, ()
-    return function.__name__, (owner,)
-
-
-_BOUND_OR_FREE = Facet(_builtin)
-
-
 class Namespace(f.Chosen):
-    """The variables of a module that code names, with what it takes of those that are modules."""
+    """The facet for the globals of a module that code names, with the attributes taken of each."""
 
     def __init__(self) -> None:
         super().__init__(has_names=True)

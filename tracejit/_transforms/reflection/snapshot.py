@@ -1,6 +1,8 @@
-"""The walk itself: breadth first, from some roots, through all that their code can get at.
+"""Walks the Python state that some functions can access, breadth first from a list of roots.
 
-What a walk has read, and how it came to each value.
+The walk appends each value that it meets to `found`, and a value's *position* is its index there.
+Each function that is met adds to the `Reach`, and the walk is repeated until that stops growing.
+`Provenance` answers how the walk came to a value. Start at `Snapshot._visit`.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ import functools
 import importlib.util
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -43,9 +45,14 @@ from tracejit._transforms.reflection.reach import (
 )
 from tracejit.runtime.symints import SymInt
 
+_ATOM_IDS = frozenset(map(id, (int, bool, str, bytes, type(None), range, type(...), type(MISSING))))
+_MANY = 16  # From this many values on, a container of plain ones is skipped in one test.
+_TORCH_GENERATOR = f.Chosen(["default_generator"], has_names=True)
+_MODULE_HOOK: u.Chains = {"__getattr__": None}
+
 
 class Reading(NamedTuple):
-    """One facet of one object."""
+    """The state of one facet of one object, and where the walk met that object."""
 
     holder: Any
     facet: Facet
@@ -55,19 +62,32 @@ class Reading(NamedTuple):
     is_fixed: bool  # The holder is the same in any walk whose other readings are equal.
 
 
-class Trail:
-    def __init__(self, roots: Sequence[Any]) -> None:
+_new_reading = functools.partial(tuple.__new__, Reading)  # Skips the Python-level constructor.
+
+
+class Obstacle(NamedTuple):
+    """A value whose state or results no cache key can describe, such as a file or a clock."""
+
+    position: int
+    name: str | None  # The name that code must load to use it. None: any that leads to `position`.
+    reason: str
+
+
+class Provenance:
+    """The values that a walk has found, and the reading that led to each."""
+
+    def __init__(self, roots: Sequence[object]) -> None:
         self.found: list[Any] = list(roots)  # Every value, as often as it was met.
         self.readings: list[Reading] = []
         self.codes: set[int] = set()  # The identities of the code objects that were read.
         self._origins: list[Reading | None] = [None] * len(roots)
 
     def origin_at(self, position: int) -> Reading | None:
-        """The reading that found a value. A root has none."""
+        """The reading that found the value at `position`. None for a root."""
         return self._origins[position] if position >= 0 else None
 
     def name_at(self, position: int) -> Any:
-        """That of the variable or the attribute in which a value was found, or else None."""
+        """The name of the variable or attribute that held the value at `position`, or None."""
         origin = self.origin_at(position)
         if origin is None:
             return None
@@ -89,14 +109,15 @@ class Trail:
         return found
 
     def positions_of(self, value: object) -> list[int]:
+        """Every position at which this very object was found."""
         return self._occurrences.get(id(value), [])
 
-    def gates_of(self, position: int, is_reflective: bool) -> set[str] | None:
-        """Names of which code must load one to get at a value. None if it need not.
+    def names_leading_to(self, position: int, is_reflective: bool) -> set[str] | None:
+        """Names of which code must load one to get the value. None if it needs no name.
 
         Code that `is_reflective` can take any attribute, so then only variables count.
         """
-        gates, pending, seen = set(), [position], set[int]()
+        names, pending, seen = set(), [position], set[int]()
         while pending:
             for each in set(self.positions_of(self.found[pending.pop()])) - seen:
                 seen.add(each)
@@ -104,27 +125,27 @@ class Trail:
                 if origin is None:
                     return None
                 is_open = isinstance(origin.facet, Attributes) and is_reflective
-                if name and not (name.startswith("__") or is_open or _is_library(origin)):
-                    gates.add(name)
+                if name and not (name.startswith("__") or is_open or _is_library_state(origin)):
+                    names.add(name)
                 elif origin.position >= 0:
                     pending.append(origin.position)
                 elif origin.holder is not sys.modules:
                     return None
-        return gates
+        return names
 
     def is_shown_to_library(self, position: int) -> bool:
-        """Whether a value is held, at any depth, by an object whose code is not read."""
+        """Whether the value is held, at any depth, by an object whose code is not analysed."""
         while (origin := self.origin_at(position)) is not None:
             holder, kind = origin.holder, type(origin.holder)
             is_plain = origin.facet.is_replayable or kind in (tuple, MethodType)
             is_plain |= kind is FunctionType and id(holder.__code__) in self.codes
-            if _is_library(origin) or not is_plain:
+            if _is_library_state(origin) or not is_plain:
                 return True
             position = origin.position
         return False
 
     def path_at(self, position: int) -> str:
-        """How the user might write a value. It starts from a variable, or else from a type."""
+        """An expression for the value, such as `scene.lights[0]`, for error messages."""
         path = ""
         while (origin := self.origin_at(position)) is not None:
             holder, facet, state, outer, start, _ = origin
@@ -133,7 +154,7 @@ class Trail:
                 return name + path
             keys = facet.keys(state) if name is not None or facet.is_item else None
             if keys is not None and position - start < len(keys):
-                path = _spelled(keys[position - start], facet.is_item) + path
+                path = _accessor_text(keys[position - start], facet.is_item) + path
             elif isinstance(holder, tuple) and self.name_at(outer) is not None:
                 path = f"[{position - start}]{path}"
             elif not facet.is_watched:
@@ -144,66 +165,53 @@ class Trail:
         return type(self.found[position]).__name__ + path
 
     def path_of(self, reading: Reading, place: Place) -> str:
+        """An expression for a place within a reading, for error messages."""
         if reading.facet is CELL:
             return str(self.name_at(reading.position))
         if reading.position >= 0:
-            return self.path_at(reading.position) + _spelled(place.key, place.is_item)
+            return self.path_at(reading.position) + _accessor_text(place.key, place.is_item)
         owner = getattr(reading.holder, "__name__", None)
         return place.key if owner is None else f"{owner}.{place.key}"
 
 
-def _is_library(reading: Reading) -> bool:
-    """Whether code that is not read may use these attributes."""
+def _is_library_state(reading: Reading) -> bool:
+    """Whether a reading is of an object's attributes that unanalysed code may use."""
     is_whole = reading.facet is EVERY_ATTRIBUTE
     return is_whole and field_names(type(reading.holder)) is None
 
 
-def _spelled(key: object, is_item: bool) -> str:
+def _accessor_text(key: object, is_item: bool) -> str:
     return f"[{key!r}]" if is_item else f".{key}"
 
 
-_ATOM_IDS = frozenset(map(id, (int, bool, str, bytes, type(None), range, type(...), type(MISSING))))
-
-
-_MANY = 16  # So many values are worth a quick look at their types.
-
-
-def _are_plain(values: Sequence[Any]) -> bool:
+def _are_plain(values: Sequence[object]) -> bool:
     return set(map(id, map(type, values))) <= _ATOM_IDS | {id(float)}
 
 
 def is_atom(value: object) -> bool:
+    """Whether a value is immutable, holds nothing, and can enter a key as it is. Floats cannot."""
     return id(type(value)) in _ATOM_IDS
 
 
-_new_reading = functools.partial(tuple.__new__, Reading)
+class Snapshot(Provenance):
+    """The Python state that is accessible from some roots, at one moment.
 
-
-class Obstacle(NamedTuple):
-    position: int
-    name: str | None  # What code has to load in order to use it, if not the value at that position.
-    reason: str
-
-
-class Snapshot(Trail):
-    """The state that some roots lead to, at one moment.
-
-    `objects` has each object once, and `arrays` the flat traced ones among those. If the reach is
-    keyed, `key` is equal for states that would be traced alike, as long as the code does not
-    use any of the `obstacles`: things whose state or results cannot be foreseen.
+    `objects` lists each object once, and `arrays` the traced flat arrays among them. If the reach
+    is keyed, `key` is equal for states that would be traced alike, provided that the code uses none
+    of the `obstacles`.
     """
 
     def __init__(
         self,
         reach: Reach,
-        roots: Sequence[Any],
+        roots: Sequence[object],
         arguments: int = sys.maxsize,
         known: Iterable[int] = (),
     ) -> None:
-        """The roots that are functions get at most so many `arguments`, all by position.
+        """Walks from `roots`. Functions among them will get at most `arguments`, by position.
 
-        The objects whose identities are `known` are left out, with all that is behind them.
-        Its `reach` is the given one, or a copy that has grown.
+        Objects whose ids are `known` are skipped, with all that only they lead to. `self.reach` is
+        the given reach, or a grown copy if that was sealed.
         """
         self.reach, self._arguments, version = reach, arguments, -1
         self._root_count, self._known = len(roots), known
@@ -215,23 +223,23 @@ class Snapshot(Trail):
                 self.reach, version = reach.unsealed(), -1
         self.reach.is_sealed = True
 
-    def _walk(self, roots: Sequence[Any]) -> None:
+    def _walk(self, roots: Sequence[object]) -> None:
         super().__init__(roots)
-        self.key: list[Any] = []
+        self.key: list[object] = []
         self.objects: list[Any] = []
-        self.arrays: list[Any] = []
+        self.arrays: list[FlatBase] = []
         self.positions = dict.fromkeys(self._known, -1)  # By identity, where each was first met.
         self.obstacles: list[Obstacle] = []
-        self._parts: set[tuple[int, Any]] = set()
-        self._keys: defaultdict[str, set[Any]] = defaultdict(set)  # That index each name.
-        self._indexed: list[tuple[int, str, set[Any]]] = []  # With the keys that have been read.
+        self._parts: set[tuple[int, Facet | bool]] = set()  # What is only read once.
+        self._keys: defaultdict[str, set[Hashable]] = defaultdict(set)  # Used to index each name.
+        self._indexed: list[tuple[int, str, set[Hashable]]] = []  # With the keys read so far.
         done = 0
         while done < len(self.found):
             done = self._visit(done)
             self._read_indexed()
 
     def _visit(self, position: int) -> int:
-        """A hot path. It goes on to the end of what has been found, and returns that."""
+        """Visits all values from `position` on, and returns the end of `found`. A hot path."""
         found, key, positions, reach = self.found, self.key, self.positions, self.reach
         layouts, position = reach.layouts, position - 1
         while (position := position + 1) < len(found):
@@ -269,6 +277,7 @@ class Snapshot(Trail):
         return position
 
     def _read(self, holder: object, facet: Facet, position: int, is_fixed: bool) -> None:
+        """Reads one facet: its token joins the key, and its values join `found`."""
         state = token, values = facet.read(holder)
         reading = _new_reading((holder, facet, state, position, len(self.found), is_fixed))
         self.readings.append(reading)
@@ -282,9 +291,10 @@ class Snapshot(Trail):
             self._parts.add(part)
             self._read(holder, facet, position, True)
 
-    # What each role calls for. One that returns True has read the value itself.
+    # The handlers of the roles. One returns True if the value's facets are not to be read as well.
 
     def _function(self, function: FunctionType, position: int) -> bool:
+        """Analyses a function's code, and reads the globals and modules that it names."""
         reach, variables = self.reach, function.__globals__
         module = variables.get("__name__") or ""
         if not reach.is_read(module):
@@ -304,7 +314,7 @@ class Snapshot(Trail):
             if name not in variables:
                 self._note_call("builtins", name, position, name)
         if "__subclasses__" in usage.names:
-            self._obstruct(position, "__subclasses__", "__subclasses__")
+            self._add_obstacle(position, "__subclasses__", "__subclasses__")
         for name, level in sorted(usage.imports):
             self._read_import(name, level, variables.get("__package__"))
         if u.ANY_GLOBAL in reach.usage.names:
@@ -332,15 +342,15 @@ class Snapshot(Trail):
         for each in dict.fromkeys((name.partition(".")[0], name)):
             self._read_once(sys.modules, _import_of(each))
 
-    def _value_of(self, index: u.Index, function: FunctionType, position: int) -> Any:
-        """`MISSING` if it is not known."""
+    def _value_of(self, index: u.Index, function: FunctionType, position: int) -> Hashable:
+        """The int or string that `index` will be when `function` runs, or `MISSING` if unknown."""
         code, (kind, value) = function.__code__, index
         if kind != "constant" and value in self.reach.usage.stores:
             return MISSING
         if kind == "global":
             value = function.__globals__.get(value, MISSING)
         elif kind == "free":
-            value = Place((function.__closure__ or ())[code.co_freevars.index(value)]).get()
+            value = f.cell_value((function.__closure__ or ())[code.co_freevars.index(value)])
         elif kind == "local":
             unfilled = code.co_varnames[: code.co_argcount][self._arguments :][::-1]
             defaults = dict(zip(unfilled, (function.__defaults__ or ())[::-1], strict=False))
@@ -349,6 +359,7 @@ class Snapshot(Trail):
         return value if type(value) in (int, str) else MISSING
 
     def _module(self, module: ModuleType, position: int) -> None:
+        """Reads those of a module's globals that the code may take from it."""
         reach, origin, name = self.reach, self._origins[position], vars(module).get("__name__", "")
         owner = reach.owner(name)
         if owner is Owner.OURS or (owner is Owner.STANDARD and libraries.is_inert(name)):
@@ -364,7 +375,7 @@ class Snapshot(Trail):
             if u.ANY_MEMBER in reach.usage.names and not (
                 is_read or libraries.is_pure_module(name)
             ):
-                self._obstruct(position, f"what it may use of the module {name}")
+                self._add_obstacle(position, f"what it may use of the module {name}")
             return
         if "__getattr__" in variables and not chains.keys() <= variables.keys():
             if is_read:
@@ -386,6 +397,7 @@ class Snapshot(Trail):
                     self._note_call(name, base.__name__, position)
 
     def _read_class(self, kind: type, is_called: bool) -> None:
+        """Reads the members of a class and its bases, and the constructors if it `is_called`."""
         reach = self.reach
         if (part := (id(kind), is_called)) in self._parts:
             return
@@ -393,7 +405,7 @@ class Snapshot(Trail):
         unread = [x for x in kind.__mro__[:-1] if not reach.is_read(module_of(x))]
         for base in (*kind.__mro__, *type(kind).__mro__):
             if reach.is_read(module_of(base)) and not libraries.is_native(base):
-                # Code that is not read calls the methods that take the place of its own.
+                # Unanalysed code calls the methods that override its own.
                 own = [
                     x
                     for x, member in vars(base).items()
@@ -408,10 +420,11 @@ class Snapshot(Trail):
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
         if owner is None or isinstance(owner, ModuleType):
             self._note_call(module_of(function), name, position)
-        else:  # Its object decides.
+        else:  # A bound method: the walk goes on to its object.
             self.reach.imply(name, u.ITEM_STORE)
 
-    def _note_call(self, module: str, name: str, position: int, gate: str | None = None) -> None:
+    def _note_call(self, module: str, name: str, position: int, loaded: str | None = None) -> None:
+        """Accounts for a call of an unanalysed function, which is an obstacle unless pure."""
         reach = self.reach
         reach.imply(*libraries.names_implied_by(module, name))
         if reach.owner(module) is Owner.UNREAD and not reach.is_keyed:
@@ -420,15 +433,17 @@ class Snapshot(Trail):
             self._read_named_modules()
         if not libraries.is_pure(module, name):
             reason = f"{module.removeprefix('_')}.{name}, which may act differently in each call"
-            self._obstruct(position, reason, gate)
+            self._add_obstacle(position, reason, loaded)
 
     def _read_named_modules(self) -> None:
+        """Reads each module that a string in the code names, for dynamic imports."""
         for name in sorted(self.reach.usage.names & sys.modules.keys()):
             self._read_once(sys.modules, _import_of(name))
 
     def _container(self, container: object, position: int) -> bool:
+        """Skips or defers a container that code only measures, appends to or indexes."""
         if container is sys.modules:
-            self._obstruct(position, "sys.modules")
+            self._add_obstacle(position, "sys.modules")
             self._read_named_modules()
             return True
         if self.reach.is_keyed or (name := self.name_at(position)) is None:
@@ -449,7 +464,7 @@ class Snapshot(Trail):
         return True
 
     def _read_indexed(self) -> None:
-        """Only now is it known which keys the code can have."""
+        """Reads the items of the deferred containers, now that the code's keys are known."""
         for position, name, done in self._indexed:
             container, keys = self.found[position], self._keys[name] - done
             if MISSING in done or not keys:
@@ -463,13 +478,14 @@ class Snapshot(Trail):
             self._read(container, f.Chosen(list(keys)), position, False)
 
     def _struct(self, struct: object, position: int) -> None:
+        """Reads all fields of a PyTree that is passed on whole, since tracejit may visit them."""
         if self._is_passed(position) or "self" in self.reach.usage.passed:
             self._read_once(struct, _fields(tuple(field_names(type(struct)))), position)
 
     def _value(self, value: object, position: int) -> None:
         for name in sorted(libraries.OUTWARD_METHODS & self.reach.usage.names):
             if hasattr(type(value), name):
-                self._obstruct(position, f"{type(value).__name__}.{name}", name)
+                self._add_obstacle(position, f"{type(value).__name__}.{name}", name)
 
     def _generator(self, value: object, position: int) -> None:
         usage = self.reach.usage
@@ -479,9 +495,9 @@ class Snapshot(Trail):
     def _opaque(self, value: object, position: int) -> None:
         if self.reach.is_keyed and value is not sys.stdout and value is not sys.stderr:
             kind = "an iterator" if isinstance(value, Iterator) else f"a {full_name(type(value))}"
-            self._obstruct(position, f"{self.path_at(position)!r}, which is {kind}")
+            self._add_obstacle(position, f"{self.path_at(position)!r}, which is {kind}")
 
-    def _obstruct(self, position: int, reason: str, name: str | None = None) -> None:
+    def _add_obstacle(self, position: int, reason: str, name: str | None = None) -> None:
         if self.reach.is_keyed:
             self.obstacles.append(Obstacle(position, name, reason))
 
@@ -494,7 +510,7 @@ class Snapshot(Trail):
 
 
 def arrays_in(value: object, known: Iterable[int]) -> list[FlatBase]:
-    """The flat arrays in any data, but for the objects whose identities are `known`."""
+    """The traced flat arrays anywhere in `value`, skipping the objects whose ids are `known`."""
     return Snapshot(Reach(None, is_keyed=False), [value], known=known).arrays
 
 
@@ -512,9 +528,7 @@ def _fields(names: tuple[str, ...]) -> Facet:
     return f.Attributes(frozenset(names))
 
 
-_TORCH_GENERATOR = f.Chosen(["default_generator"], has_names=True)
-_MODULE_HOOK: u.Chains = {"__getattr__": None}
-_HANDLERS: dict[Role, Any] = {
+_HANDLERS: dict[Role, Callable[[Snapshot, Any, int], bool | None]] = {
     Role.FUNCTION: Snapshot._function,
     Role.MODULE: Snapshot._module,
     Role.CLASS: Snapshot._class,

@@ -3,6 +3,8 @@
 Each statement is kept as it was, for conditions that are Python values, beside a *traced* copy in
 nested functions, for masks. Those share the function's variables through `nonlocal`.
 
-Start at `statements`, which writes that code with the help of `expressions`, `names` and `flow`.
-What it writes calls `calls`, and `tracing` then hands the `variables` to `control`.
+When a function is decorated, `source` finds its syntax tree, and `statements` and `expressions`
+rewrite it, using the names and liveness from `analysis`. When it runs, the new code calls into
+`calls`, and for masks `tracing` hands the variables to `if_stmt` and `while_loop`.
+Start at `statements`.
 """

@@ -1,11 +1,9 @@
-"""Which variables a piece of code reads and assigns, by Python's rules of scope.
-
-Where control can go, and which variables are live there.
+"""Static analysis for the rewriter: the variables that code uses, its jumps, and liveness.
 
 Only live variables are merged after a branch or carried round a loop, so a temporary may have any
 type on any path. The others are deleted: one that is wrongly taken for dead raises when it is read.
 
-What is known about the function being rewritten, and about a place in it.
+`Scope` has the results for one function, and `Context` describes a position inside it.
 """
 
 from __future__ import annotations
@@ -19,6 +17,12 @@ from tracejit._transforms.syntax.tracing import RESULT, Site
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Loop = ast.While | ast.For | ast.AsyncFor
+Try = ast.Try | ast.TryStar
+Jump = ast.Break | ast.Continue | ast.Return
+Live = frozenset[str]
+NOTHING: Live = frozenset()
+SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
 
 def parameters(arguments: ast.arguments) -> list[str]:
@@ -34,7 +38,7 @@ def mangled(name: str, owner: str | None) -> str:
 
 
 class Names:
-    """The names in some nodes of one scope."""
+    """The variables that some nodes of one scope read, assign and declare, by Python's rules."""
 
     def __init__(self, nodes: Iterable[ast.AST | None]) -> None:
         self.read: set[str] = set()
@@ -42,8 +46,8 @@ class Names:
         self.deleted: set[str] = set()
         self.globals: set[str] = set()
         self.nonlocals: set[str] = set()
-        self.captured: set[str] = set()  # By functions, which may run at any later time.
-        self.shared: set[str] = set()  # Those of them that such functions assign.
+        self.captured: set[str] = set()  # Used by nested functions, which may run at any time.
+        self.shared: set[str] = set()  # Assigned by nested functions.
         self._visit_all(nodes)
 
     def _visit_all(self, nodes: Iterable[ast.AST | None]) -> None:
@@ -78,8 +82,8 @@ class Names:
             case ast.Nonlocal(declared):
                 self.nonlocals.update(declared)
 
-    def _definition(self, node: Any) -> None:
-        body = node.body if isinstance(node.body, list) else [node.body]
+    def _definition(self, node: Function | ast.Lambda | ast.ClassDef) -> None:
+        body: Sequence[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else node.body
         self._visit_all(child for child in ast.iter_child_nodes(node) if child not in body)
         if not isinstance(node, ast.Lambda):
             self.assigned.add(node.name)
@@ -99,15 +103,6 @@ class Names:
         self.read |= inner.read - own
         self.assigned |= inner.assigned - own
         self.captured |= inner.captured - own
-
-
-Loop = ast.While | ast.For | ast.AsyncFor
-Try = ast.Try | ast.TryStar
-Jump = ast.Break | ast.Continue | ast.Return
-Live = frozenset[str]
-
-NOTHING: Live = frozenset()
-SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -133,7 +128,7 @@ def jumps(nodes: Iterable[ast.AST]) -> set[type]:
 
 
 def is_pinned(nodes: Iterable[ast.AST]) -> bool:
-    """Whether code must stay in its function: it suspends it, or a `finally` cancels a jump."""
+    """Whether code cannot move to a nested function: it suspends, or jumps in a `finally`."""
     return any(
         isinstance(node, SUSPENDING)
         or (isinstance(node, ast.comprehension) and node.is_async)
@@ -164,11 +159,14 @@ class Exits(NamedTuple):
     raised: Live = NOTHING
 
     def after(self, kinds: set[type]) -> Live:
+        """The variables that are live after a jump of any of these kinds, or an exception."""
         broken = self.broken if ast.Break in kinds else NOTHING
         return self.raised | broken | (self.continued if ast.Continue in kinds else NOTHING)
 
 
 class Liveness:
+    """Backward liveness analysis: the live variables before and after each statement."""
+
     def __init__(self, body: Sequence[ast.stmt]) -> None:
         self.before: dict[ast.stmt, Live] = {}
         self.after: dict[ast.stmt, Live] = {}
@@ -176,7 +174,7 @@ class Liveness:
         self.at_entry = self._block(body, NOTHING, Exits())
 
     def leaving(self, block: Sequence[ast.stmt]) -> Live:
-        """What is live in some lane that has been through a block."""
+        """The variables that are live in any lane that leaves a block, by its end or a jump."""
         onward = self.after[block[-1]] if falls_through(block) else NOTHING
         return onward | self.exits[block[0]].after(jumps(block))
 
@@ -186,7 +184,7 @@ class Liveness:
             live = self.before[node] = self._statement(node, live, exits) | exits.raised
         return live
 
-    def _statement(self, node: Any, live: Live, exits: Exits) -> Live:
+    def _statement(self, node: ast.stmt, live: Live, exits: Exits) -> Live:
         if isinstance(node, Jump | ast.Raise):
             return _through([node], exits.after({type(node)}))
         if isinstance(node, ast.If):
@@ -241,19 +239,22 @@ def _through(nodes: Sequence[ast.AST | None], live: Live) -> Live:
 
 
 class Level(NamedTuple):
-    """The flags of a loop or of the function. One that nothing would clear is None."""
+    """The flag variables of a loop or of the function. None where no jump would clear one."""
 
     running: str | None = None  # Cleared by leaving the loop or the function.
     onward: str | None = None  # Cleared by any jump. Without a `continue`, it is the same flag.
 
 
 class Context(NamedTuple):
+    """The position of the code that is being rewritten."""
+
     levels: tuple[Level, ...]  # The function, and then the loops around this place.
-    traced: bool = False
-    excluded: frozenset[str] = frozenset()
+    traced: bool = False  # It is inside the copy for masks.
+    excluded: frozenset[str] = frozenset()  # By the hints around it.
     is_in_try: bool = False
 
     def cleared_by(self, kind: type) -> list[str]:
+        """The flags that a `break`, `continue` or `return` here clears."""
         innermost = self.levels[-1]
         flags: Iterable[str | None] = [innermost.onward]
         if kind is not ast.Continue:
@@ -268,11 +269,14 @@ class Context(NamedTuple):
         return tuple(f for f in flags if all(f in self.cleared_by(kind) for kind in kinds))
 
     def can_trace(self, nodes: Sequence[ast.AST]) -> bool:
+        """Whether `nodes` can get a traced copy: each jump has a flag, and nothing is pinned."""
         targets = (self.levels[0 if kind is ast.Return else -1] for kind in jumps(nodes))
         return all(level.onward for level in targets) and not is_pinned(nodes)
 
 
 class Scope:
+    """The analysis of the function that is being rewritten. `owner` is the class around it."""
+
     def __init__(
         self, node: Function, body: list[ast.stmt], owner: str | None, file: str, sites: list[Site]
     ) -> None:
@@ -298,7 +302,10 @@ class Scope:
         live: tuple[Live, Live] = (frozenset(), frozenset()),
         **fields: Any,
     ) -> str:
-        """Describes `nodes` for the running function, and returns the code that finds that."""
+        """Adds a `Site` for `nodes`, and returns the expression that finds it at run time.
+
+        `entering` has the variables that are live before them, and `live` is as in `Site`.
+        """
         names = Names(nodes)
         used = names.read if entering is None else names.read & (entering | self.always_live)
         hidden = self.hidden(nodes, fields.get("flags", ()))
@@ -318,11 +325,11 @@ class Scope:
         return f"_tj_sites[{len(self.sites) - 1}]"
 
     def hidden(self, nodes: Sequence[ast.AST], flags: Iterable[str]) -> set[str]:
-        """The variables that the traced copy of `nodes` assigns besides the function's own."""
+        """The generated variables that the traced copy of `nodes` assigns."""
         return {*flags, RESULT} if ast.Return in jumps(nodes) else set(flags)
 
     def declarations(self, assigned: set[str]) -> str:
-        """What lets an inner function assign these variables."""
+        """The `global` and `nonlocal` statements that let a nested function assign these."""
         kinds = {"global": assigned & self.names.globals, "nonlocal": assigned - self.names.globals}
         return "".join(f"{kind} {', '.join(sorted(of))}; " for kind, of in kinds.items() if of)
 

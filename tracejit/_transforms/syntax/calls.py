@@ -1,13 +1,17 @@
-"""What rewritten code calls, as `_tj_`. It runs a statement in Python for as long as it can."""
+"""The run-time support that rewritten code calls, under the name `_tj_`.
+
+A statement runs as plain Python for as long as its condition is a Python value. Only a mask sends
+it on to the `Tracer`. Start at `Call`.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase
+from tracejit._ops.flat.base import ArrayBase
 from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.reduce import any as any_lane
 from tracejit._ops.flat.scopes import symbolic_scope
@@ -16,22 +20,25 @@ from tracejit._transforms.control.state import Unset, is_traced
 from tracejit._transforms.syntax.tracing import (
     RESULT,
     Code,
+    Mask,
     Options,
     Site,
     State,
     Tracer,
     cells,
-    raise_for,
+    defer_error,
+    deferring_errors,
     unassigned,
-    watching,
 )
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import REDUCE, SINGLE
 
-FIRST_LOOK = 64  # Iterations of a Python loop, before asking whether any lane is still in it.
-MOST_UNROLLED = 4096  # Where that cannot be asked.
+FIRST_CHECK = 64  # Iterations of a Python loop, before asking whether any lane is still in it.
+MOST_UNROLLED = 4096  # Iterations inside symbolic code, where that cannot be asked.
 
-iterator = iter  # The function may have another use for the name.
+iterator = iter  # The user's function may shadow the builtin.
+
+T = TypeVar("T")
 
 
 def is_mask(value: object) -> bool:
@@ -39,34 +46,35 @@ def is_mask(value: object) -> bool:
 
 
 def splits(value: object) -> bool:
-    """Whether `and`, `or` and `not` go by lane. They keep Python's meaning where it has one."""
+    """Whether `and`, `or` and `not` act by lane. A readable mask of one lane acts as a bool."""
     if not isinstance(value, ArrayBase):
         return False
     return is_mask(value) and (symbolic_scope() is not None or width(value) > 1)
 
 
-def negate(value: Any) -> FlatBase | bool:
+def negate(value: Any) -> Mask:
     return ~value if splits(value) else not value
 
 
-def result(running: Any, value: Any, where: str) -> Any:
-    """What the lanes have returned. None may be left over, unless that is None as well."""
+def result(running: Mask, value: T, where: str) -> T:
+    """Returns `value`. Raises if some lanes have returned a value and others are `running`."""
     if running is not False and value is not None:
         message = (
             f"syntax(): some lanes return a value from the function at {where}, and others reach "
             "its end. End it with a return."
         )
-        with watching(running):
-            raise_for(running, RuntimeError(message))
+        with deferring_errors(running):
+            defer_error(running, RuntimeError(message))
     return value
 
 
-def _truth(value: ArrayBase | bool, mode: str | None = None) -> Any:
+def _truth(value: Any, mode: str | None = None) -> Mask:
+    """A mask as it is, unless `mode` is "scalar", and anything else as a Python bool."""
     return value if is_mask(value) and mode != "scalar" else bool(value)
 
 
-def _is_reduced(test: ArrayBase | bool) -> bool:
-    """Whether it is a mask of one lane, which can be read, and is computed from a reduction."""
+def _is_reduced(test: Mask) -> bool:
+    """Whether `test` is a readable mask of one lane that is computed from a reduction."""
     stack = [leaf._node for leaf in leaves(test)] if is_mask(test) and not splits(test) else []
     seen = set(stack)
     while stack:
@@ -84,8 +92,8 @@ class Call:
     _traces = False
     _evaluates = False  # Whether a statement with a jump in it has asked for that mode.
 
-    def _surveyed(self) -> tuple[Any, ...]:
-        """It holds none of the user's state."""
+    def _surveyed(self) -> tuple[()]:
+        """What a `Snapshot` should walk in place of this object: it has no user state."""
         return ()
 
     @cached_property
@@ -93,18 +101,19 @@ class Call:
         self._traces = True
         return Tracer()
 
-    def read(self, name: str, value: Any) -> Any:
-        """A variable that may not have been assigned."""
+    def read(self, name: str, value: T) -> T:
+        """Returns a variable's `value`, and defers an error for lanes that have not assigned it."""
         if self._traces and is_mask(lanes := self._tracer.missing(name, value)):
             frame = sys._getframe(1)
-            with watching(lanes):
+            with deferring_errors(lanes):
                 self._tracer.fail(lanes, unassigned(name, frame.f_code.co_filename, frame.f_lineno))
             del self._tracer.holes[name]
         return value
 
     def branch(
-        self, site: Site, test: ArrayBase | bool, yes: Code, no: Code, **options: Any
+        self, site: Site, test: Mask, yes: Code, no: Code, **options: Unpack[Options]
     ) -> None:
+        """An `if` statement, whose arms are `yes` and `no`."""
         mode = options.get("mode")
         if site.flags and mode is None and _is_reduced(test):
             mode = "scalar"  # What follows a test for convergence could not be symbolic.
@@ -115,23 +124,24 @@ class Call:
             (yes if test else no)()
 
     def choose(
-        self, site: Site, test: Any, yes: Code | None, no: Code | None, is_test: bool
-    ) -> Any:
+        self, site: Site, test: object, yes: Code | None, no: Code | None, is_test: bool
+    ) -> object:
         """`yes() if test else no()`, where a missing arm stands for the test."""
         if not splits(test):
             truth = bool(test)
             arm = yes if truth else no
             return arm() if arm else truth if is_test else test
         state = self._tracer.state(site, [arm for arm in (yes, no) if arm])
-        convert: Callable[[Any], Any] = _truth if is_test else lambda value: value
+        convert: Callable[[object], object] = _truth if is_test else lambda value: value
         arms = (lambda: convert(yes()) if yes else True), (lambda: convert(no()) if no else False)
         return self._tracer.split(state, test, arms, self._inherited())
 
-    def guard(self, site: Site, running: FlatBase | bool, rest: Code) -> None:
+    def guard(self, site: Site, running: Mask, rest: Code) -> None:
+        """Runs the statements after a jump, for the lanes that are still `running`."""
         self._resume(site, [rest], running, rest, {})
 
-    def iterate(self, site: Site, items: Iterator[Any], body: Callable[[Any], None]) -> None:
-        """What is left of a `for` loop that some lanes may leave."""
+    def iterate(self, site: Site, items: Iterator[object], body: Callable[[object], None]) -> None:
+        """Runs the remaining iterations of a `for` loop that some lanes may leave."""
         exhausted = False
 
         def step() -> None:
@@ -145,15 +155,18 @@ class Call:
             if exhausted:
                 return
 
-    def loop(self, site: Site, first: Any, test: Code, body: Code, **options: Any) -> None:
-        """What is left of a `while` loop. Unless lanes have left it, `first` is its condition."""
+    def loop(
+        self, site: Site, first: object, test: Code, body: Code, **options: Unpack[Options]
+    ) -> None:
+        """Runs the rest of a `while` loop. `first` is its condition, unless lanes have left."""
         self._note_mode(site, options)
-        mode, functions, truth = options.get("mode"), [test, body], False
+        mode, functions = options.get("mode"), [test, body]
+        truth: Mask = False
 
-        def retest(running: Any) -> ArrayBase | bool:
+        def retest(running: Any) -> Mask:
             """The condition, which lanes that have left must neither pass nor run."""
 
-            def run() -> ArrayBase | bool:
+            def run() -> Mask:
                 nonlocal truth
                 return (truth := _truth(test(), mode))
 
@@ -164,8 +177,8 @@ class Call:
             state = self._tracer.state(site, functions)
             return self._tracer.split(state, running, (run, lambda: False), self._inherited())
 
-        def round_() -> Any:
-            _afresh(state)
+        def iteration() -> Mask:
+            _reset_flags(state)
             body()
             return retest(state.place(site.guard).get() if site.guard else True)
 
@@ -177,7 +190,7 @@ class Call:
             # A Python condition ends a loop that is unrolled. If it never will, only lanes can.
             if is_mask(truth) or (is_mask(more) and site.endless and mode != "scalar"):
                 state = self._tracer.state(site, functions)
-                self._tracer.repeat(state, more, round_, options)
+                self._tracer.repeat(state, more, iteration, options)
                 if site.endless:
                     _all_have_left(site, body)
                 return
@@ -188,8 +201,8 @@ class Call:
     def _resume(
         self,
         site: Site,
-        functions: list[Any],
-        running: FlatBase | bool,
+        functions: Sequence[Callable[..., object]],
+        running: Mask,
         rest: Code,
         options: Options,
     ) -> None:
@@ -201,7 +214,7 @@ class Call:
         state = self._tracer.state(site, functions)
 
         def onward() -> None:
-            _afresh(state)
+            _reset_flags(state)
             rest()
 
         def others() -> None:
@@ -223,13 +236,13 @@ class Call:
         return {"mode": "evaluated" if evaluates else None, "strict": strict}
 
 
-def _iterations(site: Site, body: Any) -> Iterator[Any]:
-    """The lanes that are in a loop, for as long as there may be any."""
+def _iterations(site: Site, body: Callable[..., object]) -> Iterator[Mask]:
+    """Yields the lanes that are still in a loop, for as long as there may be any."""
     cell, unrolled = cells(body)[site.guard] if site.guard else None, 0
     while (running := cell.cell_contents if cell else True) is not False:
         unrolled += running is not True
         if not symbolic_scope():
-            is_due = unrolled >= FIRST_LOOK and unrolled.bit_count() == 1
+            is_due = unrolled >= FIRST_CHECK and unrolled.bit_count() == 1
             if is_due and not any_lane(running, axis=None):
                 return _all_have_left(site, body)
         elif unrolled > MOST_UNROLLED:
@@ -240,13 +253,13 @@ def _iterations(site: Site, body: Any) -> Iterator[Any]:
         yield running
 
 
-def _all_have_left(site: Site, body: Any) -> None:
+def _all_have_left(site: Site, body: Callable[..., object]) -> None:
     for name in site.cleared:
         cells(body)[name].cell_contents = False
 
 
-def _afresh(state: State) -> None:
-    """Lanes that are still running have not jumped, and have no result."""
+def _reset_flags(state: State) -> None:
+    """Starts a body: the lanes that run it have not jumped, and have no return value."""
     for name in state.site.flags:
         state.place(name).set(True)
     if RESULT in state.site.assigned:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 from tracejit._ops.flat.base import describe
 from tracejit._ops.flat.errors import OperandError
@@ -26,8 +26,8 @@ def syntax(
 
 
 def syntax(
-    f: Any = None, *, recursive: bool = False, print_ast: bool = False, print_code: bool = False
-) -> Any:
+    f: object = None, *, recursive: bool = False, print_ast: bool = False, print_code: bool = False
+) -> object:
     """Lets a function's `if` and `while` statements take masks, and run for each lane.
 
     `break`, `continue`, `return`, `and`, `or`, `not` and conditional expressions follow suit.
@@ -60,8 +60,8 @@ def hint(
     mode: str | None = None,
     max_iterations: int | None = None,
     label: str | None = None,
-    include: Sequence[Any] | None = None,
-    exclude: Sequence[Any] | None = None,
+    include: Sequence[object] | None = None,
+    exclude: Sequence[object] | None = None,
     strict: bool = True,
     compress: bool | None = None,
 ) -> T:

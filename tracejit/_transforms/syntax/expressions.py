@@ -1,10 +1,9 @@
-"""Rewrites expressions: the operators that ask for a truth value, and what needs a check.
+"""Rewrites expressions: the operators that ask for a truth value, and reads that need a check.
 
 Lambdas and comprehensions are left as they are, so a mask raises there as it does anywhere else.
-
-Reads `hint(...)` around a condition. The call stays in the code, where it does nothing.
-
-Builds syntax trees. Nothing changes a tree in place, since its parts are used many times.
+New syntax trees come from source templates, through `fill`. Nothing changes a tree in place, since
+its parts are used many times. `read_hint` parses `hint(...)` around a condition; that call stays in
+the code, where it does nothing.
 """
 
 from __future__ import annotations
@@ -23,33 +22,41 @@ from tracejit._transforms.syntax.analysis import (
     walk,
 )
 
+OPTIONS = ("mode", "label", "strict", "compress", "max_iterations")
+
 N = TypeVar("N", bound=ast.AST)
 
 _parse = lru_cache(maxsize=64)(ast.parse)
 
 
-def replaced(node: N, **fields: Any) -> N:
+def replaced(node: N, **fields: object) -> N:
+    """A shallow copy of a node, with some fields changed."""
     result = type(node).__new__(type(node))
     vars(result).update(vars(node), **fields)
     return result
 
 
-def mapped(node: N, function: Callable[[Any], Any]) -> N:
+def mapped(node: N, function: Callable[[ast.AST], object]) -> N:
     """A copy with `function` applied to each child. In a list, it may give a list to splice in."""
-    fields: dict[str, Any] = {}
+    fields: dict[str, object] = {}
     for name, value in ast.iter_fields(node):
         if isinstance(value, ast.AST):
             fields[name] = function(value)
         elif isinstance(value, list):
-            items = fields[name] = []
+            items = fields[name] = list[object]()
             for item in value:
                 new = function(item) if isinstance(item, ast.AST) else item
                 items += new if isinstance(new, list) else [new]
     return replaced(node, **fields)
 
 
-def fill(template: str, at: ast.stmt | ast.expr, **parts: Any) -> list[ast.stmt]:
-    """Statements at the position of `at`, with expressions and blocks put in for named holes."""
+def fill(
+    template: str, at: ast.stmt | ast.expr, **parts: ast.AST | list[ast.stmt]
+) -> list[ast.stmt]:
+    """Parses `template`, with `parts` in place of the names that they are passed under.
+
+    The new nodes get the source position of `at`.
+    """
 
     def substitute(node: Any) -> Any:
         inner = node.value if isinstance(node, ast.Expr) else node
@@ -69,17 +76,19 @@ def fill(template: str, at: ast.stmt | ast.expr, **parts: Any) -> list[ast.stmt]
     return substitute(_parse(template)).body
 
 
-def fill_expression(template: str, at: ast.stmt | ast.expr, **parts: Any) -> ast.expr:
+def fill_expression(template: str, at: ast.stmt | ast.expr, **parts: ast.AST) -> ast.expr:
     statement: Any = fill(template, at, **parts)[0]
     return statement.value
 
 
 class Expressions:
+    """Rewrites the expressions at one position. Without `per_lane`, it only adds checks."""
+
     def __init__(self, scope: Scope, context: Context, per_lane: bool = True) -> None:
         self.scope, self.context, self.per_lane = scope, context, per_lane
 
     def rewrite(self, node: Any, is_test: bool = False) -> Any:
-        """With `is_test`, only the truth of the result matters."""
+        """The rewritten copy of `node`. With `is_test`, only its truth value matters."""
         match node:
             case ast.Lambda():
                 return node
@@ -99,16 +108,17 @@ class Expressions:
         return replaced(node, generators=[replaced(first, iter=items), *rest])
 
     def _logical(self, node: ast.AST, is_test: bool) -> ast.expr | None:
+        """Rewrites `not`, `and`, `or`, `x if c else y` or `a < b < c`. None for other nodes."""
         match node:
             case ast.UnaryOp(ast.Not(), operand):
                 return fill_expression("_tj_.negate(X)", node, X=self.rewrite(operand, True))
-            case ast.IfExp(test, body, orelse) if _can_wait([body, orelse]):
+            case ast.IfExp(test, body, orelse) if _can_defer([body, orelse]):
                 return self._choice(node, test, body, orelse, is_test)
-            case ast.BoolOp(op, [first, *rest]) if _can_wait(rest):
+            case ast.BoolOp(op, [first, *rest]) if _can_defer(rest):
                 second = replaced(node, values=rest) if rest[1:] else rest[0]
                 yes, no = (second, None) if isinstance(op, ast.And) else (None, second)
                 return self._choice(node, first, yes, no, is_test)
-            case ast.Compare(left, [op, *ops], [middle, *rest]) if ops and _can_wait(rest):
+            case ast.Compare(left, [op, *ops], [middle, *rest]) if ops and _can_defer(rest):
                 name = f"_tj_middle{next(self.scope.numbers)}"
                 kept = fill_expression(f"({name} := X)", middle, X=middle)
                 first = replaced(node, left=left, ops=[op], comparators=[kept])
@@ -142,15 +152,14 @@ class Expressions:
         return fill_expression(template, at, **parts)
 
 
-def _can_wait(nodes: list[ast.expr]) -> bool:
+def _can_defer(nodes: list[ast.expr]) -> bool:
     """Whether the operands mean the same inside a lambda."""
     return not is_pinned(nodes) and not any(isinstance(n, ast.NamedExpr) for n in walk(nodes))
 
 
-OPTIONS = ("mode", "label", "strict", "compress", "max_iterations")
-
-
 class Hint(NamedTuple):
+    """A condition, and the arguments of the `hint(...)` around it, if there is one."""
+
     condition: ast.expr
     options: tuple[ast.keyword, ...] = ()
     included: ast.expr | None = None
@@ -162,7 +171,7 @@ class Hint(NamedTuple):
         return any(isinstance(mode, ast.Constant) and mode.value == "scalar" for mode in modes)
 
     def call(self, template: str, at: ast.expr) -> list[ast.stmt]:
-        """A call, with the options added to it."""
+        """The call statement in `template`, with the hint's options as its keywords."""
         statement: Any = fill(template, at)[0]
         return [replaced(statement, value=replaced(statement.value, keywords=list(self.options)))]
 

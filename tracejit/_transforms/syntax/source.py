@@ -12,20 +12,22 @@ import linecache
 import re
 from functools import WRAPPER_ASSIGNMENTS, lru_cache
 from types import CellType, CodeType, FunctionType
-from typing import Any
 
 from tracejit._transforms.syntax import calls
 from tracejit._transforms.syntax.analysis import Function
 from tracejit._transforms.syntax.expressions import fill, replaced
 from tracejit._transforms.syntax.statements import Module
-from tracejit._transforms.syntax.tracing import Site
+from tracejit._transforms.syntax.tracing import Site, cells
 
 ROOT = "_tj_function"
 # The rest include the annotations in a form that Python 3.14 leaves unevaluated.
 COPIED = ("__defaults__", "__kwdefaults__", *WRAPPER_ASSIGNMENTS)
 
 
-def rewritten(function: FunctionType, recursive: bool, print_ast: bool, print_code: bool) -> Any:
+def rewritten(
+    function: FunctionType, recursive: bool, print_ast: bool, print_code: bool
+) -> FunctionType:
+    """The function that `@syntax` returns. A lambda is left as it is."""
     old = function.__code__
     if old.co_name == "<lambda>":
         return function
@@ -37,9 +39,8 @@ def rewritten(function: FunctionType, recursive: bool, print_ast: bool, print_co
             print(f"# {title} @syntax\n{ast.dump(tree, indent=2)}\n")
         if print_code:
             print(f"# {title} @syntax\n{ast.unparse(tree)}\n")
-    cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {"_tj_": CellType(calls), "_tj_sites": CellType(sites)}
-    closure = tuple(cells[name] for name in code.co_freevars)
+    free = cells(function) | {"_tj_": CellType(calls), "_tj_sites": CellType(sites)}
+    closure = tuple(free[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, None, closure)
     for name in COPIED:
         setattr(result, name, getattr(function, name))
@@ -51,6 +52,7 @@ def rewritten(function: FunctionType, recursive: bool, print_ast: bool, print_co
 def _compiled(
     old: CodeType, filename: str, qualname: str, text: str, recursive: bool
 ) -> tuple[CodeType, list[Site], tuple[Function, Function]]:
+    """The rewritten code, its sites, and its trees before and after. `text` is the whole file."""
     found = _definition(_parsed(text), old, None)
     if found is None:
         raise RuntimeError(
@@ -106,7 +108,7 @@ def _renamed(code: CodeType, prefix: str, qualname: str, outer: str) -> CodeType
     name = outer if code.co_name.startswith("_tj_") else code.co_name
     full = qualname + re.sub(r"\.<locals>\._tj_\w+", "", code.co_qualname.removeprefix(prefix))
 
-    def constant(value: object) -> Any:
+    def constant(value: object) -> object:
         if isinstance(value, CodeType):
             return _renamed(value, prefix, qualname, name)
         # The body of a class holds its qualified name as a string.

@@ -7,7 +7,7 @@
         BODY
 
 Inside traced code only the call is written, so the output does not double with each level. A traced
-jump clears flags (see `sites`), and the statements after it are *guarded*: they run as the arm of a
+jump clears flags (see `Site`), and the statements after it are *guarded*: they run as the arm of a
 branch on the innermost flag. Jumps outside traced code stay as they are, since all lanes take them.
 """
 
@@ -23,6 +23,7 @@ from tracejit._transforms.syntax.analysis import (
     Jump,
     Level,
     Live,
+    Loop,
     Names,
     Scope,
     Try,
@@ -52,6 +53,7 @@ class Module:
         self.sites: list[Site] = []
 
     def function(self, node: Function, owner: str | None) -> Function:
+        """The rewritten definition. `owner` is the name of the class around it."""
         start = int(ast.get_docstring(node) is not None)
         body = node.body[start:]
         nested = jumps(each for each in body if not isinstance(each, Jump))
@@ -67,7 +69,7 @@ class Module:
         block = fill(f"{declarations}_tj_call = _tj_.Call(); BODY", node, BODY=block)
         return replaced(node, body=node.body[:start] + block)
 
-    def inner(self, node: Any, owner: str | None) -> Any:
+    def inner(self, node: ast.AST, owner: str | None) -> Any:
         """Rewrites the functions in a definition."""
         if isinstance(node, Function):
             return self.function(node, owner)
@@ -76,11 +78,13 @@ class Module:
 
 
 class Statements:
+    """Rewrites the statements of one function."""
+
     def __init__(self, module: Module, scope: Scope) -> None:
         self.module, self.scope, self.liveness = module, scope, scope.liveness
 
     def block(self, block: Block, context: Context, earlier: Sequence[ast.stmt] = ()) -> Block:
-        """Each run of statements is guarded against the jumps before it, and those in `earlier`."""
+        """Rewrites a block. What follows a jump, in it or in `earlier`, is guarded by a flag."""
         result: Block = []
         run: Block = []
         kinds = jumps(earlier)
@@ -122,7 +126,7 @@ class Statements:
         flags: Sequence[str],
         first: Sequence[ast.stmt] = (),
     ) -> Block:
-        """A function that runs `block` traced, and can assign whatever `whole` does."""
+        """Defines a function that runs `first` and `block` traced, and may assign as `whole`."""
         assigned = Names(whole).assigned | self.scope.hidden(whole, flags)
         body = [*first, *self.block(block, context._replace(traced=True))] or fill("pass", at)
         return fill(f"def {signature}: {self.scope.declarations(assigned)}BODY", at, BODY=body)
@@ -218,9 +222,9 @@ class Statements:
             template, at, TEST=test, TRACED=traced, PLAIN=plain(fill_expression("_tj_test", at))
         )
 
-    def _loop(self, node: Any, context: Context) -> Block:
-        is_while, kinds = isinstance(node, ast.While), jumps(node.body)
-        hint = read_hint(node.test, self.scope.file) if is_while else Hint(node.iter)
+    def _loop(self, node: Loop, context: Context) -> Block:
+        file, kinds = self.scope.file, jumps(node.body)
+        hint = read_hint(node.test, file) if isinstance(node, ast.While) else Hint(node.iter)
         level, can_trace = Level(), context.can_trace([node])
         if can_trace:
             number = next(self.scope.numbers)
@@ -229,11 +233,13 @@ class Statements:
         inner = context._replace(
             levels=(*context.levels, level), excluded=context.excluded | hint.excluded
         )
-        if level.running or (can_trace and is_while and not hint.is_scalar):
-            start = fill(f"{level.running} = True", node) if level.running else []
-            return start + (self._while if is_while else self._for)(node, hint, context, inner)
+        start = fill(f"{level.running} = True", node) if level.running else []
+        if isinstance(node, ast.While) and (start or (can_trace and not hint.is_scalar)):
+            return start + self._while(node, hint, context, inner)
+        if isinstance(node, ast.For) and start:
+            return start + self._for(node, context, inner)
         rewrite = Expressions(self.scope, context).rewrite
-        if is_while:
+        if isinstance(node, ast.While):
             header = {"test": self._test(node, hint, context)}
         else:
             header = {"target": rewrite(node.target), "iter": rewrite(node.iter)}
@@ -241,7 +247,7 @@ class Statements:
         return [replaced(node, **header, body=body, orelse=self.block(node.orelse, context))]
 
     def _loop_site(
-        self, node: Any, header: ast.expr, inner: Context, **fields: Any
+        self, node: ast.While | ast.For, header: ast.expr, inner: Context, **fields: Any
     ) -> tuple[str, tuple[str, ...]]:
         """The site of a loop, and the flags that outlast an iteration."""
         level, liveness = inner.levels[-1], self.liveness
@@ -258,7 +264,7 @@ class Statements:
         site = self.scope.site(header, inner, [header, *node.body], live, (live, left), **fields)
         return site, flags
 
-    def _else(self, node: Any, context: Context, inner: Context) -> Block:
+    def _else(self, node: ast.While | ast.For, context: Context, inner: Context) -> Block:
         """The `else` of a loop, for the lanes that did not jump out of it."""
         running = inner.levels[-1].running
         if not (running and node.orelse):
@@ -294,7 +300,7 @@ class Statements:
             ELSE=orelse,
         )
 
-    def _for(self, node: ast.For, hint: Hint, context: Context, inner: Context) -> Block:
+    def _for(self, node: ast.For, context: Context, inner: Context) -> Block:
         level, at, whole = inner.levels[-1], node.iter, [node.target, *node.body]
         site, flags = self._loop_site(node, node.target, inner)
         target = Expressions(self.scope, inner._replace(traced=True)).rewrite(node.target)
@@ -326,9 +332,10 @@ del {items}"""
 
 
 def _clear(jump: ast.stmt, context: Context) -> Block:
+    """The statement that a traced jump becomes: it clears flags."""
     return fill(" = ".join([*context.cleared_by(type(jump)), "False"]), jump)
 
 
 def _restart(loop: ast.stmt, level: Level) -> Block:
-    """Brings back the lanes that took a `continue`."""
+    """The statement that starts an iteration, by bringing back the lanes that took `continue`."""
     return fill(f"{level.onward} = True", loop) if level.onward != level.running else []

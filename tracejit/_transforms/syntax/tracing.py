@@ -1,19 +1,13 @@
-"""Runs traced code under `if_stmt` and `while_loop`.
+"""Runs the traced copy of a statement under `if_stmt` or `while_loop`.
 
-That code takes no arguments: it reads and assigns the variables itself. So it is wrapped in a
-function that stores its arguments in the variables, and collects their values at the end.
-It then puts the variables back, so whatever is left changed was not state.
+That copy takes no arguments: it reads and assigns the function's variables itself. So `Tracer`
+wraps it in a function that stores its arguments in the variables, collects their values at the end,
+and puts the old ones back. An unbound variable holds `Unset`. Changes to other objects are found as
+for any body, by `control.watching`.
 
-What the rewriter tells the running function about one branch or loop.
-
-Reports a value that is read by a lane which never assigned it.
-
-Which lanes those are is not known while tracing. So they write to a small array, which is read when
-the outermost traced statement has ended. Code that assigns before it reads never gets here.
-
-The state of a traced branch or loop: the variables that it names. An empty one holds `Unset`.
-
-What it changes in other objects is found as for any body, by `control.watching`.
+A lane may read a variable that only other lanes have assigned. Which lanes do is unknown while
+tracing, so they write to a small array, which is read once the outermost traced statement has
+ended (`deferring_errors`). Start at `Tracer.split`.
 """
 
 from __future__ import annotations
@@ -23,8 +17,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from types import CellType
+from typing import Any, NamedTuple, TypedDict
 
 from tracejit._ops.flat.base import ArrayBase, FlatBase
 from tracejit._ops.flat.scopes import symbolic_scope
@@ -41,11 +35,27 @@ from tracejit._typed.arrays.access import scatter
 from tracejit.ir.dtypes import UINT32
 from tracejit.runtime.settings import JitFlag
 
-RESULT = "_tj_result"
+RESULT = "_tj_result"  # The variable that a traced `return` assigns.
+_LOOP_OPTIONS = ("compress", "max_iterations")
+
+Mask = ArrayBase | bool
+Code = Callable[[], object]
+# For each variable that only some lanes have assigned: its value then, and the lanes without one.
+Holes = dict[str, tuple[object, Mask]]
+
+
+class Options(TypedDict, total=False):
+    """The arguments of a `hint` that go on to `if_stmt` or `while_loop`."""
+
+    mode: str | None
+    label: str | None
+    strict: bool
+    compress: bool | None
+    max_iterations: int | None
 
 
 class Site(NamedTuple):
-    """Names are as compiled, so private ones are mangled.
+    """What the rewriter has found out about one branch or loop. Private names are mangled.
 
     A *flag* is a variable that is true in the lanes that have not jumped. Code only runs for lanes
     in which all flags are true, and a traced jump clears those of the blocks that it leaves.
@@ -66,33 +76,36 @@ class Site(NamedTuple):
     has_pure_test: bool = False  # So any lane may run it.
 
 
-# The array, which holds zero or one more than the position of an error, and the errors.
-_watch: ContextVar[tuple[Any, list[Exception]] | None] = ContextVar("watch", default=None)
+# An array that holds zero or one more than the index of an error, and the list of errors.
+_deferred: ContextVar[tuple[FlatBase, list[Exception]] | None] = ContextVar("errors", default=None)
 
 
 @contextmanager
-def watching(mask: Any) -> Iterator[None]:
-    if _watch.get() or symbolic_scope():
+def deferring_errors(mask: Any) -> Iterator[None]:
+    """At its end, raises an error from `defer_error` if any lane has come to one.
+
+    Only the outermost block has an effect, and only outside symbolic code.
+    """
+    if _deferred.get() or symbolic_scope():
         yield
         return
     culprit = mask._family.flat[UINT32](0)
     errors: list[Exception] = []
-    token = _watch.set((culprit, errors))
+    token = _deferred.set((culprit, errors))
     try:
         yield
     finally:
-        _watch.reset(token)
+        _deferred.reset(token)
     if errors and (number := culprit[0]):
         raise errors[number - 1]
 
 
-def raise_for(lanes: FlatBase | bool, error: Exception) -> None:
-    """Sees to it that `error` is raised if any of these lanes gets here."""
-    watch = _watch.get()
-    if watch is None:
+def defer_error(lanes: Mask, error: Exception) -> None:
+    """Arranges for `error` to be raised later, if any of these lanes gets here."""
+    if (deferred := _deferred.get()) is None:
         error.add_note("This may not happen, but inside other symbolic code it cannot be checked.")
         raise error
-    culprit, errors = watch
+    culprit, errors = deferred
     errors.append(error)
     scatter(culprit, len(errors), 0, getattr(lanes, "array", lanes))
 
@@ -105,21 +118,25 @@ def unassigned(name: str, file: str, line: int) -> Exception:
 
 
 class Variable(NamedTuple):
+    """A variable of the user's function, with its part in one traced statement."""
+
     name: str
     place: Place
-    initial: Any
+    initial: object
     is_input: bool
     is_output: bool
     live: tuple[bool, ...] = (True, True)  # See `Site.live`.
 
     @property
     def label(self) -> str:
-        if self.name.startswith("_tj_"):
+        if self.name.startswith(GENERATED):
             return "return value" if self.name == RESULT else "active lanes"
         return self.name
 
 
 class State:
+    """The variables that a traced statement uses. `functions` are its arms, or test and body."""
+
     def __init__(self, site: Site, functions: Sequence[Any]) -> None:
         self.site, self.functions = site, functions
         self.namespace = functions[0].__globals__
@@ -136,7 +153,9 @@ class State:
         for variable in self.variables:
             variable.place.set(variable.initial)
 
-    def managed(self, run: Callable[..., Any], code: Any, load: Any = None) -> Managed:
+    def managed(
+        self, run: Callable[..., object], code: Code, load: Callable[..., None] | None = None
+    ) -> Managed:
         """`run`, which calls `code`, as a body for `if_stmt` or `while_loop`."""
         variables = frozenset(each.place for each in self.variables)
         excluded = frozenset(map(self.place, self.site.excluded))
@@ -157,37 +176,35 @@ class State:
         return None
 
 
-def cells(function: FunctionType) -> dict[str, CellType]:
+def cells(function: Any) -> dict[str, CellType]:
+    """The cells of a function's free variables, by name."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-Code = Callable[[], Any]
-Options = dict[str, Any]
-# For each variable that only some lanes have assigned: its value then, and the other lanes.
-Holes = dict[str, tuple[Any, Any]]
-
-
 class Tracer:
+    """Traces the masked statements of one call of a rewritten function."""
+
     def __init__(self) -> None:
         self.open: list[tuple[State, bool]] = []  # Traced statements, and whether each is strict.
         self.holes: Holes = {}
         # False in lanes that have read what they never assigned. They must not loop for ever.
         self.sound = CellType(True)
 
-    def state(self, site: Site, functions: Sequence[Any]) -> State:
+    def state(self, site: Site, functions: Sequence[Callable[..., object]]) -> State:
         state = State(site, functions)
         if site.checked:
             place = Place(self.sound)
             state.variables.append(Variable("_tj_sound", place, place.get(), False, True))
         return state
 
-    def missing(self, name: str, value: Any) -> Any:
-        """The lanes in which a variable has no value."""
+    def missing(self, name: str, value: object) -> Mask:
+        """The lanes in which the variable `name`, which now holds `value`, is unassigned."""
         partial_value, lanes = self.holes.get(name, (Unset, True))
         return value is Unset or (value is partial_value and lanes)
 
-    def fail(self, lanes: FlatBase | bool, error: Exception) -> None:
-        raise_for(lanes, error)
+    def fail(self, lanes: Mask, error: Exception) -> None:
+        """Defers `error` for these lanes, and takes them out of the loops around."""
+        defer_error(lanes, error)
         if self.open:
             self.sound.cell_contents = lanes is not True and self.sound.cell_contents & ~lanes
 
@@ -197,8 +214,9 @@ class Tracer:
         outputs = [each for each in state.variables if each.is_output and any(each.live)]
         checked = [each for each in outputs if each.name in state.site.checked]
         holes, changed = self.holes, set()
+        passed: dict[str, Any] = {x: y for x, y in options.items() if x not in _LOOP_OPTIONS}
 
-        def run(side: int, *arguments: Any) -> tuple[Any, ...]:
+        def run(side: int, *arguments: object) -> tuple[object, ...]:
             self._load(state, holes, inputs, arguments)
             before = [each.place.get() for each in outputs]
             value, values = self._attempt(state, arms[side], Unset), []
@@ -221,20 +239,22 @@ class Tracer:
                     state.managed(partial(run, 1), arms[1]),
                     arg_labels=_labels(inputs),
                     rv_labels=("value", *_labels(outputs + checked)),
-                    **{x: options[x] for x in options.keys() - {"compress", "max_iterations"}},
+                    **passed,
                 )
-            return [value, *_settled(outputs, merged, changed)]
+            return [value, *_keep_unchanged(outputs, merged, changed)]
 
         # Arms that are not the user's own have state that only they know of.
         is_plain = tuple(arms) == tuple(state.functions)
         default = JitFlag.SymbolicConditionals
-        value, *merged = self._once(trace, state, mask, options, default) if is_plain else trace()
+        value, *merged = (
+            self._memoised(trace, state, mask, options, default) if is_plain else trace()
+        )
         self._finish(state, outputs, merged[: len(outputs)])
-        self._note_holes(checked, merged[len(outputs) :])
+        self._note_unassigned(checked, merged[len(outputs) :])
         return value
 
-    def repeat(self, state: State, more: Any, round_: Code, options: Options) -> None:
-        """Runs a loop. Each round gives the next condition, so each lane runs the test once."""
+    def repeat(self, state: State, more: Any, iteration: Code, options: Options) -> None:
+        """Runs a loop for the lanes in `more`. Each `iteration` returns the next condition."""
         carried = [each for each in state.variables if each.live[0]]
         checked = [each for each in carried if each.is_output and each.name in state.site.checked]
         holes = self.holes
@@ -242,14 +262,14 @@ class Tracer:
 
         def load(*arguments: Any) -> None:
             self._load(state, holes, carried, arguments[: len(carried)])
-            self._note_holes(checked, arguments[len(carried) :])
+            self._note_unassigned(checked, arguments[len(carried) :])
 
-        def step(*arguments: Any) -> tuple[Any, ...]:
+        def step(*arguments: object) -> tuple[object, ...]:
             nonlocal more
             values = arguments[: len(carried)]
             load(*arguments)
             self.sound.cell_contents = True
-            more = self._attempt(state, round_, False)
+            more = self._attempt(state, iteration, False)
             if (sound := self.sound.cell_contents) is not True:
                 more = more & sound
             news = [each.place.get() for each in carried]
@@ -265,22 +285,27 @@ class Tracer:
         initial = *(each.initial for each in carried), *map(self._missing_from, checked)
         first = more
 
-        def trace() -> list[Any]:
+        def trace() -> list[object]:
             nonlocal more
             more, labels = first, _labels(carried + checked)
             with self._tracing(state, more, options):
-                body = state.managed(step, round_, load)
+                body = state.managed(step, iteration, load)
                 final = while_loop(initial, lambda *_: more, body, labels, **options)
-            return _settled(carried, final, changed)
+            return _keep_unchanged(carried, final, changed)
 
-        final = self._once(trace, state, first, options, JitFlag.SymbolicLoops)
+        final = self._memoised(trace, state, first, options, JitFlag.SymbolicLoops)
         self._finish(state, carried, final[: len(carried)])
-        self._note_holes(checked, final[len(carried) :])
+        self._note_unassigned(checked, final[len(carried) :])
 
-    def _once(
-        self, trace: Code, state: State, mask: ArrayBase, options: Options, default: JitFlag
-    ) -> Any:
-        """`trace()`, unless the statement has been traced before just as it is now."""
+    def _memoised(
+        self,
+        trace: Callable[[], list[Any]],
+        state: State,
+        mask: ArrayBase,
+        options: Options,
+        default: JitFlag,
+    ) -> list[Any]:
+        """`trace()`, or its remembered result if the statement was traced in this very state."""
         if self.open or self.holes or state.site.checked or self.sound.cell_contents is not True:
             return trace()
         if not is_symbolic(options.get("mode"), default):
@@ -289,8 +314,8 @@ class Tracer:
         values = [each.initial for each in state.variables]
         return memoised(trace, state.functions, (mask, options, own, values))
 
-    def _attempt(self, state: State, code: Code, otherwise: Any) -> Any:
-        """A variable that no lane has assigned is an error only if some lane comes to read it."""
+    def _attempt(self, state: State, code: Code, otherwise: object) -> Any:
+        """`code()`, or `otherwise` if it reads an unbound variable, whose error is deferred."""
         try:
             return code()
         except NameError as error:
@@ -302,10 +327,11 @@ class Tracer:
 
     @contextmanager
     def _tracing(self, state: State, mask: ArrayBase, options: Options) -> Iterator[None]:
+        """Wraps the tracing of one statement, and restores the variables afterwards."""
         holes = self.holes
         self.open.append((state, options.get("strict", True)))
         try:
-            with watching(mask):
+            with deferring_errors(mask):
                 yield
         except Exception as error:
             if not state.site.is_in_try or isinstance(error, RuntimeError):
@@ -321,9 +347,9 @@ class Tracer:
             state.restore()
 
     def _load(
-        self, state: State, holes: Holes, variables: list[Variable], values: Sequence[Any]
+        self, state: State, holes: Holes, variables: list[Variable], values: Sequence[object]
     ) -> None:
-        """Goes back to the start of a statement, with the values that stand for its inputs."""
+        """Goes back to the start of a statement, and puts `values` in its input `variables`."""
         state.restore()
         self.holes = dict(holes)
         for each, value in zip(variables, values, strict=True):
@@ -331,7 +357,8 @@ class Tracer:
             if each.name in holes and holes[each.name][0] is each.initial:
                 self.holes[each.name] = value, holes[each.name][1]
 
-    def _finish(self, state: State, variables: list[Variable], values: Sequence[Any]) -> None:
+    def _finish(self, state: State, variables: list[Variable], values: Sequence[object]) -> None:
+        """Assigns a statement's results to `variables`, and deletes those that are dead."""
         for each in state.variables:
             if not any(each.live):
                 each.place.set(Unset)
@@ -341,16 +368,18 @@ class Tracer:
         if not self.open:
             self.sound.cell_contents = True
 
-    def _note_holes(self, variables: list[Variable], holes: Sequence[FlatBase | bool]) -> None:
-        for each, lanes in zip(variables, holes, strict=True):
+    def _note_unassigned(self, variables: list[Variable], missing: Sequence[Mask]) -> None:
+        for each, lanes in zip(variables, missing, strict=True):
             self.holes[each.name] = each.place.get(), lanes
 
-    def _missing_from(self, variable: Variable) -> Any:
+    def _missing_from(self, variable: Variable) -> Mask:
         return self.missing(variable.name, variable.place.get())
 
 
-def _settled(variables: list[Variable], values: Sequence[Any], changed: set[int]) -> list[Any]:
-    """A variable that no lane has assigned keeps its very object. Further values are kept."""
+def _keep_unchanged(
+    variables: list[Variable], values: Sequence[object], changed: set[int]
+) -> list[object]:
+    """`values`, but with the original object for each variable that no lane has assigned."""
     pairs = zip(variables, values, strict=False)
     return [*[x if id(v) in changed else v.initial for v, x in pairs], *values[len(variables) :]]
 

@@ -166,7 +166,7 @@ def _box(item: Value | Derivative, sources: list[int], is_filled: bool) -> list[
     return [f'{item.number} [label="{text}"{style}]', *arrows]
 
 
-def _drawing(operation: str, boxes: list[list[str]], as_string: bool) -> Any:
+def _drawing(operation: str, boxes: list[list[str]], as_string: bool) -> object:
     statements = ["node [shape=box]", *[statement for box in boxes for statement in box]]
     text = "digraph {\n" + "".join(f"  {statement};\n" for statement in statements) + "}\n"
     if as_string:

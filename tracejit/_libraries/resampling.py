@@ -453,7 +453,7 @@ class Pass:
         if not self._symbolic:
             evaluation.eval(self._source)
 
-    def _counter(self, most: int) -> Any:
+    def _counter(self, most: int) -> type[FlatArray]:
         """The class of indices that reach `most`."""
         require_size(self._operation, "the number of elements", most)
         return self._cls._family[INT32 if most <= INT32.highest else INT64]

@@ -42,7 +42,9 @@ from tracejit.runtime.interrupts import WeakTable, new_lock
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import thread
 
-_expired: queue.SimpleQueue[tuple[Any, str]] = queue.SimpleQueue()  # Clients and plugins' names.
+_expired: queue.SimpleQueue[tuple[_Client, str]] = (
+    queue.SimpleQueue()
+)  # Clients and plugins' names.
 _REFUSAL = Refusal(
     "A sharded function has no second derivative. Take the first inside the function, with "
     "tracejit.functional, and return it."
@@ -53,6 +55,20 @@ class _Future(Protocol):
     """Dask's handle on a parcel that is on the cluster."""
 
     def result(self) -> Parcel: ...
+
+
+class _Client(Protocol):
+    """As much of Dask's `Client` as this module uses."""
+
+    status: str
+    loop: Any
+
+    def submit(
+        self, task: Callable[..., Parcel], /, *args: object, **options: object
+    ) -> _Future: ...
+    def nthreads(self) -> dict[str, int]: ...
+    def register_plugin(self, plugin: Resident, name: str) -> None: ...
+    async def unregister_worker_plugin(self, name: str) -> None: ...
 
 
 def sharded(function: Callable[..., object], client: Any, shards: int) -> Callable[..., Any]:
@@ -72,7 +88,7 @@ def sharded(function: Callable[..., object], client: Any, shards: int) -> Callab
     return _Sharded(function, client, require_size("sharded", "the number of shards", shards, 1))
 
 
-async def _unregister(client: Any, name: str) -> None:
+async def _unregister(client: _Client, name: str) -> None:
     with contextlib.suppress(Exception):  # The cluster may be closing.
         await client.unregister_worker_plugin(name)
 
@@ -96,7 +112,7 @@ class _Lease:
 
     __slots__ = ("__del__", "name")
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: _Client) -> None:
         self.name = f"tracejit-{uuid.uuid4().hex}"
         self.__del__ = functools.partial(_expired.put, (client, self.name))
         _start_evicting(os.getpid())
@@ -106,7 +122,7 @@ class _Version:
     """A function as it was at one moment. Its plugin has only the arrays that are new."""
 
     def __init__(
-        self, client: Any, layout: bytes, arrays: Sequence[FlatBase], earlier: _Version | None
+        self, client: _Client, layout: bytes, arrays: Sequence[FlatBase], earlier: _Version | None
     ) -> None:
         self._lease, self._layout = _Lease(client), layout
         self.name = self._lease.name
@@ -133,7 +149,7 @@ class _Version:
 class _Shipper:
     """Keeps the workers' copy of a function the same as the caller's."""
 
-    def __init__(self, function: Callable[..., object], client: Any) -> None:
+    def __init__(self, function: Callable[..., object], client: _Client) -> None:
         self._function, self._client = function, client
         self._version: _Version | None = None
         self._lock = new_lock()
@@ -158,7 +174,7 @@ def _itself(parcel: Parcel) -> Parcel:
 
 
 class _Sharded(StaysBehind):
-    def __init__(self, function: Callable[..., object], client: Any, shards: int) -> None:
+    def __init__(self, function: Callable[..., object], client: _Client, shards: int) -> None:
         self._client, self._shards, self._shipper = client, shards, _Shipper(function, client)
         self._shipper.current(refuses_tracked=True)
 

@@ -43,7 +43,7 @@ from tracejit.runtime import pending
 from tracejit.runtime.interrupts import new_lock
 from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Call = tuple[Args, Kwargs, bool]  # With `is_watched`, as `run_shard` takes it.

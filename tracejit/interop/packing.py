@@ -42,7 +42,7 @@ class _Hole(NamedTuple):
     is_complex: bool
 
 
-def _replaced(tree: PyTree, kinds: Kinds, function: Callable[[Any], object]) -> Any:
+def _replaced(tree: PyTree, kinds: Kinds, function: Callable[[Any], object]) -> PyTree:
     """Maps the leaves of these `kinds`. A container with none of them stays the same object."""
     if isinstance(tree, kinds):
         return function(tree)
@@ -128,7 +128,7 @@ def flat_like(like: FlatArray, tensor: Tensor) -> FlatArray:
 
 
 def torch_side(torch: ModuleType) -> Side[Any]:
-    def to_reals(x: Any) -> tuple[Any, bool]:
+    def to_reals(x: Any) -> tuple[object, bool]:
         if x.is_complex():
             return torch.view_as_real(x.resolve_conj()), True
         return x.float() if x.dtype is torch.bfloat16 else x, False
@@ -140,7 +140,7 @@ def torch_side(torch: ModuleType) -> Side[Any]:
 
 
 def jax_side(jax: ModuleType) -> Side[Any]:
-    def to_reals(x: Any) -> tuple[Any, bool]:
+    def to_reals(x: Any) -> tuple[object, bool]:
         if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
             raise OperandError(
                 "wrap(): tracejit has no random keys. Pass jax.random.key_data(key)."

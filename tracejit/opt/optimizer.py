@@ -354,7 +354,9 @@ class Optimizer(MutableMapping[str, Any]):
         parameter.moments = self._moments(parameter)
         return Update(key, parameter, gradients, parameter.moments, parameter.count + 1, [])
 
-    def _apply(self, update: Update, active: Any) -> tuple[list[FlatArray], list[FlatArray]]:
+    def _apply(
+        self, update: Update, active: FlatBase | bool
+    ) -> tuple[list[FlatArray], list[FlatArray]]:
         """The new values, in the stored precision and in the user's.
 
         It also takes back the update's moments and count where the step is masked.

@@ -120,7 +120,7 @@ class Generator(ABC):
 
         `endpoint` includes the upper end. Where arrays give an empty range, the result is `low`.
         """
-        element: Any = INT32 if dtype is int else getattr(dtype, "_dtype", None)
+        element = INT32 if dtype is int else getattr(dtype, "_dtype", None)
         if element not in (INT32, UINT32):
             raise OperandError(
                 f"integers(): {shown(dtype)} is not a type of 32-bit integers. Pass one such as "

@@ -41,7 +41,7 @@ _MOST_ROWS = 2**16
 class Column:
     """The memory for one flat array of the element type."""
 
-    def __init__(self, cls: Any, nodes: Sequence[Node], size: int = 0) -> None:
+    def __init__(self, cls: type[FlatBase], nodes: Sequence[Node], size: int = 0) -> None:
         """With a `size` and no nodes, it has no rows outside its region."""
         self.cls, self.size = cls, size or len(nodes)
         self.rows = [wrap(cls, node) for node in nodes]

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -244,7 +244,7 @@ def _report_now(
         to(_Report(_cut_down(message, upload(active._family[UINT64], lanes), parts, limit), lanes))
 
 
-def _failing(operation: str, cond: Any, wanted: bool) -> FlatBase | bool:
+def _failing(operation: str, cond: object, wanted: bool) -> FlatBase | bool:
     """The lanes in which any component of `cond` is not `wanted`, as a flat mask or a bool."""
     if is_traced(cond) and cond._dtype is BOOL:
         return reduce.any([~x if wanted else x for x in leaves(cond)])

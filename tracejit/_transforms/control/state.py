@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tracejit._ops.flat.base import (
     ArrayBase,
@@ -109,7 +109,7 @@ def zero_like(node: Node, shape: tuple[int, ...] = SINGLE) -> Node:
     return make_node(LITERAL, node.dtype, shape, (), bytes(node.dtype.size))
 
 
-def is_traced(value: object) -> bool:
+def is_traced(value: object) -> TypeGuard[ArrayBase]:
     """Whether `value` is a typed array with lanes, and so not one of `tracejit.scalar`."""
     return isinstance(value, ArrayBase) and value._family.is_traced
 

@@ -49,7 +49,7 @@ def check_options(operation: str, mode: object, label: object, *functions: objec
         require_callable(operation, function)
 
 
-def as_condition(operation: str, value: Any) -> Any:
+def as_condition(operation: str, value: object) -> Any:
     """A condition as a flat mask, or as a Python bool if `value` is no traced array."""
     if isinstance(value, tuple | list) and any(is_traced(x) and x._dtype is BOOL for x in value):
         raise OperandError(

@@ -75,7 +75,7 @@ class Effects:
                 array._node = nodes[is_after]
 
 
-def seen_in(place: Place) -> Any:
+def seen_in(place: Place) -> PyTree:
     """The value that code reads from a place, which may be a class's default."""
     return place.visible(place.get())
 
@@ -121,7 +121,7 @@ def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, object]:
 class Managed:
     """A body from `@syntax`, which itself moves the state in and out of the user's variables."""
 
-    run: Callable[..., Any]
+    run: Callable[..., PyTree]
     code: Sequence[object]  # The user's functions that it calls.
     variables: frozenset[Place]  # Those that hold the state.
     excluded: frozenset[Place]  # Python values in these may change.

@@ -11,11 +11,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tracejit._transforms.reflection.bytecode import loads_in
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.runtime.recorder import Unrecordable
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 T = TypeVar("T")
 
@@ -27,11 +30,11 @@ def call_avoiding_obstacles(function: Callable[[], T], snapshot: Snapshot) -> T:
     forbidden = _forbidden_lines(snapshot)
     other = sys.gettrace()  # A debugger's or a coverage tool's, which only misses the recording.
 
-    def on_call(frame: FrameType, event: str, argument: object) -> Any:
+    def on_call(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         return on_line if id(frame.f_code) in forbidden else None
 
     # Events for single instructions would be more exact, but they crash Python 3.12.
-    def on_line(frame: FrameType, event: str, argument: object) -> Any:
+    def on_line(frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         if event == "line" and (reason := forbidden[id(frame.f_code)].get(frame.f_lineno)):
             raise Unrecordable(reason)
         return on_line

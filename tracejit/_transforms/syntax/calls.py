@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar, Unpack
+from typing import Literal, TypeGuard, TypeVar, Unpack
 
 from tracejit._ops.flat.base import ArrayBase
 from tracejit._ops.flat.evaluation import width
@@ -41,22 +41,22 @@ iterator = iter  # The user's function may shadow the builtin.
 T = TypeVar("T")
 
 
-def is_mask(value: object) -> bool:
+def is_mask(value: object) -> TypeGuard[ArrayBase]:
     return isinstance(value, ArrayBase) and value._dtype is BOOL and is_traced(value)
 
 
-def splits(value: object) -> bool:
+def splits(value: object) -> TypeGuard[ArrayBase]:
     """Whether `and`, `or` and `not` act by lane. A readable mask of one lane acts as a bool."""
     if not isinstance(value, ArrayBase):
         return False
     return is_mask(value) and (symbolic_scope() is not None or width(value) > 1)
 
 
-def negate(value: Any) -> Mask:
+def negate(value: object) -> Mask:
     return ~value if splits(value) else not value
 
 
-def result(running: Mask, value: T, where: str) -> T:
+def result(running: ArrayBase | Literal[False], value: T, where: str) -> T:
     """Returns `value`. Raises if some lanes have returned a value and others are `running`."""
     if running is not False and value is not None:
         message = (
@@ -68,7 +68,7 @@ def result(running: Mask, value: T, where: str) -> T:
     return value
 
 
-def _truth(value: Any, mode: str | None = None) -> Mask:
+def _truth(value: object, mode: str | None = None) -> Mask:
     """A mask as it is, unless `mode` is "scalar", and anything else as a Python bool."""
     return value if is_mask(value) and mode != "scalar" else bool(value)
 
@@ -163,7 +163,7 @@ class Call:
         mode, functions = options.get("mode"), [test, body]
         truth: Mask = False
 
-        def retest(running: Any) -> Mask:
+        def retest(running: Mask) -> Mask:
             """The condition, which lanes that have left must neither pass nor run."""
 
             def run() -> Mask:

@@ -81,7 +81,7 @@ _deferred: ContextVar[tuple[FlatBase, list[Exception]] | None] = ContextVar("err
 
 
 @contextmanager
-def deferring_errors(mask: Any) -> Iterator[None]:
+def deferring_errors(mask: ArrayBase) -> Iterator[None]:
     """At its end, raises an error from `defer_error` if any lane has come to one.
 
     Only the outermost block has an effect, and only outside symbolic code.
@@ -208,7 +208,7 @@ class Tracer:
         if self.open:
             self.sound.cell_contents = lanes is not True and self.sound.cell_contents & ~lanes
 
-    def split(self, state: State, mask: Any, arms: Sequence[Code], options: Options) -> Any:
+    def split(self, state: State, mask: ArrayBase, arms: Sequence[Code], options: Options) -> Any:
         """Runs both arms and merges the variables. Returns the merged values of the arms."""
         inputs = [each for each in state.variables if each.is_input]
         outputs = [each for each in state.variables if each.is_output and any(each.live)]

@@ -1,5 +1,5 @@
 """Kernels as LLVM IR text. Nothing here needs LLVM itself.
 
-`module` lays out functions and control flow, `spelling` has a rule for each instruction, and
-`machines` says what each kind of CPU can do.
+Start at `module`, which lays out functions and control flow. `spelling` and `rows` have a rule for
+each instruction, `function` collects the text, and `machines` says what each kind of CPU can do.
 """

@@ -1,6 +1,4 @@
-"""The text of one LLVM function while it is being written: its lines, names and operands.
-
-How LLVM writes types and constants.
+"""How LLVM spells types and constants, and `FunctionWriter`, which collects one function's text.
 
 Float16 is an `i16` everywhere, since LLVM would call library routines to move a `half` about on
 CPUs that lack it, and MCJIT has no such library.
@@ -13,11 +11,13 @@ import struct
 from typing import NamedTuple
 
 from tracejit.ir import kernel as k
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, Number
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, Number
 from tracejit.ir.kernel import POINTER, VARYING, Value
 from tracejit.ir.printer import Names
 
 _NAMES = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+# LLVM searches a function's constants one by one for each new one, so further ones become globals.
+_MOST_CONSTANTS = 1000
 
 
 def scalar_type(dtype: DType) -> str:
@@ -51,21 +51,19 @@ def _number(dtype: DType, data: bytes) -> str:
 
 
 def elements(dtype: DType, data: bytes) -> str:
+    """The typed constants in `data`, separated by commas."""
     pieces = (data[start : start + dtype.size] for start in range(0, len(data), dtype.size))
     return ", ".join(f"{scalar_type(dtype)} {_number(dtype, piece)}" for piece in pieces)
 
 
 def constant(dtype: DType, data: bytes, lanes: int | None) -> str:
+    """A scalar constant if `lanes` is None, and else a vector of one or of all lanes' elements."""
     if lanes is None:
         return _number(dtype, data)
     if not any(data):
         return "zeroinitializer"
     listed = elements(dtype, data)
     return f"splat ({listed})" if len(data) == dtype.size else f"<{listed}>"
-
-
-# LLVM searches a function's constants one by one for each new one, so further ones become globals.
-_MOST_CONSTANTS = 1000
 
 
 class Text(NamedTuple):
@@ -78,7 +76,9 @@ class Text(NamedTuple):
         return f"{self.type} {self.name}"
 
 
-class Function:
+class FunctionWriter:
+    """The lines, names and operands of one function while it is being written."""
+
     def __init__(self, lanes: int, definitions: dict[str, str]) -> None:
         self.lanes = lanes
         self.definitions = definitions  # What the module must declare, by symbol.
@@ -109,6 +109,7 @@ class Function:
         return Text(self.type_of(like), text)
 
     def operand(self, value: Value) -> Text:
+        """The text of a value. A leaf is defined when it is first asked for."""
         if value not in self.texts:
             if value.op is k.CONSTANT and value.dtype is not BOOL and value.number:
                 self._constants += 1
@@ -118,7 +119,7 @@ class Function:
         return self.texts[value]
 
     def carried(self, value: Value) -> Text:
-        """The form in which a variable holds it."""
+        """The text of a value in the form that variables, and so phi nodes, hold."""
         return self.operand(value)
 
     def _from_memory(self, value: Value) -> Text:
@@ -161,16 +162,18 @@ class Function:
         self.lines.append(self.indent + text)
 
     def define(self, value: Value, instruction: str) -> None:
+        """Writes the instruction that gives `value`, under a new name."""
         result = self.texts[value] = Text(self.type_of(value), "%" + self.names.of(value))
         self.line(f"{result.name} = {instruction}")
 
     def step(self, stem: str, kind: str, instruction: str) -> Text:
-        """An intermediate result, for a rule that takes several instructions."""
+        """Writes an intermediate instruction of a rule, and gives its result."""
         name = "%" + self.names.fresh(stem)
         self.line(f"{name} = {instruction}")
         return Text(kind, name)
 
     def call(self, result: str, function: str, *arguments: Text) -> str:
+        """The text of a call. The callee is declared in the module."""
         kinds = ", ".join(argument.type for argument in arguments)
         self.definitions.setdefault(f"@{function}", f"declare {result} @{function}({kinds})")
         return f"call {result} @{function}({', '.join(map(format, arguments))})"
@@ -178,3 +181,52 @@ class Function:
     def start_block(self, label: str) -> None:
         self.lines += ["", f"{self.indent[2:]}{label}:"]
         self.label, self.block_start = label, len(self.lines)
+
+
+def _is_mask(value: Value) -> bool:
+    return value.dtype is BOOL and value.kind is VARYING
+
+
+class WideMaskWriter(FunctionWriter):
+    """For AVX2: passes masks from one basic block to another as 32-bit integers.
+
+    Left to itself, LLVM packs such a mask into 128 bits, and unpacks it for each use. Here a block
+    that needs the mask tests the integers' signs, which is what a blend does anyway.
+    """
+
+    def __init__(self, lanes: int, definitions: dict[str, str]) -> None:
+        super().__init__(lanes, definitions)
+        self._made_on: dict[Value, int] = {}  # The line of each mask that an instruction gives.
+        self._wide: dict[Value, Text] = {}
+        self._narrow: dict[tuple[Text, str], Text] = {}  # By a wide mask and a block's label.
+
+    def define(self, value: Value, instruction: str) -> None:
+        if _is_mask(value):
+            self._made_on[value] = len(self.lines)
+        super().define(value, instruction)
+
+    def operand(self, value: Value) -> Text:
+        is_near = value.op is k.CONSTANT or self._made_on.get(value, -1) >= self.block_start
+        if is_near or not _is_mask(value):
+            return super().operand(value)
+        wide = self.carried(value)
+        if (wide, self.label) not in self._narrow:
+            test = f"icmp slt {wide}, zeroinitializer"
+            self._narrow[wide, self.label] = self.step("mask", self.type_of(value), test)
+        return self._narrow[wide, self.label]
+
+    def carried(self, value: Value) -> Text:
+        if not _is_mask(value):
+            return super().operand(value)
+        kind = self.type_of(value, INT32)
+        if value.op is k.CONSTANT:
+            data = b"".join(INT32.encode(-is_on) for is_on in value.attribute)
+            return Text(kind, constant(INT32, data, self.lanes))
+        if value not in self._made_on:  # It comes from a variable, and is wide already.
+            return self.texts[value]
+        if value not in self._wide:
+            mask, line = self.texts[value], self.lines[self._made_on[value]]
+            wide = self._wide[value] = Text(kind, "%" + self.names.fresh(f"{mask.name[1:]}.wide"))
+            indent = line[: line.index("%")]
+            self.lines[self._made_on[value]] += f"\n{indent}{wide.name} = sext {mask} to {kind}"
+        return self._wide[value]

@@ -16,6 +16,8 @@ _ATOMICS = frozenset(
 
 
 class Level(NamedTuple):
+    """A level of an instruction set, such as AVX2."""
+
     target: Target
     architecture: str
     cpu: str  # LLVM's name for the least CPU of this level.

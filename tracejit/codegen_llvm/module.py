@@ -3,66 +3,16 @@
 Every function is `void (ptr %arguments, i64 %task, i64 %worker)`, and the arguments are the
 kernel's parameters in slots of 8 bytes. Variables become phi nodes here, so that the text needs
 none of LLVM's middle-end passes, which would triple the time to compile it.
-
-Masks that go from one basic block to another, on AVX2.
-
-Left to itself, LLVM packs such a mask into 128 bits, and unpacks it for each use. So they travel
-as 32-bit integers, and a block that needs one tests their signs, which is what a blend does anyway.
 """
 
 from __future__ import annotations
 
-from tracejit.codegen_llvm import function, rows
-from tracejit.codegen_llvm.function import Function, Text
+from tracejit.codegen_llvm import rows
+from tracejit.codegen_llvm.function import FunctionWriter, Text, WideMaskWriter
 from tracejit.codegen_llvm.spelling import RULES
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, INT32
-from tracejit.ir.kernel import CONSTANT, VARYING, Kernel, Value
-
-
-def _is_mask(value: Value) -> bool:
-    return value.dtype is BOOL and value.kind is VARYING
-
-
-class FunctionWithWideMasks(Function):
-    def __init__(self, lanes: int, definitions: dict[str, str]) -> None:
-        super().__init__(lanes, definitions)
-        self._made_on: dict[Value, int] = {}  # The line of each mask that an instruction gives.
-        self._wide: dict[Value, Text] = {}
-        self._narrow: dict[tuple[Text, str], Text] = {}  # By a wide mask and a block's label.
-
-    def define(self, value: Value, instruction: str) -> None:
-        if _is_mask(value):
-            self._made_on[value] = len(self.lines)
-        super().define(value, instruction)
-
-    def operand(self, value: Value) -> Text:
-        is_near = value.op is CONSTANT or self._made_on.get(value, -1) >= self.block_start
-        if is_near or not _is_mask(value):
-            return super().operand(value)
-        wide = self.carried(value)
-        if (wide, self.label) not in self._narrow:
-            test = f"icmp slt {wide}, zeroinitializer"
-            self._narrow[wide, self.label] = self.step("mask", self.type_of(value), test)
-        return self._narrow[wide, self.label]
-
-    def carried(self, value: Value) -> Text:
-        if not _is_mask(value):
-            return super().operand(value)
-        kind = self.type_of(value, INT32)
-        if value.op is CONSTANT:
-            data = b"".join(INT32.encode(-is_on) for is_on in value.attribute)
-            return Text(kind, function.constant(INT32, data, self.lanes))
-        if value not in self._made_on:  # It comes from a variable, and is wide already.
-            return self.texts[value]
-        if value not in self._wide:
-            mask, line = self.texts[value], self.lines[self._made_on[value]]
-            wide = self._wide[value] = Text(kind, "%" + self.names.fresh(f"{mask.name[1:]}.wide"))
-            indent = line[: line.index("%")]
-            self.lines[self._made_on[value]] += f"\n{indent}{wide.name} = sext {mask} to {kind}"
-        return self._wide[value]
-
+from tracejit.ir.kernel import Kernel, Value
 
 # LLVM's time on a basic block grows faster than its length, and its stack use with the length.
 _LONGEST_BLOCK = 250
@@ -71,7 +21,7 @@ _LONGEST_BLOCK = 250
 def emit_module(kernel: Kernel) -> str:
     lines = [f"; tracejit kernel, {kernel.target.lanes} lanes wide"]
     definitions: dict[str, str] = {}
-    new_function = FunctionWithWideMasks if kernel.target.name == "avx2" else Function
+    new_function = WideMaskWriter if kernel.target.name == "avx2" else FunctionWriter
     for symbol, stage in zip(kernel.symbols, kernel.stages, strict=True):
         f = new_function(kernel.target.lanes, definitions)
         f.spread = {index: [] for index in rows.shared_indices(stage.body)}
@@ -81,7 +31,7 @@ def emit_module(kernel: Kernel) -> str:
     return "\n".join([*lines, "", *sorted(definitions.values()), ""])
 
 
-def _block(f: Function, block: list[Value]) -> None:
+def _block(f: FunctionWriter, block: list[Value]) -> None:
     for value in block:
         op = value.op
         if op is k.IF:
@@ -106,19 +56,19 @@ def _block(f: Function, block: list[Value]) -> None:
             f.spread[value] = rows.spread(f, value)
 
 
-def _split(f: Function) -> None:
+def _split(f: FunctionWriter) -> None:
     """Starts a new basic block. LLVM would merge it with the last if the branch were plain."""
     label = f.names.fresh("part")
     f.line(f'callbr void asm "", ""() to label %{label} []')
     f.start_block(label)
 
 
-def _changes_nothing(f: Function, value: Value) -> bool:
-    """LLVM's integers have no sign, so some conversions are no instruction at all."""
+def _changes_nothing(f: FunctionWriter, value: Value) -> bool:
+    """Whether a cast needs no instruction, as between integers that differ only in sign."""
     return value.op in (ops.CAST, ops.BITCAST) and f.type_of(value) == f.type_of(value.operands[0])
 
 
-def _assigned(f: Function, statement: Value) -> list[Value]:
+def _assigned(f: FunctionWriter, statement: Value) -> list[Value]:
     """The outer variables that a branch or a loop writes to."""
     inside = (value for block in statement.blocks for value in k.instructions(block))
     written = dict.fromkeys(value.operands[0] for value in inside if value.op is k.WRITE)
@@ -129,7 +79,7 @@ def _phi(kind: str, sources: list[tuple[Text, str]]) -> str:
     return f"phi {kind} " + ", ".join(f"[{text.name}, %{label}]" for text, label in sources)
 
 
-def _branch(f: Function, value: Value) -> None:
+def _branch(f: FunctionWriter, value: Value) -> None:
     stem = f.names.fresh(f"if.{value.name}")
     variables, end = _assigned(f, value), f"{stem}.end"
     before, origin = [f.texts[variable] for variable in variables], f.label
@@ -154,7 +104,7 @@ def _branch(f: Function, value: Value) -> None:
         )
 
 
-def _loop(f: Function, value: Value) -> None:
+def _loop(f: FunctionWriter, value: Value) -> None:
     head, (block,) = f.names.fresh(f"loop.{value.name}"), value.blocks
     variables = _assigned(f, value)
     entering = [(f.texts[variable], f.label) for variable in variables]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tracejit.codegen_llvm.function import Function, Text, scalar_type, vector_type
+from tracejit.codegen_llvm.function import FunctionWriter, Text, scalar_type, vector_type
 from tracejit.ir import kernel as k
 from tracejit.ir.kernel import CPU_ROW, Value
 from tracejit.ir.ops import Op
@@ -16,13 +16,13 @@ from tracejit.ir.ops import Op
 _ALL = range(CPU_ROW)
 
 
-def _shuffle(f: Function, kind: str, a: Text, b: Text, sources: Sequence[int | None]) -> Text:
+def _shuffle(f: FunctionWriter, kind: str, a: Text, b: Text, sources: Sequence[int | None]) -> Text:
     listed = ", ".join(f"i32 {'poison' if source is None else source}" for source in sources)
     text = f"shufflevector {a}, {b}, <{len(sources)} x i32> <{listed}>"
     return f.step("shuffle", vector_type(kind, len(sources)), text)
 
 
-def _transposed(f: Function, kind: str, packets: Sequence[Text]) -> list[Text]:
+def _transposed(f: FunctionWriter, kind: str, packets: Sequence[Text]) -> list[Text]:
     """Exchanges the number of a packet with the place in a group. It is its own inverse."""
 
     def mixed(a: Text, b: Text, places: tuple[int, ...]) -> Text:
@@ -36,13 +36,13 @@ def _transposed(f: Function, kind: str, packets: Sequence[Text]) -> list[Text]:
 
 
 def shared_indices(block: list[Value]) -> list[Value]:
-    """Those of rows that are loaded at a distance from a pointer, as neighbours are."""
+    """The indices of row loads from an offset pointer, which `compiler.neighbours` reuses."""
     loads = (value for value in k.instructions(block) if value.op is k.LOAD_ROWS)
     return [load.operands[1] for load in loads if load.operands[0].op is k.OFFSET]
 
 
-def spread(f: Function, index: Value) -> list[Text]:
-    """Each lane's index, as a scalar. They are never negative, and leave two at a time."""
+def spread(f: FunctionWriter, index: Value) -> list[Text]:
+    """Extracts each lane's index as an i64. None is negative, so 32-bit ones go in pairs."""
     count = f.lanes * index.dtype.bits // 64
     words, indices = vector_type("i64", count), []
     vector = f.step("indices", words, f"bitcast {f.operand(index)} to {words}")
@@ -57,16 +57,16 @@ def spread(f: Function, index: Value) -> list[Text]:
     return indices
 
 
-def _addresses(f: Function, value: Value) -> list[Text]:
-    """Of each lane's row."""
+def _addresses(f: FunctionWriter, value: Value) -> list[Text]:
+    """The address of each lane's row."""
     pointer, index = value.operands[:2]
     start = f"getelementptr {scalar_type(pointer.dtype)}, {f.operand(pointer)}"
     indices = f.spread.get(index) or spread(f, index)
     return [f.step(f"{pointer.name}.at", "ptr", f"{start}, {own}") for own in indices]
 
 
-def _load_pairs(f: Function, value: Value) -> list[Text]:
-    """Each is one 64-bit word. A gather of those would hold up all that follows it, on AMD."""
+def _load_pairs(f: FunctionWriter, value: Value) -> list[Text]:
+    """Loads rows of two 32-bit elements as 64-bit words. On AMD, a gather of those would stall."""
     kind, addresses, packets = scalar_type(value.dtype), _addresses(f, value), []
     for half in (0, 2):
         words = Text(vector_type("double", f.lanes // 2), "poison")
@@ -80,7 +80,7 @@ def _load_pairs(f: Function, value: Value) -> list[Text]:
     return [_shuffle(f, kind, packets[0], packets[1], [n + c for n in firsts]) for c in range(2)]
 
 
-def _load(f: Function, value: Value) -> None:
+def _load(f: FunctionWriter, value: Value) -> None:
     kind, length = scalar_type(value.dtype), value.attribute
     if length == 2 and value.dtype.size == 4:
         f.columns[value] = _load_pairs(f, value)
@@ -99,11 +99,11 @@ def _load(f: Function, value: Value) -> None:
     f.columns[value] = _transposed(f, kind, [joined(range(n, f.lanes, CPU_ROW)) for n in _ALL])
 
 
-def _column(f: Function, value: Value) -> None:
+def _column(f: FunctionWriter, value: Value) -> None:
     f.texts[value] = f.columns[value.operands[0]][value.attribute]
 
 
-def _store(f: Function, value: Value) -> None:
+def _store(f: FunctionWriter, value: Value) -> None:
     dtype, columns = value.operands[0].dtype, list(map(f.operand, value.operands[3:]))
     kind, length = scalar_type(value.operands[3].dtype), len(columns)
     padding = [Text(columns[0].type, "poison")] * (CPU_ROW - length)
@@ -123,7 +123,7 @@ def _store(f: Function, value: Value) -> None:
         f.line(f"store {row}, {place}")
 
 
-RULES: dict[Op, Callable[[Function, Value], None]] = {
+RULES: dict[Op, Callable[[FunctionWriter, Value], None]] = {
     k.LOAD_ROWS: _load,
     k.COLUMN: _column,
     k.STORE_ROWS: _store,

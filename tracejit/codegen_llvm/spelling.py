@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracejit.codegen_llvm.function import Function, Text, mangled, scalar_type, vector_type
+from tracejit.codegen_llvm.function import FunctionWriter, Text, mangled, scalar_type, vector_type
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, INT32, DType
 from tracejit.ir.kernel import UNIFORM, Value
 from tracejit.ir.ops import Op
-from tracejit.ir.simplify import highest_pattern
+from tracejit.ir.simplify import unsigned_bound
 
 Rule = Callable[..., str]  # (function, value, *operands)
 RULES: dict[Op, Rule] = {}
@@ -76,12 +76,12 @@ def rule(*operations: Op) -> Callable[[Rule], Rule]:
 
 
 @rule(*_INSTRUCTIONS)
-def _instruction(f: Function, value: Value, x: Text, y: Text) -> str:
+def _instruction(f: FunctionWriter, value: Value, x: Text, y: Text) -> str:
     return f"{_variant(_INSTRUCTIONS[value.op], value.operands[0].dtype)} {x}, {y.name}"
 
 
 @rule(*_INTRINSICS)
-def _intrinsic(f: Function, value: Value, *operands: Text) -> str:
+def _intrinsic(f: FunctionWriter, value: Value, *operands: Text) -> str:
     name = _variant(_INTRINSICS[value.op], value.dtype)
     extra = (_NO_POISON,) if name in ("abs", "ctlz", "cttz") else ()
     symbol = f"llvm.{name}.{mangled(value.dtype, f.lanes_of(value))}"
@@ -89,26 +89,26 @@ def _intrinsic(f: Function, value: Value, *operands: Text) -> str:
 
 
 @rule(ops.NEG)
-def _negate(f: Function, value: Value, x: Text) -> str:
+def _negate(f: FunctionWriter, value: Value, x: Text) -> str:
     return f"fneg {x}" if value.dtype.is_float else f"sub {f.constant(value, 0)}, {x.name}"
 
 
 @rule(ops.NOT)
-def _invert(f: Function, value: Value, x: Text) -> str:
+def _invert(f: FunctionWriter, value: Value, x: Text) -> str:
     ones = -1 if value.dtype.is_signed else value.dtype.highest
     return f"xor {x}, {f.constant(value, ones).name}"
 
 
 @rule(ops.SELECT, k.CHOOSE)
-def _select(f: Function, value: Value, condition: Text, x: Text, y: Text) -> str:
+def _select(f: FunctionWriter, value: Value, condition: Text, x: Text, y: Text) -> str:
     return f"select {condition}, {x}, {y}"
 
 
 @rule(ops.SHL, ops.SHR)
-def _shift(f: Function, value: Value, x: Text, count: Text) -> str:
+def _shift(f: FunctionWriter, value: Value, x: Text, count: Text) -> str:
     name = "shl" if value.op is ops.SHL else "ashr" if value.dtype.is_signed else "lshr"
     most = f.constant(value, value.dtype.bits - 1)
-    if highest_pattern(value.operands[1]) < value.dtype.bits:
+    if unsigned_bound(value.operands[1]) < value.dtype.bits:
         return f"{name} {x}, {count.name}"
     fits = f.step("fits", f.type_of(value, BOOL), f"icmp ule {count}, {most.name}")
     if name == "ashr":
@@ -118,7 +118,7 @@ def _shift(f: Function, value: Value, x: Text, count: Text) -> str:
 
 
 @rule(ops.QUOTIENT)
-def _quotient(f: Function, value: Value, x: Text, y: Text) -> str:
+def _quotient(f: FunctionWriter, value: Value, x: Text, y: Text) -> str:
     # Dividing by 0 traps, and so may dividing by -1. Multiplying by either gives what we want.
     one = f.constant(value, 1)
     if value.dtype.is_signed:
@@ -132,7 +132,7 @@ def _quotient(f: Function, value: Value, x: Text, y: Text) -> str:
 
 
 @rule(ops.MUL_HI)
-def _mul_hi(f: Function, value: Value, x: Text, y: Text) -> str:
+def _mul_hi(f: FunctionWriter, value: Value, x: Text, y: Text) -> str:
     bits, lanes = value.dtype.bits, f.lanes_of(value)
     wide = vector_type(f"i{2 * bits}", lanes)
     extend = "sext" if value.dtype.is_signed else "zext"
@@ -143,12 +143,12 @@ def _mul_hi(f: Function, value: Value, x: Text, y: Text) -> str:
 
 
 @rule(ops.BITCAST)
-def _bitcast(f: Function, value: Value, x: Text) -> str:
+def _bitcast(f: FunctionWriter, value: Value, x: Text) -> str:
     return f"bitcast {x} to {f.type_of(value)}"
 
 
 @rule(ops.CAST)
-def _cast(f: Function, value: Value, x: Text) -> str:
+def _cast(f: FunctionWriter, value: Value, x: Text) -> str:
     (operand,), new, result = value.operands, value.dtype, f.type_of(value)
     old, half = operand.dtype, vector_type("half", f.lanes_of(value))
     if new is BOOL:
@@ -174,7 +174,7 @@ def _cast(f: Function, value: Value, x: Text) -> str:
     return f"{name} {x} to {result}"
 
 
-def _saturate(f: Function, value: Value, x: Text) -> str:
+def _saturate(f: FunctionWriter, value: Value, x: Text) -> str:
     # `llvm.fptosi.sat` means the same, but x86 converts it lane by lane.
     (operand,), dtype, kind = value.operands, value.dtype, f.type_of(value)
 
@@ -193,43 +193,43 @@ def _saturate(f: Function, value: Value, x: Text) -> str:
 
 
 @rule(k.SPLAT)
-def _splat(f: Function, value: Value, x: Text) -> str:
+def _splat(f: FunctionWriter, value: Value, x: Text) -> str:
     return f.splat(x)
 
 
 @rule(k.EXTRACT)
-def _extract(f: Function, value: Value, vector: Text, lane: Text) -> str:
+def _extract(f: FunctionWriter, value: Value, vector: Text, lane: Text) -> str:
     return f"extractelement {vector}, {lane}"
 
 
 @rule(k.INSERT)
-def _insert(f: Function, value: Value, vector: Text, lane: Text, x: Text) -> str:
+def _insert(f: FunctionWriter, value: Value, vector: Text, lane: Text, x: Text) -> str:
     return f"insertelement {vector}, {x}, {lane}"
 
 
 @rule(k.SHUFFLE)
-def _shuffle(f: Function, value: Value, a: Text, b: Text) -> str:
+def _shuffle(f: FunctionWriter, value: Value, a: Text, b: Text) -> str:
     sources = ", ".join(f"i32 {source}" for source in value.attribute)
     return f"shufflevector {a}, {b}, {f.type_of(value, INT32)} <{sources}>"
 
 
 @rule(k.PERMUTE)
-def _permute(f: Function, value: Value, x: Text, sources: Text) -> str:
+def _permute(f: FunctionWriter, value: Value, x: Text, sources: Text) -> str:
     return f.call(x.type, f"llvm.x86.{_PERMUTES[f.lanes][value.dtype.is_float]}", x, sources)
 
 
 @rule(k.BALLOT)
-def _ballot(f: Function, value: Value, mask: Text) -> str:
+def _ballot(f: FunctionWriter, value: Value, mask: Text) -> str:
     bits = f"bitcast {mask} to i{f.lanes}"
     return bits if f.lanes == 32 else f"zext {f.step('bits', f'i{f.lanes}', bits)} to i32"
 
 
 @rule(k.OFFSET)
-def _offset(f: Function, value: Value, pointer: Text, index: Text) -> str:
+def _offset(f: FunctionWriter, value: Value, pointer: Text, index: Text) -> str:
     return f"getelementptr {scalar_type(value.operands[0].dtype)}, {pointer}, {index}"
 
 
-def _address(f: Function, value: Value, pointer: Text, index: Text) -> Text:
+def _address(f: FunctionWriter, value: Value, pointer: Text, index: Text) -> Text:
     if index.name == "0":
         return pointer
     kind = vector_type("ptr", f.lanes_of(value.operands[1]))
@@ -241,7 +241,7 @@ def _alignment(value: Value) -> Text:
 
 
 @rule(k.LOAD)
-def _load(f: Function, value: Value, pointer: Text, index: Text, mask: Text) -> str:
+def _load(f: FunctionWriter, value: Value, pointer: Text, index: Text, mask: Text) -> str:
     address, kind = _address(f, value, pointer, index), f.type_of(value)
     if value.operands[2].is_true:
         return f"load {kind}, {address}, align {value.dtype.size}"
@@ -254,7 +254,7 @@ def _load(f: Function, value: Value, pointer: Text, index: Text, mask: Text) -> 
 
 
 @rule(k.STORE)
-def _store(f: Function, value: Value, pointer: Text, index: Text, mask: Text, x: Text) -> str:
+def _store(f: FunctionWriter, value: Value, pointer: Text, index: Text, mask: Text, x: Text) -> str:
     address, dtype = _address(f, value, pointer, index), value.operands[0].dtype
     if value.operands[2].is_true:
         return f"store {x}, {address}, align {dtype.size}"
@@ -263,27 +263,31 @@ def _store(f: Function, value: Value, pointer: Text, index: Text, mask: Text, x:
 
 
 @rule(k.STREAM)
-def _stream(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> str:
+def _stream(f: FunctionWriter, value: Value, pointer: Text, index: Text, x: Text) -> str:
     alignment = min(64, f.lanes * value.operands[0].dtype.size)
     address = _address(f, value, pointer, index)
     return f"store {x}, {address}, align {alignment}, !nontemporal !{{i32 1}}"
 
 
 @rule(k.GATHER)
-def _gather(f: Function, value: Value, pointer: Text, index: Text, mask: Text) -> str:
+def _gather(f: FunctionWriter, value: Value, pointer: Text, index: Text, mask: Text) -> str:
     addresses, zero = _address(f, value, pointer, index), f.constant(value, 0)
     symbol = f"llvm.masked.gather.{mangled(value.dtype, f.lanes)}.v{f.lanes}p0"
     return f.call(zero.type, symbol, addresses, _alignment(value), mask, zero)
 
 
 @rule(k.SCATTER)
-def _scatter(f: Function, value: Value, pointer: Text, index: Text, mask: Text, x: Text) -> str:
+def _scatter(
+    f: FunctionWriter, value: Value, pointer: Text, index: Text, mask: Text, x: Text
+) -> str:
     symbol = f"llvm.masked.scatter.{mangled(value.operands[0].dtype, f.lanes)}.v{f.lanes}p0"
     return f.call("void", symbol, x, _address(f, value, pointer, index), _alignment(value), mask)
 
 
 @rule(k.COMPRESS_STORE)
-def _compress(f: Function, value: Value, pointer: Text, index: Text, mask: Text, x: Text) -> str:
+def _compress(
+    f: FunctionWriter, value: Value, pointer: Text, index: Text, mask: Text, x: Text
+) -> str:
     dtype, address = value.operands[0].dtype, _address(f, value, pointer, index)
     suffix = mangled(dtype, f.lanes)
     if dtype.size * f.lanes != 64:
@@ -294,45 +298,47 @@ def _compress(f: Function, value: Value, pointer: Text, index: Text, mask: Text,
 
 
 @rule(k.PREFETCH)
-def _prefetch(f: Function, value: Value, pointer: Text, index: Text) -> str:
+def _prefetch(f: FunctionWriter, value: Value, pointer: Text, index: Text) -> str:
     write, keep, data = (Text("i32", str(x)) for x in (int(value.attribute != "read"), 3, 1))
     return f.call("void", "llvm.prefetch.p0", _address(f, value, pointer, index), write, keep, data)
 
 
 @rule(k.ATOMIC)
-def _atomic(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> str:
+def _atomic(f: FunctionWriter, value: Value, pointer: Text, index: Text, x: Text) -> str:
     name = _variant(_ATOMICS.get(value.attribute) or _INSTRUCTIONS[value.attribute], value.dtype)
     return f"atomicrmw {name} {_address(f, value, pointer, index)}, {x} monotonic"
 
 
 @rule(k.COMPARE_SWAP)
-def _compare_swap(f: Function, value: Value, pointer: Text, index: Text, old: Text, x: Text) -> str:
+def _compare_swap(
+    f: FunctionWriter, value: Value, pointer: Text, index: Text, old: Text, x: Text
+) -> str:
     swap = f"cmpxchg {_address(f, value, pointer, index)}, {old}, {x} monotonic monotonic"
     return f"extractvalue {f.step('swap', f'{{{x.type}, i1}}', swap)}, 0"
 
 
 @rule(k.ACQUIRE)
-def _acquire(f: Function, value: Value, pointer: Text, index: Text) -> str:
+def _acquire(f: FunctionWriter, value: Value, pointer: Text, index: Text) -> str:
     address = _address(f, value, pointer, index)
     return f"load atomic {f.type_of(value)}, {address} acquire, align {value.dtype.size}"
 
 
 @rule(k.RELEASE)
-def _release(f: Function, value: Value, pointer: Text, index: Text, x: Text) -> str:
+def _release(f: FunctionWriter, value: Value, pointer: Text, index: Text, x: Text) -> str:
     address = _address(f, value, pointer, index)
     return f"store atomic {x}, {address} release, align {value.operands[0].dtype.size}"
 
 
 @rule(k.SLEEP)
-def _sleep(f: Function, value: Value, microseconds: Text) -> str:
+def _sleep(f: FunctionWriter, value: Value, microseconds: Text) -> str:
     return f.call("void", "tracejit_sleep", microseconds)
 
 
 @rule(k.POLL)
-def _poll(f: Function, value: Value, worker: Text) -> str:
+def _poll(f: FunctionWriter, value: Value, worker: Text) -> str:
     return f.call("i1", "tracejit_poll", worker)
 
 
 @rule(k.COMMENT)
-def _comment(f: Function, value: Value) -> str:
+def _comment(f: FunctionWriter, value: Value) -> str:
     return f"; {value.attribute}"

@@ -8,7 +8,15 @@ from __future__ import annotations
 
 import math
 
-from tracejit.codegen_ptx.entry import EVERY_LANE, Entry, bits, exact, extended, register, rule
+from tracejit.codegen_ptx.entry import (
+    EVERY_LANE,
+    EntryWriter,
+    bits,
+    exact,
+    extended,
+    register,
+    rule,
+)
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, DType
@@ -37,7 +45,7 @@ _BLIND_TO_NAN_SIGNS = frozenset({*_INSTRUCTIONS, *_ROUNDINGS, *_COMPARISONS})
 _TOP_BIT = "0x80000000"
 
 
-def _wrap(e: Entry, out: str, dtype: DType) -> None:
+def _wrap(e: EntryWriter, out: str, dtype: DType) -> None:
     """Extends a narrow integer again, after an operation that may have carried out of it."""
     if dtype.is_integer and dtype.bits < 32:
         e.emit(f"bfe.{extended(dtype)}", out, out, "0", str(dtype.bits))
@@ -48,14 +56,14 @@ def _signed(dtype: DType) -> str:
 
 
 @rule(*_INSTRUCTIONS)
-def _instruction(e: Entry, value: Value, out: str, *operands: str) -> None:
+def _instruction(e: EntryWriter, value: Value, out: str, *operands: str) -> None:
     name = _INSTRUCTIONS[value.op][value.dtype.is_integer]
     e.emit(f"{name}.{_signed(value.dtype)}", out, *operands)
     _wrap(e, out, value.dtype)
 
 
 @rule(ops.NEG, ops.ABS)
-def _sign(e: Entry, value: Value, out: str, x: str) -> None:
+def _sign(e: EntryWriter, value: Value, out: str, x: str) -> None:
     dtype = value.dtype
     if dtype.is_float and any(user.op not in _BLIND_TO_NAN_SIGNS for user in e.users[value]):
         # The float instructions are free as part of another, but leave a NaN's sign unspecified.
@@ -72,18 +80,18 @@ def _sign(e: Entry, value: Value, out: str, x: str) -> None:
     return _wrap(e, out, dtype)
 
 
-def _misorders(e: Entry, dtype: DType) -> bool:
+def _misorders(e: EntryWriter, dtype: DType) -> bool:
     """Whether minima and maxima of this type must be kept from the assembler."""
     return e.may_misorder and dtype.is_integer and dtype.is_signed and dtype.bits <= 32
 
 
-def _biased(e: Entry, *operands: str) -> list[str]:
+def _biased(e: EntryWriter, *operands: str) -> list[str]:
     """Unsigned integers that are in the same order as the signed ones."""
     return [e.step("biased", "b32", "xor.b32", x, _TOP_BIT) for x in operands]
 
 
 @rule(ops.MIN, ops.MAX)
-def _extreme(e: Entry, value: Value, out: str, x: str, y: str) -> None:
+def _extreme(e: EntryWriter, value: Value, out: str, x: str, y: str) -> None:
     dtype, kind = value.dtype, extended(value.dtype)
     if _misorders(e, dtype):
         e.emit(f"{value.op}.u32", out, *_biased(e, x, y))
@@ -97,24 +105,24 @@ def _extreme(e: Entry, value: Value, out: str, x: str, y: str) -> None:
 
 
 @rule(ops.COPYSIGN)
-def _copysign(e: Entry, value: Value, out: str, size: str, sign: str) -> None:
+def _copysign(e: EntryWriter, value: Value, out: str, size: str, sign: str) -> None:
     e.emit(f"copysign.{exact(value.dtype)}", out, sign, size)
 
 
 @rule(*_ROUNDINGS)
-def _round(e: Entry, value: Value, out: str, x: str) -> None:
+def _round(e: EntryWriter, value: Value, out: str, x: str) -> None:
     e.emit(f"cvt.{_ROUNDINGS[value.op]}.{exact(value.dtype)}.{exact(value.dtype)}", out, x)
 
 
 @rule(ops.AND, ops.OR, ops.XOR, ops.NOT)
-def _logic(e: Entry, value: Value, out: str, *operands: str) -> None:
+def _logic(e: EntryWriter, value: Value, out: str, *operands: str) -> None:
     e.emit(f"{value.op}.{bits(value.dtype)}", out, *operands)
     if value.op is ops.NOT:
         _wrap(e, out, value.dtype)
 
 
 @rule(ops.SHL, ops.SHR)
-def _shift(e: Entry, value: Value, out: str, x: str, count: str) -> None:
+def _shift(e: EntryWriter, value: Value, out: str, x: str, count: str) -> None:
     # PTX clamps the count to the width, as we do, but only looks at 32 bits of it.
     dtype, known = value.dtype, value.operands[1].number
     if known is not None:
@@ -130,7 +138,7 @@ def _shift(e: Entry, value: Value, out: str, x: str, count: str) -> None:
 
 
 @rule(ops.QUOTIENT)
-def _quotient(e: Entry, value: Value, out: str, x: str, y: str) -> None:
+def _quotient(e: EntryWriter, value: Value, out: str, x: str, y: str) -> None:
     # Dividing by 0 is unspecified, and so is an overflow. Multiplying by 0 or -1 is what we want.
     dtype, kind, width = value.dtype, extended(value.dtype), bits(value.dtype)
     probe = e.step("successor", width, f"add.{kind}", y, "1") if dtype.is_signed else y
@@ -142,7 +150,7 @@ def _quotient(e: Entry, value: Value, out: str, x: str, y: str) -> None:
 
 
 @rule(ops.MUL_HI)
-def _mul_hi(e: Entry, value: Value, out: str, x: str, y: str) -> None:
+def _mul_hi(e: EntryWriter, value: Value, out: str, x: str, y: str) -> None:
     dtype = value.dtype
     e.emit(f"mul.{'hi' if dtype.bits >= 32 else 'lo'}.{extended(dtype)}", out, x, y)
     if dtype.bits < 32:
@@ -150,7 +158,7 @@ def _mul_hi(e: Entry, value: Value, out: str, x: str, y: str) -> None:
 
 
 @rule(ops.POPCNT, ops.LZCNT, ops.TZCNT, ops.BREV)
-def _count(e: Entry, value: Value, out: str, x: str) -> None:
+def _count(e: EntryWriter, value: Value, out: str, x: str) -> None:
     op, dtype, width = value.op, value.dtype, bits(value.dtype)
     spare = max(32 - dtype.bits, 0)
     if spare and op is not ops.TZCNT:  # Moves the number's own bits to the top.
@@ -168,12 +176,12 @@ def _count(e: Entry, value: Value, out: str, x: str) -> None:
 
 
 def _is_vote(value: Value) -> bool:
-    """Whether it only asks if a ballot has any lane, which is one instruction."""
+    """Whether a comparison only asks if a ballot has any lane, which is one instruction."""
     return value.op is ops.NE and value.operands[0].op is k.BALLOT and value.operands[1].number == 0
 
 
 @rule(*_COMPARISONS)
-def _compare(e: Entry, value: Value, out: str, x: str, y: str) -> None:
+def _compare(e: EntryWriter, value: Value, out: str, x: str, y: str) -> None:
     dtype = value.operands[0].dtype
     if _is_vote(value):
         return e.emit(
@@ -191,7 +199,7 @@ def _compare(e: Entry, value: Value, out: str, x: str, y: str) -> None:
 
 
 @rule(ops.SELECT)
-def _select(e: Entry, value: Value, out: str, condition: str, x: str, y: str) -> None:
+def _select(e: EntryWriter, value: Value, out: str, condition: str, x: str, y: str) -> None:
     if value.dtype is not BOOL:
         return e.emit(f"selp.{register(value.dtype)}", out, x, y, condition)
     e.emit("mov.pred", out, y)
@@ -199,7 +207,7 @@ def _select(e: Entry, value: Value, out: str, condition: str, x: str, y: str) ->
 
 
 @rule(ops.BITCAST)
-def _bitcast(e: Entry, value: Value, out: str, x: str) -> None:
+def _bitcast(e: EntryWriter, value: Value, out: str, x: str) -> None:
     dtype = value.dtype
     if dtype.bits >= 32:
         return e.emit(f"mov.{bits(dtype)}", out, x)
@@ -207,7 +215,7 @@ def _bitcast(e: Entry, value: Value, out: str, x: str) -> None:
 
 
 @rule(ops.CAST)
-def _cast(e: Entry, value: Value, out: str, x: str) -> None:
+def _cast(e: EntryWriter, value: Value, out: str, x: str) -> None:
     old, new = value.operands[0].dtype, value.dtype
     if new is BOOL:
         e.emit(f"setp.{'neu' if old.is_float else 'ne'}.{extended(old)}", out, x, e.number(old, 0))
@@ -229,7 +237,7 @@ def _cast(e: Entry, value: Value, out: str, x: str) -> None:
         _wrap(e, out, new)
 
 
-def _saturate(e: Entry, out: str, x: str, old: DType, new: DType) -> None:
+def _saturate(e: EntryWriter, out: str, x: str, old: DType, new: DType) -> None:
     e.emit(f"cvt.rzi.{extended(new)}.{exact(old)}", out, x)
     if new.bits < 32:
         e.emit(f"min.{extended(new)}", out, out, str(new.highest))
@@ -240,12 +248,12 @@ def _saturate(e: Entry, out: str, x: str, old: DType, new: DType) -> None:
 
 
 @rule(k.VARIABLE, k.READ, k.WRITE)
-def _move(e: Entry, value: Value, out: str, x: str) -> None:
+def _move(e: EntryWriter, value: Value, out: str, x: str) -> None:
     e.emit(f"mov.{register(value.operands[0].dtype)}", out, x)
 
 
 @rule(k.EXTRACT, k.PERMUTE)
-def _shuffle(e: Entry, value: Value, out: str, x: str, lane: str) -> None:
+def _shuffle(e: EntryWriter, value: Value, out: str, x: str, lane: str) -> None:
     x = e.in_register(x, value.dtype)
     if value.dtype is BOOL:
         ballot = e.step("bits", "b32", "vote.sync.ballot.b32", x, EVERY_LANE)
@@ -263,29 +271,29 @@ def _shuffle(e: Entry, value: Value, out: str, x: str, lane: str) -> None:
 
 
 @rule(k.BALLOT)
-def _ballot(e: Entry, value: Value, out: str, mask: str) -> None:
+def _ballot(e: EntryWriter, value: Value, out: str, mask: str) -> None:
     if not all(map(_is_vote, e.users[value])):
         e.emit("vote.sync.ballot.b32", out, mask, EVERY_LANE)
 
 
 @rule(k.APPROXIMATE)
-def _approximate(e: Entry, value: Value, out: str, *operands: str) -> None:
+def _approximate(e: EntryWriter, value: Value, out: str, *operands: str) -> None:
     e.emit(f"{_APPROXIMATE[value.attribute]}.f32", out, *operands)
 
 
 @rule(k.MATCH)
-def _match(e: Entry, value: Value, out: str, x: str) -> None:
+def _match(e: EntryWriter, value: Value, out: str, x: str) -> None:
     dtype = value.operands[0].dtype
     e.emit(f"match.any.sync.{bits(dtype)}", out, e.in_register(x, dtype), EVERY_LANE)
 
 
 @rule(k.FOLD_LANES)
-def _fold_lanes(e: Entry, value: Value, out: str, x: str) -> None:
+def _fold_lanes(e: EntryWriter, value: Value, out: str, x: str) -> None:
     op, dtype = value.attribute, value.dtype
     kind = bits(dtype) if op in (ops.AND, ops.OR, ops.XOR) else extended(dtype)
     e.emit(f"redux.sync.{op}.{kind}", out, e.in_register(x, dtype), EVERY_LANE)
 
 
 @rule(k.COMMENT)
-def _comment(e: Entry, value: Value) -> None:
+def _comment(e: EntryWriter, value: Value) -> None:
     e.line(f"// {value.attribute}")

@@ -1,6 +1,4 @@
-"""The text of one PTX entry while it is being written: its lines, registers and operands.
-
-How PTX writes types, constants and names.
+"""How PTX spells types and constants, and `EntryWriter`, which collects one entry's text.
 
 Registers have 32 or 64 bits, or are predicates. A narrower integer is kept extended to 32 bits as
 its sign says, and a float16 is kept as a uint16.
@@ -19,6 +17,17 @@ from tracejit.ir.kernel import Kernel, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.printer import Names
 
+EVERY_LANE = "0xffffffff"
+# With more parameters than this, they are in device memory, and the only one is their address.
+MOST_PARAMETERS = 512
+# Registers that PTX has already, and that ours could be named like.
+_RESERVED = ("clock", "gridid", "laneid", "smid", "tid", "warpid")
+
+SPACES = {k.SHARED: "shared", k.PRIVATE: "local"}  # All other memory is global.
+
+Rule = Callable[..., None]  # (entry, value, its register, *operands)
+RULES: dict[Op, Rule] = {}
+
 
 def bits(dtype: DType) -> str:
     """The untyped name of the register that holds a value."""
@@ -26,6 +35,7 @@ def bits(dtype: DType) -> str:
 
 
 def register(dtype: DType) -> str:
+    """The type with which a value's register is declared."""
     return f"f{dtype.bits}" if dtype in (FLOAT32, FLOAT64) else bits(dtype)
 
 
@@ -52,18 +62,6 @@ def identifier(name: str) -> str:
     return name.replace(".", "_")
 
 
-EVERY_LANE = "0xffffffff"
-# With more parameters than this, they are in device memory, and the only one is their address.
-MOST_PARAMETERS = 512
-# Registers that PTX has already, and that ours could be named like.
-_RESERVED = ("clock", "gridid", "laneid", "smid", "tid", "warpid")
-
-SPACES = {k.SHARED: "shared", k.PRIVATE: "local"}  # All other memory is global.
-
-Rule = Callable[..., None]  # (entry, value, its register, *operands)
-RULES: dict[Op, Rule] = {}
-
-
 def rule(*operations: Op) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(operations, function))
@@ -73,6 +71,7 @@ def rule(*operations: Op) -> Callable[[Rule], Rule]:
 
 
 def base_of(pointer: Value) -> Value:
+    """The parameter or the memory that a pointer is derived from."""
     while pointer.op in (k.OFFSET, k.RETYPE):
         pointer = pointer.operands[0]
     return pointer
@@ -83,14 +82,16 @@ def parameter_names(kernel: Kernel) -> list[str]:
     return ["param_" + names.fresh(identifier(p.name)) for p in kernel.parameters]
 
 
-class Entry:
+class EntryWriter:
+    """The lines, registers and operands of one entry while it is being written."""
+
     def __init__(self, kernel: Kernel, body: list[Value], tables: dict[str, str]) -> None:
         self.capability = capability_of(kernel.target)
         self.may_misorder = kernel.target.may_misorder
         self.tables = tables  # What the module must declare, by symbol.
         self.texts: dict[Value, str] = {}
         self.addresses: ChainMap[tuple[Value, Value, bool], str] = ChainMap()  # Those in scope.
-        self.absorbed: set[Value] = set()
+        self.absorbed: set[Value] = set()  # See `memory.absorbed`.
         self.prologue: list[str] = []
         self.lines: list[str] = []
         self.indent = "    "
@@ -136,7 +137,7 @@ class Entry:
         self.line(f"{prefix}{instruction} {', '.join(operands)}".rstrip() + ";")
 
     def step(self, stem: str, kind: str, instruction: str, *operands: str) -> str:
-        """An intermediate result, for a rule that takes several instructions."""
+        """Writes an intermediate instruction of a rule, and gives its new register."""
         name = self.register(stem, kind)
         self.emit(instruction, name, *operands)
         return name
@@ -153,7 +154,7 @@ class Entry:
         return constant(dtype, dtype.encode(number))
 
     def in_register(self, text: str, dtype: DType) -> str:
-        """For the places where PTX takes no constant."""
+        """An operand as a register, for the places where PTX takes no constant."""
         kind = register(dtype)
         return text if text[0] == "%" else self.at_start("constant", kind, f"mov.{kind}", text)
 
@@ -161,6 +162,7 @@ class Entry:
         return self.at_start("lane", "b32", "mov.u32", "%laneid")
 
     def operand(self, value: Value) -> str:
+        """The text of a value. A leaf is defined when it is first asked for."""
         if value not in self.texts:
             self.texts[value] = self._leaf(value)
         return self.texts[value]

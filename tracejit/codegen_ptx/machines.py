@@ -23,8 +23,8 @@ VERSIONS = {
 }  # fmt: skip
 # For these, ptxas 13.0 merges two signed minima or maxima into a three-way instruction, and loses
 # the negation of an operand. It also makes them out of comparisons and selections. The first
-# version that has been seen not to is `_MENDED`.
-_MISORDERING, _MENDED = range(90, 110), (13, 5)
+# version that has been seen not to is `_FIXED_IN`.
+_MISORDERING, _FIXED_IN = range(90, 110), (13, 5)
 
 
 def _target(capability: int) -> Target:
@@ -54,11 +54,11 @@ def capability_of(target: Target) -> int:
 
 @functools.cache
 def target_for(capability: int, assembler: tuple[int, ...] | None) -> Target:
-    """For a card, and the version of the ptxas that compiles for it, or None for a driver's.
+    """The target for a card, given the version of its ptxas, or None if the driver assembles.
 
     PTX for one architecture is valid for every later one.
     """
     target = TARGETS[f"sm_{max(known for known in VERSIONS if known <= capability)}"]
-    is_spared = capability < _MISORDERING.start or capability in VERSIONS.keys() - _MISORDERING
-    is_mended = assembler is not None and assembler >= _MENDED
-    return replace(target, may_misorder=False) if is_spared or is_mended else target
+    is_unaffected = capability < _MISORDERING.start or capability in VERSIONS.keys() - _MISORDERING
+    is_fixed = assembler is not None and assembler >= _FIXED_IN
+    return replace(target, may_misorder=False) if is_unaffected or is_fixed else target

@@ -1,14 +1,23 @@
-"""The rules for instructions that reach memory. An access is given its address.
+"""The rules for instructions that reach memory.
 
-Addresses as a register and a displacement.
-
-The copies of an unrolled body differ by constants, and so share one register for each array. The
-assembler does not find that by itself.
+A rule for one of the `ACCESSES` gets an address in place of its pointer and index. That is a
+register and a displacement: the copies of an unrolled body differ by constants, and so share one
+register for each array, which the assembler does not find by itself.
 """
 
 from __future__ import annotations
 
-from tracejit.codegen_ptx.entry import SPACES, Entry, base_of, bits, exact, extended, register, rule
+from tracejit.codegen_ptx.entry import (
+    EVERY_LANE,
+    SPACES,
+    EntryWriter,
+    base_of,
+    bits,
+    exact,
+    extended,
+    register,
+    rule,
+)
 from tracejit.ir import kernel as k
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, INT64
@@ -19,6 +28,9 @@ ACCESSES = frozenset(
     | {k.LANE_ATOMIC, k.LANE_SWAP}
 )
 _MOST_DISPLACED = 2**16  # Elements.
+# The rules for these choose the registers of their results.
+OWN_REGISTERS = frozenset({k.LOAD_ROWS, k.LANE_ATOMIC})
+_LONGEST_VECTOR = 4  # Longer rows are moved as packed words.
 
 
 def _is_small(value: Value) -> bool:
@@ -26,7 +38,7 @@ def _is_small(value: Value) -> bool:
 
 
 def _displaces(index: Value) -> bool:
-    """Only in 64 bits is the sum sure not to wrap."""
+    """Whether an index is a splat, or adds a small constant in 64 bits, where that cannot wrap."""
     if index.op is k.SPLAT:
         return True
     return index.op is ops.ADD and index.dtype is INT64 and _is_small(index.operands[1])
@@ -45,7 +57,8 @@ def absorbed(body: list[Value]) -> set[Value]:
     return unneeded
 
 
-def add_index(e: Entry, out: str, pointer: str, index: Value, size: int) -> None:
+def add_index(e: EntryWriter, out: str, pointer: str, index: Value, size: int) -> None:
+    """Writes `out = pointer + index * size`."""
     text = e.operand(index)
     if index.dtype.bits < 64:
         # The assembler makes one instruction of this and the sum, and four of a `mad.wide`.
@@ -55,8 +68,8 @@ def add_index(e: Entry, out: str, pointer: str, index: Value, size: int) -> None
     return e.emit("add.s64", out, out, pointer)
 
 
-def address_of(e: Entry, access: Value) -> str:
-    """Such as `%in0_at+512`."""
+def address_of(e: EntryWriter, access: Value) -> str:
+    """The address of an access, such as `%in0_at+512`."""
     array, index = access.operands[:2]
     size, elements = array.dtype.size, 0
     by_lane = access.op in (k.LOAD, k.STORE) and access.operands[2].kind is k.VARYING
@@ -74,25 +87,20 @@ def address_of(e: Entry, access: Value) -> str:
     return f"{register}+{elements * size}" if elements else register
 
 
-# The rules for these choose the registers of their results.
-OWN_REGISTERS = frozenset({k.LOAD_ROWS, k.LANE_ATOMIC})
-_LONGEST_VECTOR = 4  # Longer rows are moved as packed words.
-
-
 def _space(value: Value, relaxed: bool = False) -> str:
     space = SPACES.get(base_of(value.operands[0]).op, "global")
     return f"relaxed.{'gpu' if space == 'global' else 'cta'}.{space}" if relaxed else space
 
 
-def _load_from(e: Entry, value: Value) -> str:
-    """What no warp of this stage writes may come through the read-only cache, and early."""
+def _load_from(e: EntryWriter, value: Value) -> str:
+    """The load instruction. Memory that the stage never writes uses the read-only cache."""
     space = _space(value, value.attribute == "relaxed")
     read_only = space == "global" and base_of(value.operands[0]) not in e.written
     return f"ld.{space}{'.nc' * read_only}"
 
 
 @rule(k.OFFSET)
-def _offset(e: Entry, value: Value, out: str, pointer: str, index: str) -> None:
+def _offset(e: EntryWriter, value: Value, out: str, pointer: str, index: str) -> None:
     add_index(e, out, pointer, value.operands[1], value.dtype.size)
 
 
@@ -100,21 +108,21 @@ def _guard(value: Value, mask: str) -> str | None:
     return None if value.operands[2].is_true else mask
 
 
-def _clear(e: Entry, value: Value, out: str) -> None:
-    """Masked-off lanes read zero."""
+def _clear(e: EntryWriter, value: Value, out: str) -> None:
+    """Zeroes the result's register before a masked access, since masked-off lanes read zero."""
     if not value.operands[2].is_true:
         e.emit(f"mov.{register(value.dtype)}", out, e.number(value.dtype, 0))
 
 
 @rule(k.LOAD, k.GATHER)
-def _load(e: Entry, value: Value, out: str, address: str, mask: str) -> None:
+def _load(e: EntryWriter, value: Value, out: str, address: str, mask: str) -> None:
     _clear(e, value, out)
     instruction = f"{_load_from(e, value)}.{exact(value.dtype)}"
     e.emit(instruction, out, f"[{address}]", guard=_guard(value, mask))
 
 
 @rule(k.STORE, k.SCATTER)
-def _store(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
+def _store(e: EntryWriter, value: Value, address: str, mask: str, x: str) -> None:
     dtype, guard = value.operands[0].dtype, _guard(value, mask)
     if value.operands[2].kind is k.UNIFORM:
         assert guard is None
@@ -129,7 +137,7 @@ def _vector(kind: str, registers: list[str]) -> tuple[str, str]:
 
 
 @rule(k.LOAD_ROWS)
-def _load_rows(e: Entry, value: Value, address: str) -> None:
+def _load_rows(e: EntryWriter, value: Value, address: str) -> None:
     dtype, length = value.dtype, value.attribute
     columns = [e.register_for(value) for _ in range(length)]
     e.texts[value] = " ".join(columns)
@@ -143,7 +151,7 @@ def _load_rows(e: Entry, value: Value, address: str) -> None:
 
 
 @rule(k.STORE_ROWS)
-def _store_rows(e: Entry, value: Value, address: str, mask: str, *operands: str) -> None:
+def _store_rows(e: EntryWriter, value: Value, address: str, mask: str, *operands: str) -> None:
     dtype = value.operands[0].dtype
     kind, columns = exact(dtype), [e.in_register(x, dtype) for x in operands]
     if len(columns) > _LONGEST_VECTOR:
@@ -153,7 +161,7 @@ def _store_rows(e: Entry, value: Value, address: str, mask: str, *operands: str)
     e.emit(f"st.{_space(value)}.{kind}", f"[{address}]", vector, guard=_guard(value, mask))
 
 
-def _pack(e: Entry, fields: list[str]) -> str:
+def _pack(e: EntryWriter, fields: list[str]) -> str:
     word, width = fields[0], 32 // len(fields)
     for number, field in enumerate(fields[1:], 1):
         word = e.step("packed", "b32", "bfi.b32", field, word, str(number * width), str(width))
@@ -161,7 +169,7 @@ def _pack(e: Entry, fields: list[str]) -> str:
 
 
 @rule(k.ADD_ROWS)
-def _add_rows(e: Entry, value: Value, address: str, mask: str, *operands: str) -> None:
+def _add_rows(e: EntryWriter, value: Value, address: str, mask: str, *operands: str) -> None:
     dtype = value.operands[0].dtype
     kind, vector = _vector(exact(dtype), [e.in_register(x, dtype) for x in operands])
     e.emit(
@@ -170,7 +178,7 @@ def _add_rows(e: Entry, value: Value, address: str, mask: str, *operands: str) -
 
 
 @rule(k.LANE_ATOMIC)
-def _atomic(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
+def _atomic(e: EntryWriter, value: Value, address: str, mask: str, x: str) -> None:
     op, dtype = value.attribute, value.dtype
     x = e.in_register(x, dtype)
     if dtype is FLOAT16:
@@ -188,7 +196,7 @@ def _atomic(e: Entry, value: Value, address: str, mask: str, x: str) -> None:
     return e.emit(f"atom.{name}", out, f"[{address}]", x, guard=guard)
 
 
-def _as_pair(e: Entry, address: str, x: str) -> tuple[str, str]:
+def _as_pair(e: EntryWriter, address: str, x: str) -> tuple[str, str]:
     """Only pairs of float16 have an atomic in hardware. Adding -0 leaves the other one as it is."""
     base, _, displacement = address.partition("+")
     if displacement:
@@ -200,7 +208,7 @@ def _as_pair(e: Entry, address: str, x: str) -> tuple[str, str]:
 
 
 @rule(k.LANE_SWAP)
-def _swap(e: Entry, value: Value, out: str, address: str, mask: str, *xs: str) -> None:
+def _swap(e: EntryWriter, value: Value, out: str, address: str, mask: str, *xs: str) -> None:
     _clear(e, value, out)
     instruction = f"atom.{_space(value, True)}.cas.{bits(value.dtype)}"
     operands = [e.in_register(x, value.dtype) for x in xs]
@@ -208,15 +216,15 @@ def _swap(e: Entry, value: Value, out: str, address: str, mask: str, *xs: str) -
 
 
 @rule(k.BARRIER)
-def _barrier(e: Entry, value: Value) -> None:
+def _barrier(e: EntryWriter, value: Value) -> None:
     e.emit("bar.sync", "0")
 
 
 @rule(k.WARP_BARRIER)
-def _warp_barrier(e: Entry, value: Value) -> None:
-    e.emit("bar.warp.sync", "0xffffffff")
+def _warp_barrier(e: EntryWriter, value: Value) -> None:
+    e.emit("bar.warp.sync", EVERY_LANE)
 
 
 @rule(k.SLEEP)
-def _sleep(e: Entry, value: Value, microseconds: str) -> None:
+def _sleep(e: EntryWriter, value: Value, microseconds: str) -> None:
     e.emit("nanosleep.u32", e.step("nanoseconds", "b32", "mul.lo.u32", microseconds, "1000"))

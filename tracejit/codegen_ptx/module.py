@@ -7,7 +7,7 @@ for the whole warp, so every shuffle and vote names all 32 lanes.
 from __future__ import annotations
 
 from tracejit.codegen_ptx import arithmetic, entry, memory  # noqa: F401  They register rules.
-from tracejit.codegen_ptx.entry import MOST_PARAMETERS, RULES, Entry, parameter_names
+from tracejit.codegen_ptx.entry import MOST_PARAMETERS, RULES, EntryWriter, parameter_names
 from tracejit.codegen_ptx.machines import VERSIONS, capability_of
 from tracejit.codegen_ptx.memory import ACCESSES, absorbed, address_of
 from tracejit.ir import kernel as k
@@ -23,7 +23,7 @@ def emit_module(kernel: Kernel) -> str:
     lines: list[str] = []
     tables: dict[str, str] = {}
     for symbol, stage in zip(kernel.symbols, kernel.stages, strict=True):
-        e = Entry(kernel, stage.body, tables)
+        e = EntryWriter(kernel, stage.body, tables)
         e.absorbed = absorbed(stage.body)
         _block(e, stage.body)
         lines += ["", f".visible .entry {symbol}(", parameters, ")"]
@@ -34,7 +34,7 @@ def emit_module(kernel: Kernel) -> str:
     return "\n".join([*head, ".address_size 64", *tables.values(), *lines, ""])
 
 
-def _block(e: Entry, block: list[Value], end: str = "") -> None:
+def _block(e: EntryWriter, block: list[Value], end: str = "") -> None:
     for value in block:
         op = value.op
         if value in e.absorbed:
@@ -71,14 +71,14 @@ def _changes_nothing(value: Value) -> bool:
     return new.bits >= 32 or (new.lowest <= old.lowest and old.highest <= new.highest)
 
 
-def _nested(e: Entry, block: list[Value], end: str = "") -> None:
+def _nested(e: EntryWriter, block: list[Value], end: str = "") -> None:
     outside = e.indent, e.addresses
     e.indent, e.addresses = e.indent + "  ", e.addresses.new_child()
     _block(e, block, end)
     e.indent, e.addresses = outside
 
 
-def _branch(e: Entry, value: Value) -> None:
+def _branch(e: EntryWriter, value: Value) -> None:
     stem, (then, otherwise) = f"if.{value.name}", value.blocks
     end = e.label(f"{stem}.end")
     skip = e.label(f"{stem}.else") if otherwise else end
@@ -91,7 +91,7 @@ def _branch(e: Entry, value: Value) -> None:
     e.line(f"{end}:")
 
 
-def _loop(e: Entry, value: Value) -> None:
+def _loop(e: EntryWriter, value: Value) -> None:
     head, end = e.label(f"loop.{value.name}"), e.label(f"loop.{value.name}.end")
     e.line(f"{head}:")
     e.line('  .pragma "nounroll";')  # The compiler has unrolled what is worth it.

@@ -1,7 +1,11 @@
 """From graphs to kernels. Every decision is made here, above the back ends.
 
-`terms` is the input: a graph as plain data, in which `choice` has settled what depends on sizes.
-`schedule` cuts it into fusions, and `lower` turns each fusion into a kernel. For that, `values`
-computes terms, `expand` supplies whatever the target lacks, and the strategies do whatever combines
-lanes: `cpu`, `gpu`, and what they share in `strategies`.
+1. `terms` is the input: a graph as plain data, in which `choice` has settled what depends on sizes.
+2. `nests` replaces reductions along axes, and their neighbours, by loop nests.
+3. `schedule` cuts the graph into fusions, one for each kernel.
+4. `lower` turns a fusion into a kernel. For that, `values` emits the code for terms, `expand`
+   supplies the operations that the target lacks, and a *sink* writes each output. Sinks and loop
+   structures are in `cpu` and `gpu`, with what those share in `strategies`.
+
+A *position* is always a term's index in a list of terms, and `b` is the kernel's `Builder`.
 """

@@ -1,6 +1,8 @@
-"""The decisions that depend on sizes. They are made at every evaluation, and enter the cache key.
+"""Chooses each term's attributes from a node's real sizes, such as the strategy of a scatter.
 
-This module is on the hot path, and imports nothing of the compiler's bulk.
+These decisions are made at every evaluation, and enter the cache key. So this is a hot path: each
+public function picks plain values out of a node for a cached private one, and the module imports
+none of the compiler's bulk.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ from tracejit.ir.sizes import DOMAIN, Size, evaluate
 PRIVATE_BYTES = 2**30  # The most that one launch spends on private copies.
 _NEAR_BYTES = 2**19  # What a core's own cache can be trusted to hold.
 _TINY_BLOCK = 9
-_NARROW_EXTENTS = {(1, 0): 256, (0, 1): 8}  # The most, by strides.
+_NARROW_EXTENTS = {(1, 0): 256, (0, 1): 8}  # The longest row of a `narrow` view, by its strides.
 _LONG_ROW = 32  # An operand with shorter rows is gathered, and not read in tiles or in pieces.
 _LEAST_HEIGHT, _TALL_COLUMN = 16, 64
 _WORTH_TILES = 2**15
@@ -48,7 +50,7 @@ _BIN_BYTES = (2**13, 2**15)
 _TASKS, _SHORTEST_TASK, LONGEST_TASK = 64, 512, 16384
 _TABLED_PER_UPDATE = 2  # Merging so many elements of a table costs as much as a queued update.
 _LANES_PER_BIN = 128  # With fewer, a block would put about one update in each bin.
-# Of an `Access`.
+# The fields of an `Access` that decide a scatter's attributes. An `Access` cannot be hashed.
 _HOW = (
     "combine", "mode", "aggregate", "wraps", "ordered", "narrow", "outer", "deterministic", "slot",
 )  # fmt: skip
@@ -56,11 +58,13 @@ _how = attrgetter(*_HOW)
 
 
 def view_attributes(node: g.Node) -> ViewAttributes:
-    return _viewing(node.data.strides, node.data.extents, node.shape[0], node.operands[0].shape[0])
+    return _view_attributes(
+        node.data.strides, node.data.extents, node.shape[0], node.operands[0].shape[0]
+    )
 
 
 @functools.lru_cache(1024)
-def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> ViewAttributes:
+def _view_attributes(strides: g.Shape, extents: g.Shape, size: int, source: int) -> ViewAttributes:
     stride = strides[-1] if strides[-1] in PLAIN_STRIDES else None
     crosses = None
     if stride is None and extents and extents[-1] >= _LONG_ROW and size >= _WORTH_TILES:
@@ -84,11 +88,11 @@ def _viewing(strides: g.Shape, extents: g.Shape, size: int, source: int) -> View
 
 
 def roll_attributes(node: g.Node) -> RollAttributes:
-    return _rolling(node.data.extents)
+    return _roll_attributes(node.data.extents)
 
 
 @functools.lru_cache(1024)
-def _rolling(extents: g.Shape) -> RollAttributes:
+def _roll_attributes(extents: g.Shape) -> RollAttributes:
     size, is_long = prod(extents), extents[-1] >= _LONG_ROW
     return RollAttributes(len(extents), 2 * size >= HUGE, is_long, is_long and size < _MOST_IN_RUNS)
 
@@ -96,22 +100,24 @@ def _rolling(extents: g.Shape) -> RollAttributes:
 def gather_attributes(node: g.Node, is_in_region: bool = False) -> GatherAttributes:
     access, source = node.data, node.operands[0].shape[0]
     sparse = not is_in_region and _SPARSE * node.shape[0] <= source
-    return _gathering(access.location is not None, source >= HUGE, access.wraps, sparse, access.row)
+    return _gather_attributes(
+        access.location is not None, source >= HUGE, access.wraps, sparse, access.row
+    )
 
 
 @functools.lru_cache(1024)
-def _gathering(
+def _gather_attributes(
     checked: bool, huge: bool, wraps: bool, sparse: bool, row: tuple[int, int]
 ) -> GatherAttributes:
     return GatherAttributes(checked, huge, wraps, sparse, *row)
 
 
 def fold_attributes(node: g.Node, gpu: bool) -> FoldAttributes:
-    return _folding(node.data, node.op is g.REDUCE, node.operands[0].shape[0], gpu)
+    return _fold_attributes(node.data, node.op is g.REDUCE, node.operands[0].shape[0], gpu)
 
 
 @functools.lru_cache(1024)
-def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> FoldAttributes:
+def _fold_attributes(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> FoldAttributes:
     op, block, exclusive, reverse, width, deterministic = fold
     blocked = block is not None and width is None
     short = reduces and blocked and (block or 0) < SHORT_BLOCK[gpu]
@@ -124,7 +130,7 @@ def _folding(fold: g.Fold, reduces: bool, size: int, gpu: bool) -> FoldAttribute
 
 
 def product_attributes(node: g.Node) -> ProductAttributes:
-    """Its indices may step a tile past each end."""
+    """Half of `HUGE` already counts as huge, since indices may step a tile past each end."""
     return ProductAttributes(2 * max([x.shape[0] for x in (node, *node.operands)]) >= HUGE)
 
 
@@ -134,13 +140,13 @@ def scatter_attributes(
     access = node.data
     count = _ITERATIONS if node.op is g.UPDATED else max(len(node.operands) - 3, 1) * access.chained
     head = node.op, node.dtype, node.shape[0], access.lanes[0], count, _is_affine(node)
-    return _scattering(
+    return _scatter_attributes(
         *head, access.location is not None, _how(access), gpu, threads, expand_threshold
     )
 
 
 @functools.lru_cache(1024)
-def _scattering(
+def _scatter_attributes(
     op: ops.Op,
     dtype: DType,
     size: int,
@@ -153,6 +159,7 @@ def _scattering(
     threads: int,
     expand_threshold: int,
 ) -> ScatterAttributes:
+    """For a target of `size` elements, to which each of the `lanes` makes `count` updates."""
     access = g.Access("", None, 0, g.SINGLE, **dict(zip(_HOW, how, strict=True)))
     mode, bin_bytes, updates = access.mode, 0, lanes * count
     if op not in (g.SCATTER, g.UPDATED):
@@ -191,12 +198,16 @@ def _scattering(
 
 
 def task_length(lanes: Size, loops: bool) -> Size:
-    """For a deterministic scatter on a CPU. In a loop, each lane may make any number of updates."""
+    """How many of the `lanes` one task takes, for a deterministic scatter on a CPU.
+
+    If the scatter is in `loops`, each lane may make any number of updates, so tasks stay short.
+    """
     length = lanes // (_TASKS * _SHORTEST_TASK) * _SHORTEST_TASK
     return length.at_least(_SHORTEST_TASK).at_most(_SHORTEST_TASK if loops else LONGEST_TASK)
 
 
 def _is_affine(node: g.Node) -> bool:
+    """Whether a scatter's index is a view of its target's own indices, as in a slice assignment."""
     index = node.operands[1]
     source = index.operands[0] if index.op is g.VIEW else index
     is_own = source.op is g.IOTA and source.shape == node.shape and source.dtype is INT64
@@ -204,7 +215,7 @@ def _is_affine(node: g.Node) -> bool:
 
 
 def statement(node: g.Node, is_ordered: bool) -> ScatterAttributes:
-    """For an effect inside a region. Lanes cannot be combined where each one's order matters."""
+    """The attributes of an effect inside a region. If it `is_ordered`, lanes are not combined."""
     access, mode = node.data, ReduceMode.Direct
     if node.op is g.SCATTER:
         if _needs_no_atomics(access):
@@ -223,6 +234,7 @@ def _needs_no_atomics(access: g.Access) -> bool:
 def _on_cpu(
     access: g.Access, size: int, lanes: int, dtype: DType, expand_threshold: int, threads: int
 ) -> ReduceMode:
+    """Private copies of the target (`Expand`) if clearing and merging them pays, else atomics."""
     if access.mode is not ReduceMode.Auto:
         return access.mode
     copied = size * (threads - 1)
@@ -235,6 +247,7 @@ def _on_cpu(
 def _on_gpu(
     access: g.Access, size: int, lanes: int, dtype: DType, expand_threshold: int
 ) -> tuple[ReduceMode, int]:
+    """The mode, and the bytes of shared memory for bins (`Expand`) if the target is crowded."""
     crowded = size <= expand_threshold and size * _LANES_PER_BIN <= lanes
     if access.mode is ReduceMode.Expand or (access.mode is ReduceMode.Auto and crowded):
         for room in _BIN_BYTES:

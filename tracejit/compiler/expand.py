@@ -1,11 +1,11 @@
-"""A builder that takes any elementwise operation, and emits only what its target has.
+"""Decomposes the elementwise operations that a target lacks into those that it has.
 
-Conversions to and from float16, which is only a storage format in kernels.
+`ExpandingBuilder` does so as operations are built. It takes transcendental functions from
+`compiler.math`, and computes float16, which kernels only store, in a wider type.
 
-Integer division by a Python scalar, as a multiplication and two shifts.
-
-The method is Granlund and Montgomery's. The host works out the multiplier and the shift, whether
-they end up as constants or as launch arguments, so both give the same bits.
+`divide` replaces integer division by a scalar with a multiplication and two shifts (Granlund and
+Montgomery). The host works out the multiplier and the shift, whether they end up as constants or as
+launch arguments, so both give the same bits.
 """
 
 from __future__ import annotations
@@ -22,47 +22,18 @@ from tracejit.ir.ops import Op
 
 _REBIAS = (127 - 15) << 23
 _INFINITY = 0x7F800000
-
-
-def to_float32(x: Value) -> Value:
-    """For targets with no instruction."""
-    b = x.builder
-    bits = x.bitcast(UINT16).cast(UINT32)
-    size = bits & 0x7FFF
-    subnormal = (size.bitcast(INT32).cast(FLOAT32) * 2.0**-24).bitcast(UINT32)
-    normal = (size << 13) + b.select(size >= 0x7C00, b.constant(2 * _REBIAS, UINT32), _REBIAS)
-    return (b.select(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(FLOAT32)
-
-
-def from_float32(x: Value) -> Value:
-    """For targets with no instruction. Rounds to nearest, ties to even."""
-    b = x.builder
-    bits = x.bitcast(UINT32)
-    size = bits & 0x7FFFFFFF
-    # Floats near 0.5 are as far apart as subnormal halves, so this addition does the rounding.
-    subnormal = (abs(x) + 0.5).bitcast(UINT32) & 0x7FF
-    normal = b.minimum((size - _REBIAS + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
-    result = b.select(size > _INFINITY, 0x7E00, b.select(abs(x) < 2.0**-14, subnormal, normal))
-    return (result | bits >> 16 & 0x8000).cast(UINT16).bitcast(FLOAT16)
-
-
-def narrow_to_odd(x: Value) -> Value:
-    """A float64 as a float32 that rounds to the same float16: inexact results are made odd."""
-    nearest = x.cast(FLOAT32)
-    back = nearest.cast(FLOAT64)
-    truncated = nearest.bitcast(UINT32) - (abs(back) > abs(x)).cast(UINT32)
-    return (truncated | back.ne(x).cast(UINT32)).bitcast(FLOAT32)
-
-
 _ROUNDINGS = (ops.ROUND, ops.FLOOR, ops.CEIL, ops.TRUNC)
 
 
 class ExpandingBuilder(Builder):
+    """A builder that takes any elementwise operation, and emits only what its target has."""
+
     def elementwise(self, op: Op, dtype: DType, operands: tuple[Value, ...]) -> Value:
         expanded = self._expand(op, dtype, operands)
         return super().elementwise(op, dtype, operands) if expanded is None else expanded
 
     def _expand(self, op: Op, dtype: DType, operands: tuple[Value, ...]) -> Value | None:
+        """The operation in terms of others, or None if the target has it."""
         x = operands[-1]
         if op is ops.CAST:
             return self._cast_half(x, dtype) if (x.dtype is FLOAT16) != (dtype is FLOAT16) else None
@@ -99,7 +70,38 @@ class ExpandingBuilder(Builder):
         return from_float32(x) if dtype is FLOAT16 else to_float32(x)
 
 
+def to_float32(x: Value) -> Value:
+    """Widens float16 with integer arithmetic, for targets with no instruction for it."""
+    b = x.builder
+    bits = x.bitcast(UINT16).cast(UINT32)
+    size = bits & 0x7FFF
+    subnormal = (size.bitcast(INT32).cast(FLOAT32) * 2.0**-24).bitcast(UINT32)
+    normal = (size << 13) + b.select(size >= 0x7C00, b.constant(2 * _REBIAS, UINT32), _REBIAS)
+    return (b.select(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(FLOAT32)
+
+
+def from_float32(x: Value) -> Value:
+    """Narrows to float16 with integer arithmetic, rounding to nearest with ties to even."""
+    b = x.builder
+    bits = x.bitcast(UINT32)
+    size = bits & 0x7FFFFFFF
+    # Floats near 0.5 are as far apart as subnormal halves, so this addition does the rounding.
+    subnormal = (abs(x) + 0.5).bitcast(UINT32) & 0x7FF
+    normal = b.minimum((size - _REBIAS + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    result = b.select(size > _INFINITY, 0x7E00, b.select(abs(x) < 2.0**-14, subnormal, normal))
+    return (result | bits >> 16 & 0x8000).cast(UINT16).bitcast(FLOAT16)
+
+
+def narrow_to_odd(x: Value) -> Value:
+    """A float64 as a float32 that rounds to the same float16: inexact results are made odd."""
+    nearest = x.cast(FLOAT32)
+    back = nearest.cast(FLOAT64)
+    truncated = nearest.bitcast(UINT32) - (abs(back) > abs(x)).cast(UINT32)
+    return (truncated | back.ne(x).cast(UINT32)).bitcast(FLOAT32)
+
+
 def _round(b: Builder, op: Op, x: Value) -> Value:
+    """`ROUND`, `FLOOR`, `CEIL` or `TRUNC`, by adding and subtracting a large power of two."""
     integral = 2.0 ** (23 if x.dtype is FLOAT32 else 52)  # From here on there is no fraction.
     size = abs(x)
     result = b.select(size < integral, size + integral - integral, size)
@@ -114,7 +116,10 @@ def _round(b: Builder, op: Op, x: Value) -> Value:
 
 
 def _extreme(b: Builder, op: Op, x: Value, y: Value) -> Value:
-    """Each selection is one instruction. The two differ only for a NaN, or zeros of unlike sign."""
+    """`MIN` or `MAX` of floats, from two compare-and-selects that are one instruction each.
+
+    The two differ only for a NaN, or for zeros of unlike sign, and their bits are then merged.
+    """
     wins, bits = ops.LT if op is ops.MIN else ops.GT, x.dtype.unsigned
     one, other = (b.select(b.apply(wins, p, q), p, q).bitcast(bits) for p, q in ((x, y), (y, x)))
     either = one | other  # A NaN if one of them is, and negative if one of them is.
@@ -124,7 +129,7 @@ def _extreme(b: Builder, op: Op, x: Value, y: Value) -> Value:
 
 
 def _divide_as_floats(b: Builder, x: Value, y: Value) -> Value:
-    """Exact, since the float has bits to spare. No vector unit divides integers."""
+    """An integer quotient by float division, which vectorises and has enough bits to be exact."""
     wide = FLOAT64 if x.dtype.bits == 32 else FLOAT32
     quotient = (x.cast(wide) / y.cast(wide)).cast(x.dtype)
     if x.dtype.is_signed:
@@ -149,6 +154,39 @@ def _fast(op: Op, exact: Callable[..., Value]) -> Callable[..., Value]:
     return lambda b, *xs: b.approximate(op, *xs) if b.target.gpu else exact(b, *xs)
 
 
+def _width(dtype: DType, divisor: bytes) -> int:
+    return max(abs(dtype.decode(divisor)) - 1, 0).bit_length()
+
+
+def shift_for(dtype: DType, divisor: bytes) -> bytes:
+    """The bytes of the shift that `divide` needs for a divisor."""
+    return dtype.unsigned.encode(_width(dtype, divisor))
+
+
+def multiplier_for(dtype: DType, divisor: bytes) -> bytes:
+    """The bytes of the multiplier that `divide` needs for a divisor."""
+    size = abs(dtype.decode(divisor)) or 1
+    return dtype.unsigned.encode(((2 ** _width(dtype, divisor) - size) << dtype.bits) // size + 1)
+
+
+def divide(x: Value, divisor: Value, multiplier: Value, shift: Value) -> Value:
+    """`x / divisor`, truncated, given `multiplier_for` and `shift_for` that divisor."""
+    b, dtype = x.builder, x.dtype
+    size = abs(x).bitcast(dtype.unsigned)
+    if multiplier.number == 1:  # A power of two.
+        quotient = size >> shift
+    else:
+        high = b.apply(ops.MUL_HI, size, multiplier)
+        first = b.minimum(shift, 1)
+        quotient = (high + ((size - high) >> first)) >> (shift - first)
+    quotient = quotient.bitcast(dtype)
+    if dtype.is_signed:
+        sign = (x ^ divisor) >> (dtype.bits - 1)
+        quotient = (quotient ^ sign) - sign
+    return b.select(divisor.eq(0), 0, quotient)
+
+
+# The operations that are not primitive, besides those of `compiler.math`.
 _COMPOSITES: dict[Op, Callable[..., Value]] = {
     ops.FMIN: _ignoring_nan(ops.MIN),
     ops.FMAX: _ignoring_nan(ops.MAX),
@@ -163,33 +201,3 @@ _COMPOSITES: dict[Op, Callable[..., Value]] = {
     ops.FAST_EXP2: _fast(ops.FAST_EXP2, lambda b, x: b.apply(ops.EXP2, x)),
     ops.FAST_EXP: lambda b, x: b.apply(ops.FAST_EXP2, x * math.log2(math.e)),
 }
-
-
-def _width(dtype: DType, divisor: bytes) -> int:
-    return max(abs(dtype.decode(divisor)) - 1, 0).bit_length()
-
-
-def shift_for(dtype: DType, divisor: bytes) -> bytes:
-    return dtype.unsigned.encode(_width(dtype, divisor))
-
-
-def multiplier_for(dtype: DType, divisor: bytes) -> bytes:
-    size = abs(dtype.decode(divisor)) or 1
-    return dtype.unsigned.encode(((2 ** _width(dtype, divisor) - size) << dtype.bits) // size + 1)
-
-
-def divide(x: Value, divisor: Value, multiplier: Value, shift: Value) -> Value:
-    """`x // divisor`, truncated, given the results of the two functions above."""
-    b, dtype = x.builder, x.dtype
-    size = abs(x).bitcast(dtype.unsigned)
-    if multiplier.number == 1:  # A power of two.
-        quotient = size >> shift
-    else:
-        high = b.apply(ops.MUL_HI, size, multiplier)
-        first = b.minimum(shift, 1)
-        quotient = (high + ((size - high) >> first)) >> (shift - first)
-    quotient = quotient.bitcast(dtype)
-    if dtype.is_signed:
-        sign = (x ^ divisor) >> (dtype.bits - 1)
-        quotient = (quotient ^ sign) - sign
-    return b.select(divisor.eq(0), 0, quotient)

@@ -1,4 +1,4 @@
-"""Small algorithms across the lanes of a packet."""
+"""Small algorithms across the lanes of a packet: reductions, transposes and votes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from tracejit.ir.reductions import identity
 
 
 def masked(op: Op, mask: Value, x: Value) -> Value:
-    """`x`, with the lanes outside `mask` made harmless to `op`."""
+    """`x`, with the identity of `op` in the lanes outside `mask`."""
     return x.builder.splat(x.builder.select(mask, x, identity(op, x.dtype)))
 
 
 def reduce_lanes(op: Op, x: Value, count: int | None = None) -> Value:
-    """Given a `count`, which is a power of two, the lanes from there on must be harmless."""
+    """Folds the lanes of `x` by `op`, into a uniform value.
+
+    If only the first `count` lanes matter, a power of two, the others must hold the identity.
+    """
     b = x.builder
     if (op, x.dtype) in b.target.lane_folds:
         return b.fold_lanes(op, x)
@@ -30,7 +33,7 @@ def reduce_lanes(op: Op, x: Value, count: int | None = None) -> Value:
 
 
 def transposed(packets: list[Value]) -> list[Value]:
-    """On a CPU, for as many packets as lanes. Each round swaps one bit of the two indices."""
+    """Transposes a square of packets on a CPU, in one round of shuffles for each index bit."""
     b, lanes, packets = packets[0].builder, len(packets), packets[:]
     for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
         lower = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
@@ -58,7 +61,7 @@ def first_lane(mask: Value) -> Value:
 
 
 def common_value(x: Value, mask: Value) -> tuple[Value, Value]:
-    """That of the first lane in `mask`, and whether all of them have it."""
+    """The `x` of the first lane in `mask`, and whether all lanes in `mask` have the same."""
     b = x.builder
 
     def compare() -> tuple[Value, Value]:

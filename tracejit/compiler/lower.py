@@ -1,10 +1,16 @@
-"""Turns a fusion into a kernel: a loop nest, a product, or a loop with a sink for each output."""
+"""Turns a fusion into a kernel. Start at `lower`.
+
+A loop nest and a tiled matrix product have lowerings of their own. Any other fusion is *flat*: a
+`Tiling` emits one loop over packets, and a `Sink` for each output adds its code to that loop. The
+packages `cpu` and `gpu` offer the same names for this, and `machine` is one of the two.
+"""
 
 from __future__ import annotations
 
+import linecache
+import os
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
 from tracejit.compiler.expand import ExpandingBuilder
 from tracejit.compiler.places import Place
@@ -12,13 +18,21 @@ from tracejit.compiler.regions import Regions
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.terms import Fusion, Output
-from tracejit.compiler.values import Values, annotate
+from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
-from tracejit.ir.kernel import Kernel, Target, Value
+from tracejit.ir import kernel as k
+from tracejit.ir.dtypes import BOOL
+from tracejit.ir.graph import Location
+from tracejit.ir.kernel import UNIFORM, Kernel, Target, Value
+from tracejit.ir.text import printable
+
+_LONGEST_CAPTION = 160
+_UNKNOWN: Location = ("", 0)
+_SILENT = (k.VARIABLE, k.READ, k.WRITE, k.WHILE)  # A listing may show nothing for these.
 
 
 def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Kernel:
-    """`constants` gives the scalar terms to compile in. The others become parameters."""
+    """The kernel for a fusion. Scalars in `constants` are compiled in; others are parameters."""
     machine = _strategies(target)
     target = target if target.gpu else machine.widened(fusion, target)
     values = Values(ExpandingBuilder(target), fusion, constants)
@@ -31,7 +45,7 @@ def lower(fusion: Fusion, constants: Mapping[int, bytes], target: Target) -> Ker
     else:
         kernel = _lower_flat(values, machine)
     for stage in kernel.stages if any(values.lines) else ():
-        annotate(stage.body)
+        _annotate(stage.body)
     return kernel
 
 
@@ -64,12 +78,12 @@ def _lower_flat(values: Values, machine: ModuleType) -> Kernel:
         sink.after()
     kernel = b.finish(tiling.workers)
     for stage in kernel.stages:
-        machine.polish(stage.body, b.target)
+        machine.postprocess(stage.body, b.target)
     return kernel
 
 
 def _strategies(target: Target) -> ModuleType:
-    """Importing both would slow the first kernel down."""
+    """The package `cpu` or `gpu`. Importing both would slow the first kernel down."""
     if target.gpu:
         from tracejit.compiler import gpu
 
@@ -79,7 +93,8 @@ def _strategies(target: Target) -> ModuleType:
     return cpu
 
 
-def _span(span: Span, tiling: Tiling, sinks: list[Sink[Any]], regions: Regions | None) -> None:
+def _span(span: Span, tiling: Tiling, sinks: list[Sink[Tiling]], regions: Regions | None) -> None:
+    """Emits the loops over one span, and calls each sink's hooks at their points in them."""
     b = span.start.builder
 
     def packet(place: Place) -> None:
@@ -106,3 +121,36 @@ def _span(span: Span, tiling: Tiling, sinks: list[Sink[Any]], regions: Regions |
         run(span.start, span.stop)
     for sink in sinks:
         sink.finish_span(span)
+
+
+def _caption(line: Location | None) -> str:
+    """The comment for a source line: in ASCII and on one line, as a comment of PTX must be."""
+    if line is None:
+        return "(no source line)"
+    try:
+        source = linecache.getline(*line).strip()
+    except ValueError:  # Code may have a name that no file could.
+        source = ""
+    text = f"{os.path.basename(line[0])}:{line[1]}  {source}"
+    return (
+        printable(text[:_LONGEST_CAPTION])
+        .encode("ascii", "backslashreplace")
+        .decode()
+        .rstrip(" \\")
+    )
+
+
+def _annotate(block: list[Value], line: Location | None = None) -> None:
+    """Inserts a comment wherever the user's source line changes. `line` is the one in effect."""
+    annotated = []
+    for value in block:
+        if value.line != line and value.op not in _SILENT:
+            line = value.line
+            annotated.append(Value(value.builder, k.COMMENT, BOOL, UNIFORM, (), _caption(line)))
+            annotated[-1].line = line
+        annotated.append(value)
+        for inner in value.blocks:
+            _annotate(inner, line)
+        if any(x.line != line for inner in value.blocks for x in k.instructions(inner)):
+            line = _UNKNOWN
+    block[:] = annotated

@@ -1,4 +1,4 @@
-"""A CPU's gathers at fixed distances from one another: a filter's taps, or a record's fields.
+"""Merges a CPU's gathers at fixed distances from one another: a filter's taps, a record's fields.
 
 Such a neighbourhood has one bounds check, for both of its ends. Each lane's address then leaves its
 vector once, and elements that are side by side load together. A packet in which some lane reaches
@@ -21,14 +21,16 @@ from tracejit.ir.sizes import THREADS
 if TYPE_CHECKING:
     from tracejit.compiler.values import Values
 
-_WIDEST = 2**28  # Elements from end to end.
+_WIDEST = 2**28  # Elements from one end of a neighbourhood to the other.
 _MOST_MEMBERS = 256
-# More loads than this are a loop that leaves them in memory, where most would have spilled to.
+# With more loads, a loop stores them to memory, where most would have spilled anyway.
 _MOST_UNROLLED = 8
 _GAP = 32  # Elements that keep workers off each other's cache lines.
 
 
 class Member(NamedTuple):
+    """One gather of a neighbourhood."""
+
     row: int  # Its index, less the lowest in the neighbourhood.
     column: int
     position: int
@@ -36,15 +38,15 @@ class Member(NamedTuple):
 
 
 class Neighbour(NamedTuple):
-    """A gather. Whichever of a neighbourhood is needed first loads them all."""
+    """What a gather needs to load its whole neighbourhood, as the first that is computed does."""
 
-    row: int
-    needs: tuple[int, ...]  # Its index and its mask, less any guard.
+    row: int  # As in its `Member`.
+    needs: tuple[int, ...]  # The terms of its index and its mask, without any guard.
     members: tuple[Member, ...]  # In the order of memory.
 
 
 def find(values: Values) -> dict[int, Neighbour]:
-    """By position."""
+    """The gathers that belong to a neighbourhood, by position. A GPU has none."""
     terms, indices, nesting = values.terms, values.indices, values.nesting
     groups: defaultdict[Hashable, list[Member]] = defaultdict(list)
     for position, term in enumerate(() if values.b.target.gpu else terms):
@@ -52,11 +54,11 @@ def find(values: Values) -> dict[int, Neighbour]:
             continue
         source, index, mask = term.operands
         checker = mask if _is_guarded(values, position) else position
-        factors, constant = indices.sum_of(index)
+        factors, constant = indices.linear_form(index)
         half = 2 ** (terms[index].dtype.bits - 1)
         key = (
             (source, term.row_length, terms[index].dtype, factors),
-            (indices.firsts[terms[checker].operands[2]], terms[checker].attribute.checked),
+            (indices.value_numbers[terms[checker].operands[2]], terms[checker].attribute.checked),
             nesting and nesting.homes[position],
         )
         row = (constant + half) % (2 * half) - half
@@ -84,19 +86,20 @@ def _can_join(values: Values, position: int) -> bool:
 
 
 def _is_guarded(values: Values, position: int) -> bool:
-    """Whether its mask is the check that the columns of a row share. See `Access.row`."""
-    term, firsts = values.terms[position], values.indices.firsts
+    """Whether a gather's mask is the check that the columns of a row share. See `Access.row`."""
+    term, value_numbers = values.terms[position], values.indices.value_numbers
     guard = values.terms[term.operands[2]]
     return (
         term.row_length > 1
         and not term.attribute.checked
         and guard.op is g.GATHER
         and values.terms[guard.operands[0]].op is g.LITERAL
-        and firsts[guard.operands[1]] == firsts[term.operands[1]]
+        and value_numbers[guard.operands[1]] == value_numbers[term.operands[1]]
     )
 
 
 def _parted(members: list[Member], length: int) -> list[tuple[Member, ...]]:
+    """Cuts sorted members into neighbourhoods of bounded size, whose rows each count from 0."""
     parts: list[list[Member]] = [[]]
     lowest = members[0].row
     for member in members:
@@ -123,8 +126,8 @@ def _pieces(offsets: list[int], extent: int) -> list[tuple[int, int]]:
     )
 
 
-class Loaded:
-    """Making one emits the loads, for a packet. Then `read` gives each member's value."""
+class NeighbourLoads:
+    """The constructor emits a neighbourhood's loads for a packet. `read` gives a member's value."""
 
     def __init__(self, values: Values, near: Neighbour, place: Place) -> None:
         self._values, self._members, self.b = values, near.members, values.b
@@ -150,6 +153,7 @@ class Loaded:
         return self.b.select(self._mask, self._read(self._slots[position]), 0)
 
     def _load(self, is_near_edge: Value) -> Callable[[int], Value]:
+        """Emits the slow and the fast path. Gives a function from a slot to its loaded value."""
         b, dtype = self.b, self._pointer.dtype
         memory = self._workspace()
 
@@ -181,7 +185,7 @@ class Loaded:
         return {slot: variable.get() for slot, variable in found.items()}.__getitem__
 
     def _workspace(self) -> Value:
-        """Those that are unrolled read it at once, and so can share one."""
+        """This worker's room for loaded values, which all unrolled neighbourhoods share."""
         b, dtype = self.b, self._pointer.dtype
         stride = max(self._count, _MOST_UNROLLED * CPU_ROW) * b.lanes + _GAP
         if len(self._loads) > _MOST_UNROLLED:
@@ -191,7 +195,7 @@ class Loaded:
         return b.offset(everyone, b.worker * stride).named("near")
 
     def _first(self) -> Value:
-        """Each lane's first element. Those that are off read the start of the array."""
+        """The index of each lane's first element. Masked-off lanes read the start of the array."""
         row = self.b.select(self._active, self._index.cast(INT32), 0)
         return (row * self._length).named("first")
 
@@ -217,15 +221,11 @@ class Loaded:
             done = slots.stop
 
     def _each_alone(self, memory: Value) -> None:
+        """The slow path: a loop that checks and gathers each member, and stores it to `memory`."""
         b, reports, members = self.b, self._values.reports, self._members
         is_checked = members[0].checker in reports.slots
         facts = [
-            (
-                x.row,
-                x.column,
-                self._slots[x.position],
-                reports.slots.get(x.checker, 0),
-            )
+            (x.row, x.column, self._slots[x.position], reports.slots.get(x.checker, 0))
             for x in members
         ]
         table = b.table("members", [number for row in facts for number in row], INT64)

@@ -1,7 +1,8 @@
-"""Where each term of a fusion with regions is computed, and whether its lanes can differ.
+"""Places the terms of a fusion in its loops and branches, and finds which are uniform.
 
-A term is placed by what it depends on, whichever body traced it. So work that a loop does not
-change is done before it, and work that only one arm of a branch needs is done in that arm.
+This is global code motion and divergence analysis, for regions; loop *nests* are another matter. A
+term is placed by what it depends on, whichever body traced it. So work that a loop does not change
+is done before it, and work that only one arm of a branch needs is done in that arm.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _OUTSIDE: BlockId = (2**62, 0)  # Of two nested blocks, the inner one's region c
 
 
 def splice(terms: list[Term], region: Term) -> Term:
-    """Appends the terms of a region's body, and gives the region as it must then stand."""
+    """Appends a region's body to `terms`, and gives the region's term with the new positions."""
     control: Control = region.attribute
     moved = dict(zip(control.inputs, region.operands, strict=True))
 
@@ -49,26 +50,32 @@ def splice(terms: list[Term], region: Term) -> Term:
 
 
 class Nesting:
+    """The analysis of one fusion. Regions and other terms are given by their positions."""
+
     def __init__(self, fusion: Fusion) -> None:
         self._terms = terms = fusion.terms
         self._controls: dict[int, Control] = {
             position: term.attribute for position, term in enumerate(terms) if term.op is g.REGION
         }
-        self.results: defaultdict[int, dict[int, int]] = defaultdict(dict)  # By region and slot.
-        self.slots: defaultdict[int, set[int]] = defaultdict(set)  # Those that must be computed.
-        self.before: defaultdict[int, list[int]] = defaultdict(list)  # What a region finds ready.
-        self.captured: defaultdict[int, list[int]] = defaultdict(list)  # Those that it uses inside.
+        # For each region, the `RESULT` term of each slot that is used.
+        self.results: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        # For each region, the slots that it must compute.
+        self.slots: defaultdict[int, set[int]] = defaultdict(set)
+        # For each region, the terms to compute before it is entered.
+        self.before: defaultdict[int, list[int]] = defaultdict(list)
+        # Of those, the terms that its blocks use.
+        self.captured: defaultdict[int, list[int]] = defaultdict(list)
         self.outermost: list[int] = []  # The regions that are in no other, in order.
-        self.work: defaultdict[BlockId, list[int]] = defaultdict(
-            list
-        )  # What a block computes itself.
-        self.homes: dict[int, Path] = {}  # Of every term that is computed.
+        # For each block, the terms that it computes itself.
+        self.work: defaultdict[BlockId, list[int]] = defaultdict(list)
+        self.homes: dict[int, Path] = {}  # For each live term, the blocks around it.
         roots = [link for position in fusion.outputs for link in fusion.chain(position)]
         self._live = self._find_live(roots)
         self._place(roots)
-        self.varying = self.varying_with([])
+        self.varying = self.varying_with([])  # The terms that are not uniform.
 
     def _lanewise(self, position: int) -> tuple[int, ...]:
+        """The operands that a term needs at its own index."""
         term = self._terms[position]
         return term.operands[term.indexed :]
 
@@ -82,6 +89,7 @@ class Nesting:
                 yield block.results[slot], number
 
     def _always_needs(self, region: int) -> Iterator[tuple[int, int | None]]:
+        """Like `_needs`, for what a region needs whichever of its results are used."""
         control = self._controls[region]
         for _, rows in control.locals:
             yield from ((row, None) for row in rows)
@@ -90,6 +98,7 @@ class Nesting:
             yield from ((statement, number) for statement in block.statements)
 
     def _find_live(self, roots: list[int]) -> set[int]:
+        """The terms that the roots need. Also fills in `results` and `slots`."""
         slot_of = {
             parameter: (region, slot)
             for region, control in self._controls.items()
@@ -133,6 +142,7 @@ class Nesting:
         return floors
 
     def _place(self, roots: list[int]) -> None:
+        """Gives each live term its home, users first. Fills in `before`, `captured` and `work`."""
         floors, paths = self._floors(), dict[BlockId, Path]({_OUTSIDE: ()})
         uses: defaultdict[int, set[Path]] = defaultdict(set, {root: {()} for root in roots})
         for position in sorted(self._live, reverse=True):
@@ -161,7 +171,7 @@ class Nesting:
                     self.before[position].append(needed)
 
     def _sunk(self, home: Path, uses: set[Path]) -> Path:
-        """The innermost arm that has all of the uses, with no loop on the way to it."""
+        """The innermost arm inside `home` that holds all the `uses`, with no loop on the way."""
         for sites in list(zip(*uses, strict=False))[len(home) :]:
             if len(set(sites)) > 1 or self._controls[sites[0][0]].state:
                 break
@@ -169,7 +179,7 @@ class Nesting:
         return home
 
     def varying_with(self, given: Iterable[int]) -> set[int]:
-        """The terms that may differ among the lanes that are running where they are computed."""
+        """The terms that may differ between active lanes, if the `given` ones are taken to."""
         feeds: defaultdict[int, list[int]] = defaultdict(list)
         stack = list(given)
         for position in self._live:
@@ -200,7 +210,7 @@ class Nesting:
         )
 
     def _carried(self, region: int) -> Iterator[tuple[int, int]]:
-        """Pairs of a term and one that takes its value from it, or at a time that it decides."""
+        """A region's dependences, as pairs of terms: if the first varies, so does the second."""
         control = self._controls[region]
         for (parameter, first), following in zip(
             control.state, control.blocks[0].results, strict=False

@@ -1,12 +1,12 @@
 """The indices that a packet's lanes are at, and the loads and stores that reach them.
 
-The more that is known about the indices, the wider an access can be: a `Ramp` or a `Window` gives a
-CPU a packet in place of a gather, and a `Row` gives a GPU's lane several elements at once.
+Start at `Place`. The more that it knows about its indices, the wider an access can be: a `Ramp`, a
+`Window` or `Pieces` give a CPU vector loads in place of a gather, and a `Row` gives a GPU's lane
+several elements at once.
 
-Takes a place through an affine map or a roll, of any rank, with no division.
-
-A flat index is split into coordinates by multiplying with reciprocals, which the host works out.
-A CPU does that once for the packet, and lane by lane only if the packet crosses a row's end.
+`through` and `RollMap.through` map a place in a view or a roll to one in its source. They split a
+flat index into coordinates without dividing, by reciprocals that the host works out. A CPU does
+that once for the packet, and lane by lane only if the packet crosses a row's end.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from tracejit.ir.kernel import PREFETCH, VARYING, Value
 from tracejit.ir.sizes import Size
 
 _LINE = 64  # Bytes in a cache line.
+_FRACTION_BITS = 20
+_NAMES = ("extent", "shift")
 
 
 class Ramp(NamedTuple):
@@ -41,14 +43,17 @@ class Window(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """Lane n is at `locate(start + n)`, which also says how many go on in order from there."""
+    """A packet that lies in a few contiguous pieces of an array.
+
+    `locate(start + n)` gives the index of lane n, and how many elements are contiguous from there.
+    """
 
     start: Value
     locate: Callable[[Value], tuple[Value, Value]]
     size: Value  # Of the array.
 
     def load(self, pointer: Value, mask: Value) -> Value:
-        """One packet for each piece. Masked loads can be slow, so only an array's ends get them."""
+        """Loads a packet for each piece. Only an array's ends get masked loads, which are slow."""
         b = pointer.builder
         value = b.variable("pieces", b.constant(0, pointer.dtype, VARYING))
         done = b.variable("lane", b.constant(0, INT64))
@@ -72,7 +77,7 @@ class Pieces(NamedTuple):
 
 
 class Row:
-    """A few places at which each lane has consecutive indices, and so needs only one access."""
+    """`length` consecutive elements for each lane, which as many places load or store at once."""
 
     def __init__(self, index: Value, length: int) -> None:
         self.index, self._length = index, length
@@ -84,7 +89,7 @@ class Row:
         return columns[column]
 
     def store(self, pointer: Value, column: int, value: Value) -> None:
-        """Takes effect with the last of the columns."""
+        """Notes one column's value. The store is emitted when every column has one."""
         columns = self._unstored.setdefault(pointer, {})
         columns[column] = value
         if len(columns) == self._length:
@@ -97,20 +102,21 @@ class Place:
     def __init__(
         self, index: Value | Callable[[], Value], mask: Value, ramp: Ramp | None = None
     ) -> None:
-        self._index = index  # A function is only called on the paths that need every lane's index.
+        self._index = index  # A function, to emit the indices only on the paths that use them.
         self.mask = mask  # The index of any other lane may be out of range.
         self.ramp = ramp
-        self.whole: Value | None = None  # If set, it says whether `mask` has every lane.
+        self.whole: Value | None = None  # If set, a uniform value: whether `mask` has every lane.
         self.is_occupied = False  # `mask` is known to have a lane.
         self.window: Window | None = None
         self.pieces: Pieces | None = None  # For where the ramp does not hold.
         self.slot = 0  # Which copy of an unrolled body this is.
         self.row: tuple[Row, int] | None = None  # With the column.
         self.sources: dict[int, Place] = {}  # Where some views and rolls read, if that is known.
-        self.known: dict[int, Value] = {}
+        self.known: dict[int, Value] = {}  # The terms' values here, by position.
 
     @staticmethod
     def packet(start: Value, mask: Value) -> Place:
+        """The place whose lanes are at consecutive indices from `start`."""
         b = start.builder
         ramp = Ramp(start, 1, b.constant(True, BOOL))
         return Place(lambda: start + b.lane_numbers(INT64), mask, ramp)
@@ -162,13 +168,14 @@ class Place:
         return self.pieces.load(pointer, self.mask)
 
     def prefetch(self, pointer: Value, distance: Value | int) -> None:
-        """Of as much as this loads, so many elements on, if the lanes are in a ramp."""
+        """Prefetches what `load` would read `distance` elements on, if the lanes are in a ramp."""
         b, ramp = pointer.builder, self.ramp
         if ramp is not None and ramp.stride > 0:
             for ahead in range(0, b.lanes * ramp.stride, _LINE // pointer.dtype.size):
                 b.statement(PREFETCH, pointer, ramp.start + (distance + ahead), attribute="read")
 
     def _readable_ramp(self) -> Ramp | None:
+        """The ramp, narrowed to when `_load_ramp` may use it: other strides need every lane."""
         ramp = self.ramp
         if ramp is None or ramp.stride in (0, 1) or self.mask.is_true:
             return ramp
@@ -202,11 +209,9 @@ class Place:
             )
 
 
-_FRACTION_BITS = 20
-_NAMES = ("extent", "shift")
+class ViewMap(NamedTuple):
+    """An `ir.graph.AffineMap` whose numbers are parameters of the kernel."""
 
-
-class Map(NamedTuple):
     offset: Value
     strides: Sequence[Value]
     extents: Sequence[Size]  # Of every axis but the first.
@@ -215,7 +220,7 @@ class Map(NamedTuple):
 
 
 def _quotient(x: Value, divisor: Size) -> Value:
-    """For an `x` that is not negative."""
+    """`x // divisor` by a multiplication, for an `x` that is not negative."""
     b, bits = x.builder, x.dtype.unsigned
     multiplier = b.size("multiplier", Size("reciprocal", (divisor, bits.bits - 1))).cast(bits)
     shift = b.size("shift", Size("width", (divisor, 0))).cast(bits)
@@ -223,6 +228,7 @@ def _quotient(x: Value, divisor: Size) -> Value:
 
 
 def coordinates(index: Value, extents: Sequence[Size]) -> list[Value]:
+    """Unravels a flat index in row-major order. `extents` are those of all axes but the first."""
     found = []
     for extent in reversed(extents):
         outer = _quotient(index, extent).named("outer")
@@ -231,7 +237,7 @@ def coordinates(index: Value, extents: Sequence[Size]) -> list[Value]:
     return [index, *reversed(found)]
 
 
-def _position(m: Map, point: Sequence[Value]) -> Value:
+def _position(m: ViewMap, point: Sequence[Value]) -> Value:
     dtype = point[0].dtype
     position = m.offset.cast(dtype)
     for coordinate, stride in zip(point, m.strides, strict=True):
@@ -239,7 +245,9 @@ def _position(m: Map, point: Sequence[Value]) -> Value:
     return position
 
 
-def through(b: Builder, place: Place, m: Map) -> Place:
+def through(b: Builder, place: Place, m: ViewMap) -> Place:
+    """The place in a view's source that corresponds to `place` in the view."""
+
     def index() -> Value:
         return _position(m, coordinates(place.index_as(m.counter), m.extents))
 
@@ -248,7 +256,7 @@ def through(b: Builder, place: Place, m: Map) -> Place:
     return result
 
 
-def _ramp_through(b: Builder, ramp: Ramp | None, m: Map) -> Ramp | None:
+def _ramp_through(b: Builder, ramp: Ramp | None, m: ViewMap) -> Ramp | None:
     if ramp is None or (m.stride is None and ramp.stride != 0):
         return None
     stride, holds, point = ramp.stride * (m.stride or 0), ramp.holds, [ramp.start]
@@ -261,22 +269,22 @@ def _ramp_through(b: Builder, ramp: Ramp | None, m: Map) -> Ramp | None:
     return Ramp(_position(m, point).named("start"), stride, holds)
 
 
-def piece(index: Value, m: Map) -> tuple[Value, Value]:
-    """For a map with contiguous rows: the source's index, and how many elements follow on there."""
+def piece(index: Value, m: ViewMap) -> tuple[Value, Value]:
+    """For a map with contiguous rows: the source's index, and the length left in its row."""
     point = coordinates(index.cast(m.counter), m.extents)
     length = index.builder.size("extent", m.extents[-1]) - point[-1].cast(INT64)
     return _position(m, [x.cast(INT64) for x in point]), length
 
 
-class Roll(NamedTuple):
-    """See `ir.graph.Rotation`."""
+class RollMap(NamedTuple):
+    """An `ir.graph.Rotation` whose numbers are parameters of the kernel."""
 
     extents: Sequence[Size]
     shifts: Sequence[Size]
     counter: DType
 
     def piece(self, index: Value) -> tuple[Value, Value]:
-        """The source's index, and how many elements follow on before either row ends."""
+        """The source's index, and how many elements are left before its row or the roll's ends."""
         b, position = index.builder, index.builder.constant(0, self.counter)
         point = coordinates(index.cast(self.counter), self.extents[1:])
         for own, *sizes in zip(point, self.extents, self.shifts, strict=True):
@@ -288,6 +296,7 @@ class Roll(NamedTuple):
         return position, extent - b.maximum(own, moved)
 
     def through(self, b: Builder, place: Place) -> Place:
+        """The place in the roll's source that corresponds to `place` in the roll."""
         ramp = place.ramp if place.ramp and place.ramp.stride == 1 and not b.target.gpu else None
         if ramp is not None:
             start, length = self.piece(ramp.start)
@@ -297,8 +306,8 @@ class Roll(NamedTuple):
         return result
 
 
-def window(start: Value, m: Map, size: Value) -> Window:
-    """For the packet at `start`, and a source of that size under a `ViewAttributes.narrow` map."""
+def window(start: Value, m: ViewMap, size: Value) -> Window:
+    """Where the packet at `start` of a `ViewAttributes.narrow` view is, in a source of `size`."""
     b, (extent,) = start.builder, m.extents
     row, column = coordinates(start.cast(m.counter), m.extents)
     columns = column.cast(INT32) + b.lane_numbers()

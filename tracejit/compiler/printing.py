@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from tracejit.compiler.steps import Step
 from tracejit.compiler.terms import Graph, Term, operands_first
@@ -41,7 +40,9 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _term(term: Term, names: Any, position: int, size: str) -> list[str]:
+def _term(
+    term: Term, names: Mapping[int, str] | Sequence[str], position: int, size: str
+) -> list[str]:
     operands = ", ".join(names[x] for x in term.operands)
     line = f"{names[position]}: {term.dtype}{size} = {term.op}{_attribute(term)} {operands}"
     has_nest = term.op is g.NEST and not term.attribute.output
@@ -52,7 +53,7 @@ def _term(term: Term, names: Any, position: int, size: str) -> list[str]:
 
 
 def _attribute(term: Term) -> str:
-    """Flags are shown if they are set, and other fields if they have a value."""
+    """A term's attribute in angle brackets, without the fields that are unset or default."""
     attribute = term.attribute
     if term.op in (g.NEST, g.REGION):
         attribute = attribute.output if term.op is g.NEST else attribute.label
@@ -103,7 +104,7 @@ class _NestPrinter:
         return [*lines, f"for {self._axis(loops[0])}:", *_indented(inner)]
 
     def _expression(self, number: int, axes: set[int]) -> list[str]:
-        """As much of it as can be computed in loops over these axes, and has not been."""
+        """The lines for the parts of an expression that need only `axes`, and are not yet shown."""
         op, dtype, operands, loops, attribute = self._nest.expressions[number]
         if number in self._shown:
             return []
@@ -123,7 +124,7 @@ class _NestPrinter:
         return [*lines, f"e{number} = {op} {text}"]
 
 
-def _number(number: n.Number) -> str:
+def _number(number: n.Integer) -> str:
     return str(number) if isinstance(number, int) else f"${number.number}"
 
 

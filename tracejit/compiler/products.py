@@ -1,9 +1,10 @@
-"""The products of a network inside a flat kernel: a matrix times each lane's vector, and back.
+"""The matrix products of a neural network's layer, inside a flat kernel. Start at `Products`.
 
-`matvec` broadcasts weights to the lanes, for a register tile of outputs at a time. `add_outer`
-sums over the lanes, so it first turns one vector over: each lane then has a column of the matrix,
-and the packet makes one update for each element. Both are loops, whose code grows with the sides
-of the matrix and not with its area. Float16 is multiplied and summed as float32.
+`matvec` multiplies a matrix with each lane's vector: it broadcasts weights to the lanes, for a
+register tile of outputs at a time. `add_outer` accumulates the matrix's gradient. That sums over
+the lanes, so it first transposes one vector: each lane then has a column of the matrix, and the
+packet makes one update for each element. Both are loops, whose code grows with the sides of the
+matrix and not with its area. Float16 is multiplied and summed as float32.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager as Scope
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.local import LocalMemory
+from tracejit.compiler.strategies.tiling import Tiling
 from tracejit.compiler.terms import Term, operands_first
 from tracejit.compiler.values import Values
 from tracejit.ir import graph as g
@@ -27,12 +28,14 @@ from tracejit.ir.dtypes import FLOAT16, INT64, DType, working_type
 from tracejit.ir.kernel import UNIFORM, VARYING, Value
 from tracejit.ir.sizes import size_of
 
-_MOST_UNROLLED = 64  # Weights.
+_MOST_UNROLLED = 64  # A matrix with up to so many weights gets no loops.
 
-# Adds a packet's lanes to consecutive elements of a target. It takes the first index and a mask.
+Tile = AbstractContextManager[tuple[Value, int]]  # Yields its start and its length.
+# Takes a start, a mask and a packet, and adds the lanes to consecutive elements of a target.
 AddPacket = Callable[[Value, Value, Value], None]
-# Gives scopes that go through a vector, in a loop or not. Each has an element, after its number.
-Visit = Callable[[], list[Scope[tuple[Value | int, Value]]]]
+# Gives contexts that together cover a vector, as a loop or unrolled. Each yields an element's
+# number and its value.
+Visit = Callable[[], list[AbstractContextManager[tuple[Value | int, Value]]]]
 
 
 @contextmanager
@@ -41,14 +44,14 @@ def _looped(b: Builder, name: str, count: int, size: int) -> Iterator[tuple[Valu
         yield start, size
 
 
-def tiles(b: Builder, name: str, count: int, size: int) -> list[Scope[tuple[Value, int]]]:
+def tiles(b: Builder, name: str, count: int, size: int) -> list[Tile]:
     """The tiles of `range(count)`: a loop over whole ones, then the rest.
 
     Each gives its start and its length to the code that is built inside it.
     """
     whole = count - count % size
 
-    def single(start: int, stop: int) -> list[Scope[tuple[Value, int]]]:
+    def single(start: int, stop: int) -> list[Tile]:
         return [nullcontext((b.constant(start, INT64), stop - start))] if stop > start else []
 
     first = [_looped(b, name, whole, size)] if whole > size else single(0, whole)
@@ -63,6 +66,7 @@ class Weights(NamedTuple):
     mask: Value  # The lanes with an offset, if it varies.
 
     def at(self, start: Value, distance: int) -> Value:
+        """Loads the element at `start + distance`."""
         if self.offset is None:
             return self.source
         b = self.source.builder
@@ -72,7 +76,7 @@ class Weights(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Those of a product. Each is loaded where it is needed, so that few wait in registers."""
+    """A `MATVEC`'s results. Each is loaded where it is needed, so that few wait in registers."""
 
     load: Callable[[int], Value]
     dtype: DType
@@ -84,27 +88,30 @@ class Results(NamedTuple):
 
 
 class Products(ABC):
-    """Each kind of machine adds where vectors wait, and how it turns them over."""
+    """Emits a fusion's products. A subclass says how vectors are kept and transposed."""
 
-    def __init__(self, values: Values, tiling: Any) -> None:
+    def __init__(self, values: Values, tiling: Tiling) -> None:
         self.b, self.values, self.tiling = values.b, values, tiling
         self._tables: dict[int, Value] = {}
 
     @abstractmethod
-    def tile_height(self, dtype: DType) -> int: ...
+    def tile_height(self, dtype: DType) -> int:
+        """How many outputs a register tile accumulates at once."""
 
     @abstractmethod
     def vector(self, name: str, dtype: DType, length: int) -> LocalMemory:
         """New memory, with so many elements for each lane."""
 
     @abstractmethod
-    def visitor(self, inputs: Sequence[Value]) -> Visit: ...
+    def visitor(self, inputs: Sequence[Value]) -> Visit:
+        """Prepares each lane's input vector to be read many times, once for each tile."""
 
     @abstractmethod
     def sum_outer(self, left: list[Value], right: list[Value], add: AddPacket) -> None:
-        """Gives `add` the sum of the lanes' outer products, counting from the matrix's start."""
+        """Sums the lanes' outer products, and calls `add` with each packet of the flat matrix."""
 
     def weight(self, weights: Weights, matrix: g.Matrix, start: Value, distance: int) -> Value:
+        """Loads one weight. A subclass may load its neighbours with it."""
         return weights.at(start, distance)
 
     def before(self) -> None:
@@ -135,7 +142,7 @@ class Products(ABC):
         return Weights(self.values.scalar(source).cast(working_type(term.dtype)), None, place.mask)
 
     def matvec(self, position: int, place: Place) -> Results:
-        """Each result is one chain of multiply-adds, which starts at its bias."""
+        """Emits a `MATVEC`. Each result is one chain of multiply-adds, which starts at its bias."""
         b, term = self.b, self.values.terms[position]
         matrix: g.Matrix = term.attribute
         dtype, zero = working_type(term.dtype), b.constant(0, INT64)
@@ -174,7 +181,7 @@ class Products(ABC):
         return Results(outputs.load_row, term.dtype, is_uniform)
 
     def add_outer(self, link: int, target: int, place: Place, add: AddPacket) -> None:
-        """Runs a scatter of outer products. Lanes with different offsets take turns."""
+        """Emits the outer-product scatter at `link`, once for each distinct offset in a packet."""
         b, values, term = self.b, self.values, self.values.terms[link]
         row = [values.at(x, place) for x in term.operands[3:]]
         row = [x.cast(working_type(x.dtype)) for x in row]

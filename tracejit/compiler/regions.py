@@ -1,4 +1,4 @@
-"""Loops and branches, as control flow that a whole packet follows, with a mask of who takes part.
+"""Lowers loops and branches to control flow that a whole packet follows, with masks for lanes.
 
 A block only runs if some lane is in it. A value that `Nesting` proves the same in all of those
 lanes is uniform, even where others have left. The lanes outside a region get any results.
@@ -15,7 +15,7 @@ from tracejit.compiler import rows
 from tracejit.compiler.lanes import first_lane
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.local import LocalMemory
-from tracejit.compiler.strategies.tiling import Span
+from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.terms import Block, Control, Output
 from tracejit.ir import graph as g
 from tracejit.ir.builder import Variable
@@ -30,39 +30,42 @@ _WORTH_SKIPPING = 12  # An arm that costs less is cheaper than a wrong guess at 
 
 
 class Regions(ABC):
-    """Each kind of machine adds how it repeats a body, and where it keeps local memory."""
+    """Emits a fusion's regions. A subclass says how to repeat a body, and where local memory is."""
 
-    def __init__(self, values: Values, tiling: Any, kinds: Mapping[Output, MakeSink]):
+    def __init__(self, values: Values, tiling: Tiling, kinds: Mapping[Output, MakeSink]):
         self.b, self.values, self.tiling, self._kinds = values.b, values, tiling, kinds
         self.terms = values.terms
         assert values.nesting is not None
         self.nesting = values.nesting
-        self.sinks: dict[int, Sink[Any]] = {}  # Of the fusion's outputs.
+        self.sinks: dict[int, Sink[Tiling]] = {}  # The sink of each output, by position.
         self._locals: dict[int, LocalMemory] = {}
-        self._applied: dict[Sink[Any], None] = {}  # In the innermost loop that is being emitted.
+        # The sinks that the innermost open loop has run a statement through.
+        self._applied: dict[Sink[Tiling], None] = {}
 
     def start_task(self) -> None:  # noqa: B027  Not all have something to add.
-        pass
+        """A hook at the start of the main stage."""
 
     def start_span(self, span: Span) -> None:  # noqa: B027
-        pass
+        """A hook before the first packet of a span."""
 
     @abstractmethod
-    def repeat(self, name: str, going: Any) -> AbstractContextManager[None]:
+    def repeat(self, name: str, going: Variable) -> AbstractContextManager[None]:
         """Runs its body for as long as any lane of the variable `going` is set."""
 
     @abstractmethod
-    def local_memory(self, position: int) -> LocalMemory: ...
+    def local_memory(self, position: int) -> LocalMemory:
+        """New memory for the `LOCAL` term at `position`."""
 
-    def is_outside_loops(self, sink: Sink[Any]) -> bool:
-        """Whether any of its statements so far has no `finish_iteration` to follow it."""
+    def is_outside_loops(self, sink: Sink[Tiling]) -> bool:
+        """Whether a sink has run a statement that no `finish_iteration` will follow."""
         return sink in self._applied
 
     def needs(self, region: int) -> list[int]:
-        """The terms that must be known for `run`."""
+        """The terms that must have been computed at a place before `run` is called there."""
         return self.nesting.before[region]
 
     def open_locals(self, control: Control, place: Place) -> None:
+        """Allocates a region's local memory, and stores its initial rows."""
         for memory, first in control.locals:
             self._locals[memory] = self.local_memory(memory)
             for number, row in enumerate(first):
@@ -70,12 +73,12 @@ class Regions(ABC):
                     self._locals[memory].store_row(number, place.known[row])
 
     def run(self, region: int, place: Place) -> dict[int, Value]:
-        """The results, by slot."""
+        """Emits a region for one packet, and gives its results by slot."""
         control: Control = self.terms[region].attribute
         if self.values.fusion.single:
             for position in self.nesting.before[region]:
                 if position not in self.nesting.varying and self.terms[position].op is not g.MATVEC:
-                    place.known[position] = self.settled(position, place)
+                    place.known[position] = self.value_of(position, place)
         self.open_locals(control, place)
         results = (self._loop if control.state else self._branch)(region, control, place)
         slot = len(control.blocks[0].results)
@@ -86,8 +89,8 @@ class Regions(ABC):
             slot += len(first)
         return results
 
-    def settled(self, position: int, place: Place, like: int | None = None) -> Value:
-        """A term's value, of the kind that has been proven for it, or for the term `like`."""
+    def value_of(self, position: int, place: Place, like: int | None = None) -> Value:
+        """A term's value, made uniform or varying as `Nesting` finds it, or the term `like`."""
         value = self.values.at(position, place)
         if (position if like is None else like) in self.nesting.varying:
             return self.b.splat(value)
@@ -97,7 +100,7 @@ class Regions(ABC):
     def _inside(
         self, block: Block, place: Place, mask: Value, given: Mapping[int, Value]
     ) -> Iterator[Place]:
-        """Runs a block's statements. What is computed in there is forgotten afterwards."""
+        """Emits a block's statements, and yields its place. Values computed there end with it."""
         inner, known = Place(lambda: place.index, mask), place.known
         inner.known, inner.is_occupied, count = known, True, len(known)
         known[block.mask] = self.b.constant(True, BOOL)
@@ -110,6 +113,7 @@ class Regions(ABC):
             known.popitem()
 
     def _execute(self, position: int, place: Place) -> None:
+        """Emits one statement: a nested region, or an access to memory that the region writes."""
         values, term = self.values, self.terms[position]
         memory = term.operands[0]
         if term.op is g.REGION:
@@ -142,7 +146,7 @@ class Regions(ABC):
         b, nesting, (block,) = self.b, self.nesting, control.blocks
         entering = place.known[block.condition]
         parameters = {slot: control.state[slot][0] for slot in sorted(nesting.slots[region])}
-        first = {s: self.settled(control.state[s][1], place, p) for s, p in parameters.items()}
+        first = {s: self.value_of(control.state[s][1], place, p) for s, p in parameters.items()}
         diverges = parameters.pop(0) in nesting.varying
         start = first.pop(0) & (entering & place.mask if diverges else self._some(entering, place))
         going = b.variable("going", start)
@@ -167,7 +171,11 @@ class Regions(ABC):
         state: Mapping[int, Variable],
         left: Mapping[int, Variable],
     ) -> None:
-        """Runs a loop's body for the lanes in `mask`, and moves its variables on."""
+        """Emits a loop's body for the lanes in `mask`, and updates the loop's variables.
+
+        `going` has the lanes that continue. `state` has the carried values by slot, and `left` has,
+        for a uniform slot, the value with which each lane left the loop.
+        """
         b, nesting, control = self.b, self.nesting, self.terms[region].attribute
         (block,), parameters = control.blocks, {slot: control.state[slot][0] for slot in state}
         diverges = control.state[0][0] in nesting.varying
@@ -176,8 +184,8 @@ class Regions(ABC):
         outer, self._applied = self._applied, {}
         self.values.loop_depth += 1
         with self._inside(block, place, mask, given) as inner:
-            new = {s: self.settled(block.results[s], inner, p) for s, p in parameters.items()}
-            again = self.settled(block.results[0], inner, control.state[0][0])
+            new = {s: self.value_of(block.results[s], inner, p) for s, p in parameters.items()}
+            again = self.value_of(block.results[0], inner, control.state[0][0])
         self.values.loop_depth -= 1
         for slot, value in new.items():
             # Left to run on, a CPU's idle floats could sink into slow subnormals.
@@ -194,14 +202,15 @@ class Regions(ABC):
 
     def _branch(self, region: int, control: Control, place: Place) -> dict[int, Value]:
         b, nesting = self.b, self.nesting
-        wanted = {s: p for s, p in nesting.results[region].items() if s < len(control.blocks[0][3])}
+        count = len(control.blocks[0].results)
+        wanted = {s: p for s, p in nesting.results[region].items() if s < count}
         # A result starts as what some arm passes on from outside, which leaves that arm no work.
         ready, passed, results = set(nesting.before[region]), {}, {}
         for slot, result in sorted(wanted.items()):
             outside = (x for block in control.blocks[::-1] if (x := block.results[slot]) in ready)
             passed[slot] = next(outside, None)
             if (source := passed[slot]) is not None:
-                start = self.settled(source, place, result)
+                start = self.value_of(source, place, result)
             else:
                 kind = VARYING if result in nesting.varying else UNIFORM
                 start = b.constant(0, self.terms[result].dtype, kind)
@@ -212,13 +221,13 @@ class Regions(ABC):
                 continue
             condition = place.known[block.condition]
             if block.condition not in nesting.varying:
-                condition = self.settled(block.condition, place)
+                condition = self.value_of(block.condition, place)
             is_cheap = self._is_cheap(nesting.work[region, number])
             taken = b.constant(True, BOOL) if is_cheap else self._some(condition, place)
             mask = place.mask & condition if condition.kind is VARYING else place.mask
             with b.when(taken, control.label), self._inside(block, place, mask, {}) as inner:
                 for slot in slots:
-                    value = self.settled(block.results[slot], inner, wanted[slot])
+                    value = self.value_of(block.results[slot], inner, wanted[slot])
                     is_first = number == 0 and passed[slot] is None
                     if not is_first and (is_cheap or condition.kind is VARYING):
                         value = b.select(condition, value, results[slot].get())
@@ -226,6 +235,7 @@ class Regions(ABC):
         return {slot: variable.get() for slot, variable in results.items()}
 
     def _is_cheap(self, work: list[int]) -> bool:
+        """Whether an arm with these terms is better computed always than jumped over."""
         operations = [op for p in work if (op := self.terms[p].op) is not g.PARAMETER]
         is_pure = all(op.reference is not None for op in operations)
         return is_pure and sum(op.cost for op in operations) < _WORTH_SKIPPING

@@ -1,4 +1,8 @@
-"""Gathers and scatters whose indices count rows. A lane moves each piece of its row at once."""
+"""Gathers and scatters whose indices count rows of a few consecutive elements.
+
+A `row` is a place whose index counts such rows. Each lane moves its row in as few *pieces* as the
+target's vector accesses allow.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from tracejit.ir.kernel import UNIFORM, Value
 
 
 def element(row: Place, length: int, column: int) -> Place:
+    """The place of one column, in rows of `length` elements."""
     if length == 1:
         return row
     first = row.index * length
@@ -20,7 +25,7 @@ def element(row: Place, length: int, column: int) -> Place:
 
 
 def pieces(pointer: Value, length: int) -> list[tuple[int, int]]:
-    """Where each piece starts and stops."""
+    """The first column of each piece of a row, and the column after its last."""
     most = k.CPU_ROW
     if pointer.builder.target.gpu:
         most = min(length & -length, k.ROW_BYTES // pointer.dtype.size)
@@ -45,7 +50,7 @@ def _load_piece(pointer: Value, row: Place, length: int, start: int, stop: int) 
 
 
 def load(pointer: Value, row: Place, length: int, column: int) -> Value:
-    """From memory that the kernel does not write, so that the other columns can share the load."""
+    """One column. The others share its load, so the kernel must not write to this memory."""
     start, stop = next(piece for piece in pieces(pointer, length) if column < piece[1])
     key = (pointer, row.index, row.mask, length, start)
     piece = pointer.builder.once(key, lambda: _load_piece(pointer, row, length, start, stop))
@@ -53,6 +58,7 @@ def load(pointer: Value, row: Place, length: int, column: int) -> Value:
 
 
 def load_all(pointer: Value, row: Place, length: int) -> list[Value]:
+    """Every column, loaded afresh."""
     if length == 1:
         return [row.load(pointer)]
     return [x for ends in pieces(pointer, length) for x in _load_piece(pointer, row, length, *ends)]

@@ -1,8 +1,9 @@
-"""Cuts a graph into fusions.
+"""Cuts a graph into fusions, by deciding which terms to store in memory.
 
 A term is either *stored*, by exactly one kernel, or *inline*, and computed by every kernel that
-needs it. A stored term has a level, the earliest at which its operands exist, and the stored terms
-with one level and one domain make a kernel. Every pass is linear in the size of the graph.
+needs it. A stored term has a *level*, the earliest at which its operands exist, and a *domain*, the
+range that is iterated to compute it. The stored terms with one level and one domain make a kernel.
+A term is *named* if the user's program still holds it. Every pass is linear in the graph's size.
 
 Start at `schedule`, which lists the reasons for storing a term.
 """
@@ -19,7 +20,7 @@ from tracejit.ir.sizes import BLOCK, COLUMN_LANES, LANES, NEST_ARGUMENTS
 # Costs, in the units of `Op.cost`.
 _LOAD = 12  # At a random index.
 _WORTH_STORING = 32  # More than this is not computed twice in one evaluation.
-_WORTH_KEEPING = 4  # Nor this much by one evaluation after another, if it has a name.
+_WORTH_KEEPING = 4  # The least that is stored so that later evaluations can reuse a named term.
 _WORTH_LARGE = 256  # Both of the above for a large array, where memory is the greater worry.
 _WORTH_SHARING, _COSTLIEST_TERM = 4000, 40  # In vector instructions.
 _CEILING = 1 << 20
@@ -31,18 +32,19 @@ _TOO_WIDE = "it has too many results to compile in one piece"
 
 _Group = tuple[int, tuple[int, ...]]  # level, domain
 _Kernel = tuple[_Group, list[int]]  # With its stored terms.
-_SEVERAL: _Group = (-1, ())
-_BACKWARDS, _ALONE, _FOLDED, _TALL = -1, -2, -3, -4
+_SEVERAL: _Group = (-1, ())  # Stands for more than one kernel.
+_BACKWARDS, _ALONE, _FOLDED, _TALL = -1, -2, -3, -4  # Tags that keep domains of one size apart.
 _BYPRODUCTS = (g.FETCHED, g.RESULT, g.UPDATED)  # Made by the kernel that stores their last operand.
 
 
 def schedule(graph: Graph) -> list[Step]:
+    """The kernels that compute a graph's roots, in the order in which they must run."""
     scheduler = _Scheduler(graph)
     scheduler.chain_scatters()
     scheduler.keep_repeated()
     scheduler.keep_costly_scalars()
     scheduler.keep_regions_in_lane()
-    scheduler.ration_regions()
+    scheduler.limit_regions_per_kernel()
     scheduler.store_costly_sources()
     scheduler.update_in_place()
     scheduler.store_running_totals()
@@ -86,13 +88,13 @@ class _Scheduler:
         self._set_folds_apart()
         self.indexed = [term.indexed for term in terms]
         self.follows: dict[int, int] = {}  # Scatters that run in the kernel of the next one.
-        self.after: dict[int, list[int]] = {}  # Terms that must be in earlier kernels.
-        self.earliest: dict[int, int] = {}
-        self.ready: list[int] = []  # From `groups`.
-        self.reasons: dict[int, str] = {}  # What to tell users of some of the stored terms.
+        self.after: dict[int, list[int]] = {}  # For a term, those that must be in earlier kernels.
+        self.earliest: dict[int, int] = {}  # For some terms, the lowest level allowed.
+        self.ready: list[int] = []  # Each term's level for use lane by lane. See `groups`.
+        self.reasons: dict[int, str] = {}  # Why some of the terms are stored, for users.
 
     def store(self, position: int) -> None:
-        """A term with several results then runs in one kernel, which stores all of them."""
+        """Stores a term. For one with several results, that stores them all, in one kernel."""
         self.stored.add(position)
         if self.terms[position].op in g.SEVERAL_RESULTS:
             self.stored.update(self.users[position])
@@ -117,7 +119,7 @@ class _Scheduler:
         return (sizes[position][0],)
 
     def _set_folds_apart(self) -> None:
-        """The length of a task decides how a fold rounds, and a deterministic scatter too."""
+        """Keeps folds out of deterministic scatters' kernels: each needs its own length of task."""
         effects = [p for p in self.stored if self.terms[p].op in g.EFFECTS]
         taken = {self.domains[p] for p in effects if self.terms[p].attribute.deterministic}
         for position in self.stored if taken else ():
@@ -126,6 +128,7 @@ class _Scheduler:
                 self.domains[position] += (_FOLDED,)
 
     def _worth(self, position: int, usual: int) -> int:
+        """The cost above which a term is worth storing: `usual`, unless the array is large."""
         return _WORTH_LARGE if self.graph.sizes[position][0] in self.graph.large else usual
 
     def _cost(self, position: int, costs: list[int], load: int) -> int:
@@ -210,10 +213,10 @@ class _Scheduler:
                     costs[position] = 0
 
     def keep_regions_in_lane(self) -> None:
-        """Stores what comes from a region before it is broadcast, or read through indices.
+        """Stores a value that depends on a region before it is broadcast or read through indices.
 
-        So is what comes from a loop before it is folded, since a fold's tasks are too long for it.
-        A `MATVEC` counts as a loop.
+        A value that depends on a loop is also stored before it is folded, since a fold's tasks are
+        too long to share a loop's work among threads. A `MATVEC` counts as a loop.
         """
         loops: dict[int, bool] = {}  # For each term that a region feeds, whether one is a loop.
         for position in self.order:
@@ -234,7 +237,7 @@ class _Scheduler:
                 elif term.op not in g.BARRIERS:
                     loops[position] = loops[operand] or loops.get(position, False)
 
-    def ration_regions(self) -> None:
+    def limit_regions_per_kernel(self) -> None:
         """Cuts a long run of regions into batches, and stores what passes between those."""
         batches: dict[int, int] = {}  # For each term that a region feeds.
         count = 0
@@ -301,8 +304,8 @@ class _Scheduler:
         return (small or reader in self.stored) and reader not in self.follows
 
     def groups(self) -> dict[int, _Group]:
-        """The kernel of each stored term."""
-        # When a term can be used by the lane that computes it, and when from anywhere.
+        """The level and the domain of each stored term, which together name its kernel."""
+        # The level at which a term can be read at a lane's own index, and at any index.
         ready, settled = [0] * len(self.terms), [0] * len(self.terms)
         levels: dict[int, int] = {}
         for position in self.order:
@@ -329,6 +332,7 @@ class _Scheduler:
     def _level(
         self, position: int, ready: list[int], settled: list[int], levels: dict[int, int]
     ) -> int:
+        """The earliest level at which a term can be computed."""
         sizes, domain, indexed = self.graph.sizes, self.domains[position], self.indexed[position]
         level = self.earliest.get(position, 0)
         for slot, operand in enumerate(self.terms[position].operands):
@@ -345,9 +349,10 @@ class _Scheduler:
         return level
 
     def store_running_totals(self) -> None:
-        """Stores now and then what grows with kernel after kernel, such as a parameter's gradient.
+        """Stores, every few kernels, a sum of many kernels' results, such as a weight's gradient.
 
-        Or the last kernel would do all of that work, and need all of the arrays until then.
+        Otherwise the last kernel would do all the additions, and keep every addend alive until
+        then.
         """
         if len(self.terms) < LONG_GRAPH:
             return
@@ -386,7 +391,7 @@ class _Scheduler:
                     owner[position] = (0, self.domains[position])
 
     def kernels(self) -> list[_Kernel]:
-        """The stored terms of each, in the order of running."""
+        """Each kernel's group and stored terms, in the order in which the kernels run."""
         groups = self.groups()
         members: dict[_Group, list[int]] = {}
         for position in self.code_order:
@@ -395,7 +400,7 @@ class _Scheduler:
         return sorted(members.items(), key=lambda item: item[0][0])
 
     def cut_long(self, kernels: list[_Kernel]) -> bool:
-        """Stores the few values alive at some points of very long kernels, if there are any."""
+        """Splits very long kernels where few values are live. Gives whether it split any."""
         terms, sizes, found = self.terms, self.graph.sizes, False
         for (_, domain), outputs in kernels if len(terms) >= LONG_GRAPH else ():
             members = sorted(computed_by(terms, outputs, self.stored), key=self.rank.__getitem__)
@@ -410,6 +415,7 @@ class _Scheduler:
         return found
 
     def steps(self, kernels: list[_Kernel]) -> list[Step]:
+        """Writes the kernels out as steps, splitting those that have too many outputs."""
         terms, steps = self.terms, list[Step]()
         decisions = Decisions(terms, self.stored, self.follows, self.after, self.reasons, self.rank)
         for (_, domain), outputs in kernels:

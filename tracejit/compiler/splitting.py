@@ -13,15 +13,16 @@ from itertools import accumulate
 from tracejit.compiler.terms import Output, Term
 from tracejit.ir import graph as g
 
-# Weights of terms, for kernels with many lanes and with few. An input or a scalar may take a
-# register for the whole kernel.
+# The weight at which a kernel is split, and the least of a piece: with many lanes, and with few.
 _TOO_LONG, _PIECE = (8000, 4000), (2500, 600)
+# Weights of a scalar and an input, which may each hold a register throughout, and the most for an
+# operation.
 _LEAF, _INPUT, _HEAVIEST = 2, 12, 16
 _MOST_LIVE = 16  # For many lanes. Each value that passes between two pieces becomes an array.
-_CONTEXT = 8  # Terms.
-# Weights of outputs. Any but a plain store has loops or stages of its own.
+_CONTEXT = 8  # So many terms before a cut are hashed, to choose between equally good cuts.
+# The weight of outputs at which a kernel is split, and that of a group.
 _TOO_WIDE, _GROUP = 192, 64
-_SINK = 8
+_SINK = 8  # The weight of any output but a plain store: it has loops or stages of its own.
 
 
 def computed_by(terms: Sequence[Term], outputs: Sequence[int], stored: Container[int]) -> set[int]:
@@ -38,7 +39,10 @@ def computed_by(terms: Sequence[Term], outputs: Sequence[int], stored: Container
 def long_cuts(
     terms: Sequence[Term], members: Sequence[int], storable: Container[int], is_small: bool
 ) -> list[tuple[int, int]]:
-    """For a kernel's terms in order: each operand to store, with a user to leave for later."""
+    """Where to cut a long kernel, as pairs of an operand to store and a user for a later kernel.
+
+    `members` are the kernel's terms in order, and `is_small` says that it has few lanes.
+    """
     places, seen, weights = {x: place for place, x in enumerate(members)}, set[int](), []
     last = list(range(len(members)))  # Where each is last used.
     for place, position in enumerate(members):
@@ -75,9 +79,10 @@ def _weight(term: Term) -> int:
 
 
 def _pieces(ends: list[tuple[int, int]], weights: list[int], least: int) -> list[int]:
-    """The piece of each term. For each, `ends` has the values alive after it, and a hash.
+    """The number of the piece that each term goes to, for pieces that weigh at least `least`.
 
-    A piece takes the least of those within reach. Where the terms repeat, so then do the pieces.
+    `ends` has, for each term, how many values are live after it, and a hash of the terms before it.
+    A piece ends at the least such pair within reach, so repeated code is cut into equal pieces.
     """
     totals, pieces = [0, *accumulate(weights)], list[int]()
     reach, number = least, 0
@@ -95,7 +100,10 @@ def _pieces(ends: list[tuple[int, int]], weights: list[int], least: int) -> list
 def wide_groups(
     terms: Sequence[Term], outputs: list[int], stored: Container[int], leaders: dict[int, int]
 ) -> list[list[int]]:
-    """A kernel's stored terms, in groups to run in turn. Some must stay with their `leaders`."""
+    """Splits a kernel's outputs into groups that run in turn, unless too much work would repeat.
+
+    An output that is a key of `leaders` stays in the group of its leader.
+    """
     weights = {
         x: 1 if terms[x].output is Output.STORE else _SINK for x in outputs if x not in leaders
     }

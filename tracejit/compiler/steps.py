@@ -22,7 +22,7 @@ _NOUNS = {
 
 
 class Decisions(NamedTuple):
-    """What the scheduler's fields of the same names have come to."""
+    """The scheduler's results. `schedule._Scheduler` describes its fields of the same names."""
 
     terms: list[Term]
     stored: set[int]
@@ -33,17 +33,19 @@ class Decisions(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One kernel of a schedule, and how its terms relate to the graph's."""
+
     fusion: Fusion
     # For each of the fusion's terms, its position in the graph, or its region's.
     members: tuple[int, ...]
     domain: int  # A position in the launch's list of sizes.
-    cut: str | None  # Why it is no part of an earlier step, if there is one.
+    cut: str | None  # Why it is not fused with an earlier step. None for the first.
 
 
 def make_step(
     graph: Graph, decisions: Decisions, stored: list[int], domain: int, is_first: bool
 ) -> Step:
-    """The kernel that stores these terms, with all that it computes on the way."""
+    """The step that stores the terms in `stored`, with every inline term that they need."""
     needed, stack = set(stored), list(stored)
     inputs: set[int] = set()
     while stack:
@@ -82,7 +84,11 @@ def make_step(
 
 
 def _shared_bounds(terms: list[Term], sizes: list[int]) -> tuple[tuple[int, int], ...]:
-    """See `Fusion.bounds`. Arrays that are reached by one index are seldom equal by chance."""
+    """`Fusion.bounds`, given each term's size.
+
+    Only accesses with one index are matched, since their arrays are seldom of one size by chance,
+    which would make the kernel depend on it.
+    """
     groups: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for position, term in enumerate(terms):
         if term.op is g.GATHER or term.op is g.SCATTER:

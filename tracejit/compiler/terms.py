@@ -1,6 +1,7 @@
 """Graphs as the compiler sees them: hashable, and free of sizes, scalars and buffers.
 
 Whatever is not in here cannot affect a plan or a kernel, which is what makes caching them sound.
+Start at `Term`. A `Graph` is the scheduler's input, and a `Fusion` is one kernel's part of it.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from tracejit.ir.reductions import ReduceMode
 
 # From this many elements on, an array is not stored just to save a little arithmetic.
 LARGE = 2**27
-# From this many elements on, an index into an array needs 64 bits, and a name alone never
-# gets the array stored.
+# From this many elements on, an index into an array needs 64 bits, and the array is never stored
+# just because the user still holds it.
 HUGE = 2**31
 LONG_GRAPH = 400  # Terms. Only such a graph may be split to spare the compiler.
 SMALL = 2**13  # Arrays of up to so many elements are then stored freely.
@@ -26,7 +27,8 @@ PLAIN_STRIDES = (-1, 0, 1, 2)  # Reversed, broadcast, contiguous, and one part o
 LONGEST_CHAIN = 64  # Scatters to one target in one kernel; more repeat that kernel.
 LONGEST_RUN = 16  # Packets. A float sum over this many is about as accurate as a pairwise one.
 TILE_SIDE = 64  # Of the result of a GPU's matrix product, for one task.
-SHORT_BLOCK = {False: 129, True: 33}  # From here on a block takes all lanes, on a CPU and a GPU.
+# The block length from which a reduction gives a block all lanes, by whether it is on a GPU.
+SHORT_BLOCK = {False: 129, True: 33}
 
 
 class Output(Enum):
@@ -71,6 +73,8 @@ _SCATTERS = {
 
 
 class Term(NamedTuple):
+    """A graph node as plain data."""
+
     op: Op
     dtype: DType
     operands: tuple[int, ...]  # Positions in the same list of terms.
@@ -80,7 +84,7 @@ class Term(NamedTuple):
 
     @property
     def indexed(self) -> int:
-        """How many of its first operands the term reaches anywhere, and not lane by lane."""
+        """How many of the first operands are read at arbitrary indices, and not elementwise."""
         if self.op in (g.REDUCE, g.SCAN):
             return int(self.attribute.short or self.attribute.columns)
         if self.op is g.REGION:
@@ -93,6 +97,7 @@ class Term(NamedTuple):
 
     @property
     def cost(self) -> int:
+        """The work for one element, in the units of `Op.cost`."""
         if self.op is g.MATVEC:
             return self.attribute.rows * self.attribute.columns
         if self.is_outer:
@@ -101,6 +106,7 @@ class Term(NamedTuple):
 
     @property
     def is_outer(self) -> bool:
+        """Whether it is a scatter that adds outer products. See `Access.outer`."""
         return self.op is g.SCATTER and self.attribute.outer > 0
 
     @property
@@ -112,6 +118,7 @@ class Term(NamedTuple):
 
     @property
     def output(self) -> Output:
+        """The kind of sink that stores this term."""
         if self.op in g.EFFECTS and self.attribute.deterministic and self.attribute.combine:
             return Output.DETERMINISTIC_SCATTER
         if self.op is g.UPDATED:
@@ -136,9 +143,9 @@ class ViewAttributes(NamedTuple):
     huge: bool
     sparse: bool  # It has far fewer elements than its source.
     repeats: bool  # It has some element of its source several times.
-    crosses: int | None  # If it steps over memory, an outer axis along which it does not.
-    is_transpose: bool  # Of a matrix with contiguous rows.
-    narrow: bool  # It repeats elements or a row so that a packet's are all in one packet.
+    crosses: int | None  # If its last axis is strided, an outer axis that is nearly contiguous.
+    is_transpose: bool  # It is the transpose of a matrix with contiguous rows.
+    narrow: bool  # It is a broadcast whose packets each read within one packet of the source.
     is_long: bool  # Its last axis has many packets' worth of elements.
     has_runs: bool  # Its rows are best visited one by one. See `cpu.runs`.
     is_tall: bool = False  # It `crosses`, and the axes up to that one are long enough for a warp.
@@ -155,7 +162,11 @@ class RollAttributes(NamedTuple):
 
 
 class GatherAttributes(NamedTuple):
-    """The attribute of a gather."""
+    """The attribute of a gather.
+
+    It is `checked` if bad indices are reported, `huge` if they need 64 bits, and `sparse` if it has
+    far fewer elements than its source. `Access` describes the other fields.
+    """
 
     checked: bool
     huge: bool
@@ -166,19 +177,20 @@ class GatherAttributes(NamedTuple):
 
 
 class ScatterAttributes(NamedTuple):
-    """The attribute of an effect."""
+    """The attribute of an effect. The first fields are as for a gather."""
 
     checked: bool
     huge: bool
     wraps: bool
     combine: Op | None
     mode: ReduceMode  # Never `Auto`.
-    prefetches: bool
+    prefetches: bool  # Private copies of the target are too large for a core's cache.
     bin_bytes: int = 0  # The shared memory that `Expand` takes on a GPU.
     ordered: bool = False
     affine: bool = False  # Its index is a view of the target's own indices, so none is bad.
     slot: int = 0  # Which of a region's targets it is.
-    dense: bool = False  # It has so many updates that a CPU can afford further copies.
+    # It has so many updates that a CPU can afford padded or further copies of the target.
+    dense: bool = False
     narrow: bool = False  # These three are as in `Access`.
     outer: int = 0
     deterministic: bool = False
@@ -197,14 +209,14 @@ class FoldAttributes(NamedTuple):
 
     op: Op
     counter: DType  # Wide enough for an index into the input.
-    blocked: bool
+    blocked: bool  # It starts afresh at each block of consecutive elements.
     short: bool  # A reduction whose blocks are so short that each lane takes one.
     exclusive: bool
     reverse: bool
     length: int | None  # That of a short block, if it is compiled in.
     columns: bool  # It runs down the columns of its blocks.
-    deep: bool  # Those are too long to be summed in one run.
-    tall: bool = False  # They are long enough for all the warps of a GPU's task.
+    deep: bool  # Its columns are too long to be summed in one run.
+    tall: bool = False  # Its columns are long enough for all the warps of a GPU's task.
     deterministic: bool = False
 
 
@@ -217,7 +229,7 @@ class ProductAttributes(NamedTuple):
 class Block(NamedTuple):
     """An arm of a branch, or the body of a loop. The numbers are positions of terms."""
 
-    condition: int  # The lanes that enter. Each that is running enters exactly one arm.
+    condition: int  # The lanes that enter. Each active lane enters exactly one arm.
     mask: int  # A `PARAMETER`. Whatever must not leave the block depends on it.
     statements: tuple[int, ...]  # Effects, and reads of what they write, in program order.
     results: tuple[int, ...]  # Of a loop, its next state.
@@ -235,7 +247,7 @@ class Control(NamedTuple):
     state: tuple[tuple[int, int], ...]
     locals: tuple[tuple[int, tuple[int, ...]], ...]  # Each `LOCAL`, with its first rows.
     memories: tuple[int, ...]  # The `MEMORY` of each target, if it is the outermost region.
-    indexed: int
+    indexed: int  # See `Term.indexed`.
     cost: int
     loops: bool  # It is a loop, or has one inside.
     terms: tuple[Term, ...]
@@ -250,11 +262,11 @@ class Graph(NamedTuple):
     sizes: list[tuple[int, ...]]
     roots: list[int]
     accesses: tuple[int, ...]  # Gathers and effects in program order, where that matters.
-    named: frozenset[int]  # Held from outside the graph. Only terms for which it matters are asked.
+    named: frozenset[int]  # The terms that the user's program still holds, where that matters.
     again: frozenset[int]  # An earlier evaluation computed these too, and did not keep them.
-    large: frozenset[int]  # Positions in the list of sizes.
-    huge: frozenset[int]
-    small: frozenset[int] = frozenset()  # Only known for a long graph.
+    large: frozenset[int]  # The sizes that are at least `LARGE`, by position in the list of them.
+    huge: frozenset[int]  # Those that are at least `HUGE`.
+    small: frozenset[int] = frozenset()  # Those of at most `SMALL`, in a long graph.
 
 
 class Fusion(NamedTuple):
@@ -263,7 +275,8 @@ class Fusion(NamedTuple):
     terms: tuple[Term, ...]
     outputs: tuple[int, ...]
     single: bool  # It runs on one lane.
-    # Accesses with one index into arrays of one size share a check. Each has the first such array.
+    # Pairs of an access and the array whose size it is checked against. Accesses with one index
+    # into arrays of one size all name the first of those, and so share a check.
     bounds: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -275,6 +288,7 @@ class Fusion(NamedTuple):
         return any(self.terms[scan].attribute.reverse for scan in self.outputs_of(Output.SCAN))
 
     def outputs_of(self, *kinds: Output) -> list[int]:
+        """The positions of the outputs of these kinds."""
         return [position for position in self.outputs if self.terms[position].output in kinds]
 
     def lanewise(self) -> list[int]:

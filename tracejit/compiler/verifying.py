@@ -24,7 +24,7 @@ def _require(condition: object, position: int, term: Term, rule: str) -> None:
 
 
 def verify_graph(graph: Graph, sizes: Sequence[int]) -> None:
-    """`sizes` is the launch's list of them. Every index of a view or a nest must be in range."""
+    """Checks each term's types and sizes, and that views and nests stay in range for `sizes`."""
     done: set[int] = set()
     for position in operands_first(graph.terms, graph.roots):
         term, numbers = graph.terms[position], [sizes[x] for x in graph.sizes[position]]
@@ -39,6 +39,7 @@ def verify_graph(graph: Graph, sizes: Sequence[int]) -> None:
 def _rules(
     term: Term, numbers: list[int], operands: list[Term], lengths: list[int]
 ) -> list[tuple[bool, str]]:
+    """Pairs of a condition on a term and what it means if that is false."""
     op, size = term.op, numbers[0]
     rules = [(op.arity in (-1, len(operands)), "it has the wrong number of operands")]
     rules.append((term.single == (size == 1), "it is wrong about having one element"))
@@ -96,7 +97,7 @@ class _NestChecker:
     ) -> None:
         self._nest, self._numbers, self._inputs, self._lengths = nest, numbers, inputs, lengths
 
-    def _value(self, number: n.Number) -> int:
+    def _value(self, number: n.Integer) -> int:
         return number if isinstance(number, int) else self._numbers[NEST_ARGUMENTS + number.number]
 
     def _is_inside(self, element: n.Element, run: int = 1) -> bool:
@@ -133,7 +134,7 @@ class _NestChecker:
 
 
 def verify_steps(graph: Graph, steps: Sequence[Step]) -> None:
-    """Each kernel reads only what is in memory by then, and the roots are stored exactly once."""
+    """Checks that kernels read only what is stored by then, and store each root exactly once."""
     stored = {position for position, term in enumerate(graph.terms) if term.op is g.BUFFER}
     for step in steps:
         for number, (position, term) in enumerate(

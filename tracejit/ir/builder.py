@@ -1,8 +1,10 @@
-"""Builds kernels, simplifying as it goes.
+"""Builds kernels, with constant folding, common subexpressions and loop-invariant code motion.
 
 A pure value is folded if it can be, merged with an equal one that is in scope, and placed outside
 every loop that it does not depend on. It never leaves a `when`, which often guards a rare path.
 Python numbers take the type of the values beside them, and uniform values are splatted on demand.
+
+Most methods of `Builder` append the instruction of the same name, which `kernel` describes.
 """
 
 from __future__ import annotations
@@ -31,6 +33,8 @@ def _order(relaxed: bool) -> str | None:
 
 
 class _Scope:
+    """A block that is still being built."""
+
     def __init__(self, block: list[Value], floor: int) -> None:
         self.block = block
         self.floor = floor  # The depth that hoisting stops at.
@@ -54,9 +58,11 @@ class Variable:
 
 
 class Builder:
+    """Appends instructions to the innermost open block. Open a `stage` first, and `finish` last."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.line: Location | None = None  # The user's, which new values are put down to.
+        self.line: Location | None = None  # The user's source line, recorded on each new value.
         self.lanes = target.lanes
         self.task = Value(self, k.TASK, INT64, UNIFORM).named("task")
         self.worker = Value(self, k.WORKER, INT64, UNIFORM).named("worker")
@@ -66,9 +72,10 @@ class Builder:
         self._parameters: dict[k.Parameter, Value] = {}
         self._stages: list[k.Stage] = []
         self._scopes: list[_Scope] = []
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[Hashable, Any] = {}  # Leaves, pure values and results of `once`.
 
     def finish(self, workers: Size | int) -> k.Kernel:
+        """The kernel, without its dead code. At most `workers` of its tasks may run at once."""
         for stage in self._stages:
             remove_unused(stage.body)
         parameters = sorted(
@@ -91,6 +98,7 @@ class Builder:
         return self._leaf(k.CONSTANT, dtype, kind, data)
 
     def constant_array(self, values: HostArray, dtype: DType, kind: Kind = VARYING) -> Value:
+        """A constant with one of `values` for each lane."""
         data = values.astype(dtype.numpy).tobytes()
         first = data[: dtype.size]
         return self.constant(first if data == first * len(values) else data, dtype, kind)
@@ -101,9 +109,11 @@ class Builder:
         return self.constant_array(np.arange(self.lanes), dtype)
 
     def table(self, name: str, values: Sequence[Number], dtype: DType) -> Value:
+        """A pointer to read-only memory that holds `values`."""
         return self._leaf(k.TABLE, dtype, POINTER, b"".join(map(dtype.encode, values))).named(name)
 
-    def parameter(self, name: str, dtype: DType, role: Role, source: Any) -> Value:
+    def parameter(self, name: str, dtype: DType, role: Role, source: Hashable) -> Value:
+        """The kernel's parameter with these fields, which is added if it is new."""
         parameter = k.Parameter(name, dtype, role, source)
         if parameter not in self._parameters:
             kind = UNIFORM if role in (Role.SIZE, Role.SCALAR) else POINTER
@@ -111,14 +121,16 @@ class Builder:
         return self._parameters[parameter]
 
     def size(self, name: str, size: Size) -> Value:
+        """An int64 parameter, whose value the host computes from the formula at each launch."""
         return self.parameter(name, INT64, Role.SIZE, size)
 
     def scratch(self, name: str, dtype: DType, count: Size | int) -> Value:
+        """A pointer to `count` new, undefined elements, which last for the whole launch."""
         taken = sum(parameter.name.rstrip("0123456789") == name for parameter in self._parameters)
         return self.parameter(f"{name}{taken or ''}", dtype, Role.SCRATCH, count)
 
     def shared(self, name: str, dtype: DType, count: int) -> Value:
-        """Memory that each task has for itself. Asking for the same name gives the same memory."""
+        """A pointer to a task's shared memory on a GPU. One name always gives the same memory."""
         key = (k.SHARED, name)
         if key not in self._known:
             self._known[key] = Value(self, k.SHARED, dtype, POINTER, (), count * dtype.size)
@@ -126,26 +138,28 @@ class Builder:
         return self._known[key].named(name)
 
     def private(self, name: str, dtype: DType, count: int) -> Value:
-        """The same for each lane."""
+        """A pointer to memory that each of a GPU's lanes has for itself, one for each name."""
         memory = Value(self, k.PRIVATE, dtype, POINTER, (), count * dtype.size).named(name)
         return self._known.setdefault((k.PRIVATE, name), memory)
 
     # Placing instructions
 
     def emit(
-        self, op: Op, dtype: DType, kind: Kind, *operands: Value, attribute: Any = None
+        self, op: Op, dtype: DType, kind: Kind, *operands: Value, attribute: object = None
     ) -> Value:
-        """Appends an instruction that must stay where it is."""
+        """Appends an instruction that is neither merged with another nor hoisted."""
         value = Value(self, op, dtype, kind, operands, attribute)
         value.depth = len(self._scopes) - 1
         self._scopes[-1].block.append(value)
         return value
 
-    def statement(self, op: Op, *operands: Value, attribute: Any = None) -> Value:
+    def statement(self, op: Op, *operands: Value, attribute: object = None) -> Value:
+        """Appends an instruction that has no result."""
         return self.emit(op, BOOL, UNIFORM, *operands, attribute=attribute)
 
     @contextmanager
     def on_line(self, line: Location | None) -> Iterator[None]:
+        """Attributes the values that are built inside to a line of the user's source."""
         outer, self.line = self.line, line or self.line
         yield
         self.line = outer
@@ -154,8 +168,14 @@ class Builder:
         self.statement(k.COMMENT, attribute=text)
 
     def _pure(
-        self, op: Op, dtype: DType, kind: Kind, operands: tuple[Value, ...], attribute: Any = None
+        self,
+        op: Op,
+        dtype: DType,
+        kind: Kind,
+        operands: tuple[Value, ...],
+        attribute: Hashable = None,
     ) -> Value:
+        """An equal value that is in scope, or else a new one in the outermost possible block."""
         key = (op, dtype, operands, attribute)
         value = self._known.get(key)
         if value is None:
@@ -167,13 +187,14 @@ class Builder:
         return value
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` gave for this key before, if that is still in scope."""
+        """The result of `build()`, cached under `key` until the current block ends."""
         if key not in self._known:
             self._known[key] = build()
             self._scopes[-1].keys.append(key)
         return self._known[key]
 
     def coerce(self, value: Operand, dtype: DType, kind: Kind = UNIFORM) -> Value:
+        """Makes a Python number a constant of `dtype`, and splats a value if `kind` is varying."""
         if not isinstance(value, Value):
             return self.constant(value, dtype, kind)
         return self.splat(value) if kind is VARYING else value
@@ -181,11 +202,13 @@ class Builder:
     # Elementwise operations
 
     def apply(self, op: Op, *operands: Operand) -> Value:
+        """An elementwise operation, whose operands have the type of the last `Value` among them."""
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
         values = tuple([self.coerce(operand, dtype) for operand in operands])
         return self.elementwise(op, BOOL if op.compares else dtype, values)
 
     def elementwise(self, op: Op, dtype: DType, operands: tuple[Value, ...]) -> Value:
+        """Like `apply`, with a given result type. A subclass may expand operations here."""
         kind = UNIFORM
         for operand in operands:
             if operand.kind is VARYING:
@@ -255,6 +278,7 @@ class Builder:
         return self._pure(k.FOLD_LANES, x.dtype, UNIFORM, (self.splat(x),), op)
 
     def any(self, mask: Value) -> Value:
+        """A uniform boolean: whether any lane of `mask` is set."""
         return mask if mask.kind is UNIFORM else self.ballot(mask).ne(0)
 
     # Memory
@@ -283,6 +307,7 @@ class Builder:
         return self.emit(k.GATHER, pointer.dtype, VARYING, *operands, attribute=_order(relaxed))
 
     def load_packet(self, pointer: Value, start: Operand, mask: Operand = True) -> Value:
+        """Consecutive elements from `start` on, one for each lane."""
         operands = (pointer, self.coerce(start, INT64), self.coerce(mask, BOOL, VARYING))
         return self.emit(k.LOAD, pointer.dtype, VARYING, *operands)
 
@@ -303,7 +328,7 @@ class Builder:
         self.statement(k.SCATTER, pointer, *operands, attribute=_order(relaxed))
 
     def load_rows(self, pointer: Value, index: Value, length: int) -> list[Value]:
-        """The columns."""
+        """Loads `length` consecutive elements at each lane's index, and gives the columns."""
         rows = self.emit(k.LOAD_ROWS, pointer.dtype, k.ROWS, pointer, index, attribute=length)
         rows.named(f"{pointer.name}.value")
         return [self._pure(k.COLUMN, rows.dtype, VARYING, (rows,), n) for n in range(length)]
@@ -340,12 +365,15 @@ class Builder:
     def variable(self, name: str, initial: Value) -> Variable:
         return Variable(self.emit(k.VARIABLE, initial.dtype, initial.kind, initial).named(name))
 
-    def deferred(self, key: Hashable, finish: Callable[[list[Any]], None]) -> list[Any]:
-        """A list for the present block. `finish` gets it before the block is left, to empty it."""
+    def deferred(self, key: Hashable, finish: Callable[[list[T]], None]) -> list[T]:
+        """A list of postponed work, one for each `key` in the current block.
+
+        `finish` is called with the list whenever control may leave the block, and must empty it.
+        """
         scope = self._scopes[-1]
 
-        def start() -> list[Any]:
-            scope.deferred.append(partial(finish, items := list[Any]()))
+        def start() -> list[T]:
+            scope.deferred.append(partial(finish, items := list[T]()))
             return items
 
         return self.once((key, scope), start)
@@ -371,7 +399,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, name: str, rare: bool = False) -> Iterator[list[Value]]:
-        """Gives the block, for `within`."""
+        """An `if` with no `else`, on a uniform condition. Yields its block, for `within`."""
         if condition.number:
             yield self._scopes[-1].block
             return
@@ -383,19 +411,21 @@ class Builder:
             branch.named(name).blocks = (block, [])
 
     def within(self, block: list[Value]) -> AbstractContextManager[None]:
-        """Adds statements to an earlier block. They may only use what that one could."""
+        """Reopens an earlier block. The new statements may only use values that it can see."""
         return self._scope(block, hoists=False)
 
     def branch(
         self,
         condition: Value,
         name: str,
-        then: Callable[[], Any],
-        otherwise: Callable[[], Any],
+        then: Callable[[], object],
+        otherwise: Callable[[], object],
         rare: bool = False,
     ) -> None:
+        """An `if` on a uniform condition, whose arms the two functions build."""
         if condition.number is not None:
-            return then() if condition.number else otherwise()
+            (then if condition.number else otherwise)()
+            return
         blocks: tuple[list[Value], ...] = ([], [])
         for block, build in zip(blocks, (then, otherwise), strict=True):
             with self._scope(block, hoists=False):
@@ -417,13 +447,14 @@ class Builder:
 
     @contextmanager
     def loop(self, name: str) -> Iterator[None]:
-        """The body must call `loop_while` once."""
+        """Repeats its body, which must call `loop_while` exactly once."""
         block: list[Value] = []
         with self._scope(block, hoists=True):
             yield
         self.statement(k.LOOP).named(name).blocks = (block,)
 
     def loop_while(self, condition: Value) -> None:
+        """Leaves the innermost loop here unless the uniform `condition` holds."""
         self._run_deferred()
         self.statement(k.WHILE, condition)
 

@@ -18,6 +18,8 @@ HostArray = NDArray[Any]
 
 
 class DType:
+    """An element type. `pack` and `unpack` are those of its `struct.Struct`."""
+
     __slots__ = (
         "bits", "highest", "is_float", "is_integer", "is_signed", "lowest",
         "name", "numpy", "pack", "size", "unpack",
@@ -45,7 +47,10 @@ class DType:
         return self.name
 
     def encode(self, value: Number) -> bytes:
-        """Floats round, and overflow to infinity. An integer must fit, or `OverflowError`."""
+        """The bytes of a number in this type.
+
+        Floats round, and overflow to infinity. An integer that does not fit raises `OverflowError`.
+        """
         try:
             return self.pack(value)
         except (OverflowError, struct.error):
@@ -71,7 +76,7 @@ class DType:
 
     @property
     def stored(self) -> DType:
-        """The type that holds this one in memory."""
+        """The type of this one's elements in memory, where booleans are bytes."""
         return UINT8 if self is BOOL else self
 
 
@@ -98,5 +103,5 @@ BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
 def working_type(dtype: DType) -> DType:
-    """The type in which sums, products and derivatives of this one are computed."""
+    """The type in which sums, products and derivatives of `dtype` are computed."""
     return FLOAT32 if dtype is FLOAT16 else dtype

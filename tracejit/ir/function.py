@@ -1,6 +1,8 @@
-"""A closed graph, as a value: it is traced once, and then applied to any arguments.
+"""A graph that is closed over its parameters, like JAX's jaxpr: traced once, applied many times.
 
-Each value has a *slot*. The parameters have the first ones, and each step gives the next.
+Values are numbered by *slot*. The parameters have the first slots, and each `Step` defines the
+next. `FunctionBuilder` turns traced nodes into steps. `Function.inline` turns those back into nodes
+at once, and `Function.applied` puts that off until a plan is made.
 """
 
 from __future__ import annotations
@@ -17,35 +19,38 @@ from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.ops import Op
 
 INPUT = Op("input", 0)  # A node that stands for a parameter while a function is traced.
-# A function that is only inlined when a plan is made: see `runtime.expansion`.
-APPLY = Op("apply", -1)  # The arguments; an `Application`. It is as large as the largest of them.
-OUTPUT = Op("output", 1)  # An application; the slot of one of its results.
+# A call that is inlined only when a plan is made. The comments give operands, then `data`.
+APPLY = Op("apply", -1)  # the arguments; an `Application`. Its size is their largest.
+OUTPUT = Op("output", 1)  # an `APPLY`; the slot of one of its results
 _CONSTANTS = g.SCALARS | {g.BUFFER}
 
 
 class Step(NamedTuple):
-    """A node, with slots for operands."""
+    """One equation of a function: a node's fields, with slots in place of operands."""
 
     op: Op
     dtype: DType
     shape: Shape
     operands: tuple[int, ...]
     data: Any
-    is_offered: bool = False  # A result that its region stores, if it has a name.
+    is_offered: bool = False  # It is among its region's `Region.results`.
 
 
 class Application(NamedTuple):
+    """The `data` of an `APPLY` node."""
+
     function: Function
-    access: g.Access  # Its moment is that of all the function's accesses.
-    outputs: list[g.Reference]  # If it runs once.
+    access: g.Access  # Its moment places all the function's accesses in program order.
+    outputs: list[g.Reference]  # Its `OUTPUT` nodes, if the function `runs_once`.
 
 
 def placeholder(dtype: DType, shape: Shape) -> Node:
+    """A node that stands for a parameter while a function is traced."""
     return make_node(INPUT, dtype, shape)
 
 
 class Function:
-    """It holds no traced node, but it does hold the buffers that its steps read."""
+    """Parameters, steps and the slots of the results. It keeps alive only the buffers it reads."""
 
     __slots__ = ("_moments", "parameters", "results", "runs_once", "steps")
 
@@ -53,14 +58,16 @@ class Function:
         self, parameters: Sequence[tuple[DType, Shape]], steps: Sequence[Step], results: list[int]
     ) -> None:
         self.parameters, self.steps, self.results = parameters, steps, results
-        # If not, it is cheap and has no effects, and each output is as lazy as any other node.
+        # Whether one evaluation computes all the outputs of an application that are still alive.
+        # Clear it for a cheap function with no effects: each output is then as lazy as any other
+        # node.
         self.runs_once = True
         moments = sorted({access.moment for x in steps if (access := access_of(x))})
         self._moments = {moment: rank / len(moments) for rank, moment in enumerate(moments)}
 
     @classmethod
     def between(cls, parameters: Sequence[Node], results: Iterable[Node]) -> Function:
-        """What computes the results from those nodes."""
+        """The function that computes the traced `results` from the nodes in `parameters`."""
         builder = FunctionBuilder(parameters)
         return builder.function(builder.add(results))
 
@@ -69,15 +76,16 @@ class Function:
         return sum(int(x.shape[0]) * x.dtype.size for x in self.steps if x.op is g.BUFFER)
 
     def layouts(self) -> list[tuple[DType, Shape]]:
-        """For each slot."""
+        """The type and the shape of each slot."""
         return [*self.parameters, *[(step.dtype, step.shape) for step in self.steps]]
 
     def is_computed(self, slot: int) -> bool:
+        """Whether a slot is neither a parameter nor a constant."""
         count = len(self.parameters)
         return slot >= count and self.steps[slot - count].op not in _CONSTANTS
 
     def targets(self) -> set[int]:
-        """The slots of what is scattered to."""
+        """The slots of the arrays that the function's effects write to."""
         return {step.operands[0] for step in self.steps if step.op in g.EFFECTS}
 
     def inline(
@@ -86,9 +94,10 @@ class Function:
         moment: float,
         rewrite: Callable[[Step], Step] | None = None,
     ) -> list[Node]:
-        """A new, untracked node for each slot. `rewrite` may change each step on its way.
+        """Copies the steps into the graph, and gives an untracked node for each slot.
 
-        Its accesses keep their order, and come after that `moment` and before the next.
+        Gathers and effects keep their order, with moments between `moment` and `moment + 1`. If
+        `rewrite` is given, it maps each step before the copy is made.
         """
         nodes = list(arguments)
         for step in self.steps if rewrite is None else map(rewrite, self.steps):
@@ -98,7 +107,10 @@ class Function:
         return nodes
 
     def applied(self, arguments: Sequence[Node], moment: float) -> list[Node]:
-        """The results. Those that have to be computed are outputs of one node."""
+        """Records a call as one `APPLY` node, and gives a node for each result.
+
+        A result that is an argument or a leaf is given directly, and any other as an `OUTPUT`.
+        """
         application = Application(self, g.Access("apply", None, moment, g.SINGLE), [])
         shape = max([shape for _, shape in self.parameters], default=g.SINGLE)
         node = make_node(APPLY, BOOL, shape, tuple(arguments), application)
@@ -116,12 +128,17 @@ class Function:
 
 
 def access_of(x: Node | Step) -> g.Access | None:
+    """The `Access` of a gather, an effect or a region, and None for any other operation."""
     access = x.data.access if x.op is g.REGION else x.data
     return access if type(access) is g.Access else None
 
 
 def instantiate(step: Step, operands: tuple[Node, ...]) -> Node:
-    """The node for a step. An effect or a region gets links of its own to what it gives."""
+    """A new node for a step.
+
+    Effects and regions hold weak references to the nodes of their results. So each new node gets
+    its own copy of that `data`, and a new result registers itself there.
+    """
     op, data = step.op, step.data
     node = make_node(op, step.dtype, step.shape, operands, data)
     if op is g.UPDATED:
@@ -141,10 +158,12 @@ def instantiate(step: Step, operands: tuple[Node, ...]) -> Node:
 
 
 def _nothing() -> None:
+    """A dead weak reference."""
     return None
 
 
 def step_of(node: Node, operands: tuple[int, ...]) -> Step:
+    """The step for a node whose operands are in the given slots."""
     is_of_region = node.op is g.RESULT and node.operands[0].op is g.REGION
     offers = node.operands[0].data.results if is_of_region else ()
     is_offered = any(reference() is node for reference in offers)
@@ -155,14 +174,14 @@ class FunctionBuilder:
     """Turns traced nodes into steps."""
 
     def __init__(self, parameters: Sequence[Node], keeps_aliases: bool = False) -> None:
-        """By default, a node that only gives another a new identity shares that one's slot."""
+        """A cast to the same type shares its operand's slot, unless `keeps_aliases` is set."""
         self._keeps_aliases = keeps_aliases
         self._parameters = [(node.dtype, node.shape) for node in parameters]
         self._steps: list[Step] = []
         self.slots = {node: slot for slot, node in enumerate(parameters)}
 
     def add(self, roots: Iterable[Node]) -> list[int]:
-        """Their slots."""
+        """Adds steps for the roots and all that they depend on, and gives the roots' slots."""
         roots, slots = list(roots), self.slots
         stack = roots[::-1]
         while stack:

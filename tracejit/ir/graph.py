@@ -1,4 +1,4 @@
-"""The graph that tracing records.
+"""The graph that tracing records: `Node`, its structural operations, and the classes of its `data`.
 
 Invariants:
 
@@ -7,7 +7,7 @@ Invariants:
 - A node is flat. An array of higher rank is a handle that knows how to read one.
 - The operands of an elementwise node have its shape or a single element, and so have the lane
   operands (all but the first) of a gather or an effect. Other broadcasts are `VIEW`s.
-- Nodes that depend on one of the `SYMBOLS` last only while a body is traced: see `flat.scopes`.
+- Nodes that depend on one of the `SYMBOLS` last only while a body is traced (`_ops.flat.scopes`).
 - `data` is None exactly when the operation and operands say everything about a node.
 """
 
@@ -28,7 +28,7 @@ Location = tuple[str, int]  # A file and a line.
 # Leaves. The comments give operands, then `data`.
 BUFFER = Op("buffer", 0)  # a `Buffer`
 LITERAL = Op("literal", 0)  # the bytes of every element; compiled in until seen to change
-ARGUMENT = Op("argument", 0)  # the same, but never compiled in
+ARGUMENT = Op("argument", 0)  # the bytes of every element; always a launch argument
 UNDEFINED = Op("undefined", 0)  # zero bytes, though any would do
 IOTA = Op("iota", 0)  # the dtype. Each element is its own flat index.
 
@@ -36,14 +36,14 @@ VIEW = Op("view", 1, cost=4)  # source; an `AffineMap`
 ROLL = Op("roll", 1, cost=4)  # source; a `Rotation`
 GATHER = Op("gather", 3, cost=4)  # source, index, mask; an `Access`
 
-# Effects: a new version of the first operand. `data` is an `Access`.
-# target, index, mask, value. It may take n values for each lane, and then its index counts rows
-# of n elements. Or it adds the outer product of two vectors: see `Access.outer`.
+# Effects. Each is a new version of its first operand, and its `data` is an `Access`.
+# A scatter's operands are target, index, mask and value. With n values for each lane, its index
+# counts rows of n elements, unless they are the factors of an outer product: see `Access.outer`.
 SCATTER = Op("scatter", -1)
 INCREMENT = Op("increment", 3)  # target, index, mask
 EXCHANGE = Op("exchange", 4)  # target, index, mask, value
 COMPARE_SWAP = Op("compare_swap", 5)  # target, index, mask, value, expected
-FETCHED = Op("fetched", 1)  # one of the last three: what each of its lanes found in the target
+FETCHED = Op("fetched", 1)  # one of the three above. Each lane's old element of the target.
 
 # value; a `Fold`. With no blocks it may take several values, and has an element for each.
 REDUCE = Op("reduce", -1)
@@ -56,7 +56,7 @@ CALL = Op("call", -1)  # The arrays that a library reads; a `Routine`
 NEST = Op("nest", -1)  # Only the compiler makes these: see `ir.nest`.
 # The values that a mask chooses, in order, and then undefined ones.
 COMPRESS = Op("compress", 2)  # mask, value; the dtype
-INTERLEAVE = Op("interleave", 2)  # two values of one size, whose elements take turns; the dtype
+INTERLEAVE = Op("interleave", 2)  # two values of one size, whose elements alternate; the dtype
 
 # A matrix times each lane's vector, plus a bias. The arrays that hold the matrix and the bias,
 # where each starts in its array, and the elements of the vector; a `Matrix`.
@@ -67,8 +67,8 @@ MATVEC = Op("matvec", -1)
 REGION = Op("region", -1)  # a `Region`
 RESULT = Op("result", 1)  # a region or a `MATVEC`; which of its results
 UPDATED = Op("updated", 2)  # An effect. target, region; an `Access`
-# These three stand for something while a body is being traced, and are never evaluated. The operand
-# is what they stand for at the start, and `data` is where they belong.
+# Placeholders in a body that is being traced, which are never evaluated. The operand is the value
+# on entry to the body, and `data` says which body that is.
 PARAMETER = Op("parameter", 1)  # State, an argument, or the mask of the lanes that are running.
 MEMORY = Op("memory", 1)  # A target, with whatever has been written to it so far.
 LOCAL = Op("local", 0)  # Memory that each lane has for itself.
@@ -84,7 +84,16 @@ LEAST_BROADCAST, _EXPANSION = 2**16, 8  # See `is_broadcast`.
 
 
 class Node:
-    """There is no constructor, as calling one would cost a fifth of tracing. See `make_node`."""
+    """One operation of the graph. It has no `__init__`, for speed: see `make_node`.
+
+    `stamp` is a mark that saves graph walks a set of visited nodes. Its ranges mean:
+
+    - 0: unmarked.
+    - From the current evaluation's base up: that base plus the node's number in `runtime.walk`.
+    - From 1 to below that base: an earlier evaluation has computed the node.
+    - -1: the node is known to depend on no open loop or branch.
+    - `-1 - depth`: it depends on the loop or branch at that depth, and so cannot be evaluated.
+    """
 
     __slots__ = ("__weakref__", "data", "dtype", "entry", "op", "operands", "shape", "stamp")
 
@@ -92,13 +101,13 @@ class Node:
     dtype: DType
     shape: Shape
     operands: tuple[Node, ...]
-    data: Any
-    stamp: int  # Positive once an evaluation has met the node; see `runtime.walk`.
-    entry: Any  # None unless derivatives are tracked; see `flat.tracking`.
+    data: Any  # The operation's attribute: see the comments on the operations above.
+    stamp: int
+    entry: Any  # Its tape entry, if derivatives are tracked: see `_ops.flat.tracking`.
 
 
 def make_node(
-    op: Op, dtype: DType, shape: Shape, operands: tuple[Node, ...] = (), data: Any = None
+    op: Op, dtype: DType, shape: Shape, operands: tuple[Node, ...] = (), data: object = None
 ) -> Node:
     node = Node()
     node.op = op
@@ -126,7 +135,7 @@ def is_broadcast(node: Node) -> bool:
     return True
 
 
-Reference = Callable[[], Node | None]  # A weak one.
+Reference = Callable[[], Node | None]  # A weak reference.
 
 
 class AffineMap(NamedTuple):
@@ -141,13 +150,15 @@ class AffineMap(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """With these extents, each element is the source's at `(point + shifts) % extents`."""
+    """A `ROLL`: the element at `point` is the source's at `(point + shifts) % extents`."""
 
     extents: Shape
     shifts: tuple[int, ...]  # Each is below its extent, and not negative.
 
 
 class Fold(NamedTuple):
+    """The `data` of a reduction or a scan, which combines elements by `op`."""
+
     op: Op
     block: int | None = None  # Start afresh after this many elements.
     exclusive: bool = False
@@ -155,10 +166,12 @@ class Fold(NamedTuple):
     # If set, a block is read as rows of this width, and each of its columns is folded apart.
     # A scan's blocks are whole rows, and the input is whole blocks.
     width: int | None = None
-    deterministic: bool = False  # As in `Access`, for a scan.
+    deterministic: bool = False  # A scan of floats, under `JitFlag.Deterministic`.
 
 
 class Product(NamedTuple):
+    """The `data` of a `MATMUL`: (rows, length) matrices times (length, columns) ones."""
+
     rows: int
     length: int  # Of the inner axis, which is cut into about equal `parts`.
     columns: int
@@ -166,7 +179,7 @@ class Product(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Its shape as it is stored, in row-major order, and whether it is used turned over."""
+    """The `data` of a `MATVEC`: the matrix's row-major shape, and whether it is transposed."""
 
     rows: int
     columns: int
@@ -182,28 +195,32 @@ class Matrix(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """Work for a library. It is no part of a plan, so it may hold any sizes."""
+    """The `data` of a `CALL`. It is no part of a plan's key, so it may hold any sizes."""
 
     name: str
-    run: Callable[..., object]  # It fills a flat NumPy array, and gets one for each operand too.
-    # Of the result and each operand. Under `vmap`, each has this many elements for every example,
-    # except for an operand that all of them share.
+    run: Callable[..., object]  # Takes flat NumPy arrays: the result to fill, and the operands.
+    # The element counts of the result and of each operand. Under `vmap` they are those of one
+    # example, except for an operand that all examples share.
     sizes: tuple[int, ...]
     is_on_card: bool = False  # Then `run` gets spans of a GPU's memory, and only queues its work.
 
 
 @dataclass(slots=True)
 class Access:
-    """How an operation reaches memory through indices, and where the user asked for it."""
+    """The `data` of a gather or an effect: how it reaches memory, and who asked for it.
 
-    operation: str
-    location: Location | None  # None if bad indices go unreported.
-    moment: float  # Rises with each access that is traced.
-    lanes: Shape
-    combine: Op | None = None
+    The first four fields are always given. Each later group applies to some operations only.
+    """
+
+    operation: str  # The public function's name, for error messages.
+    location: Location | None  # The user's line, or None if bad indices go unreported.
+    moment: float  # A timestamp, which keeps accesses in program order.
+    lanes: Shape  # The shape to which the index, the mask and the values broadcast.
+
+    # Effects.
+    combine: Op | None = None  # How a value joins the target's element. None overwrites it.
     mode: ReduceMode = ReduceMode.Auto
     aggregate: bool = True  # Whether `Auto` may combine the lanes of a packet.
-    wraps: bool = False  # Negative indices count from the end.
     ordered: bool = False  # Of a plain scatter's lanes with one index, the last wins. CPU only.
     # It adds float32 values to float64, and may first sum a packet of them as float32.
     narrow: bool = False
@@ -212,14 +229,22 @@ class Access:
     outer: int = 0
     deterministic: bool = False  # It combines floats, under `JitFlag.Deterministic`.
     chained: int = 1  # How many scatters like it are known to share its kernel and its target.
-    fetched: Reference | None = None
-    # The length of the rows that a gather counts, and its column. The columns may leave their check
-    # to a guard, which is their mask: a gather from a literal with a True for each row.
+    fetched: Reference | None = None  # Its `FETCHED` node, if it has one.
+
+    # Gathers and effects.
+    wraps: bool = False  # Negative indices count from the end.
+
+    # Gathers.
+    # For a gather of one column from rows: the length of a row, and the column. The columns may
+    # share one bounds check, a *guard*, as their mask. That is a gather from a literal with a True
+    # for each row.
     row: tuple[int, int] = (1, 0)
     guarded_row: int = 1  # Of such a guard, the length of the rows.
-    # Of a gather that only checks values: what a bad lane raises and means, and the way out.
+    # Of a gather that only checks values: the exception for a bad lane, its text and its advice.
     complaint: tuple[type[Exception], str, str] | None = None
-    slot: int = 0  # Which of a region's targets it is.
+
+    # Regions.
+    slot: int = 0  # Of an `UPDATED`: which of its region's targets it is.
     inner: Sequence[CheckedAccess] = ()  # Of a region: the checked accesses of its body, in order.
 
 
@@ -227,8 +252,10 @@ CheckedAccess = tuple[Access, Shape]  # With the shape of the array that it reac
 
 
 class Region(NamedTuple):
+    """The `data` of a `REGION`."""
+
     control: Any  # A `compiler.terms.Control`, which has the body.
     access: Access
-    results: list[Reference]  # Those to store when it runs, if anything can still see them.
-    updates: list[tuple[Reference, Access]]  # For each target.
-    inner: dict[int, Region]  # Those in its body, by their terms.
+    results: list[Reference]  # The `RESULT`s to store when it runs, if they are still alive.
+    updates: list[tuple[Reference, Access]]  # The `UPDATED` node of each target, and its `data`.
+    inner: dict[int, Region]  # The regions nested in its body, by the positions of their terms.

@@ -1,14 +1,14 @@
 """Runs kernels in NumPy, slowly: the reference that back ends are tested against.
 
-Unlike hardware, it refuses any access outside an array. Tasks run in order, and take turns at
-being each worker. The warps of a task take turns between barriers.
+Unlike hardware, it refuses any access outside an array. Tasks run in order, and are assigned to
+workers round robin. The warps of a task take turns between barriers.
 
 Every value is a one-dimensional array, of length 1 if it is uniform.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class _Pointer(NamedTuple):
 def interpret(
     kernel: Kernel, arguments: Sequence[HostArray], tasks: Sequence[int], workers: int
 ) -> None:
-    """`arguments` has an array for each parameter, and `tasks` a count for each stage."""
+    """Runs a kernel, given an array for each parameter and a number of tasks for each stage."""
     for stage, count in zip(kernel.stages, tasks, strict=True):
         for task in range(count):
             shared: dict[Value, HostArray] = {}
@@ -42,6 +42,8 @@ def interpret(
 
 
 class _Packet:
+    """Runs one task, or one warp of it. The instruction `name` is the method `_name`."""
+
     def __init__(
         self,
         target: Target,
@@ -82,6 +84,7 @@ class _Packet:
         return True
 
     def _get(self, value: Value) -> Any:
+        """The result of an instruction that has run, or the value of a leaf."""
         if value not in self._values:
             if value.op is k.PARAMETER:
                 array = self._arguments[value.attribute]
@@ -148,6 +151,7 @@ class _Packet:
         return places
 
     def _by_owner(self, access: Value, index: HostArray) -> HostArray:
+        """The index into the underlying array, in which the lanes' `PRIVATE` memory interleaves."""
         is_private = access.operands[0].op is k.PRIVATE
         return index * self._lanes + np.arange(self._lanes) if is_private else index
 
@@ -214,8 +218,14 @@ class _Packet:
             np.add.at(at.memory, places, np.stack(columns, 1)[mask])
 
     def _by_lane(
-        self, uniform: Any, value: Value, at: _Pointer, mask: HostArray, *operands: HostArray
+        self,
+        uniform: Callable[..., HostArray],
+        value: Value,
+        at: _Pointer,
+        mask: HostArray,
+        *operands: HostArray,
     ) -> HostArray:
+        """Runs a uniform atomic for each lane of `mask` in turn, and gives the old values."""
         found = np.zeros(self._lanes, value.dtype.numpy)
         for lane in np.flatnonzero(mask):
             found[lane] = uniform(value, at, *(x[lane : lane + 1] for x in operands))[0]

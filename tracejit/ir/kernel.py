@@ -14,12 +14,12 @@ Invariants, which `verifier` checks:
 - Control flow is uniform; lanes are turned off by masks. A masked-off lane reads as zero.
 - Indices count elements and are signed. Memory holds no booleans, and float16 is only moved.
 
-What a back end tells the compiler about a machine. The compiler expands whatever is lacking.
+Start at the table of instructions, and then `Value` and `Kernel`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -35,9 +35,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """What a back end tells the compiler about a machine. The compiler expands what it lacks."""
+
     name: str
     lanes: int  # Elements in a packet: a power of two. A ballot has room for 32.
-    atomics: frozenset[tuple[Op, DType]]  # What an atomic can do without a loop of ours.
+    atomics: frozenset[tuple[Op, DType]]  # The atomics that need no compare-and-swap loop.
     fma: bool = False  # `FMA` is one instruction.
     rounding: bool = False  # So are `FLOOR`, `CEIL`, `TRUNC` and `ROUND`.
     half_casts: bool = False  # `CAST` works between float16 and float32.
@@ -46,11 +48,11 @@ class Target:
     divides: bool = False  # `QUOTIENT` on 32 bits is faster than dividing in float64.
     extremes: bool = True  # `MIN` and `MAX` of floats are as fast as comparing and selecting twice.
     reads_ahead: bool = False  # A CPU's own prefetcher keeps up with a short, plain loop.
-    registers: int = 16  # A CPU's, for vectors.
+    registers: int = 16  # How many vector registers a CPU has.
     task_size: int = 16384  # The most elements that a CPU's thread takes at a time.
 
     gpu: bool = False  # Each lane is a thread, with loads, stores and atomics of its own.
-    warps: int = 1  # In a task.
+    warps: int = 1  # Warps in a task.
     most_partials: int = 4096  # Tasks in a GPU's reduction: enough to fill any card.
     lane_folds: frozenset[tuple[Op, DType]] = frozenset()  # What `FOLD_LANES` can do.
     adds_rows: bool = False  # A GPU can add a row of float32 atomically.
@@ -66,7 +68,7 @@ WORKER = Op("worker", 0)  # Below `Kernel.workers`. Tasks that run at once have 
 LANE = Op("lane", 0)  # Each lane's number.
 WARP = Op("warp", 0)  # The warp's number in its task.
 SHARED = Op("shared", 0)  # A pointer to memory of this task's own. attribute: its size in bytes
-PRIVATE = Op("private", 0)  # The same for each lane. Only gathers and scatters reach it.
+PRIVATE = Op("private", 0)  # Like `SHARED`, for one lane. Only gathers and scatters reach it.
 
 # Moving values between lanes.
 SPLAT = Op("splat", 1)
@@ -91,21 +93,23 @@ STREAM = Op("stream", 3)  # ..., value. A whole, aligned packet that need not st
 # These two have the attribute "relaxed" where other warps may be writing the same elements.
 GATHER = Op("gather", 3)  # ..., mask
 SCATTER = Op("scatter", 4)  # ..., mask, value
-COMPRESS_STORE = Op("compress_store", 4)  # ..., mask, value. May spoil a whole packet.
-PREFETCH = Op("prefetch", 2)  # The index may be anything. attribute: "read", if not to write
+# ..., mask, value. Packs the lanes of the mask, and may overwrite a whole packet.
+COMPRESS_STORE = Op("compress_store", 4)
+PREFETCH = Op("prefetch", 2)  # Any index is safe. attribute: "read", or None before a write
 
 # A row is a few elements that one lane moves at once. On a GPU it is up to 16 bytes, and its index
 # is a multiple of its length. On a CPU it is up to 4 elements, and every lane takes part, in order.
 LOAD_ROWS = Op("load_rows", 2)  # attribute: the length
 COLUMN = Op("column", 1)  # rows. attribute: which element of each
 STORE_ROWS = Op("store_rows", -1)  # ..., mask, a value for each column
-ADD_ROWS = Op("add_rows", -1)  # The same, atomic on a GPU. A CPU adds float32 to float64 too.
+# Like `STORE_ROWS`, but adds: atomically on a GPU, and on a CPU also float32 to float64.
+ADD_ROWS = Op("add_rows", -1)
 
 # Memory that a GPU's lanes share. These are varying, and give the old value.
 LANE_ATOMIC = Op("lane_atomic", 4)  # ..., mask, value. attribute: as for `ATOMIC`
 LANE_SWAP = Op("lane_swap", 5)  # ..., mask, expected, value. Integers only.
 BARRIER = Op("barrier", 0)  # Waits for every warp of the task, and shows each the others' writes.
-WARP_BARRIER = Op("warp_barrier", 0)  # The same for the lanes of one warp.
+WARP_BARRIER = Op("warp_barrier", 0)  # Like `BARRIER`, for the lanes of one warp.
 
 # Memory that a CPU's workers share. All are uniform, and atomics give the old value.
 ATOMIC = Op("atomic", 3)  # ..., value. attribute: the combining `Op`, or None to exchange
@@ -145,6 +149,8 @@ CPU_ROW = 4
 
 
 class Kind(Enum):
+    """Whether a value is one for the packet, one for each lane, an address, or a row for each."""
+
     UNIFORM = "uniform"
     VARYING = "varying"
     POINTER = "pointer"
@@ -154,10 +160,14 @@ class Kind(Enum):
 UNIFORM, VARYING, POINTER, ROWS = Kind
 
 
-def _operator(op: Op, reflected: bool = False) -> Any:
+def _operator(op: Op, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     if reflected:
         return lambda self, other: self.builder.apply(op, other, self)
-    return lambda self, *others: self.builder.apply(op, self, *others)
+    return lambda self, other: self.builder.apply(op, self, other)
+
+
+def _unary(op: Op) -> Callable[[Value], Value]:
+    return lambda self: self.builder.apply(op, self)
 
 
 class Value:
@@ -175,18 +185,18 @@ class Value:
         dtype: DType,
         kind: Kind,
         operands: tuple[Value, ...] = (),
-        attribute: Any = None,
+        attribute: object = None,
     ) -> None:
         self.builder = builder
         self.op = op
         self.dtype = dtype
         self.kind = kind
         self.operands = operands
-        self.attribute = attribute
+        self.attribute: Any = attribute
         self.blocks: tuple[list[Value], ...] = ()
         self.depth = 0  # How many blocks enclose it.
-        self.name = ""  # A hint for listings.
-        self.line = builder.line  # Another.
+        self.name = ""  # The stem of its name in listings.
+        self.line = builder.line  # The user's source line, for comments in listings.
 
     __add__, __radd__ = _operator(ops.ADD), _operator(ops.ADD, True)
     __sub__, __rsub__ = _operator(ops.SUB), _operator(ops.SUB, True)
@@ -196,7 +206,7 @@ class Value:
     __and__, __or__, __xor__ = _operator(ops.AND), _operator(ops.OR), _operator(ops.XOR)
     __lshift__, __rlshift__ = _operator(ops.SHL), _operator(ops.SHL, True)
     __rshift__ = _operator(ops.SHR)
-    __neg__, __abs__, __invert__ = _operator(ops.NEG), _operator(ops.ABS), _operator(ops.NOT)
+    __neg__, __abs__, __invert__ = _unary(ops.NEG), _unary(ops.ABS), _unary(ops.NOT)
     __lt__, __le__ = _operator(ops.LT), _operator(ops.LE)
     __gt__, __ge__ = _operator(ops.GT), _operator(ops.GE)
     eq, ne = _operator(ops.EQ), _operator(ops.NE)
@@ -211,6 +221,7 @@ class Value:
         return self.builder.bitcast(self, dtype)
 
     def named(self, name: str) -> Value:
+        """Sets the value's name for listings unless it has one, and gives the value."""
         self.name = self.name or name
         return self
 
@@ -231,7 +242,10 @@ Operand = Value | Number
 
 
 class Role(Enum):
-    """Where a parameter comes from, and its `source`. Parameters stand in this order."""
+    """Where a parameter's value comes from. A kernel's parameters are sorted in this order.
+
+    The comments say what `Parameter.source` is.
+    """
 
     SIZE = "size"  # a `Size`
     BUFFER = "buffer"  # the term whose elements it holds
@@ -239,7 +253,8 @@ class Role(Enum):
     # The terms that report bad indices. The buffer starts as zeros. Its first element flags any
     # fault; then each term has a flag and an index.
     FAULTS = "faults"
-    SCALAR = "scalar"  # a term, and a function of its type and bytes, or None
+    # a term, and None or a function from its type and bytes to the parameter's bytes
+    SCALAR = "scalar"
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +267,8 @@ class Parameter:
 
 @dataclass(slots=True)
 class Stage:
+    """A body that runs once for each task. All tasks finish before the next stage starts."""
+
     name: str
     tasks: Size | int
     body: list[Value] = field(default_factory=list)
@@ -262,7 +279,7 @@ class Kernel:
     target: Target
     parameters: list[Parameter]
     stages: list[Stage]
-    workers: Size | int
+    workers: Size | int  # The most tasks that may run at once on a CPU.
 
     @property
     def symbols(self) -> list[str]:

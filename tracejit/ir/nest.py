@@ -1,8 +1,8 @@
-"""Loop nests: array programs with their axes made explicit.
+"""Loop nests: array programs with their axes made explicit. Start at `Nest`.
 
-A nest runs once for each *row*, a point of its parallel axes. It works through its statements,
-which have loops of their own, and so have the reductions in their expressions. What several loops
-need is kept in *local* arrays, which last for one row.
+A nest's body runs once for each *row*, a point of its parallel axes. The body's statements have
+sequential loops of their own, and so have the reductions in their expressions. Values that several
+loops need are kept in *local* arrays, which last for one row.
 
 Invariants:
 
@@ -23,26 +23,30 @@ from tracejit.ir.ops import Op
 # The operations of expressions, besides the elementwise ones. The comments give the attribute.
 NUMBER = Op("number", 0)  # its bytes
 READ = Op("read", 0)  # an `Element`
-FOLD = Op("fold", -1)  # a `Reduction`. A dot product has two operands, and any other one.
+FOLD = Op("fold", -1)  # a `Reduction`. It has one operand, or two for a dot product.
 
 
 class Argument(NamedTuple):
+    """An integer that is given at launch, by its position among the nest's arguments."""
+
     number: int
 
 
-Number = Argument | int
+Integer = Argument | int
 
 
 class Order(Enum):
-    """That in which a float sum adds its terms. It decides how the sum rounds."""
+    """The order in which a float sum adds its terms, which decides how it rounds."""
 
     PLAIN = "plain"  # One after another.
-    RUNS = "runs"  # The same in short runs, whose sums are added in float64.
-    LANES = "lanes"  # Each lane takes every so-manyth term, and a tree then adds up the lanes.
-    LANE_RUNS = "lane runs"  # The same, in runs.
+    RUNS = "runs"  # One after another in short runs, whose sums are added in float64.
+    LANES = "lanes"  # Lane n of w adds terms n, n + w and so on. A tree then adds the lanes.
+    LANE_RUNS = "lane runs"  # Like `LANES`, with each lane adding as for `RUNS`.
 
 
 class Axis(NamedTuple):
+    """A loop of the nest. Other parts refer to it by its position in `Nest.axes`."""
+
     extent: Argument
     parent: int | None = None  # The loop around it. A row axis has none.
     copies: int = 1  # It is unrolled into a register tile of so many iterations.
@@ -57,13 +61,13 @@ class Space(Enum):
 
 
 class Element(NamedTuple):
-    """That at `base + offset + sum(axis * stride)` of a flat array."""
+    """The element `base + offset + sum(axis * stride)` of one of the nest's flat arrays."""
 
     space: Space
-    array: int
-    base: Number
+    array: int  # Which of the inputs, outputs or local arrays.
+    base: Integer
     offset: int
-    strides: tuple[tuple[int, Number], ...]  # Axes, each with a stride that is not zero.
+    strides: tuple[tuple[int, Integer], ...]  # Axes, each with a stride that is not zero.
 
 
 class Reduction(NamedTuple):
@@ -72,6 +76,8 @@ class Reduction(NamedTuple):
 
 
 class Expression(NamedTuple):
+    """One operation. Its operands are positions in `Nest.expressions`."""
+
     op: Op
     dtype: DType
     operands: tuple[int, ...]
@@ -80,25 +86,30 @@ class Expression(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Transposes between a local array and memory in which each lane has a run of its own."""
+    """A transposing copy between a local array and memory, where each lane's row is contiguous.
+
+    In `Nest.body` it fills the local array, and in `Statement.flushes` it writes that out.
+    """
 
     local: int
-    first: Element  # Of the run.
-    length: Number
+    first: Element  # Where a lane's contiguous run starts.
+    length: Integer
     is_dense: bool  # Each lane's run ends where the next one's begins.
-    is_long: bool  # It has a packet or more.
+    is_long: bool  # A run has at least as many elements as there are lanes.
 
 
 class Statement(NamedTuple):
+    """Stores expressions to elements, inside loops over the given axes, outermost first."""
+
     loops: tuple[int, ...]
     stores: tuple[tuple[Element, int], ...]  # Each with its expression.
     flushes: tuple[Transfer, ...] = ()  # These follow each `block` iterations of the first loop.
-    block: Number = 0
+    block: Integer = 0
 
 
 class Local(NamedTuple):
     dtype: DType
-    length: Number
+    length: Integer
 
 
 class Nest(NamedTuple):

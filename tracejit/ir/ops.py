@@ -1,13 +1,12 @@
-"""The table of elementwise operations, shared by graphs and kernels.
+"""The table of elementwise operations, which graphs and kernels share. Start at `Op`.
 
 Every operation is total: no operand traps or gives an undefined result, so any of them may be
-computed early, twice, or in a masked-off lane. Operands have one type, except for the condition
-of `SELECT`. A *primitive* is spelled by each back end; the others are expanded into primitives
-by `tracejit.compiler.expand`.
+computed early, twice, or in a masked-off lane. Operands have one type, except for the condition of
+`SELECT`. A *primitive* is spelled by each back end; the others are expanded into primitives by
+`compiler.expand`.
 
-What the elementwise operations mean, in NumPy, where no ufunc already says it.
-
-These functions fold constants and drive the interpreter. Each takes arrays of one shape.
+The functions before the table define, in NumPy, the operations that no ufunc matches exactly. They
+fold constants and drive the interpreter, and each takes arrays of one shape.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +31,7 @@ from tracejit.ir.dtypes import (
 )
 
 
-def _each(function: Callable[..., Any], *arrays: HostArray) -> HostArray:
+def _each(function: Callable[..., float], *arrays: HostArray) -> HostArray:
     results = [function(*row) for row in zip(*(a.tolist() for a in arrays), strict=True)]
     return np.array(results, np.float64).astype(arrays[0].dtype)
 
@@ -45,11 +43,13 @@ def _each_integer(function: Callable[..., int], *arrays: HostArray) -> HostArray
 
 
 def _each_pattern(function: Callable[[str], int], x: HostArray) -> HostArray:
+    """Applies `function` to each element's bits, written as a string of 0s and 1s."""
     bits = 8 * x.itemsize
     return _each_integer(lambda value: function(f"{value % 2**bits:0{bits}b}"), x)
 
 
 def _rounded_once(a: float, b: float, c: float, narrow: bool) -> float:
+    """`a * b + c` with one rounding. If `narrow`, the caller may round it to a narrower type."""
     if not (math.isfinite(a) and math.isfinite(b)):
         return a * b + c
     if not math.isfinite(c):
@@ -177,10 +177,12 @@ def bitcast(x: HostArray, dtype: DType) -> HostArray:
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Op:
+    """An operation of a graph, a nest or a kernel. Each exists once, and compares by identity."""
+
     name: str
     arity: int  # Negative if it varies.
     accepts: tuple[DType, ...] = DTYPES
-    reference: Callable[..., Any] | None = None  # Only elementwise operations have one.
+    reference: Callable[..., HostArray] | None = None  # Its meaning in NumPy, if it is elementwise.
     primitive: bool = True
     compares: bool = False  # The result is a boolean.
     cost: int = 1  # Roughly, in vector instructions.
@@ -189,6 +191,7 @@ class Op:
         return self.name
 
     def evaluate(self, operands: Sequence[HostArray], result: DType) -> HostArray:
+        """Computes an elementwise operation in NumPy. Only casts use the `result` type."""
         assert self.reference is not None
         extra = (result,) if self in (CAST, BITCAST) else ()
         with np.errstate(all="ignore"):
@@ -198,12 +201,21 @@ class Op:
 ELEMENTWISE: list[Op] = []
 
 
-def _row(*fields: Any, **options: Any) -> Op:
-    ELEMENTWISE.append(Op(*fields, **options))
+def _row(
+    name: str,
+    arity: int,
+    accepts: tuple[DType, ...],
+    reference: Callable[..., HostArray],
+    primitive: bool = True,
+    compares: bool = False,
+    cost: int = 1,
+) -> Op:
+    """Makes an operation, and adds it to `ELEMENTWISE`."""
+    ELEMENTWISE.append(Op(name, arity, accepts, reference, primitive, compares, cost))
     return ELEMENTWISE[-1]
 
 
-def _transcendental(name: str, function: Callable[..., Any], arity: int = 1) -> Op:
+def _transcendental(name: str, function: Callable[..., HostArray], arity: int = 1) -> Op:
     return _row(name, arity, FLOATS, function, primitive=False, cost=20 * arity)
 
 
@@ -218,8 +230,8 @@ MAX = _row("max", 2, REALS, maximum)
 FMIN = _row("fmin", 2, REALS, fmin, primitive=False)
 FMAX = _row("fmax", 2, REALS, fmax, primitive=False)
 FMA = _row("fma", 3, REALS, fma)
-# An `FMA` where the hardware has one; elsewhere the product is rounded too. The next two are
-# `a * b - c` and `c - a * b` in the same way.
+# An `FMA` where the hardware has one; elsewhere the product is rounded too. `MULSUB` is `a * b - c`
+# in the same way.
 MULADD = _row("muladd", 3, FLOATS, fma, primitive=False)
 MULSUB = _row("mulsub", 3, FLOATS, lambda a, b, c: fma(a, b, -c), primitive=False)
 # A product in which zero beats infinity and NaN, for the chain rule.
@@ -280,7 +292,7 @@ ERFINV = _transcendental("erfinv", erfinv)
 LGAMMA = _transcendental("lgamma", lgamma)
 
 
-def _fast(name: str, function: Callable[..., Any], arity: int = 1) -> Op:
+def _fast(name: str, function: Callable[..., HostArray], arity: int = 1) -> Op:
     return Op(f"fast_{name}", arity, (FLOAT32,), function, primitive=False, cost=4)
 
 

@@ -16,6 +16,7 @@ class Names:
         self._uses: dict[str, int] = {}
 
     def fresh(self, stem: str) -> str:
+        """A name that has not been given out yet: `stem`, with a number if need be."""
         uses = self._uses[stem] = self._uses.get(stem, 0) + 1
         return stem if uses == 1 else self.fresh(f"{stem}{self._separator}{uses}")
 

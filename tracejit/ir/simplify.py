@@ -49,6 +49,7 @@ def simplify(op: Op, dtype: DType, operands: tuple[Value, ...]) -> Value | None:
 
 
 def _with_constant(op: Op, x: Value, constant: Value) -> Value | None:
+    """A simpler value equal to `op(x, constant)`, if there is one."""
     dtype, number = x.dtype, constant.number
     if op in _COMMUTING and constant.attribute == dtype.encode(identity(op, dtype)):
         return x
@@ -58,25 +59,25 @@ def _with_constant(op: Op, x: Value, constant: Value) -> Value | None:
         return constant
     if op is ops.OR and dtype is BOOL:
         return constant
-    if op is ops.LT and dtype.is_integer and not dtype.is_signed and highest_pattern(x) < number:
+    if op is ops.LT and dtype.is_integer and not dtype.is_signed and unsigned_bound(x) < number:
         return x.builder.constant(True, BOOL, constant.kind)  # Such as a check of local memory.
     if op is ops.DIV and abs(math.frexp(number)[0]) == 0.5 and 2**-126 <= abs(number) <= 2**126:
         return x * (1 / number)
     return None
 
 
-def highest_pattern(x: Value, depth: int = 4) -> int:
-    """A bound on an integer's bits, read as unsigned."""
+def unsigned_bound(x: Value, depth: int = 4) -> int:
+    """An upper bound on an integer's bits read as unsigned, from `depth` levels of operands."""
     everything, operands = 2**x.dtype.bits - 1, x.operands
     if x.number is not None:
         return x.number & everything
     if not depth or not operands or not operands[0].dtype.is_integer:
         return everything
     if x.op is ops.AND or (x.op is ops.MIN and not x.dtype.is_signed):
-        return min([highest_pattern(operand, depth - 1) for operand in operands])
+        return min([unsigned_bound(operand, depth - 1) for operand in operands])
     if x.op is k.SPLAT or (x.op in (ops.CAST, ops.SHR) and not operands[0].dtype.is_signed):
         shift = operands[1].number or 0 if x.op is ops.SHR else 0
-        return min(highest_pattern(operands[0], depth - 1) >> shift, everything)
+        return min(unsigned_bound(operands[0], depth - 1) >> shift, everything)
     return everything
 
 

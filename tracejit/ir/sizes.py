@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 
 def _width(divisor: int, _: int = 0) -> int:
+    """The base-2 logarithm of `divisor`, rounded up."""
     return (divisor - 1).bit_length()
 
 
@@ -34,7 +35,9 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 
 @dataclass(frozen=True, slots=True)
 class Size:
-    function: str  # A key of `_FUNCTIONS`, or one of the launch's facts: see below.
+    """A formula, as an expression tree. Its leaves are `THREADS`, `DOMAIN` and `size_of` a term."""
+
+    function: str  # A key of `_FUNCTIONS`, or the kind of leaf.
     operands: tuple[Size | int, ...] = ()
 
     def __add__(self, other: Size | int) -> Size:
@@ -65,7 +68,7 @@ class Size:
         return f"{self.function}({', '.join(map(repr, self.operands))})"
 
 
-THREADS = Size("threads")
+THREADS = Size("threads")  # How many tasks the device runs at once.
 DOMAIN = Size("domain")  # How many elements the kernel iterates over.
 
 
@@ -79,11 +82,12 @@ NEST_ARGUMENTS = 1  # The first of them.
 
 
 def size_of(term: int, which: int = ELEMENTS) -> Size:
-    """One of the numbers of one of the kernel's terms."""
+    """The number at place `which` in a term's list: by default, how many elements the term has."""
     return Size("term", (term, which))
 
 
 def evaluate(size: Size | int, fact: Callable[[Size], int]) -> int:
+    """The value of a formula, where `fact` gives the value of each leaf."""
     if isinstance(size, int):
         return size
     function = _FUNCTIONS.get(size.function)

@@ -8,10 +8,10 @@ from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UI
 from tracejit.ir.kernel import POINTER, UNIFORM, VARYING, Kernel, Target, Value
 from tracejit.ir.printer import print_kernel
 
-# Operands, a letter each. Lower case is uniform and upper case varying. p: pointer, i: index,
-# m: mask, v: the result's type or the pointer's, b: that type's bits, l: a uint32,
-# r: rows.
 _ROW_LENGTHS = (2, 3, 4, 8, 16)
+# The operands that each instruction may have, a letter for each. Lower case is uniform and upper
+# case varying. p: pointer, i: index, m: mask, v: the first operand's element type, b: the unsigned
+# type of that width, l: a uint32, r: rows.
 _SIGNATURES = {
     k.SPLAT: ("v",),
     k.EXTRACT: ("Vl",),
@@ -61,6 +61,7 @@ class InvalidKernelError(Exception):
 
 
 def verify(kernel: Kernel) -> None:
+    """Raises `InvalidKernelError`, with a listing, if the kernel breaks an invariant."""
     for stage in kernel.stages:
         try:
             _verify_block(stage.body, set(), kernel.target, exits=0)
@@ -83,6 +84,7 @@ def _verify_block(block: list[Value], visible: set[Value], target: Target, exits
 
 
 def _problem(value: Value, visible: set[Value], target: Target) -> str | None:
+    """What is wrong with an instruction, as the end of a sentence, or None."""
     if value in visible:
         return "is defined twice"
     if len(value.operands) != value.op.arity >= 0:

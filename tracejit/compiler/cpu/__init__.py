@@ -1,4 +1,7 @@
-"""The strategies for a CPU: a few threads, each with a cache and a vector unit."""
+"""The strategies for a CPU: a few threads, each with a cache and a vector unit.
+
+This module has what `compiler.lower` asks of a machine. Start at `choose_tiling` and `SINKS`.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +39,13 @@ _ACCESS_BULK = 24  # A gather or a scatter is spelled out for each lane.
 # The cost of a task that is long enough to be worth handing to another thread.
 _TASK_COST = 2**17
 _PACKETS_IN_RUNS = 256
-_ROWS = {
+# Typically, how many input elements these outputs fold for each lane.
+_FOLD_LENGTHS = {
     Output.SHORT_REDUCE: 16,
     Output.COLUMN_REDUCE: 8,
     Output.DOT: 8,
     Output.COLUMN_SCAN: 512,
-}  # Typical.
+}
 _CHUNKED = (Output.REDUCE, Output.SCAN, Output.COMPRESS)  # They rely on the length of a span.
 
 
@@ -72,7 +76,7 @@ PRODUCTS: type[Products] = CpuProducts
 
 
 def widened(fusion: Fusion, target: Target) -> Target:
-    """With more lanes, if the fusion only moves narrow integers and computes with them."""
+    """The target, with more lanes if the fusion only moves narrow integers and computes on them."""
     width = 1
     for term in fusion.terms:
         is_moved = term.op is g.ROLL or (term.op is g.VIEW and term.attribute.stride == 1)
@@ -84,6 +88,7 @@ def widened(fusion: Fusion, target: Target) -> Target:
 
 
 def choose_tiling(values: Values) -> ChunkTiling:
+    """The tiling for a flat fusion. Also decides whether its loads prefetch."""
     fusion, target, cost = values.fusion, values.b.target, values.fusion.cost
     if rows := fusion.outputs_of(Output.ROW_REDUCE):
         tiling: ChunkTiling = RowTiling(DOMAIN, target.task_size, size_of(rows[0], BLOCK))
@@ -96,7 +101,9 @@ def choose_tiling(values: Values) -> ChunkTiling:
     else:
         folds = fusion.outputs_of(Output.REDUCE, Output.SCAN)
         chunk = target.task_size
-        cost *= max([_ROWS.get(fusion.terms[position].output, 1) for position in fusion.outputs])
+        cost *= max(
+            [_FOLD_LENGTHS.get(fusion.terms[position].output, 1) for position in fusion.outputs]
+        )
         # The chunk decides how a sum rounds, so it must not depend on what else is in the kernel.
         while not folds and chunk * cost > _TASK_COST and chunk > 16 * target.lanes:
             chunk //= 2
@@ -106,7 +113,7 @@ def choose_tiling(values: Values) -> ChunkTiling:
             tiling = ChunkTiling(DOMAIN, chunk, fusion.runs_backwards)
     accesses = _scattered_accesses(values)
     is_short = fusion.cost + _ACCESS_BULK * accesses <= _WORTH_TWO_COPIES
-    tiling.twice = is_short and not fusion.single
+    tiling.peels_tail = is_short and not fusion.single
     # Every CPU's own prefetcher loses its streams among scattered accesses, or a long body, and
     # Intel's stops at each page. Where it does keep up, help slows a sum by up to 45%.
     keeps_up = (target.reads_ahead and is_short and not accesses) or type(tiling) is RunTiling
@@ -123,7 +130,8 @@ def lower_matmul(values: Values) -> NoReturn:
     )
 
 
-def polish(body: list[Value], target: Target) -> None:
+def postprocess(body: list[Value], target: Target) -> None:
+    """Runs the CPU's passes over a finished stage."""
     stop_streaming_beside_gathers(body)
     relieve_registers(body, target.registers)
 
@@ -138,7 +146,7 @@ def _scattered_accesses(values: Values) -> int:
 
 
 def _worker_limit(fusion: Fusion) -> Size:
-    """Every thread, unless order matters, or private copies would take too much memory."""
+    """How many threads may run: all, unless order matters or private copies would be too large."""
     if any(fusion.terms[p].attribute.ordered for p in fusion.outputs_of(Output.PLAIN_SCATTER)):
         return THREADS.at_most(1)
     if any(fusion.terms[p].attribute.deterministic for p in fusion.outputs_of(Output.UPDATE)):

@@ -14,7 +14,7 @@ from tracejit.ir.kernel import Operand, Value
 
 
 def shift_lanes(x: Value, distance: int, fill: Operand) -> Value:
-    """Moves every element to a higher lane."""
+    """Moves every element up by `distance` lanes. The lowest lanes take theirs from `fill`."""
     lanes = x.builder.lanes
     sources = [lane - distance if lane >= distance else lanes + lane for lane in range(lanes)]
     return x.builder.shuffle(x, fill, sources)
@@ -37,6 +37,8 @@ def each_lane(mask: Value) -> Iterator[Value]:
 
 
 class Group(NamedTuple):
+    """The lanes of a packet that have one index."""
+
     leader: Value  # The lowest lane's number.
     members: Value
     bits: Value  # `members` as a ballot.
@@ -57,9 +59,9 @@ def each_group(index: Value, mask: Value) -> Iterator[Group]:
 
 
 def append(count: Value, mask: Value, columns: Sequence[tuple[Value, Value]]) -> Value:
-    """Stores each (pointer, value)'s lanes in `mask` side by side from `count`. Gives the new end.
+    """Stream compaction: for each (pointer, value), packs the lanes in `mask` at index `count`.
 
-    Up to a packet beyond that end is overwritten.
+    Gives the new count. Up to a packet beyond it is overwritten.
     """
     b = count.builder
     bits = b.ballot(mask)
@@ -79,6 +81,7 @@ def append(count: Value, mask: Value, columns: Sequence[tuple[Value, Value]]) ->
 
 
 def _packing_order(bits: Value) -> Value:
+    """The permutation that moves the lanes of a ballot to the front, from a table."""
     b = bits.builder
 
     def look_up() -> Value:

@@ -1,21 +1,15 @@
-"""Workspaces that stay in a core's cache, and outputs that go around it.
-
-How one task waits for another that is running.
-"""
+"""Workspaces that stay in a core's cache, and streaming (non-temporal) stores that bypass it."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from tracejit.compiler.cpu.tiling import ChunkTiling
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.ir import kernel as k
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, INT64, UINT32, DType
+from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import VIEW
-from tracejit.ir.kernel import UNIFORM, Value
+from tracejit.ir.kernel import Value
 from tracejit.ir.sizes import Size, size_of
 
 # Gaps of this many elements keep workers off each other's cache lines.
@@ -35,6 +29,8 @@ def workspace(b: Builder, tiling: ChunkTiling, name: str, dtype: DType, count: i
 
 
 class CpuSink(Sink[ChunkTiling]):
+    """A sink with workspaces, which streams its output if that is large."""
+
     def workspace(self, name: str, dtype: DType, count: int) -> Value:
         return workspace(self.b, self.tiling, name, dtype, count)
 
@@ -75,8 +71,13 @@ class CpuSink(Sink[ChunkTiling]):
         return [self.values.extents(position)[-1] for position in rows.values()]
 
 
+class StreamingStore(CpuSink):
+    def packet(self, place: Place) -> None:
+        self.write(place, self.values.at(self.position, place))
+
+
 def _gathers(block: list[Value]) -> bool:
-    """Whether it does so on its usual paths."""
+    """Whether a block has a gather outside its rare paths."""
     for value in block:
         usual = value.blocks[1:] if value.blocks and value.attribute == "rare" else value.blocks
         if value.op is k.GATHER or any(map(_gathers, usual)):
@@ -85,7 +86,7 @@ def _gathers(block: list[Value]) -> bool:
 
 
 def stop_streaming_beside_gathers(block: list[Value], gathers: bool = False) -> None:
-    """In a loop that gathers for every packet, it keeps only the ordinary stores."""
+    """Replaces streaming stores by ordinary ones, in loops that gather for every packet."""
     kept = []
     for value in block:
         if gathers and value.op is k.IF and [x.op for x in value.blocks[0]] == [k.STREAM]:
@@ -95,26 +96,3 @@ def stop_streaming_beside_gathers(block: list[Value], gathers: bool = False) -> 
         for inner in value.blocks:
             stop_streaming_beside_gathers(inner, _gathers(inner) if value.op is k.LOOP else gathers)
     block[:] = kept
-
-
-class StreamingStore(CpuSink):
-    def packet(self, place: Place) -> None:
-        self.write(place, self.values.at(self.position, place))
-
-
-# After this many looks, the awaited thread probably has no core. Sleeping frees one for it. Merely
-# yielding would hand a whole time slice to any other busy process, at every task.
-_PATIENCE = 20_000
-
-
-@contextmanager
-def waiting(b: Builder) -> Iterator[Callable[[Value], None]]:
-    """A loop. Its body must call what this gives, with whether to look again."""
-    looks = b.variable("looks", b.constant(0, INT64))
-    with b.loop("wait"):
-        yield b.loop_while
-        looks.set(looks.get() + 1)
-        with b.when(looks.get() > _PATIENCE, "sleep", rare=True):
-            # The awaited task may be in an endless loop, and only the first worker hears of Ctrl-C.
-            b.emit(k.POLL, BOOL, UNIFORM, b.worker)
-            b.statement(k.SLEEP, b.constant(1, UINT32))

@@ -15,13 +15,13 @@ from tracejit.ir.kernel import ROWS, VARYING, Value
 _PINNED = k.EFFECTS | {k.LOAD, k.GATHER, k.LOAD_ROWS, k.VARIABLE, k.READ}
 _LONG_WAIT = 48  # In instructions.
 _MOST_USERS = 6
-_MOST_MOVED = 8  # For each of those.
+_MOST_MOVED = 8  # Instructions that may move with each of those users.
 
 Operands = dict[Value, list[Value]]  # For each instruction of a block, those that it uses.
 
 
 def relieve_registers(block: list[Value], registers: int) -> list[Value]:
-    """Gives all that the block uses."""
+    """Reorders a block and those inside it, in place. Gives the outside values that they use."""
     used: dict[Value, dict[Value, None]] = {}
     for value in block:
         used[value] = dict.fromkeys(value.operands)
@@ -37,7 +37,7 @@ def relieve_registers(block: list[Value], registers: int) -> list[Value]:
 
 
 def _excess(order: list[Value], operands: Operands, registers: int) -> int:
-    """Over all instructions, the sum of the vectors for which there is no room."""
+    """Register pressure: the live vectors that have no register, summed over all instructions."""
     live, total = set[Value](), 0
     for value in reversed(order):
         live.discard(value)

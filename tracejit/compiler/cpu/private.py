@@ -1,11 +1,11 @@
 """Scatter-reduce without atomics: each worker has a copy of the target, and they merge at the end.
 
-The first worker's copy is the target itself, so a launch with one worker copies nothing.
+Start at `PrivateScatter`. The first worker's copy is the target itself, so a launch with one worker
+copies nothing.
 
-Scatter-adds that share their indices, as those to the components of a vector do.
-
-Every worker's copy has all of their targets side by side, in rows that are padded to whole vectors.
-So a lane reaches one cache line and adds once, where it would have done so for each target.
+Scatter-adds that share their indices, as those to the components of a vector do, form a *bundle*.
+Every worker's copy then has all their targets side by side, in rows that are padded to whole
+vectors. So a lane reaches one cache line and adds once, and not once for each target.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Hashable, Sequence
 
 from tracejit.compiler import rows
 from tracejit.compiler.cpu.memory import PADDING
-from tracejit.compiler.cpu.queue import Layout, Queue, Storage, packets_per_run
+from tracejit.compiler.cpu.queue import Queue, QueueLayout, QueueStorage, packets_per_run
 from tracejit.compiler.cpu.tiling import ChunkTiling, sweep
 from tracejit.compiler.lanes import common_value, masked, reduce_lanes
 from tracejit.compiler.places import Place
@@ -29,8 +29,10 @@ from tracejit.ir.kernel import CPU_ROW, Value
 from tracejit.ir.reductions import identity
 from tracejit.ir.sizes import Size, size_of
 
+_WIDEST = 8  # Columns in a bundle.
 
-def links_of(values: Values, position: int) -> list[Term]:
+
+def scatters_of(values: Values, position: int) -> list[Term]:
     """The scatters behind an output: its chain, or the statements of its region."""
     terms, owned = values.terms, [p for p, owner in values.owners.items() if owner == position]
     inside = [terms[p] for p in owned if terms[p].op is g.SCATTER]
@@ -38,20 +40,23 @@ def links_of(values: Values, position: int) -> list[Term]:
 
 
 def row_length(values: Values, position: int) -> int | None:
-    """That of all the scatters behind an output, if they can add a row in one step."""
-    term, lengths = values.terms[position], {x.row_length for x in links_of(values, position)}
+    """The row length that all scatters behind an output share, if they can add a row at once."""
+    term, lengths = values.terms[position], {x.row_length for x in scatters_of(values, position)}
     adds = term.attribute.combine is ops.ADD and term.dtype is not FLOAT16
     return lengths.pop() if adds and len(lengths) == 1 else None
 
 
 def is_narrow(values: Values, position: int) -> bool:
-    return all(link.attribute.narrow for link in links_of(values, position))
+    """Whether all the scatters behind an output add float32 to float64. See `Access.narrow`."""
+    return all(link.attribute.narrow for link in scatters_of(values, position))
 
 
 class PrivateScatter(Effect[ChunkTiling]):
+    """Pushes updates to a `Queue`, which applies them to the worker's own copy of the target."""
+
     def __init__(self, values: Values, tiling: ChunkTiling, position: int) -> None:
         super().__init__(values, tiling, position)
-        links, length = links_of(values, position), row_length(values, position)
+        links, length = scatters_of(values, position), row_length(values, position)
         self._pushes = len(links) if length else sum(link.row_length for link in links)
         self.packets_per_run = packets_per_run(self._pushes, self.term.attribute.prefetches)
         widest = max(values.terms[link.operands[1]].dtype.bits for link in links)
@@ -59,10 +64,11 @@ class PrivateScatter(Effect[ChunkTiling]):
         self._queued_type = FLOAT32 if is_narrow(values, position) else self.output.dtype
         self._is_queued = not all(link.is_outer for link in links)
         self._lay_out(length or 1)
-        self._storage = Storage(self.b, self._layout(), tiling.busy)
+        self._storage = QueueStorage(self.b, self._layout(), tiling.busy)
 
     def _lay_out(self, length: int) -> None:
-        self._shape = (length, length)  # The columns and the width of a `Layout`.
+        """Sets the shape of a queue's entries, and allocates the copies, for rows of `length`."""
+        self._shape = (length, length)  # The columns and the width of a `QueueLayout`.
         self._make_copies(size_of(self.position), (self.tiling.busy - 1).at_least(0))
 
     def _make_copies(self, size: Size, count: Size) -> None:
@@ -81,7 +87,7 @@ class PrivateScatter(Effect[ChunkTiling]):
             # The copies are whole packets.
             self.b.store_packet(self._copies, place.start, neutral.cast(self.output.dtype))
 
-        sweep(self.b, "clear", self._stride * self._count, clear, twice=False)
+        sweep(self.b, "clear", self._stride * self._count, clear, peels_tail=False)
 
     def _copy(self, number: Value) -> Value:
         return self.b.offset(self._copies, number * self.b.size("stride", self._stride))
@@ -89,9 +95,9 @@ class PrivateScatter(Effect[ChunkTiling]):
     def _own_copy(self) -> Value:
         return self.b.choose(self.b.worker.eq(0), self.output, self._copy(self.b.worker - 1))
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> QueueLayout:
         types, prefetches = (self._index_type, self._queued_type), self.term.attribute.prefetches
-        return Layout(*types, *self._shape, self._pushes, prefetches)
+        return QueueLayout(*types, *self._shape, self._pushes, prefetches)
 
     def start_span(self, span: Span) -> None:
         self._own = self._own_copy().named("own")
@@ -127,7 +133,7 @@ class PrivateScatter(Effect[ChunkTiling]):
         self.b.store_packet(self._own, start, old + value.cast(old.dtype), mask)
 
     def _push_agreed(self, index: Value, mask: Value, value: Value, running: Value) -> None:
-        """If the lanes are at one index, they update it at once."""
+        """Makes one update at once if the `running` lanes have one index, and else queues them."""
         b, (first, agree) = self.b, common_value(index, running)
 
         def together() -> None:
@@ -165,11 +171,8 @@ class PrivateScatter(Effect[ChunkTiling]):
         sweep(b, "merge", size_of(self.position), merge, times=self._count.at_most(1))
 
 
-_WIDEST = 8
-
-
 def bundled(values: Values, tiling: ChunkTiling, position: int) -> Effect[ChunkTiling] | None:
-    """The sink for an output, if it is in a bundle. That of the last does the work of all."""
+    """The sink for an output that is in a bundle, or else None. The last member's does the work."""
     members, length = _bundle_of(values, position), row_length(values, position)
     if len(members) == 1 and (length != CPU_ROW - 1 or not values.terms[position].attribute.dense):
         return None
@@ -179,6 +182,7 @@ def bundled(values: Values, tiling: ChunkTiling, position: int) -> Effect[ChunkT
 
 
 def _bundle_of(values: Values, position: int) -> list[int]:
+    """The positions of the outputs in a bundle with this one, itself included."""
     key, length = _key(values, position), row_length(values, position)
     if key is None or length is None or 2 * length > _WIDEST:
         return [position]
@@ -190,25 +194,30 @@ def _bundle_of(values: Values, position: int) -> list[int]:
 
 
 def _key(values: Values, position: int) -> Hashable:
+    """What the outputs in one bundle agree in, or None for an output that can be in none."""
     term = values.terms[position]
     if term.op is not g.SCATTER or not term.attribute.dense:
         return None
-    if any(link.is_outer for link in links_of(values, position)):
+    if any(link.is_outer for link in scatters_of(values, position)):
         return None
     reached = [
-        (*[values.indices.firsts[x] for x in link.operands[1:3]], link.attribute.wraps)
-        for link in links_of(values, position)
+        (*[values.indices.value_numbers[x] for x in link.operands[1:3]], link.attribute.wraps)
+        for link in scatters_of(values, position)
     ]
     layout = row_length(values, position), is_narrow(values, position)
     return term.dtype, term.attribute.like, layout, *reached
 
 
 class _Member(Effect[ChunkTiling]):
+    """An output of a bundle. It only initialises its target."""
+
     def apply(self, links: Sequence[int], place: Place) -> None:
         pass
 
 
 class _Bundle(PrivateScatter):
+    """The sink of a bundle's last output, which queues and merges the updates of all."""
+
     def __init__(self, values: Values, tiling: ChunkTiling, members: list[int]) -> None:
         self._members = [_Member(values, tiling, position) for position in members]
         super().__init__(values, tiling, members[-1])
@@ -251,4 +260,4 @@ class _Bundle(PrivateScatter):
                 else:
                     rows.store(member.output, own, sums)
 
-        sweep(b, "merge", self._rows, merge, times=self._count.at_most(1), twice=False)
+        sweep(b, "merge", self._rows, merge, times=self._count.at_most(1), peels_tail=False)

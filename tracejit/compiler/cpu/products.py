@@ -1,4 +1,4 @@
-"""A CPU's register tiles for the products of a network. Vectors wait in a workspace."""
+"""A CPU's register tiles for `compiler.products`. Vectors are kept in a workspace."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tracejit.compiler.cpu.memory import workspace
-from tracejit.compiler.cpu.regions import Rows
+from tracejit.compiler.cpu.regions import CpuLocalMemory
+from tracejit.compiler.cpu.tiling import ChunkTiling
 from tracejit.compiler.lanes import transposed
 from tracejit.compiler.products import AddPacket, Products, Visit, tiles
 from tracejit.compiler.strategies.local import LocalMemory
@@ -18,11 +19,13 @@ _TALLEST = 8  # Rows of an outer product's tile. That many sums keep two multipl
 
 
 class CpuProducts(Products):
+    tiling: ChunkTiling
+
     def tile_height(self, dtype: DType) -> int:
         return self.b.target.registers // 2 * FLOAT32.size // dtype.size
 
     def vector(self, name: str, dtype: DType, length: int) -> LocalMemory:
-        return Rows(self.b, self.tiling, name, dtype, length)
+        return CpuLocalMemory(self.b, self.tiling, name, dtype, length)
 
     def _stored(self, name: str, packets: Sequence[Value]) -> Value:
         b = self.b
@@ -40,8 +43,8 @@ class CpuProducts(Products):
         with self.b.range("input", 0, count) as number:
             yield number, self.b.load_packet(memory, number * self.b.lanes)
 
-    def _turned(self, vector: list[Value]) -> Value:
-        """Squares, each with a packet for every lane, which holds some of that lane's elements."""
+    def _transposed(self, vector: list[Value]) -> Value:
+        """Stores a vector in transposed squares, whose packet n has elements of lane n."""
         b, zero = self.b, self.b.constant(0, vector[0].dtype, VARYING)
         padded = vector + [zero] * (-len(vector) % b.lanes)
         memory = self._stored("turned", padded)
@@ -54,13 +57,13 @@ class CpuProducts(Products):
 
     def sum_outer(self, left: list[Value], right: list[Value], add: AddPacket) -> None:
         b, dtype, columns = self.b, left[0].dtype, len(right)
-        factors, turned = self._stored("factors", left), self._turned(right)
+        factors, by_lane = self._stored("factors", left), self._transposed(right)
         room = self.tile_height(dtype)
         packets = min(-(-columns // b.lanes), max(room // 4, 1))
 
         def add_tile(row: Value, height: int, column: Value, width: int) -> None:
             starts = range(0, width, b.lanes)
-            corner = b.offset(factors, row * b.lanes), b.offset(turned, column * b.lanes)
+            corner = b.offset(factors, row * b.lanes), b.offset(by_lane, column * b.lanes)
             for down, sums in enumerate(self._tile(*corner, height, len(starts))):
                 for start, total in zip(starts, sums, strict=True):
                     inside = b.lane_numbers() < width - start
@@ -73,11 +76,12 @@ class CpuProducts(Products):
                     with tile as rows:
                         add_tile(*rows, column, width)
 
-    def _tile(self, factors: Value, turned: Value, height: int, packets: int) -> list[list[Value]]:
+    def _tile(self, factors: Value, by_lane: Value, height: int, packets: int) -> list[list[Value]]:
+        """The sums over all lanes for a tile of `height` rows and so many `packets` of columns."""
         b, zero = self.b, self.b.constant(0, factors.dtype, VARYING)
         totals = [[b.variable("total", zero) for _ in range(packets)] for _ in range(height)]
         with b.range("lane", 0, b.lanes) as lane:
-            own, lefts = b.offset(turned, lane * b.lanes), b.offset(factors, lane)
+            own, lefts = b.offset(by_lane, lane * b.lanes), b.offset(factors, lane)
             rights = [b.load_packet(own, number * b.lanes**2) for number in range(packets)]
             for down, row in enumerate(totals):
                 factor = b.load(lefts, down * b.lanes)

@@ -1,8 +1,8 @@
-"""Updates that wait to be applied to memory which only one worker has.
+"""A queue of scatter updates, for a target that only one worker writes. Start at `Queue`.
 
-They are applied in one tight loop, which has no masks to test and can prefetch. Neighbours with one
-index, such as the samples of a pixel, are first joined into one update, since each would have to
-wait for the store before it.
+Updates are applied in one tight loop, which has no masks to test and can prefetch. Consecutive
+updates with one index, such as the samples of a pixel, are first joined into one, since each would
+have to wait for the store before it.
 """
 
 from __future__ import annotations
@@ -31,25 +31,25 @@ _SHORT_BATCH = 8  # So few let cache misses on the inputs overlap with those on 
 
 
 def packets_per_run(pushes: int, prefetches: bool) -> int:
-    """For a kernel that pushes so many times for each packet."""
+    """How many packets to queue between drains, if the kernel pushes so many times for each."""
     return min(max(_BATCH // pushes, 1), _SHORT_BATCH if prefetches else LONGEST_RUN)
 
 
-class Layout(NamedTuple):
+class QueueLayout(NamedTuple):
     """An index counts rows of `width` elements, and an update has the first `columns` of one."""
 
     index_type: DType
-    dtype: DType  # That in which updates wait. It may be narrower than the target's.
+    dtype: DType  # The type of queued values. It may be narrower than the target's.
     columns: int
     width: int
     pushes: int  # For each packet.
     prefetches: bool
 
 
-class Storage:
-    """Room for `count` queues. One is full with the `most` updates, or by default with a few."""
+class QueueStorage:
+    """Scratch for `count` queues. Each is full at `most` updates, or by default a few packets."""
 
-    def __init__(self, b: Builder, layout: Layout, count: Size, most: int = 0) -> None:
+    def __init__(self, b: Builder, layout: QueueLayout, count: Size, most: int = 0) -> None:
         self.layout = layout
         # Entries that stay in the queue between runs, so that their prefetches have time to arrive.
         # A packet of rows has enough loads under way by itself.
@@ -62,7 +62,7 @@ class Storage:
         self._values = b.scratch("queued_values", layout.dtype, count * self._room * layout.columns)
 
     def queue(self, number: Value) -> list[Value]:
-        """Where one has its indices, and each of its columns."""
+        """Pointers to the indices of the queue with this number, and to each of its columns."""
         b, columns = number.builder, self.layout.columns
         starts = [(number * columns + column) * self._room for column in range(columns)]
         values = [b.offset(self._values, start).named("queued_values") for start in starts]
@@ -70,7 +70,9 @@ class Storage:
 
 
 class Queue:
-    def __init__(self, storage: Storage, number: Value, target: Value, combine: Op) -> None:
+    """Emits the code for queue `number` of a storage, whose updates go to `target` by `combine`."""
+
+    def __init__(self, storage: QueueStorage, number: Value, target: Value, combine: Op) -> None:
         self.b = b = target.builder
         self._target, self._combine = target, combine
         self._lag, self._full, self._width = storage.lag, storage.full, storage.layout.width
@@ -83,6 +85,7 @@ class Queue:
     def push(
         self, index: Value, mask: Value, values: Sequence[Value], usually_all: bool = False
     ) -> None:
+        """Appends the lanes in `mask`. With `usually_all`, whole packets get a faster path."""
         b, entries = self.b, [index.cast(self._indices.dtype)]
         entries += [value.cast(self._columns[0].dtype) for value in values]
 
@@ -103,7 +106,7 @@ class Queue:
             self.b.store_packet(column, destination, self.b.load_packet(column, source))
 
     def join_runs(self) -> None:
-        """Shortens the queue in place. Doing it here keeps each push to a few instructions."""
+        """Combines consecutive updates with one index, in place. That keeps it out of each push."""
         b, length = self.b, self._length.get()
         settled = self._settled.get() if self._is_narrow else b.constant(0, INT64)
         whole = (((length - settled) & -b.lanes) + settled).named("whole")
@@ -133,12 +136,14 @@ class Queue:
         self._length.set(end.get() + (length - whole))
 
     def _as_one(self, end: Value, index: Value, values: list[Value]) -> Value:
+        """Stores a packet that has a single index as one update at `end`. Gives the new end."""
         totals = [reduce_lanes(self._combine, x) for x in values]
         for column, value in self._placed([self.b.extract(index, 0), *totals]):
             self.b.store(column, end, value)
         return end + 1
 
     def _as_several(self, end: Value, index: Value, totals: list[Value], repeats: Value) -> Value:
+        """Stores a packet's runs as one update each, by a segmented scan. Gives the new end."""
         b, joined = self.b, repeats
         for distance in (1 << step for step in range(b.lanes.bit_length() - 1)):
             sums = [b.apply(self._combine, shift_lanes(x, distance, x), x) for x in totals]
@@ -155,7 +160,7 @@ class Queue:
         return self._length.get() >= self._full
 
     def drain(self, joins: bool = True) -> None:
-        """Applies all but the last few."""
+        """Applies all but the last few updates, which move to the front."""
         if joins and self._combine not in (MIN, MAX):  # Few of theirs get as far as the queue.
             self.join_runs()
         b, length = self.b, self._length.get()
@@ -179,6 +184,7 @@ class Queue:
             self._move(due + entry, entry)
 
     def empty(self) -> None:
+        """Applies the remaining updates one by one. The queue cannot be used afterwards."""
         with self.b.range("rest", 0, self._length.get()) as entry:
             self._apply(entry)
 
@@ -192,7 +198,7 @@ class Queue:
 
 
 def _lanes(bits: Value) -> Value:
-    """Undoes a ballot."""
+    """The mask whose ballot is `bits`."""
     b = bits.builder
     return (bits & b.constant_array(2 ** np.arange(b.lanes), UINT32)).ne(0)
 

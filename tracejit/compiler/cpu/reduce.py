@@ -1,9 +1,4 @@
-"""Reductions, of a whole array or of each of its blocks.
-
-Reductions of blocks too short to be worth a span each. A packet has one block for each lane.
-
-Gathers are slow, so the input is read in packets, and shuffles bring each block's parts together.
-"""
+"""A CPU's reductions, of a whole array or of each of its blocks."""
 
 from __future__ import annotations
 
@@ -20,6 +15,7 @@ from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import size_of
 
 _ROWS_PER_TASK = 4096
+_MOST_COST = 400  # Of the input's computation, times its copies for a tiny block.
 
 
 class Reduce(SpanReduce[ChunkTiling]):
@@ -54,10 +50,13 @@ class Reduce(SpanReduce[ChunkTiling]):
         self.store_result(row, total.value())
 
 
-_MOST_COST = 400  # Of the copies of the input's computation.
-
-
 class PacketReduce(ShortReduce, CpuSink):
+    """A reduction of blocks too short to be worth a span each. Each lane gets one block's result.
+
+    Gathers are slow, so the input is read in packets, and shuffles bring each block's parts
+    together.
+    """
+
     def fold(self, place: Place) -> None:
         assert place.start is not None
         b, length, start = self.b, self.term.attribute.length, place.start
@@ -73,7 +72,7 @@ class PacketReduce(ShortReduce, CpuSink):
             by_gathers(place)
 
     def _tiny(self, start: Value, length: int) -> None:
-        """The terms come in the order that the gathers give them, and so round alike."""
+        """Folds blocks of a compiled-in length, in the gathers' order, so as to round alike."""
         lanes, every = self.b.lanes, self.b.constant(True, BOOL)
         places = [Place.packet(start * length + number * lanes, every) for number in range(length)]
         packets = [self.element(place) for place in places]
@@ -81,7 +80,7 @@ class PacketReduce(ShortReduce, CpuSink):
             self.add(regrouped(packets, [lane * length + term for lane in range(lanes)]))
 
     def _by_block(self, start: Value, is_whole: Value) -> None:
-        """Folds each block to a packet first."""
+        """Folds each block to one packet, and then each of those packets to one lane."""
         b, op, lanes = self.b, self.arithmetic.op, self.b.lanes
         elements, tail = self._elements(start * self.block, is_whole), self.block & -lanes
         rest = (b.lane_numbers() < (self.block - tail).cast(INT32)).named("rest")
@@ -98,7 +97,7 @@ class PacketReduce(ShortReduce, CpuSink):
         self._add_across([b.load_packet(folded, lane * lanes) for lane in range(lanes)])
 
     def _elements(self, first: Value, is_whole: Value) -> Value:
-        """A packet's blocks, in memory. An input that takes work is computed in whole packets."""
+        """A pointer to a packet's blocks, in the input or else computed into a workspace."""
         b, source, narrow = self.b, self.term.operands[0], self.arithmetic.narrow
         staged = self.workspace("staged", narrow, b.lanes * SHORT_BLOCK[False])
 

@@ -56,7 +56,7 @@ class RefillTiling(EvenTiling):
 
 
 def choose_loops(values: Values) -> dict[int, int]:
-    """The loops to refill, as `RefillTiling` takes them. Their state becomes varying."""
+    """The loops to refill, as `RefillTiling` takes them. Marks their state as varying."""
     terms, nesting, chosen = values.terms, values.nesting, dict[int, int]()
     if nesting is None or values.fusion.single or not values.b.target.permute:
         return chosen
@@ -102,7 +102,7 @@ def _can_refill(
 
 
 def _loses_much(terms: tuple[Term, ...], apart: set[int]) -> bool:
-    """Whether an index or an inner loop relies on the lanes being at the same iteration."""
+    """Whether an index or an inner loop is among the terms that refills would make varying."""
     for term in terms:
         if (term.op is g.GATHER or term.op in g.EFFECTS) and term.operands[1] in apart:
             return True
@@ -112,7 +112,7 @@ def _loses_much(terms: tuple[Term, ...], apart: set[int]) -> bool:
 
 
 def _cost(terms: tuple[Term, ...], nesting: Nesting, region: int) -> int:
-    """Of running each of its blocks once."""
+    """The cost of running each block of a region once."""
     total = 0
     for number in range(len(terms[region].attribute.blocks)):
         for position in nesting.work[region, number]:
@@ -128,18 +128,17 @@ def _cost(terms: tuple[Term, ...], nesting: Nesting, region: int) -> int:
 
 
 def _captured(nesting: Nesting, region: int) -> list[int]:
+    """The varying terms from outside a region that its blocks use."""
     return [position for position in nesting.captured[region] if position in nesting.varying]
 
 
 def _split(value: Value) -> list[Value]:
+    """A value as one or two uint32 words, low first. `_joined` is the inverse."""
     if value.dtype is BOOL:
         return [value.cast(UINT32)]
     bits = value.bitcast(value.dtype.unsigned)
-    return (
-        [bits.cast(UINT32), (bits >> 32).cast(UINT32)]
-        if _is_wide(value.dtype)
-        else [bits.cast(UINT32)]
-    )
+    low = bits.cast(UINT32)
+    return [low, (bits >> 32).cast(UINT32)] if _is_wide(value.dtype) else [low]
 
 
 def _joined(words: list[Value], dtype: DType) -> Value:
@@ -166,8 +165,8 @@ class _Column(NamedTuple):
         return _joined([x if order is None else b.permute(x, order) for x in words], self.dtype)
 
 
-class Refilled:
-    """Making one emits the loop, for a span. Then `results` gives what it left."""
+class RefilledLoop:
+    """The constructor emits the loop for a whole span. `results` then loads a packet's results."""
 
     def __init__(self, regions: CpuRegions, region: int, span: Span, patience: int) -> None:
         self._regions, self._region, self._span = regions, region, span
@@ -176,10 +175,10 @@ class Refilled:
         self._firsts = {slot: control.state[slot][1] for slot in sorted(nesting.slots[region])}
         self._entering = control.blocks[0].condition
         self._captured = _captured(nesting, region)
-        brought = dict.fromkeys([self._entering, *self._firsts.values(), *nesting.captured[region]])
+        needed = dict.fromkeys([self._entering, *self._firsts.values(), *nesting.captured[region]])
         first = partial_packet(span.start, span.stop)
-        self._shared = {p: regions.settled(p, first) for p in brought if p not in nesting.varying}
-        inputs = [position for position in brought if position not in self._shared]
+        self._shared = {p: regions.value_of(p, first) for p in needed if p not in nesting.varying}
+        inputs = [position for position in needed if position not in self._shared]
         results = [slot for slot in sorted(nesting.results[region]) if slot]
         made = [self._terms[self._firsts[slot]].dtype for slot in results]
         *columns, self._owners = self._columns([*(self._terms[p].dtype for p in inputs), *made * 2])
@@ -187,12 +186,12 @@ class Refilled:
         self._inputs = dict(zip(inputs, remaining, strict=False))
         self._queue = dict(zip(results, remaining, strict=False))
         self._results = dict(zip(results, remaining, strict=True))
-        regions.tiling.each_packet(span.start, span.stop, self._bring)
+        regions.tiling.each_packet(span.start, span.stop, self._store_inputs)
         regions.open_locals(control, first)
         self._put_in_order(self._run(control.label, patience))
 
     def _columns(self, dtypes: list[DType]) -> list[_Column]:
-        """One for each type, and then one for the numbers of elements."""
+        """A new column for each type, and a last one for the numbers of elements."""
         b, stride = self.b, _LONGEST_SPAN + self.b.lanes
         widths = [1 + _is_wide(dtype) for dtype in (*dtypes, INT32)]
         memory = workspace(b, self._regions.tiling, "columns", UINT32, sum(widths) * stride)
@@ -206,7 +205,7 @@ class Refilled:
         assert place.start is not None
         return place.start - self._span.start
 
-    def _bring(self, place: Place) -> None:
+    def _store_inputs(self, place: Place) -> None:
         for position, column in self._inputs.items():
             words = _split(self._regions.values.at(position, place))
             for pointer, word in zip(column.words, words, strict=True):
@@ -216,7 +215,7 @@ class Refilled:
         return self.b.variable(name, self.b.constant(0, dtype, VARYING))
 
     def _run(self, label: str, patience: int) -> Value:
-        """Gives the length of the queue, which is that of the span unless it was interrupted."""
+        """Emits the loop. Gives how many elements finished: all, unless it was interrupted."""
         b, terms, count = self.b, self._terms, self._span.stop - self._span.start
         head, done = (b.variable(name, b.constant(0, INT64)) for name in ("head", "done"))
         going, occupied = self._blank("going", BOOL), self._blank("occupied", BOOL)
@@ -252,6 +251,7 @@ class Refilled:
         return done.get()
 
     def _retire(self, done: Value, lanes: Value, owner: Value, state: dict[int, Variable]) -> Value:
+        """Appends the results of the finished `lanes` to the queue, and gives its new length."""
         columns = [(self._owners.words[0], owner.bitcast(UINT32))]
         for slot, column in self._queue.items():
             columns += zip(column.words, _split(state[slot].get()), strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tracejit.compiler.cpu.memory import workspace
-from tracejit.compiler.cpu.refill import Refilled, RefillTiling
+from tracejit.compiler.cpu.refill import RefilledLoop, RefillTiling
 from tracejit.compiler.cpu.tiling import ChunkTiling
 from tracejit.compiler.lanes import common_value
 from tracejit.compiler.places import Place
@@ -22,18 +22,20 @@ _BETWEEN_POLLS = 2**23  # In the units of `Op.cost`: a few milliseconds at most.
 
 
 class CpuRegions(Regions):
+    tiling: ChunkTiling
+
     def start_task(self) -> None:
         self._cost = self.values.fusion.cost  # No iteration of a loop costs more.
         # All loops draw on one budget, so that nesting short ones cannot put off the poll.
         self._budget = self.b.variable("budget", self.b.constant(_BETWEEN_POLLS, INT64))
-        self._refilled: dict[int, Refilled] = {}
+        self._refilled: dict[int, RefilledLoop] = {}
         self._is_refilling = False
 
     def start_span(self, span: Span) -> None:
         if isinstance(self.tiling, RefillTiling):
             self._is_refilling = True
             for region, patience in self.tiling.loops.items():
-                self._refilled[region] = Refilled(self, region, span, patience)
+                self._refilled[region] = RefilledLoop(self, region, span, patience)
             self._is_refilling = False
 
     def needs(self, region: int) -> list[int]:
@@ -45,14 +47,17 @@ class CpuRegions(Regions):
         return super().run(region, place)
 
     def is_uninterrupted(self) -> Value:
-        """For use outside `repeat`."""
+        """Whether no poll has seen Ctrl-C. It is only meaningful outside `repeat`."""
         return self._budget.get() > 0
 
     @contextmanager
     def repeat(
         self, name: str, going: Variable, stays: Callable[[], Value] | None = None
     ) -> Iterator[None]:
-        """The poll is outside the inner loop, since a call takes every vector register."""
+        """Loops while any lane is `going` and `stays()` holds, and polls for Ctrl-C now and then.
+
+        The poll is outside the inner loop, since a call clobbers every vector register.
+        """
         b, budget = self.b, self._budget
         with b.loop("resume"):
             with b.loop(name):
@@ -68,13 +73,13 @@ class CpuRegions(Regions):
 
     def local_memory(self, position: int) -> LocalMemory:
         term = self.terms[position]
-        rows = Rows(self.b, self.tiling, "local", term.dtype, term.attribute)
+        rows = CpuLocalMemory(self.b, self.tiling, "local", term.dtype, term.attribute)
         rows.may_agree = not self._is_refilling
         return rows
 
 
-class Rows(LocalMemory):
-    """A packet for each index. Neighbouring lanes are often at the same one."""
+class CpuLocalMemory(LocalMemory):
+    """A packet for each index, so that lanes at one index, as is common, need no gather."""
 
     may_agree = True  # In a refilled loop they are out of step, and the test does not pay.
 
@@ -85,6 +90,7 @@ class Rows(LocalMemory):
     def _access(
         self, index: Value, mask: Value, row: Callable[[Value], None], each: Callable[[Value], None]
     ) -> None:
+        """Emits `row(start)` for when the lanes have one index, and else `each(indices)`."""
         b = self.b
         if index.kind is UNIFORM:
             return row(index.cast(INT64) * b.lanes)

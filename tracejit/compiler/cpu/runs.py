@@ -24,7 +24,7 @@ from tracejit.ir.sizes import DOMAIN
 
 
 def terms_in_runs(values: Values) -> list[int]:
-    """Those that the outputs read, if wrong lanes can do no harm."""
+    """The views and rolls that a `RunTiling` should follow, or none if it is unsafe or useless."""
     fusion, terms = values.fusion, values.terms
     if len(fusion.outputs_of(Output.STORE)) < len(fusion.outputs) or fusion.single:
         return []
@@ -51,6 +51,8 @@ class _Run(NamedTuple):
 
 
 class RunTiling(ChunkTiling):
+    """Visits each span in runs, within which each of the `members` stays in one row."""
+
     is_aligned = False
 
     def __init__(self, values: Values, members: list[int], chunk: int) -> None:
@@ -59,7 +61,11 @@ class RunTiling(ChunkTiling):
 
     def each_packet(self, start: Value, stop: Value, body: Body) -> None:
         b, values = start.builder, self._values
-        visit = self._exactly if any(x.op is g.GATHER for x in values.terms) else self._roughly
+        visit = (
+            self._visit_masked
+            if any(x.op is g.GATHER for x in values.terms)
+            else self._visit_overshooting
+        )
         cursor = b.variable("run", start)
         with b.loop("run"):
             b.loop_while((first := cursor.get()) < stop)
@@ -70,7 +76,8 @@ class RunTiling(ChunkTiling):
                 lengths.append(length)
             visit(_Run(first, functools.reduce(b.minimum, lengths), sources), stop, cursor, body)
 
-    def _roughly(self, run: _Run, stop: Value, cursor: Variable, body: Body) -> None:
+    def _visit_overshooting(self, run: _Run, stop: Value, cursor: Variable, body: Body) -> None:
+        """Emits a run as whole packets, the last of which may pass its end. Advances `cursor`."""
         b, values, (first, length, sources) = stop.builder, self._values, run
         rooms = [stop - first]
         for position, source in sources.items():
@@ -90,7 +97,8 @@ class RunTiling(ChunkTiling):
 
         b.branch(span.eq(0), "at_an_end", last_packet, whole_packets, rare=True)
 
-    def _exactly(self, run: _Run, stop: Value, cursor: Variable, body: Body) -> None:
+    def _visit_masked(self, run: _Run, stop: Value, cursor: Variable, body: Body) -> None:
+        """Emits a run whose last packet is masked. Advances `cursor`."""
         end = stop.builder.minimum(run.first + run.length, stop).named("end")
 
         def visit(place: Place) -> None:

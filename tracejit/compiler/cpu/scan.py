@@ -8,8 +8,8 @@ output. Tasks start in order, so the one that is waited for is always running.
 from __future__ import annotations
 
 from tracejit.compiler.cpu.lanes import append, reverse_lanes, shift_lanes
-from tracejit.compiler.cpu.memory import CpuSink, waiting
-from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet
+from tracejit.compiler.cpu.memory import CpuSink
+from tracejit.compiler.cpu.tiling import ChunkTiling, each_packet, waiting
 from tracejit.compiler.lanes import masked
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.reduce import Arithmetic, SpanTotal, Total
@@ -24,8 +24,8 @@ from tracejit.ir.kernel import UNIFORM, VARYING, Value
 from tracejit.ir.sizes import BLOCK, size_of
 
 
-class _Relay:
-    """Hands a total from each task to the next. Constructing one adds the stage that resets it."""
+class _CarryChain:
+    """Hands a running total from each task to the next. The constructor adds its reset stage."""
 
     def __init__(self, b: Builder, arithmetic: Arithmetic) -> None:
         self._b, self._arithmetic = b, arithmetic
@@ -37,7 +37,11 @@ class _Relay:
                 b.store(self._carry, slot, value)
 
     def exchange(self, own: Value, continues: Value) -> list[Value]:
-        """The state of the total so far. It is passed on too, unless a block ends in this span."""
+        """Waits for the state of the earlier tasks' total, and gives it.
+
+        The next task gets `own`, added to that total if the same block `continues` through the
+        span.
+        """
         b, zero = self._b, self._b.constant(0, INT64)
         with waiting(b) as stay:
             stay(b.emit(k.ACQUIRE, INT64, UNIFORM, self._turn, zero).ne(b.task))
@@ -62,7 +66,7 @@ class Scan(CpuSink):
         self._counter = self._fold.counter
 
     def before(self) -> None:
-        self._relay = _Relay(self.b, self._arithmetic)
+        self._carry_chain = _CarryChain(self.b, self._arithmetic)
 
     def start_span(self, span: Span) -> None:
         b = self.b
@@ -71,7 +75,7 @@ class Scan(CpuSink):
         self._total = SpanTotal(b, self._arithmetic)
         self._continues = b.constant(True, BOOL)
         if self._fold.blocked:
-            # Only the block that reaches into the next task's span counts towards the relay.
+            # Only the block that reaches into the next task's span counts towards the carry.
             self._block = block = b.size("block", size_of(self.position, BLOCK))
             last = span.start + block - 1 if self._fold.reverse else span.stop
             self._edge = edge = (last // block * block).named("edge")
@@ -95,7 +99,7 @@ class Scan(CpuSink):
 
     def finish_span(self, span: Span) -> None:
         b = self.b
-        incoming = self._relay.exchange(self._total.value(), self._continues)
+        incoming = self._carry_chain.exchange(self._total.value(), self._continues)
         self._carry = Total(b, self._arithmetic, incoming, VARYING)
         if self._fold.blocked:
             first = (span.stop - 1) & -b.lanes if self._fold.reverse else span.start
@@ -126,6 +130,7 @@ class Scan(CpuSink):
         return self._behind.set(self._wrapped(behind + advance))
 
     def _scan(self, place: Place, behind: Value) -> None:
+        """Scans and stores a packet. `behind` counts the earlier elements in a lane's block."""
         assert place.start is not None
         b, fold, neutral = self.b, self._fold, self._arithmetic.identity
 
@@ -146,8 +151,10 @@ class Scan(CpuSink):
 
 
 class Compress(CpuSink):
+    """Packs a span's chosen values in a workspace, and copies them out after the earlier spans'."""
+
     def before(self) -> None:
-        self._relay = _Relay(self.b, Arithmetic(ops.ADD, INT64))
+        self._carry_chain = _CarryChain(self.b, Arithmetic(ops.ADD, INT64))
 
     def start_span(self, span: Span) -> None:
         self._chosen = self.workspace("chosen", self.output.dtype, self.tiling.chunk)
@@ -160,7 +167,7 @@ class Compress(CpuSink):
 
     def finish_span(self, span: Span) -> None:
         b, count = self.b, self._count.get()
-        (offset,) = self._relay.exchange(count, b.constant(True, BOOL))
+        (offset,) = self._carry_chain.exchange(count, b.constant(True, BOOL))
         destination = b.offset(self.output, offset).named("destination")
 
         def copy(place: Place) -> None:

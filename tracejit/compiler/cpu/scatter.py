@@ -1,7 +1,4 @@
-"""Scatters that update their target with atomics.
-
-Atomic updates that tell each lane what it replaced. Masked-off lanes get zero.
-"""
+"""A CPU's effects that update their target with atomics."""
 
 from __future__ import annotations
 
@@ -59,6 +56,8 @@ class AtomicScatter(Effect[Tiling]):
 
 
 class Fetch(Effect[Tiling]):
+    """Atomic updates that tell each lane what it replaced. Masked-off lanes get zero."""
+
     def apply(self, links: Sequence[int], place: Place) -> None:
         b, term, dtype = self.b, self.term, self.output.dtype
         operands = [self.values.at(operand, place).cast(dtype) for operand in term.operands[3:]]
@@ -79,4 +78,4 @@ class Fetch(Effect[Tiling]):
                 else:
                     old = b.atomic(None, self.output, index, value)
                 found.set(b.insert(found.get(), lane, old))
-        self.give(place, found.get())
+        self.bind_fetched(place, found.get())

@@ -1,6 +1,6 @@
 """Visits a matrix in small squares, so that a transposed operand's cache lines are used whole.
 
-A transposed matrix is first read along its own rows, and turned over by shuffles into a workspace.
+A transposed matrix is first read along its own rows, and transposed by shuffles into a workspace.
 Views of higher rank are gathered, from lines that the squares keep in the cache.
 """
 
@@ -37,7 +37,8 @@ class SquareTiling(ChunkTiling):
         self.tasks = DOMAIN.ceil_div(self._row * _BAND) * self._strips
         alike = (view for view in views if values.terms[view].attribute.like == first.like)
         self._matrices = [view for view in alike if values.terms[view].attribute.is_transpose]
-        self._turned: dict[int, Value] = {}  # Their squares, by the output's indices.
+        # For each of those views, its current square, offset so that the output's indices apply.
+        self._transposed: dict[int, Value] = {}
 
     @contextmanager
     def each_span(self, b: Builder) -> Iterator[Span]:
@@ -48,14 +49,17 @@ class SquareTiling(ChunkTiling):
         with b.range("column", left, b.minimum(left + strip, row), _SIDE) as column:
             width = b.minimum(row - column, _SIDE).named("width")
             squares = {
-                view: self._turn(view, top, column, height, width) for view in self._matrices
+                view: self._transpose(view, top, column, height, width) for view in self._matrices
             }
             with b.range("line", 0, height) as line:
                 start = ((top + line) * row + column).named("start")
-                self._turned = {v: b.offset(s, line * _SIDE - start) for v, s in squares.items()}
+                self._transposed = {
+                    v: b.offset(s, line * _SIDE - start) for v, s in squares.items()
+                }
                 yield Span(b.task, start, (start + width).named("stop"))
 
-    def _turn(self, view: int, top: Value, left: Value, height: Value, width: Value) -> Value:
+    def _transpose(self, view: int, top: Value, left: Value, height: Value, width: Value) -> Value:
+        """Emits the transpose of one square of a view into a workspace, and gives that."""
         b, values = self._values.b, self._values
         term, lanes = values.terms[view], b.lanes
         columns, square = (
@@ -81,7 +85,7 @@ class SquareTiling(ChunkTiling):
     def each_packet(self, start: Value, stop: Value, body: Body) -> None:
         def with_squares(place: Place) -> None:
             assert place.start is not None
-            for view, square in self._turned.items():
+            for view, square in self._transposed.items():
                 packet = start.builder.load_packet(square, place.start)
                 place.known[view] = packet.cast(self._values.terms[view].dtype)
             body(place)

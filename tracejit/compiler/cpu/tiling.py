@@ -1,4 +1,4 @@
-"""How a CPU's tasks divide a kernel's elements.
+"""How a CPU's tasks divide a kernel's elements, and how one task waits for another.
 
 The division depends on the sizes alone, never on the number of threads, which is what makes
 floating-point sums repeatable.
@@ -6,21 +6,26 @@ floating-point sums repeatable.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Body, Span, Tiling, partial_packet
+from tracejit.ir import kernel as k
 from tracejit.ir.builder import Builder
-from tracejit.ir.dtypes import BOOL, DType
-from tracejit.ir.kernel import Value
+from tracejit.ir.dtypes import BOOL, INT64, UINT32, DType
+from tracejit.ir.kernel import UNIFORM, Value
 from tracejit.ir.sizes import DOMAIN, Size
+
+# After this many looks, the awaited thread probably has no core. Sleeping frees one for it. Merely
+# yielding would hand a whole time slice to any other busy process, at every task.
+_PATIENCE = 20_000
 
 
 class ChunkTiling(Tiling):
     """One span for each task. Spans start at multiples of the chunk."""
 
-    twice = True  # See `each_packet`.
+    peels_tail = True  # See `each_packet`.
     is_aligned = True  # Whole packets start at multiples of their length.
 
     def __init__(self, size: Size, chunk: int, backwards: bool = False) -> None:
@@ -42,7 +47,7 @@ class ChunkTiling(Tiling):
         yield Span(number, start, stop.named("stop"))
 
     def each_packet(self, start: Value, stop: Value, body: Body) -> None:
-        each_packet(start, stop, body, self.twice)
+        each_packet(start, stop, body, self.peels_tail)
 
     def sweep(self, b: Builder, name: str, size: Size, dtype: DType, body: Body) -> None:
         sweep(b, name, size, body)
@@ -94,12 +99,16 @@ def each_packet(
     start: Value,
     stop: Value,
     body: Body,
-    twice: bool = True,
+    peels_tail: bool = True,
     backwards: bool = False,
 ) -> None:
-    """With `twice`, whole packets get a copy of the body that has no masks."""
+    """Emits a loop over the packets from `start` to `stop`.
+
+    With `peels_tail`, whole packets get a copy of the body that has no masks, and a last, partial
+    packet gets another.
+    """
     b = start.builder
-    if not twice:
+    if not peels_tail:
         with b.range("packet", start, stop, b.lanes) as first:
             place = partial_packet(first, stop)
             place.whole = (first + b.lanes <= stop).named("whole")
@@ -121,9 +130,22 @@ def each_packet(
 
 
 def sweep(
-    b: Builder, name: str, size: Size, body: Body, times: Size | int = 1, twice: bool = True
+    b: Builder, name: str, size: Size, body: Body, times: Size | int = 1, peels_tail: bool = True
 ) -> None:
-    """A stage that visits `size` elements, or none if `times` is 0."""
+    """Adds a stage that visits `size` elements, or none if `times` is 0."""
     tiling = ChunkTiling(size, b.target.task_size)
     with b.stage(name, tiling.tasks * times), tiling.each_span(b) as span:
-        each_packet(span.start, span.stop, body, twice)
+        each_packet(span.start, span.stop, body, peels_tail)
+
+
+@contextmanager
+def waiting(b: Builder) -> Iterator[Callable[[Value], None]]:
+    """A spin-wait loop. It yields a function, which the body calls with whether to keep waiting."""
+    looks = b.variable("looks", b.constant(0, INT64))
+    with b.loop("wait"):
+        yield b.loop_while
+        looks.set(looks.get() + 1)
+        with b.when(looks.get() > _PATIENCE, "sleep", rare=True):
+            # The awaited task may be in an endless loop, and only the first worker hears of Ctrl-C.
+            b.emit(k.POLL, BOOL, UNIFORM, b.worker)
+            b.statement(k.SLEEP, b.constant(1, UINT32))

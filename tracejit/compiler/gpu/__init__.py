@@ -1,10 +1,13 @@
-"""The strategies for a GPU: many blocks of a few warps, which talk through shared memory."""
+"""The strategies for a GPU: many blocks of a few warps, which talk through shared memory.
+
+This module has what `compiler.lower` asks of a machine. Start at `choose_tiling` and `SINKS`.
+"""
 
 from __future__ import annotations
 
 from tracejit.compiler.gpu.deterministic import DeterministicScatter
+from tracejit.compiler.gpu.matmul import lower_matmul as lower_matmul
 from tracejit.compiler.gpu.products import GpuProducts
-from tracejit.compiler.gpu.products import lower_matmul as lower_matmul
 from tracejit.compiler.gpu.reduce import (
     Reduce,
     RowReduce,
@@ -74,5 +77,5 @@ def choose_tiling(values: Values) -> WarpTiling:
     return WarpTiling(target, DOMAIN, unrolling, most_tasks)
 
 
-def polish(body: list[Value], target: Target) -> None:
-    """The assembler orders the instructions itself."""
+def postprocess(body: list[Value], target: Target) -> None:
+    """A GPU needs no pass over a finished stage: the assembler orders the instructions itself."""

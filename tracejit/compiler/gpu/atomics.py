@@ -1,8 +1,8 @@
-"""One atomic update for each lane of a mask, for every operation and type.
+"""A GPU's atomic updates, for every operation and type.
 
-`method` picks the way, and the documented matrix is generated from it.
-
-Combines the lanes of a warp that have one index, so that each index takes a single atomic.
+`update` emits one for each lane of a mask, in the way that `method` picks; the manual's table of
+them is generated from `method`. `combine_lanes` first merges the lanes of a warp that have one
+index, so that each index takes a single atomic.
 """
 
 from __future__ import annotations
@@ -39,11 +39,15 @@ def method(target: Target, op: Op, dtype: DType) -> Method:
 
 
 def is_safe_addend(x: Value) -> Value:
+    """Whether the hardware's atomic addition of a float32 is exact despite flushing subnormals."""
     return ~(abs(x) < _LEAST_SAFE_ADDEND)
 
 
 def update(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> None:
-    """Min and Max on floats need the lanes whose target starts as NaN to be masked off."""
+    """Atomically combines each lane's `value` with the element at its `index`, by `op`.
+
+    For Min and Max on floats, the caller must mask off the lanes whose element starts as NaN.
+    """
     b = pointer.builder
     way = method(b.target, op, value.dtype)
     if op is ops.ADD and value.dtype is FLOAT32 and pointer.op is not SHARED:
@@ -64,7 +68,7 @@ def update(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> N
 
 
 def _add_tiny(pointer: Value, index: Value, mask: Value, value: Value) -> None:
-    """Zero is a common addend. It changes nothing but -0, which takes no loop and no wait."""
+    """Adds what `is_safe_addend` refuses. Zero is common, and only changes -0, with no loop."""
     b = pointer.builder
     zero, negative_zero = (b.constant(x, FLOAT32).bitcast(UINT32) for x in (0.0, -0.0))
     is_zero = mask & value.bitcast(UINT32).eq(zero)
@@ -73,7 +77,7 @@ def _add_tiny(pointer: Value, index: Value, mask: Value, value: Value) -> None:
 
 
 def _extreme_as_integers(op: Op, pointer: Value, index: Value, mask: Value, value: Value) -> None:
-    """Floats order like signed integers if positive, and against unsigned ones if negative."""
+    """Min or Max of floats by integer atomics: negative ones order in reverse, as unsigned."""
     b, signed = pointer.builder, value.dtype.signed
     strongest = -1 if op is ops.MIN else signed.highest  # The NaN that nothing replaces.
     bits = b.select(value.ne(value), strongest, value.bitcast(signed))
@@ -139,11 +143,12 @@ def peers(index: Value, mask: Value) -> Value:
 
 
 def earlier_lanes(b: Builder) -> Value:
+    """For each lane, the ballot of the lanes below it."""
     return ((1 << b.lane_numbers(UINT32)) - 1).named("earlier_lanes")
 
 
 def combine_lanes(op: Op, index: Value, mask: Value, *columns: Value) -> tuple[Value, list[Value]]:
-    """The lanes that still have an update to make, one for each index, and their values."""
+    """Folds the lanes with equal indices. Gives a mask of one lane for each, and the totals."""
     b, group = mask.builder, peers(index, mask)
     leaders = b.variable("leaders", b.splat(mask))
     totals = [b.variable("totals", b.splat(x)) for x in columns]
@@ -164,7 +169,7 @@ def combine_lanes(op: Op, index: Value, mask: Value, *columns: Value) -> tuple[V
 
 
 def combine_if_agreed(op: Op, index: Value, mask: Value, value: Value) -> tuple[Value, Value]:
-    """The same, but only for a warp that has a single index."""
+    """Like `combine_lanes`, but it only folds a warp whose lanes all have one index."""
     b = mask.builder
     leaders, totals = b.variable("leaders", b.splat(mask)), b.variable("totals", b.splat(value))
     with b.when(common_value(index, mask)[1], "one_index"):

@@ -64,14 +64,15 @@ class DeterministicScatter(Effect[WarpTiling]):
             update(ops.ADD, self.output, index, special.get(), addend)
 
     def _add_digit(self, word: Value, mask: Value, tag: Value, digit: Value) -> Value:
-        """Gives the lanes whose word is about to overflow, which takes 2**29 additions."""
+        """Adds a digit at the place `tag`, and gives the lanes whose word is about to overflow.
+
+        That takes 2**29 additions.
+        """
         b, fresh = self.b, tag << _SUM_BITS | _ZERO_SUM
         seen = swap_loop(self._words, word, mask, lambda x: b.select(_tag(x) < tag, fresh, x))
         waiting = b.variable("waiting", b.splat(mask & (_tag(seen) <= tag)))
-        expected, addend = (
-            b.variable("expected", b.splat(tag)),
-            b.variable("addend", b.splat(digit)),
-        )
+        expected = b.variable("expected", b.splat(tag))
+        addend = b.variable("addend", b.splat(digit))
         is_full = b.variable("full", b.splat(mask & ~mask))
         # If a higher place has taken the word meanwhile, the addition is taken back, and so on.
         with b.loop("add"):
@@ -106,7 +107,7 @@ def _sum(word: Value) -> Value:
 
 
 def _value(word: Value) -> Value:
-    """The unit of its place is applied as two equal factors, which are never subnormal."""
+    """A word's sum as a float. Its place's unit is applied as two factors, so as to stay normal."""
     exponent = (_tag(word) - 1) * (_DIGIT // 2) + (_BIAS - (_BIAS - 1 + _FRACTION) // 2)
     root = (exponent << _FRACTION).bitcast(FLOAT64)
     return _sum(word).cast(FLOAT64) * root * root

@@ -1,9 +1,7 @@
-"""Reductions: lanes by shuffles, warps through shared memory, and tasks in a second stage.
+"""A GPU's reductions: lanes by shuffles, warps through shared memory, and tasks in a second stage.
 
-No atomics are involved, so a sum has the same bits on every run. A result that one task can
-finish alone is stored at once, and the second stage is not launched.
-
-Reductions down tall columns. A task's warps share their rows out, and meet in shared memory.
+No atomics are involved, so a sum has the same bits on every run. A result that one task can finish
+alone is stored at once, and the second stage is not launched.
 """
 
 from __future__ import annotations
@@ -44,13 +42,14 @@ class _InTwoStages(SpanReduce[W]):
 
     def before(self) -> None:
         self._count = self.b.size("partials_per_row", self.per_row())
-        # Zero if there is one partial result for each row. None at all is for the second stage too.
+        # 1 if the second stage must run, as it must for no partial results too, and else 0.
         self._unfinished = ((self.per_row() - 1) * (self.per_row() - 1)).at_most(1)
         self._rows = size_of(self.position) // len(self.term.operands)
         count = self._rows * self.per_row() * self._unfinished
         self._partials = self.b.scratch("partials", self.arithmetic.wide, count)
 
-    def leave(self, number: Value, total: Value) -> None:
+    def store_partial(self, number: Value, total: Value) -> None:
+        """Stores a partial result for the second stage, or as the result if it is the only one."""
         b, arithmetic = self.b, self.arithmetic
         b.branch(
             self._count.eq(1),
@@ -82,7 +81,7 @@ class Reduce(_InTwoStages[WarpTiling]):
     def finish_span(self, span: Span) -> None:
         total = reduce_warps(self.arithmetic.op, self.total.value())
         with self.b.when(self.b.warp.eq(0), "first_warp"):
-            self.leave(self.b.task, total)
+            self.store_partial(self.b.task, total)
 
 
 class RowReduce(_InTwoStages[RowTiling]):
@@ -90,11 +89,11 @@ class RowReduce(_InTwoStages[RowTiling]):
         return self.tiling.spans_per_row
 
     def finish_span(self, span: Span) -> None:
-        self.leave(span.number, self.total.value())
+        self.store_partial(span.number, self.total.value())
 
 
 class ShortRowReduce(ShortReduce):
-    """Neighbouring lanes read far apart, so each takes a whole row at once if the sizes allow."""
+    """Short blocks. Lanes read far apart, so each loads a few elements at once where it can."""
 
     def fold(self, place: Place) -> None:
         b, terms, by_element = self.b, self.values.terms, super().fold
@@ -119,7 +118,7 @@ class ShortRowReduce(ShortReduce):
 
 
 class TeamTiling(WarpTiling):
-    """All of a task's warps have the same packet."""
+    """Gives all of a task's warps the same packet, for `TallColumnReduce`."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target, DOMAIN, Unrolling(1, 1))
@@ -131,6 +130,8 @@ class TeamTiling(WarpTiling):
 
 
 class TallColumnReduce(ColumnReduce):
+    """A task's warps each fold a share of the rows, and combine their results in shared memory."""
+
     def packet(self, place: Place) -> None:
         b, warps, narrow = self.b, self.b.target.warps, self.arithmetic.narrow
         share = b.size("share", (self.group // self.width).ceil_div(warps))

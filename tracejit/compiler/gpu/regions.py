@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from tracejit.compiler.regions import Regions
 from tracejit.compiler.strategies.local import LocalMemory
+from tracejit.compiler.strategies.sink import MakeSink
+from tracejit.compiler.strategies.tiling import Tiling
+from tracejit.compiler.terms import Output
+from tracejit.compiler.values import Values
 from tracejit.ir.builder import Builder, Variable
 from tracejit.ir.dtypes import DType
 from tracejit.ir.kernel import Value
@@ -16,8 +19,8 @@ _LOCAL_LIMIT = 2**19  # Bytes for each lane. Only the launch would fail, and not
 
 
 class GpuRegions(Regions):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, values: Values, tiling: Tiling, kinds: Mapping[Output, MakeSink]) -> None:
+        super().__init__(values, tiling, kinds)
         self._local_bytes: dict[int, int] = {}  # By term.
 
     @contextmanager
@@ -28,7 +31,7 @@ class GpuRegions(Regions):
 
     def local_memory(self, position: int) -> LocalMemory:
         term = self.terms[position]
-        memory = Private(self.b, f"local{position}", term.dtype, term.attribute)
+        memory = GpuLocalMemory(self.b, f"local{position}", term.dtype, term.attribute)
         self._local_bytes[position] = term.attribute * memory.stored.size
         if (total := sum(self._local_bytes.values())) >= _LOCAL_LIMIT:
             raise MemoryError(
@@ -39,7 +42,7 @@ class GpuRegions(Regions):
         return memory
 
 
-class Private(LocalMemory):
+class GpuLocalMemory(LocalMemory):
     def __init__(self, b: Builder, name: str, dtype: DType, rows: int) -> None:
         super().__init__(b, dtype)
         self._memory = b.private(name, self.stored, rows)

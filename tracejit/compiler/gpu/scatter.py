@@ -1,10 +1,4 @@
-"""Effects that update their target with atomics.
-
-Scatter-reduce into bins in shared memory, which each task merges into the target at its end.
-
-Bins are at least 32 bits wide, since narrower ones have no atomics. A small target fills its room
-with several copies, so that the lanes of a warp do not meet.
-"""
+"""A GPU's effects that update their target with atomics, directly or through shared memory."""
 
 from __future__ import annotations
 
@@ -35,6 +29,9 @@ from tracejit.ir.kernel import Value
 from tracejit.ir.reductions import ReduceMode, identity
 from tracejit.ir.sizes import size_of
 
+_MOST_BYTES = 47 * 1024  # For all targets. A block has 48 KiB, and the warps' exchanges need some.
+_ROW = k.ROW_BYTES // FLOAT32.size
+
 
 class AtomicScatter(Effect[WarpTiling]):
     """One atomic for each lane (`Direct`), or for each distinct index in a warp."""
@@ -59,7 +56,7 @@ class AtomicScatter(Effect[WarpTiling]):
         update(self.combine, self.output, index, mask, value)
 
     def _add_rows(self, target: Place, columns: list[Value]) -> None:
-        """One atomic for each piece of a row, unless it has an addend that hardware would spoil."""
+        """Emits one vector atomic for each piece of a row, or scalar ones if an addend is tiny."""
         b, mask = self.b, target.mask
         if self.term.attribute.mode is not ReduceMode.Direct:
             mask, columns = combine_lanes(ops.ADD, target.index, mask, *columns)
@@ -72,58 +69,13 @@ class AtomicScatter(Effect[WarpTiling]):
                     update(ops.ADD, self.output, first + column, mask & ~whole, value)
 
 
-class Fetch(Effect[WarpTiling]):
-    """Atomic updates that tell each lane what it replaced. Masked-off lanes get zero."""
-
-    def apply(self, links: Sequence[int], place: Place) -> None:
-        dtype = self.output.dtype
-        operands = [self.values.at(x, place).cast(dtype) for x in self.term.operands[3:]]
-        target = self.values.checked_place(self.position, place, self.position)
-        if self.term.op is g.INCREMENT:
-            found = self._increment(target.index, target.mask)
-        elif self.term.op is g.EXCHANGE:
-            found = self._exchange(target.index, target.mask, *operands)
-        else:
-            found = self._compare_swap(target.index, target.mask, *operands)
-        self.give(place, self.b.select(target.mask, found, 0).named("found"))
-
-    @property
-    def _is_narrow(self) -> bool:
-        return self.output.dtype.size < UINT32.size
-
-    def _increment(self, index: Value, mask: Value) -> Value:
-        """Lanes often share one counter, so each group takes its slots in one step."""
-        b, dtype, group = self.b, self.output.dtype, peers(index, mask)
-        rank, count = count_bits(group & earlier_lanes(b)), count_bits(group).cast(dtype)
-        leads = (mask & rank.eq(0)).named("leads")
-        if self._is_narrow:
-            first = swap_loop(self.output, index, leads, lambda old: old + count)
-        else:
-            first = b.lane_atomic(ops.ADD, self.output, index, leads, count)
-        return b.permute(first, b.apply(ops.TZCNT, group).bitcast(INT32)) + rank.cast(dtype)
-
-    def _exchange(self, index: Value, mask: Value, value: Value) -> Value:
-        if self._is_narrow:
-            return swap_loop(self.output, index, mask, lambda old: value)
-        return self.b.lane_atomic(None, self.output, index, mask, value)
-
-    def _compare_swap(self, index: Value, mask: Value, value: Value, expected: Value) -> Value:
-        b, dtype = self.b, self.output.dtype
-        value, expected = value.bitcast(dtype.unsigned), expected.bitcast(dtype.unsigned)
-        bits = b.retype(self.output, dtype.unsigned)
-        if self._is_narrow:
-            found = swap_loop(bits, index, mask, lambda old: b.select(old.eq(expected), value, old))
-        else:
-            found = b.lane_swap(bits, index, mask, expected, value)
-        return found.bitcast(dtype)
-
-
-_MOST_BYTES = 47 * 1024  # For all targets. A block has 48 KiB, and the warps' exchanges need some.
-_ROW = k.ROW_BYTES // FLOAT32.size
-
-
 class BinnedScatter(AtomicScatter):
-    """Just an `AtomicScatter` if other targets have left no room, or a scan keeps tasks short."""
+    """Scatter-reduces into bins in shared memory, which each task finally adds to the target.
+
+    Bins are at least 32 bits wide, since narrower ones have no atomics. A small target fills its
+    room with several copies, so that the lanes of a warp do not meet. If other targets have left no
+    room, or a scan keeps tasks short, this is just an `AtomicScatter`.
+    """
 
     def before(self) -> None:
         super().before()
@@ -165,11 +117,8 @@ class BinnedScatter(AtomicScatter):
     def finish_span(self, span: Span) -> None:
         if not self._fits:
             return
-        b, size, threads = (
-            self.b,
-            self.values.size(self.position),
-            self.b.target.warps * self.b.lanes,
-        )
+        b, size = self.b, self.values.size(self.position)
+        threads = b.target.warps * b.lanes
         b.statement(k.BARRIER)
         with b.range("merge", b.warp.cast(size.dtype) * b.lanes, size, threads) as first:
             index = first.cast(INT32) + b.lane_numbers()
@@ -195,3 +144,49 @@ class BinnedScatter(AtomicScatter):
         columns = [total] + [b.permute(total, lanes + column) for column in range(1, _ROW)]
         b.statement(k.ADD_ROWS, self.output, index, whole & (lanes & _ROW - 1).eq(0), *columns)
         return whole
+
+
+class Fetch(Effect[WarpTiling]):
+    """Atomic updates that tell each lane what it replaced. Masked-off lanes get zero."""
+
+    def apply(self, links: Sequence[int], place: Place) -> None:
+        dtype = self.output.dtype
+        operands = [self.values.at(x, place).cast(dtype) for x in self.term.operands[3:]]
+        target = self.values.checked_place(self.position, place, self.position)
+        if self.term.op is g.INCREMENT:
+            found = self._increment(target.index, target.mask)
+        elif self.term.op is g.EXCHANGE:
+            found = self._exchange(target.index, target.mask, *operands)
+        else:
+            found = self._compare_swap(target.index, target.mask, *operands)
+        self.bind_fetched(place, self.b.select(target.mask, found, 0).named("found"))
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self.output.dtype.size < UINT32.size
+
+    def _increment(self, index: Value, mask: Value) -> Value:
+        """Lanes often share one counter, so each group takes its slots in one step."""
+        b, dtype, group = self.b, self.output.dtype, peers(index, mask)
+        rank, count = count_bits(group & earlier_lanes(b)), count_bits(group).cast(dtype)
+        leads = (mask & rank.eq(0)).named("leads")
+        if self._is_narrow:
+            first = swap_loop(self.output, index, leads, lambda old: old + count)
+        else:
+            first = b.lane_atomic(ops.ADD, self.output, index, leads, count)
+        return b.permute(first, b.apply(ops.TZCNT, group).bitcast(INT32)) + rank.cast(dtype)
+
+    def _exchange(self, index: Value, mask: Value, value: Value) -> Value:
+        if self._is_narrow:
+            return swap_loop(self.output, index, mask, lambda old: value)
+        return self.b.lane_atomic(None, self.output, index, mask, value)
+
+    def _compare_swap(self, index: Value, mask: Value, value: Value, expected: Value) -> Value:
+        b, dtype = self.b, self.output.dtype
+        value, expected = value.bitcast(dtype.unsigned), expected.bitcast(dtype.unsigned)
+        bits = b.retype(self.output, dtype.unsigned)
+        if self._is_narrow:
+            found = swap_loop(bits, index, mask, lambda old: b.select(old.eq(expected), value, old))
+        else:
+            found = b.lane_swap(bits, index, mask, expected, value)
+        return found.bitcast(dtype)

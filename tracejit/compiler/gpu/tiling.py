@@ -1,20 +1,10 @@
-"""How a GPU's warps divide a kernel's elements.
+"""How a GPU's warps divide a kernel's elements. Start at `WarpTiling`.
 
-Each warp has one span, which may be empty, and goes through it in *steps*: one copy of the body
-for each element that `Unrolling` gives a lane. Sizes alone decide the division, unless the number
-of tasks is tied to the card.
+Each warp has one span, which may be empty, and goes through it in *steps*: one copy of the body for
+each element that `Unrolling` gives a lane. Sizes alone decide the division, unless the number of
+tasks is tied to the card.
 
-What the warps of one task do together. Every warp must reach these calls.
-
-How many elements each lane takes in one step.
-
-Memory only runs at full speed with many bytes in flight, so a cheap body is repeated, and all of
-its loads are issued first. A costly body is not: it hides the latency with its own work.
-
-Reads transposed views through shared memory, so that loads and stores are both coalesced.
-
-The output is taken as a matrix whose rows are the view's axes behind the one that is contiguous in
-its source. A task loads a square of it column by column, and then computes it row by row.
+`share` and `reduce_warps` exchange values between a task's warps, which must all reach them.
 """
 
 from __future__ import annotations
@@ -38,30 +28,8 @@ from tracejit.ir.kernel import ROW_BYTES, Target, Value
 from tracejit.ir.ops import Op
 from tracejit.ir.sizes import DOMAIN, Size
 
-
-def thread_numbers(b: Builder) -> Value:
-    return (b.warp * b.lanes + b.lane_numbers()).named("thread")
-
-
-def share(x: Value, warps: Value | int) -> Value:
-    """Each warp offers a uniform `x`, and gets the offers of the given warps."""
-    b = x.builder
-    offers = b.retype(b.shared("offers", UINT64, b.target.warps), x.dtype)
-    b.store(offers, b.warp, x)
-    b.statement(k.BARRIER)
-    taken = b.load(offers, warps)
-    b.statement(k.BARRIER)  # The next exchange uses the same memory.
-    return taken
-
-
-def reduce_warps(op: Op, x: Value) -> Value:
-    b, count = x.builder, x.builder.target.warps
-    totals = share(x, b.lane_numbers() & (count - 1))
-    return reduce_lanes(op, masked(op, b.lane_numbers() < count, totals), count)
-
-
 _MOST_COPIES = 16
-_COPIES_OF_ONE = 8
+_COPIES_OF_ONE = 8  # Copies of a body whose lanes move one element at a time.
 MOST_COST = 400  # Of all copies together, in the units of `Op.cost`.
 _MOST_COST_IN_ORDER = 1600  # Small tasks would spend their time waiting for each other.
 _MOST_WORDS = 48  # Registers for the elements that are loaded, or are waiting to be stored.
@@ -78,9 +46,14 @@ _SINK_COSTS = {
 }
 # Stores, scans and sums are the only outputs that do not need neighbours in neighbouring lanes.
 _TAKE_ROWS = (Output.STORE, Output.SCAN, Output.REDUCE)
+_STEPS_PER_PIECE = 16  # A row is only split among warps if each gets this many steps.
+_MOST_VIEWS = 4  # Views in a `SquareTiling`. Their squares take up to 33 KiB.
+_MOST_SQUARE_COST = 100  # Of a body that is repeated for each of a warp's rows.
 
 
 class Unrolling(NamedTuple):
+    """How many elements each lane takes in one step."""
+
     width: int  # Consecutive elements that a lane moves as one row.
     depth: int  # Rows.
     load: Callable[[Place], object] = lambda place: None  # Starts the loads of one copy.
@@ -95,6 +68,10 @@ def _words(dtype: DType) -> int:
 
 
 def choose_unrolling(values: Values) -> Unrolling:
+    """Repeats a cheap body, with all its loads first, since memory needs many bytes in flight.
+
+    A costly body is not repeated: it hides the latency with its own work.
+    """
     fusion, terms = values.fusion, values.terms
     if fusion.single:
         return Unrolling(1, 1)
@@ -125,14 +102,11 @@ def choose_unrolling(values: Values) -> Unrolling:
     return Unrolling(width, copies // width, lambda place: [values.at(p, place) for p in inputs])
 
 
-_STEPS_PER_PIECE = 16  # A row is only split among warps if each gets this many steps.
-
-
 class WarpTiling(Tiling):
-    """Spans start at multiples of a step. They are one step long, unless `most_tasks` forbids it.
+    """One span for each warp, which is one step long unless `most_tasks` forbids that.
 
-    Then the body is in no loop. The assembler would move all it could out of one, and so keep
-    every pointer and constant of a large kernel in a register.
+    With spans of one step, the body is in no loop. The assembler would hoist all it could out of a
+    loop, and so keep every pointer and constant of a large kernel in a register.
     """
 
     def __init__(
@@ -163,7 +137,7 @@ class WarpTiling(Tiling):
         yield self.span(self.span_number(b, b.task))
 
     def places(self, start: Value, stop: Value | None = None) -> list[Place]:
-        """Those of the step at `start`. With a `stop`, the step may be partial."""
+        """A place for each copy of the body, in the step at `start`, masked from `stop` on."""
         b, width = start.builder, self.unrolling.width
         places: list[Place] = []
         own = b.lane_numbers() * width
@@ -181,6 +155,7 @@ class WarpTiling(Tiling):
         return places
 
     def visit(self, places: list[Place], body: Body) -> None:
+        """Emits the loads of all the places, and then the body for each."""
         if len(places) > 1:
             for place in places:
                 self.unrolling.load(place)
@@ -247,14 +222,14 @@ class RowTiling(WarpTiling):
 
 
 class OrderedTiling(WarpTiling):
-    """A span is one step, and a task takes its `turn` from a counter.
+    """A span is one step, and a task takes its `ticket` from a counter.
 
     Blocks start in no promised order. With the counter, the task that another waits for has
     always started, so the wait ends.
     """
 
     progress: Value  # The counter, and then what `reserve` hands out. It starts as zeros.
-    turn: Value
+    ticket: Value
     tile_start: Value  # The first element of the task.
 
     def __init__(self, target: Target, size: Size, unrolling: Unrolling, backwards: bool) -> None:
@@ -265,7 +240,7 @@ class OrderedTiling(WarpTiling):
         self._words = 0
 
     def reserve(self, words: int) -> int:
-        """Asks for words in `progress` for each task, and gives how many were asked for before."""
+        """Reserves `words` of `progress` for each task. Gives how many were reserved before."""
         self._words += words
         return self._words - words
 
@@ -281,8 +256,8 @@ class OrderedTiling(WarpTiling):
     def each_span(self, b: Builder) -> Iterator[Span]:
         zero, one = b.constant(0, INT32), b.constant(1, UINT64)
         drawn = b.lane_atomic(ops.ADD, self.progress, zero, thread_numbers(b).eq(0), one)
-        self.turn = share(b.extract(drawn, 0), 0).bitcast(INT64).named("turn")
-        tile = b.size("tasks", self.tasks) - 1 - self.turn if self._backwards else self.turn
+        self.ticket = share(b.extract(drawn, 0), 0).bitcast(INT64).named("turn")
+        tile = b.size("tasks", self.tasks) - 1 - self.ticket if self._backwards else self.ticket
         self.tile_start = (tile * self.tile).named("tile.start")
         yield self.span(self.span_number(b, tile))
 
@@ -294,6 +269,7 @@ class OrderedTiling(WarpTiling):
         self._either_way(span.start, span.stop, lambda places: [*map(body, places)])
 
     def _either_way(self, start: Value, stop: Value, run: Callable[[list[Place]], object]) -> None:
+        """Emits `run` on a step's places: without masks for a whole step, and else with."""
         if self.unrolling.copies == 1:
             run(self.places(start, stop))
             return
@@ -305,18 +281,20 @@ class OrderedTiling(WarpTiling):
         )
 
 
-_MOST_VIEWS = 4  # Their squares take up to 33 KiB.
-_MOST_COST = 100  # Of a body that is repeated for each of a warp's rows.
-
-
 def views_for_squares(values: Values) -> list[int]:
+    """The transposed views of one layout that a `SquareTiling` should read, if any."""
     views = [(x, values.terms[x].attribute) for x in values.crossing_views()]
     views = [(x, (view.like, view.crosses)) for x, view in views if view.is_tall]
     return [x for x, layout in views if layout == views[0][1]][:_MOST_VIEWS]
 
 
 class SquareTiling(WarpTiling):
-    """A task's one span only stands for its square."""
+    """Reads transposed views through shared memory, so that loads and stores both coalesce.
+
+    The output is taken as a matrix whose rows are the view's axes behind the one that is contiguous
+    in its source. A task loads a square of it column by column, and then computes it row by row.
+    The task's one span is only a placeholder.
+    """
 
     def __init__(self, values: Values, views: list[int]) -> None:
         super().__init__(values.b.target, DOMAIN, Unrolling(1, 1))
@@ -361,9 +339,32 @@ class SquareTiling(WarpTiling):
                 place.known[view] = found.cast(self._values.terms[view].dtype)
             body(place)
 
-        if self._values.fusion.cost <= _MOST_COST:
+        if self._values.fusion.cost <= _MOST_SQUARE_COST:
             for first in range(0, b.lanes, b.target.warps):
                 visit(b.warp + first)
         else:
             with b.range("line", b.warp.cast(INT64), b.lanes, b.target.warps) as row:
                 visit(row.cast(INT32))
+
+
+def thread_numbers(b: Builder) -> Value:
+    """Each lane's number among all the lanes of its task."""
+    return (b.warp * b.lanes + b.lane_numbers()).named("thread")
+
+
+def share(x: Value, warps: Value | int) -> Value:
+    """Each warp offers a uniform `x`, and each lane gets the offer of the warp that it names."""
+    b = x.builder
+    offers = b.retype(b.shared("offers", UINT64, b.target.warps), x.dtype)
+    b.store(offers, b.warp, x)
+    b.statement(k.BARRIER)
+    taken = b.load(offers, warps)
+    b.statement(k.BARRIER)  # The next exchange uses the same memory.
+    return taken
+
+
+def reduce_warps(op: Op, x: Value) -> Value:
+    """Folds a uniform `x` over the warps of a task. Every warp gets the result."""
+    b, count = x.builder, x.builder.target.warps
+    totals = share(x, b.lane_numbers() & (count - 1))
+    return reduce_lanes(op, masked(op, b.lane_numbers() < count, totals), count)

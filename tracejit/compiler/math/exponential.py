@@ -1,13 +1,11 @@
-"""exp and exp2: the result is 2^n times a polynomial in what remains of the argument.
+"""exp and log, and what is built on them: pow, cbrt, hypot and the hyperbolic functions.
 
-log and log2.
+An exponential is 2^n times a polynomial in what remains of the argument.
 
 With x = 2^e m, f = m - 1 and s = f / (m + 1), log(m) is 2 atanh(s), a fast series in s. It is
 summed as f minus a small correction, because f is exact and s is not.
 
-pow, cbrt and hypot.
-
-The hyperbolic functions and their inverses, in forms that do not cancel near zero.
+The hyperbolic functions and their inverses use forms that do not cancel near zero.
 """
 
 from __future__ import annotations
@@ -50,6 +48,9 @@ from tracejit.ir import ops
 from tracejit.ir.builder import Builder
 from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT32
 from tracejit.ir.kernel import Value
+
+# From here on, 1 is lost beside x in either type, and x^2 has not yet overflowed in float32.
+_LARGE = 2.0**60
 
 
 def exp(b: Builder, x: Value) -> Value:
@@ -101,6 +102,7 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """exp(r) and n + `ROUNDER`, where x = n ln(2) + r."""
     rounded, rest = _reduce(x)
     return polynomial(rest, (1.0, 1.0, *EXP[x.dtype])), rounded
 
@@ -218,7 +220,7 @@ def _is_whole(b: Builder, x: Value) -> Value:
 
 
 def _power_single(b: Builder, exponent: Value, mantissa: Value, y: Value) -> Value:
-    """Works in float64, so the last cast also sees to overflow and subnormals."""
+    """A float32 power, in float64, so that the last cast handles overflow and subnormals."""
     mantissa = mantissa.cast(FLOAT64)
     s = (mantissa - 1.0) / (mantissa + 1.0)
     log2 = muladd(s, polynomial(s * s, POW_LOG2[FLOAT32]), exponent.cast(FLOAT64))
@@ -295,10 +297,6 @@ def hypot(b: Builder, x: Value, y: Value) -> Value:
         return [b.select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, result)]
 
     return b.rarely("hypot.extreme", small | ~(total < math.inf), [sqrt(total)], rescaled)[0]
-
-
-# From here on, 1 is lost beside x in either type, and x^2 has not yet overflowed in float32.
-_LARGE = 2.0**60
 
 
 def sinh(b: Builder, x: Value) -> Value:

@@ -25,6 +25,7 @@ def bits_of(number: float, dtype: DType) -> int:
 
 
 def like(x: Value, number: float) -> Value:
+    """A constant of the type of `x`."""
     return x.builder.constant(number, x.dtype)
 
 
@@ -46,7 +47,7 @@ def is_negative(x: Value) -> Value:
 
 
 def at_most(x: Value, limit: float) -> Value:
-    """One instruction, unlike `MIN`. A NaN stays."""
+    """`min(x, limit)` in one instruction, unlike `MIN`. A NaN stays."""
     return x.builder.select(x > limit, limit, x)
 
 
@@ -60,7 +61,7 @@ def scale(x: Value, rounded: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The lowest coefficient comes first."""
+    """The polynomial with these coefficients, lowest first, at `x`."""
     if len(coefficients) > 8:
         # Two chains halve the latency. The low terms decide the error, so they stay in one.
         coefficients, high = coefficients[:3], coefficients[3:]

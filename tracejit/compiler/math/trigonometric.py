@@ -1,10 +1,9 @@
 """sin, cos, tan and their inverses.
 
-Argument reduction: an angle as k right angles plus a small rest r.
-
-The rest has a small *relative* error, however close the angle is to a multiple of pi / 2.
-Moderate angles subtract pi / 2 in pieces (Cody and Waite). Huge ones are multiplied by just those
-digits of 2 / pi that do not make whole turns (Payne and Hanek).
+`reduce_angle` writes an angle as k right angles plus a small rest r, which has a small *relative*
+error however close the angle is to a multiple of pi / 2. Moderate angles subtract pi / 2 in pieces
+(Cody and Waite). Huge ones are multiplied by just those digits of 2 / pi that do not make whole
+turns (Payne and Hanek).
 """
 
 from __future__ import annotations
@@ -57,104 +56,6 @@ class Multiples(Enum):
     ALL = (1, 0)
     EVEN = (2, 0)
     ODD = (2, -1)
-
-
-def reduce_angle(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
-    """An unsigned integer whose two lowest bits are those of n, and r. Infinity gives NaN."""
-
-    def huge() -> tuple[Value, Value]:
-        return _reduce_single(b, x, multiples) if x.dtype is FLOAT32 else _reduce_double(b, x)
-
-    def build() -> list[Value]:
-        limit = (_FUSED_LIMIT if b.target.fma else _SHORT_LIMIT)[x.dtype]
-        return b.rarely("angle.huge", abs(x) > limit, _reduce_moderate(b, x, multiples), huge)
-
-    count, rest = b.once(("angle", x, multiples), build)
-    return count, rest
-
-
-def _nearest(x: Value, right_angles: float, multiples: Multiples) -> tuple[Value, Value]:
-    """The bits of n, and k / step, for an angle of x times that many right angles."""
-    step, offset = multiples.value
-    rounder = ROUNDER[x.dtype]
-    if not offset:
-        rounded = muladd(x, right_angles / step, rounder)
-        return bits(rounded), rounded - rounder
-    rounded = muladd(x, right_angles / step, -offset / step) + rounder
-    return bits(rounded), (rounded - rounder) + offset / step
-
-
-def _reduce_moderate(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
-    count, steps = _nearest(x, 2 / math.pi, multiples)
-    for piece in (HALF_PI_FUSED if b.target.fma else HALF_PI_SHORT)[x.dtype]:
-        x = muladd(steps, -piece * multiples.value[0], x)
-    return count, x
-
-
-def _window(first: int, last: int) -> int:
-    """The binary places of 2 / pi from `first` to `last`, where place p is worth 2^-p."""
-    return (TWO_OVER_PI >> (TWO_OVER_PI_PLACES - last)) % (1 << (last - first + 1))
-
-
-@cache
-def _single_table() -> list[float]:
-    """For each exponent from 1 up, the 29 places that count first, and then the next 53."""
-    table = []
-    for exponent in range(1, 129):
-        first = max(exponent - 24, 1)  # Earlier places make multiples of 4.
-        for start, end in (first, first + 28), (first + 29, first + 81):
-            table.append(math.ldexp(_window(start, end), -end))
-    return table
-
-
-def _reduce_single(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
-    table = b.table("two_over_pi.single", _single_table(), FLOAT64)
-    index = ((bits(x) >> 22) & 254).bitcast(INT32)
-    wide = x.cast(FLOAT64)
-    high, low = wide * b.load(table, index), wide * b.load(table, index + 1)
-    count, steps = _nearest(high + low, 1.0, multiples)
-    rest = muladd(steps, -multiples.value[0], high) + low
-    return count.cast(UINT32), (rest * (math.pi / 2)).cast(FLOAT32)
-
-
-@cache
-def _double_table() -> list[float]:
-    starts = range(1, TWO_OVER_PI_PLACES - _DIGIT_BITS, _DIGIT_BITS)
-    return [float(_window(start, start + _DIGIT_BITS - 1)) for start in starts]
-
-
-def _reduce_double(b: Builder, x: Value) -> tuple[Value, Value]:
-    """Adds up exact products, modulo 4, in a pair of floats. A loop keeps the code short."""
-    table = b.table("two_over_pi.double", _double_table(), FLOAT64)
-    rounder = ROUNDER[FLOAT64]
-    exponent = ((bits(x) >> 52) & 2047).cast(INT32) - 1023
-    # The first 24 * skipped places make multiples of 4. The product and shift divide by 24.
-    skipped = (b.maximum(exponent - 54, 0) * 2731) >> 16
-    unit = ((1023 - _DIGIT_BITS * (skipped + 1)).cast(UINT64) << 52).bitcast(FLOAT64)
-
-    zero = b.coerce(0.0, FLOAT64, x.kind)
-    scaled = b.variable("scaled", x * unit)
-    count, high, low = (b.variable(name, zero) for name in ("count", "high", "low"))
-    with b.range("angle.digit", 0, _DIGITS_USED) as position:
-        digit = b.load(table, skipped + position.cast(INT32))
-        factor, whole, total, error = scaled.get(), count.get(), high.get(), low.get()
-        for half in halves(factor):
-            term = half * digit
-            # Twice, since a term may be too large for the second to round it to a multiple of 4.
-            for coarse in (rounder * 2.0**40, rounder * 4):
-                term = term - ((term + coarse) - coarse)
-            total, lost = exact_sum(total, term)
-            error = error + lost
-        nearest = (total + rounder) - rounder
-        total, error = exact_sum(total - nearest, error)
-        for variable, value in (count, whole + nearest), (high, total), (low, error):
-            variable.set(value)
-        scaled.set(factor * 2.0**-_DIGIT_BITS)
-
-    total, (pi_high, pi_low) = high.get(), HALF_PI[FLOAT64]
-    rest, error = exact_product(total, like(x, pi_high))
-    rest = rest + muladd(low.get(), pi_high, muladd(total, pi_low, error))
-    return bits(count.get() + rounder), rest
 
 
 def sin(b: Builder, x: Value) -> Value:
@@ -257,3 +158,101 @@ def _small_arctangent(slope: Value) -> Value:
 def _add_right_angles(count: Value, angle: Value) -> Value:
     high, low = HALF_PI[angle.dtype]
     return muladd(count, high, muladd(count, low, angle))
+
+
+def reduce_angle(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
+    """An unsigned integer whose two lowest bits are those of n, and r. Infinity gives NaN."""
+
+    def huge() -> tuple[Value, Value]:
+        return _reduce_single(b, x, multiples) if x.dtype is FLOAT32 else _reduce_double(b, x)
+
+    def build() -> list[Value]:
+        limit = (_FUSED_LIMIT if b.target.fma else _SHORT_LIMIT)[x.dtype]
+        return b.rarely("angle.huge", abs(x) > limit, _reduce_moderate(b, x, multiples), huge)
+
+    count, rest = b.once(("angle", x, multiples), build)
+    return count, rest
+
+
+def _nearest(x: Value, right_angles: float, multiples: Multiples) -> tuple[Value, Value]:
+    """The bits of n, and k / step, for an angle of x times that many right angles."""
+    step, offset = multiples.value
+    rounder = ROUNDER[x.dtype]
+    if not offset:
+        rounded = muladd(x, right_angles / step, rounder)
+        return bits(rounded), rounded - rounder
+    rounded = muladd(x, right_angles / step, -offset / step) + rounder
+    return bits(rounded), (rounded - rounder) + offset / step
+
+
+def _reduce_moderate(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
+    count, steps = _nearest(x, 2 / math.pi, multiples)
+    for piece in (HALF_PI_FUSED if b.target.fma else HALF_PI_SHORT)[x.dtype]:
+        x = muladd(steps, -piece * multiples.value[0], x)
+    return count, x
+
+
+def _window(first: int, last: int) -> int:
+    """The binary places of 2 / pi from `first` to `last`, where place p is worth 2^-p."""
+    return (TWO_OVER_PI >> (TWO_OVER_PI_PLACES - last)) % (1 << (last - first + 1))
+
+
+@cache
+def _single_table() -> list[float]:
+    """For each exponent from 1 up, the 29 places that count first, and then the next 53."""
+    table = []
+    for exponent in range(1, 129):
+        first = max(exponent - 24, 1)  # Earlier places make multiples of 4.
+        for start, end in (first, first + 28), (first + 29, first + 81):
+            table.append(math.ldexp(_window(start, end), -end))
+    return table
+
+
+def _reduce_single(b: Builder, x: Value, multiples: Multiples) -> tuple[Value, Value]:
+    table = b.table("two_over_pi.single", _single_table(), FLOAT64)
+    index = ((bits(x) >> 22) & 254).bitcast(INT32)
+    wide = x.cast(FLOAT64)
+    high, low = wide * b.load(table, index), wide * b.load(table, index + 1)
+    count, steps = _nearest(high + low, 1.0, multiples)
+    rest = muladd(steps, -multiples.value[0], high) + low
+    return count.cast(UINT32), (rest * (math.pi / 2)).cast(FLOAT32)
+
+
+@cache
+def _double_table() -> list[float]:
+    starts = range(1, TWO_OVER_PI_PLACES - _DIGIT_BITS, _DIGIT_BITS)
+    return [float(_window(start, start + _DIGIT_BITS - 1)) for start in starts]
+
+
+def _reduce_double(b: Builder, x: Value) -> tuple[Value, Value]:
+    """Adds up exact products, modulo 4, in a pair of floats. A loop keeps the code short."""
+    table = b.table("two_over_pi.double", _double_table(), FLOAT64)
+    rounder = ROUNDER[FLOAT64]
+    exponent = ((bits(x) >> 52) & 2047).cast(INT32) - 1023
+    # The first 24 * skipped places make multiples of 4. The product and shift divide by 24.
+    skipped = (b.maximum(exponent - 54, 0) * 2731) >> 16
+    unit = ((1023 - _DIGIT_BITS * (skipped + 1)).cast(UINT64) << 52).bitcast(FLOAT64)
+
+    zero = b.coerce(0.0, FLOAT64, x.kind)
+    scaled = b.variable("scaled", x * unit)
+    count, high, low = (b.variable(name, zero) for name in ("count", "high", "low"))
+    with b.range("angle.digit", 0, _DIGITS_USED) as position:
+        digit = b.load(table, skipped + position.cast(INT32))
+        factor, whole, total, error = scaled.get(), count.get(), high.get(), low.get()
+        for half in halves(factor):
+            term = half * digit
+            # Twice, since a term may be too large for the second to round it to a multiple of 4.
+            for coarse in (rounder * 2.0**40, rounder * 4):
+                term = term - ((term + coarse) - coarse)
+            total, lost = exact_sum(total, term)
+            error = error + lost
+        nearest = (total + rounder) - rounder
+        total, error = exact_sum(total - nearest, error)
+        for variable, value in (count, whole + nearest), (high, total), (low, error):
+            variable.set(value)
+        scaled.set(factor * 2.0**-_DIGIT_BITS)
+
+    total, (pi_high, pi_low) = high.get(), HALF_PI[FLOAT64]
+    rest, error = exact_product(total, like(x, pi_high))
+    rest = rest + muladd(low.get(), pi_high, muladd(total, pi_low, error))
+    return bits(count.get() + rounder), rest

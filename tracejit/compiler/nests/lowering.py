@@ -4,7 +4,7 @@ If each lane has a row, a GPU's thread has one, and no lane is ever off: the las
 the one before. Otherwise a row goes to a warp, or to all of a CPU's lanes, which run along its
 innermost loops. An expression is computed in the outermost loop that has all of its axes.
 
-On a CPU, moves elements between runs in memory, one for each lane, and packets of them.
+`read_runs` and `write_runs` emit a CPU's `Transfer`s, as transposes by shuffles.
 """
 
 from __future__ import annotations
@@ -28,93 +28,25 @@ from tracejit.ir.kernel import UNIFORM, VARYING, Kernel, Value
 from tracejit.ir.nest import Element, Order, Space, Statement, Transfer
 from tracejit.ir.sizes import NEST_ARGUMENTS, THREADS, Size, size_of
 
-_MOST_REGROUPED = 5  # It takes the square of this in shuffles.
-
-
-class Runs(NamedTuple):
-    transfer: Transfer
-    start: Value  # Of the first lane's.
-    stride: Value
-    length: Value
-
-    @property
-    def packets(self) -> list[Place] | None:
-        """If the runs are so short that they are best taken as a few whole packets, those."""
-        b, count = self.start.builder, self.length.number
-        if not self.transfer.is_dense or count > _MOST_REGROUPED:
-            return None
-        return [
-            Place.packet(self.start + x * b.lanes, b.constant(True, BOOL)) for x in range(count)
-        ]
-
-    @contextmanager
-    def squares(self) -> Iterator[tuple[Value, list[Place]]]:
-        """Loops over columns, a packet at a time. Gives the first, and where each lane has them."""
-        b, count = self.start.builder, self.length
-        starts = [self.start + self.stride * lane for lane in range(b.lanes)]
-        if not self.transfer.is_long:
-            mask = partial_packet(b.constant(0, INT64), count).mask
-            yield b.constant(0, INT64), [Place.packet(x, mask) for x in starts]
-            return
-        with b.range("square", 0, count, b.lanes) as column:
-            column = b.minimum(column, count - b.lanes)  # The last overlaps the one before.
-            yield column, [Place.packet(x + column, b.constant(True, BOOL)) for x in starts]
-
-
-def fill(local: Value, runs: Runs, read: Callable[[Place], Value]) -> None:
-    """The local array has room for a square, however short the runs are."""
-    b = local.builder
-
-    def load(places: list[Place]) -> list[Value]:
-        return [b.splat(read(place).cast(local.dtype)) for place in places]
-
-    if (places := runs.packets) is not None:
-        count, packets = len(places), load(places)
-        for column in range(count):
-            packet = regrouped(packets, [lane * count + column for lane in range(b.lanes)])
-            b.store_packet(local, column * b.lanes, packet)
-        return
-    with runs.squares() as (first, places):
-        for column, packet in enumerate(transposed(load(places))[: runs.length.number]):
-            b.store_packet(local, first * b.lanes + column * b.lanes, packet)
-
-
-def write_runs(local: Value, runs: Runs, write: Callable[[Place, Value], None]) -> None:
-    b = local.builder
-
-    def load(first: Value, count: int) -> list[Value]:
-        return [b.load_packet(local, first * b.lanes + x * b.lanes) for x in range(count)]
-
-    if (places := runs.packets) is not None:
-        count, columns = len(places), load(b.constant(0, INT64), len(places))
-        sources = [x % count * b.lanes + x // count for x in range(count * b.lanes)]
-        for number, place in enumerate(places):
-            write(place, regrouped(columns, sources[number * b.lanes :][: b.lanes]))
-        return
-    with runs.squares() as (first, places):
-        columns = load(first, min(runs.length.number or b.lanes, b.lanes))
-        columns += columns[:1] * (b.lanes - len(columns))
-        for place, packet in zip(places, transposed(columns), strict=True):
-            write(place, packet)
-
-
+_MOST_REGROUPED = 5  # The longest run for `regrouped`, which takes its square in shuffles.
 _TABULATED_PACKETS = 256  # In a task.
 _PACKETS_AHEAD, _ELEMENTS_AHEAD = 2, 1024  # How far a CPU prefetches, across rows and along one.
 _GAP = 64  # Elements between two workers' local arrays.
 
 
 class Point(NamedTuple):
-    """Where the open loops are. A register tile has one for each of its copies."""
+    """The current index of each open loop. A register tile has a point for each of its copies."""
 
-    indices: dict[int, tuple[Value, int]]  # For each axis, a sum of the two.
+    indices: dict[int, tuple[Value, int]]  # For each axis, its variable and a constant to add.
     mask: Value  # The lanes that are inside a vector loop's range.
 
     def at(self, axis: int, index: Value, copy: int = 0, mask: Value | None = None) -> Point:
         return Point(self.indices | {axis: (index, copy)}, self.mask if mask is None else mask)
 
 
-# It gets the points, and for each copy of the loop's body whether that is to count.
-Body = Callable[[list[Point], list[Value]], None]
+# Emits a loop's body. It takes the points, and for each copy of the body a mask of where it counts,
+# since the last tile repeats some iterations.
+LoopBody = Callable[[list[Point], list[Value]], None]
 
 
 def lower_nest(values: Values) -> Kernel:
@@ -135,7 +67,7 @@ class _Lowering:
     def _size(self, number: n.Argument) -> Size:
         return size_of(self._position, NEST_ARGUMENTS + number.number)
 
-    def _number(self, name: str, number: n.Number) -> Value:
+    def _number(self, name: str, number: n.Integer) -> Value:
         if isinstance(number, int):
             return self.b.constant(number, INT64)
         return self.b.size(name, self._size(number))
@@ -167,7 +99,7 @@ class _Lowering:
 
     @contextmanager
     def _stage(self, name: str, count: Size, grain: Size | int) -> Iterator[Value]:
-        """Deals out so many pieces of work, and gives the number of each."""
+        """A stage that shares `count` iterations among tasks. Yields the current one's number."""
         b, warps = self.b, self.b.target.warps
         tasks = count.ceil_div(warps).at_most(THREADS) if b.target.gpu else count.ceil_div(grain)
         with b.stage(name, tasks):
@@ -185,6 +117,7 @@ class _Lowering:
             self._values.forget_broadcasts()
 
     def _tabulate(self, number: int) -> None:
+        """Adds a stage that computes an input into scratch memory, for all rows to read."""
         b, values, position = self.b, self._values, self._inputs[number]
         size = size_of(position)
         table = b.scratch("table", values.terms[position].dtype.stored, size)
@@ -194,6 +127,7 @@ class _Lowering:
         self._tables[number] = table
 
     def _row(self, number: Value, counts: list[Size]) -> Point:
+        """The point of the row, or of the packet of rows, with this flat number."""
         b, indices = self.b, []
         for count in counts[:0:-1]:
             outer = number // b.size("rows", count)
@@ -205,8 +139,8 @@ class _Lowering:
             indices[-1] = b.minimum(indices[-1] * b.lanes, last).named("first_row")
         return Point({axis: (x, 0) for axis, x in enumerate(indices)}, self._true)
 
-    def _workspace(self, name: str, dtype: DType, count: n.Number) -> Value:
-        """Room for so many elements of each row that this worker has at once."""
+    def _workspace(self, name: str, dtype: DType, count: n.Integer) -> Value:
+        """A pointer to room for `count` elements of each row that this worker has at once."""
         b, lanes = self.b, self.b.lanes if self._nest.is_across_rows else 1
         size = Size("max", (count if isinstance(count, int) else self._size(count), b.lanes))
         size = ((size * lanes).ceil_div(_GAP) + 1) * _GAP
@@ -215,10 +149,10 @@ class _Lowering:
 
     # Memory
 
-    def _address(self, element: Element, point: Point) -> tuple[Value, n.Number]:
+    def _address(self, element: Element, point: Point) -> tuple[Value, n.Integer]:
         """The first lane's index, and the step from lane to lane."""
         index, offset = self._number("base", element.base), element.offset
-        step: n.Number = 0
+        step: n.Integer = 0
         for axis, stride in element.strides:
             variable, copy = point.indices[axis]
             index += variable * self._number("stride", stride)
@@ -252,13 +186,13 @@ class _Lowering:
         else:
             place.store(pointer, value)
 
-    def _runs(self, transfer: Transfer, point: Point) -> Runs:
+    def _runs(self, transfer: Transfer, point: Point) -> LaneRuns:
         start, stride = self._address(transfer.first, point)
         numbers = self._number("stride", stride), self._number("count", transfer.length)
-        return Runs(transfer, start, *numbers)
+        return LaneRuns(transfer, start, *numbers)
 
     def _fill(self, transfer: Transfer, point: Point) -> None:
-        """It also prefetches a later packet's runs, which arrive while this one's are used."""
+        """Fills a local array, and prefetches the runs of a later packet."""
         runs, position = self._runs(transfer, point), self._inputs[transfer.first.array]
 
         def read(place: Place) -> Value:
@@ -268,7 +202,7 @@ class _Lowering:
                 )
             return self._input(transfer.first.array, place)
 
-        fill(self._locals[transfer.local], runs, read)
+        read_runs(self._locals[transfer.local], runs, read)
 
     # Expressions
 
@@ -320,9 +254,9 @@ class _Lowering:
         points: list[Point],
         bounds: tuple[Value, Value, int],
         wanted: Sequence[int],
-        body: Body,
+        body: LoopBody,
     ) -> None:
-        """A loop whose body needs these expressions. The bounds are those of `range`."""
+        """Emits an axis's loop over `range(*bounds)`, computing `wanted` before each `body`."""
         b, (start, stop, step), loop, known = self.b, bounds, self._nest.axes[axis], self._known
 
         def run(inner: list[Point], counts: list[Value]) -> None:
@@ -353,7 +287,7 @@ class _Lowering:
         ) -> None:
             if loops:
                 start, stop = bounds or (zero, self._extent(loops[0]))
-                inner: Body = lambda points, _: visit(loops[1:], None, points)  # noqa: E731
+                inner: LoopBody = lambda points, _: visit(loops[1:], None, points)  # noqa: E731
                 return self._each(loops[0], points, (start, stop, 1), wanted, inner)
             for each in points:
                 for element, number in statement.stores:
@@ -410,7 +344,7 @@ class _Lowering:
     def _as_if_by_lanes(
         self, axis: int, folds: list[int], points: list[Point], kinds: list[Arithmetic]
     ) -> list[Value]:
-        """Each lane goes through all that the lanes of a shared row would."""
+        """Sums in `Order.LANES` though each lane has its own row, by playing every lane in turn."""
         b, is_wide = self.b, self._nest.axes[axis].order is Order.LANE_RUNS
         types = [x.wide if is_wide else x.narrow for x in kinds]
         arrays = [self._workspace("partials", dtype, b.lanes) for dtype in types]
@@ -429,7 +363,7 @@ class _Lowering:
     def _accumulate(
         self, axis: int, folds: list[int], points: list[Point], start: Value, step: int
     ) -> list[Value]:
-        """The folds of every so-manyth term, for each point in turn."""
+        """The folds over iterations `start`, `start + step` and so on, point by point."""
         b, loop, stop = self.b, self._nest.axes[axis], self._extent(axis)
         members = [self._nest.expressions[number] for _ in points for number in folds]
         kinds = list(map(_arithmetic, members))
@@ -466,3 +400,73 @@ class _Lowering:
 
 def _arithmetic(fold: n.Expression) -> Arithmetic:
     return Arithmetic(ops.ADD if fold.attribute.op is ops.MULADD else fold.attribute.op, fold.dtype)
+
+
+class LaneRuns(NamedTuple):
+    """The memory of a `Transfer`: `length` contiguous elements for each lane, `stride` apart."""
+
+    transfer: Transfer
+    start: Value  # Of the first lane's.
+    stride: Value
+    length: Value
+
+    @property
+    def packets(self) -> list[Place] | None:
+        """The few whole packets that cover short, dense runs. None for any other runs."""
+        b, count = self.start.builder, self.length.number
+        if not self.transfer.is_dense or count > _MOST_REGROUPED:
+            return None
+        return [
+            Place.packet(self.start + x * b.lanes, b.constant(True, BOOL)) for x in range(count)
+        ]
+
+    @contextmanager
+    def squares(self) -> Iterator[tuple[Value, list[Place]]]:
+        """Loops over the columns, a packet at a time. Yields the first, and each lane's place."""
+        b, count = self.start.builder, self.length
+        starts = [self.start + self.stride * lane for lane in range(b.lanes)]
+        if not self.transfer.is_long:
+            mask = partial_packet(b.constant(0, INT64), count).mask
+            yield b.constant(0, INT64), [Place.packet(x, mask) for x in starts]
+            return
+        with b.range("square", 0, count, b.lanes) as column:
+            column = b.minimum(column, count - b.lanes)  # The last overlaps the one before.
+            yield column, [Place.packet(x + column, b.constant(True, BOOL)) for x in starts]
+
+
+def read_runs(local: Value, runs: LaneRuns, read: Callable[[Place], Value]) -> None:
+    """Transposes the runs into a local array, which always has room for a whole square."""
+    b = local.builder
+
+    def load(places: list[Place]) -> list[Value]:
+        return [b.splat(read(place).cast(local.dtype)) for place in places]
+
+    if (places := runs.packets) is not None:
+        count, packets = len(places), load(places)
+        for column in range(count):
+            packet = regrouped(packets, [lane * count + column for lane in range(b.lanes)])
+            b.store_packet(local, column * b.lanes, packet)
+        return
+    with runs.squares() as (first, places):
+        for column, packet in enumerate(transposed(load(places))[: runs.length.number]):
+            b.store_packet(local, first * b.lanes + column * b.lanes, packet)
+
+
+def write_runs(local: Value, runs: LaneRuns, write: Callable[[Place, Value], None]) -> None:
+    """Transposes a local array into the runs."""
+    b = local.builder
+
+    def load(first: Value, count: int) -> list[Value]:
+        return [b.load_packet(local, first * b.lanes + x * b.lanes) for x in range(count)]
+
+    if (places := runs.packets) is not None:
+        count, columns = len(places), load(b.constant(0, INT64), len(places))
+        sources = [x % count * b.lanes + x // count for x in range(count * b.lanes)]
+        for number, place in enumerate(places):
+            write(place, regrouped(columns, sources[number * b.lanes :][: b.lanes]))
+        return
+    with runs.squares() as (first, places):
+        columns = load(first, min(runs.length.number or b.lanes, b.lanes))
+        columns += columns[:1] * (b.lanes - len(columns))
+        for place, packet in zip(places, transposed(columns), strict=True):
+            write(place, packet)

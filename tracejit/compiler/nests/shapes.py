@@ -1,6 +1,7 @@
-"""A graph with the sizes of one evaluation: what each term reads, and what it would cost.
+"""A graph together with the sizes of one evaluation, and affine indices into its terms.
 
-Flat indices that are linear in the variables of loops, and their way through views.
+`Shapes` says what each term reads, and estimates what fusing it would cost and gain. `through` maps
+an `AffineIndex`, which is linear in the variables of loops, from a view to its source.
 """
 
 from __future__ import annotations
@@ -12,11 +13,10 @@ from tracejit.compiler.terms import Graph, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16
-from tracejit.ir.graph import AffineMap
 from tracejit.ir.ops import Op
 from tracejit.ir.sizes import BLOCK, OFFSET, STRIDES, WIDTH
 
-FOLD_COST = 64  # The most that is reckoned for one, in the units of `Op.cost`.
+FOLD_COST = 64  # The cap on a term's estimated cost, in the units of `Op.cost`.
 _EXPANSION = 4  # A term with so many times the elements of any of its inputs is a broadcast.
 
 
@@ -27,17 +27,19 @@ class AxisFold(NamedTuple):
     operands: tuple[int, ...]
     length: int
     inner: int
-    passes: tuple[int, ...]  # Terms with partial results, which it does without.
+    passes: tuple[int, ...]  # Earlier reductions of the same axis, which this one replaces.
 
     @property
     def first(self) -> g.AffineMap:
-        """From a result to the first of its terms."""
+        """The map from a result's index to that of the first element that it folds."""
         if self.inner == 1:
             return g.AffineMap(0, (self.length,))
         return g.AffineMap(0, (self.length * self.inner, 1), (self.inner,))
 
 
 class Shapes:
+    """Facts about each term of a graph, in lists by position."""
+
     def __init__(self, graph: Graph, sizes: Sequence[int]) -> None:
         self.terms = terms = graph.terms
         self._numbers = [[sizes[slot] for slot in slots] for slots in graph.sizes]
@@ -56,12 +58,12 @@ class Shapes:
                 self.users[operand].append(position)
             if (fold := self._fold(position)) is not None:
                 self.folds[position] = fold
-            if self.is_open(position):
+            if self.is_fusible(position):
                 self._measure(position)
             elif terms[position].op in g.SCALARS:
                 self.largest[position] = 1
 
-    def is_open(self, position: int) -> bool:
+    def is_fusible(self, position: int) -> bool:
         """Whether a nest can compute a term from its operands, and need not take it as an input."""
         term = self.terms[position]
         is_known = term.op.reference is not None or term.op is g.VIEW or position in self.folds
@@ -71,6 +73,7 @@ class Shapes:
         return (self.folds.get(position) or self.terms[position]).operands
 
     def is_broadcast(self, position: int, expansion: int = _EXPANSION) -> bool:
+        """Whether a term has at least `expansion` times the elements of its largest input."""
         return self.size[position] >= expansion * self.largest[position]
 
     def view(self, position: int) -> g.AffineMap:
@@ -78,6 +81,7 @@ class Shapes:
         return g.AffineMap(numbers[OFFSET], tuple(numbers[STRIDES:end]), tuple(numbers[end:]))
 
     def _fold(self, position: int) -> AxisFold | None:
+        """A term as a reduction of one whole axis, or None if it is not one."""
         term, numbers = self.terms[position], self._numbers[position]
         if term.op not in (g.REDUCE, g.DOT) or len(numbers) <= BLOCK or term.dtype is FLOAT16:
             return None
@@ -93,11 +97,12 @@ class Shapes:
         return AxisFold(op, operands, block // inner, inner, tuple(passes))
 
     def _is_earlier_pass(self, position: int, last: int, width: int, inner: int) -> bool:
-        """Long columns are folded a few rows at a time: see `nd.folds.reduce_axis`."""
-        term, numbers, folding = self.terms[position], self._numbers[position], self.terms[last][4]
-        if term.op is not g.REDUCE or not (term.attribute.columns and folding.columns):
+        """Whether a term folds, a few rows at a time, the columns that `last` finishes."""
+        term, numbers = self.terms[position], self._numbers[position]
+        final = self.terms[last].attribute
+        if term.op is not g.REDUCE or not (term.attribute.columns and final.columns):
             return False
-        is_alike = term.attribute.op is folding.op and numbers[WIDTH] == width
+        is_alike = term.attribute.op is final.op and numbers[WIDTH] == width
         return is_alike and not numbers[BLOCK] % inner
 
     def _measure(self, position: int) -> None:
@@ -117,15 +122,15 @@ class Shapes:
         self.gains[position] = gains
 
 
-class Index(NamedTuple):
+class AffineIndex(NamedTuple):
     """`offset + sum(axis * stride)`. The axes rise, and no stride is zero."""
 
     offset: int = 0
     strides: tuple[tuple[int, int], ...] = ()
 
-    def plus(self, offset: int, strides: Sequence[tuple[int, int]] = ()) -> Index:
-        """The axes must be new ones."""
-        return Index(self.offset + offset, tuple(sorted([*self.strides, *strides])))
+    def plus(self, offset: int, strides: Sequence[tuple[int, int]] = ()) -> AffineIndex:
+        """This index with an offset and further strides, whose axes must be new to it."""
+        return AffineIndex(self.offset + offset, tuple(sorted([*self.strides, *strides])))
 
     def bounds(self, extents: Sequence[int]) -> tuple[int, int]:
         """Its least and greatest values."""
@@ -139,18 +144,18 @@ class MisalignedError(Exception):
 
 
 class SplitNeededError(Exception):
-    """It would be, if `axis` were two axes, of which the inner has the extent `inner`."""
+    """An index would be linear if `axis` were two axes, the inner with the extent `inner`."""
 
     def __init__(self, axis: int, inner: int) -> None:
         self.axis, self.inner = axis, inner
 
 
-def through(index: Index, view: AffineMap, extents: Sequence[int]) -> Index:
-    """The index into a view's source. `extents` are those of the axes."""
+def through(index: AffineIndex, view: g.AffineMap, extents: Sequence[int]) -> AffineIndex:
+    """The index into a view's source, for an index into the view. `extents` are the loops'."""
     weight, offset, strides = 1, view.offset, []
     for extent, stride in zip(view.extents[::-1], view.strides[::-1], strict=False):
         own = [(axis, x) for axis, x in index.strides if weight <= abs(x) < weight * extent]
-        coordinate = Index(index.offset // weight % extent, _divided(own, weight))
+        coordinate = AffineIndex(index.offset // weight % extent, _divided(own, weight))
         for axis, step in coordinate.strides:
             inner = extent // abs(step)
             if extents[axis] > inner and not extent % step and not extents[axis] % inner:
@@ -164,7 +169,7 @@ def through(index: Index, view: AffineMap, extents: Sequence[int]) -> Index:
     outermost = _divided([x for x in index.strides if abs(x[1]) >= weight], weight)
     strides += [(axis, step * view.strides[0]) for axis, step in outermost]
     offset += index.offset // weight * view.strides[0]
-    return Index(offset, tuple(sorted([x for x in strides if x[1]])))
+    return AffineIndex(offset, tuple(sorted([x for x in strides if x[1]])))
 
 
 def _divided(strides: Sequence[tuple[int, int]], weight: int) -> tuple[tuple[int, int], ...]:

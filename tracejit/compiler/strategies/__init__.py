@@ -1,5 +1,6 @@
-"""What the two kinds of machine share in turning a fusion into a kernel.
+"""What CPUs and GPUs share in turning a flat fusion into a kernel.
 
-A `tiling.Tiling` deals the elements out, and each output gets a `sink.Sink`. Those that only suit
-one kind of machine are in `compiler.cpu` and `compiler.gpu`.
+A `tiling.Tiling` emits the loops over elements, and each output gets a `sink.Sink`. Read those two
+first. Tilings and sinks that only suit one kind of machine are in `compiler.cpu` and
+`compiler.gpu`.
 """

@@ -7,7 +7,7 @@ short, so a long axis can be folded a few rows at a time, with contiguous loads 
 from __future__ import annotations
 
 from tracejit.compiler.lanes import masked
-from tracejit.compiler.places import Map, Place, coordinates, through
+from tracejit.compiler.places import Place, ViewMap, coordinates, through
 from tracejit.compiler.strategies.reduce import Arithmetic, Total
 from tracejit.compiler.strategies.sink import Sink
 from tracejit.compiler.strategies.tiling import Tiling
@@ -18,7 +18,7 @@ from tracejit.ir.kernel import VARYING, Value
 from tracejit.ir.sizes import BLOCK, WIDTH, size_of
 
 _ROWS_AT_ONCE = 8  # On a GPU, which must be told to start several loads.
-_MOST_COST = 100
+_MOST_COST = 100  # Of a fusion whose loop over rows is unrolled for that.
 
 
 class _Columns(Sink[Tiling]):
@@ -29,12 +29,13 @@ class _Columns(Sink[Tiling]):
         self.rows = self.b.size("rows", self.group // self.width)
 
     def in_row(self, place: Place, row: Value) -> Place:
+        """The place in the input of each lane's column, in the given row of its group."""
         b = self.b
         strides = b.size("group", self.group), b.constant(1, INT64)
         width, counter = b.size("width", self.width), self.fold.counter
         if not b.target.gpu:
-            return through(b, place, Map(row * width, strides, [self.width], 1, counter))
-        first = through(b, place, Map(b.constant(0, INT64), strides, [self.width], 1, counter))
+            return through(b, place, ViewMap(row * width, strides, [self.width], 1, counter))
+        first = through(b, place, ViewMap(b.constant(0, INT64), strides, [self.width], 1, counter))
         return Place(row.cast(counter) * width.cast(counter) + first.index, place.mask)
 
     def element(self, place: Place) -> Value:
@@ -46,7 +47,7 @@ class ColumnReduce(_Columns):
         self.finish(place, self.folded(place, self.b.constant(0, INT64), self.rows))
 
     def folded(self, place: Place, start: Value, stop: Value) -> Value:
-        """The fold of some of the whole rows."""
+        """The fold of each lane's column over the whole rows from `start` to `stop`."""
         b, arithmetic = self.b, self.arithmetic
         if not self.fold.deep:
             return self._fold(place, start, stop)
@@ -56,7 +57,7 @@ class ColumnReduce(_Columns):
         return total.value().cast(arithmetic.narrow)
 
     def finish(self, place: Place, folded: Value) -> None:
-        """Stores the fold of all whole rows, with the short one."""
+        """Adds the short last row, if any, to the fold of all whole rows, and stores the result."""
         b, arithmetic = self.b, self.arithmetic
         result = b.variable("result", folded)
         rest = b.size("rest", self.group - self.group // self.width * self.width)

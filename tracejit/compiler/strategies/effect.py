@@ -17,7 +17,7 @@ from tracejit.ir.sizes import size_of
 
 
 class Effect(Sink[T]):
-    """The last of a chain of effects on one target. It runs the whole chain."""
+    """The sink of the last effect in a chain on one target. It emits every *link* of the chain."""
 
     def __init__(self, values: Values, tiling: T, position: int) -> None:
         super().__init__(values, tiling, position)
@@ -25,6 +25,7 @@ class Effect(Sink[T]):
         self.chain = self.values.fusion.chain(position)
 
     def before(self) -> None:
+        """Adds a stage that copies the old target to the output, unless the update is in place."""
         values, first = self.values, self.values.terms[self.chain[0]]
         old = first.operands[0]
         # Stray bytes would not be valid booleans.
@@ -52,7 +53,7 @@ class Effect(Sink[T]):
                 self.values.products.add_outer(link, self.position, place, self.add_packet)
 
     def apply(self, links: Sequence[int], place: Place) -> None:
-        """The same, for all but outer products."""
+        """Emits effects that are not outer products, for one packet."""
         raise NotImplementedError
 
     def add_packet(self, start: Value, mask: Value, value: Value) -> None:
@@ -60,7 +61,7 @@ class Effect(Sink[T]):
         raise NotImplementedError
 
     def row(self, link: int, place: Place) -> tuple[Place, list[Value]]:
-        """Where a scatter goes, counted in rows, and the values of each."""
+        """A scatter's checked destination, counted in rows, and its value for each column."""
         columns = [self.values.at(x, place) for x in self.values.terms[link].operands[3:]]
         target = self.values.checked_place(link, place, self.position)
         return target, [value.cast(self.output.dtype) for value in columns]
@@ -73,7 +74,7 @@ class Effect(Sink[T]):
                 yield rows.element(target, len(columns), column).index, target.mask, value
 
     def only_improving(self, pointer: Value, index: Value, mask: Value, value: Value) -> Value:
-        """For Min and Max, drops the lanes that would change nothing. In time, that is most."""
+        """`mask`, without the lanes whose Min or Max would change nothing: in time, most."""
         if self.combine not in (ops.MIN, ops.MAX):
             return mask
         old = self.b.gather(pointer, index, mask, relaxed=True).named("current")
@@ -84,8 +85,8 @@ class Effect(Sink[T]):
         differs = old.bitcast(bits).ne(value.bitcast(bits))
         return (mask & ~(low > high) & differs & old.eq(old)).named("improves")
 
-    def give(self, place: Place, found: Value) -> None:
-        """For effects that fetch: makes known what each lane found in the target."""
+    def bind_fetched(self, place: Place, found: Value) -> None:
+        """Makes `found`, each lane's old element, the value of this effect's `FETCHED` term."""
         for position, other in enumerate(self.values.terms):
             if other.op is g.FETCHED and other.operands[0] == self.position:
                 place.known[position] = found.cast(self.term.dtype)

@@ -11,7 +11,10 @@ from tracejit.ir.kernel import Value
 
 
 class LocalMemory(ABC):
-    """Narrow types are kept in 32 bits, since no CPU gathers less."""
+    """An array for each lane. Narrow types are kept in 32 bits, since no CPU gathers less.
+
+    A subclass implements `read` and `write`, on elements of the type `stored`.
+    """
 
     def __init__(self, b: Builder, dtype: DType) -> None:
         self.b, self._dtype = b, dtype
@@ -36,6 +39,7 @@ class LocalMemory(ABC):
         return Place(self.b.coerce(number, INT32), self.b.constant(True, BOOL))
 
     def load_row(self, number: Value | int) -> Value:
+        """The element at one index for all lanes."""
         return self.load(self._row(number))
 
     def store_row(self, number: Value | int, value: Value) -> None:

@@ -1,9 +1,7 @@
-"""The parts of a reduction that stay within one packet's lanes.
+"""The parts of reductions and scans that CPUs and GPUs share: accumulators, and two sinks.
 
-Running totals that stay accurate, for reductions and scans.
-
-A run of a few packets is summed in the input's own type. Runs are then summed in float64, with
-the rounding errors carried along where the input is float64 too.
+Float sums stay accurate in two levels. A run of a few packets is summed in the input's own type.
+Runs are then summed in float64, with compensation where the input is float64 too.
 """
 
 from __future__ import annotations
@@ -27,7 +25,7 @@ from tracejit.ir.sizes import BLOCK, size_of
 
 
 class Arithmetic:
-    """The types in which `op` folds elements of `dtype`."""
+    """The types in which `op` folds a `dtype`: `narrow` within a run, and `wide` across runs."""
 
     def __init__(self, op: Op, dtype: DType) -> None:
         self.op = op
@@ -44,6 +42,8 @@ class Arithmetic:
 
 
 class Total:
+    """An accumulator in the wide type. Its state is the total and, if compensated, the error."""
+
     def __init__(
         self, b: Builder, arithmetic: Arithmetic, state: Sequence[Operand], kind: Kind = UNIFORM
     ) -> None:
@@ -67,6 +67,7 @@ class Total:
             self._state[1].set(self._state[1].get() + b.select(abs(excess) < math.inf, excess, 0))
 
     def restart_unless(self, condition: Value) -> None:
+        """Resets the total to the identity where `condition` is false."""
         for variable, fresh in zip(self._state, self._arithmetic.initial(), strict=True):
             variable.set(self._b.select(condition, variable.get(), fresh))
 
@@ -80,7 +81,7 @@ class Total:
 
 
 class SpanTotal:
-    """The fold of one span, fed from a sink's methods."""
+    """The fold of one span. A sink calls its methods from the hooks of the same names."""
 
     def __init__(self, b: Builder, arithmetic: Arithmetic) -> None:
         self._b, self._arithmetic = b, arithmetic
@@ -103,7 +104,7 @@ class SpanTotal:
 
 
 class SpanReduce(Sink[T]):
-    """Folds each span. What becomes of its `total` is up to a subclass."""
+    """A sink that folds each span into `total`. A subclass stores or combines those totals."""
 
     packets_per_run = LONGEST_RUN
 
@@ -129,7 +130,7 @@ class SpanReduce(Sink[T]):
 
 
 class ShortReduce(Sink[Tiling]):
-    """Short blocks: each lane folds one of its own."""
+    """A reduction of short blocks, in which each lane folds a block of its own."""
 
     def packet(self, place: Place) -> None:
         b = self.b
@@ -145,6 +146,7 @@ class ShortReduce(Sink[Tiling]):
         return (place.index_as(counter) * self.block.cast(counter)).named("first")
 
     def fold(self, place: Place) -> None:
+        """Calls `add` with each element of the lanes' blocks. Subclasses read them faster."""
         first = self.first_indices(place)
         with self.b.range("element", 0, self.block) as step:
             index = first + step.cast(first.dtype)

@@ -1,7 +1,4 @@
-"""The interface between a kernel's loop and its outputs, and the simplest output.
-
-Stores two arrays with their elements in turn, which is how complex numbers lie in memory.
-"""
+"""`Sink`, the interface between a kernel's loop and its outputs, and the two simplest sinks."""
 
 from __future__ import annotations
 
@@ -12,14 +9,14 @@ from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Span, Tiling
 from tracejit.compiler.values import Values
 
-T = TypeVar("T", bound=Tiling)
+T = TypeVar("T", bound=Tiling, covariant=True)
 
 
 class Sink(Generic[T]):
-    """Adds code at fixed points of a kernel. The methods are in the order of that code.
+    """Emits the code for one output, through hooks that are listed in the order of that code.
 
-    `packet` is called for each copy of the loop's body. A *run* is a few packets, for sinks that
-    batch their work.
+    A task works through *spans* of elements, and a span is cut into *runs* of a few packets, for
+    sinks that batch their work. `packet` is called for each copy of the loop's body.
     """
 
     packets_per_run = 0  # The kernel uses the most that any sink asks for.
@@ -44,7 +41,7 @@ class Sink(Generic[T]):
         raise NotImplementedError
 
     def finish_iteration(self) -> None:
-        """Ends the body of a loop that has had this sink apply a statement."""
+        """Ends the body of a user's loop that has run a statement through this sink."""
 
     def finish_run(self) -> None:
         pass
@@ -56,15 +53,20 @@ class Sink(Generic[T]):
         """Adds stages behind the main one."""
 
 
-MakeSink = Callable[[Values, Any, int], Sink[Any]]  # Also given the tiling and the output.
+# Takes the tiling and the output's position too.
+MakeSink = Callable[[Values, Any, int], Sink[Tiling]]
 
 
 class Store(Sink[Tiling]):
+    """Stores an elementwise result."""
+
     def packet(self, place: Place) -> None:
         place.store(self.output, self.values.at(self.position, place))
 
 
 class Interleave(Sink[Tiling]):
+    """Stores the elements of two arrays alternately, as complex numbers lie in memory."""
+
     def packet(self, place: Place) -> None:
         b, output, start = self.b, self.output, place.start
         parts = [self.values.at(part, place).cast(output.dtype) for part in self.term.operands]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,9 @@ from tracejit.numpy.core import as_reals, converted, copied, from_pairs, make
 from tracejit.numpy.creation import arange, eye, tril
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
-from tracejit.numpy.rearranging import pad
-from tracejit.numpy.views import along, broadcast_to, moveaxis
+from tracejit.numpy.rearranging import pad, resized
+from tracejit.numpy.reductions import inexact
+from tracejit.numpy.views import broadcast_to, moveaxis
 from tracejit.runtime.cuda.routines import (
     MOST_ELEMENTS,
     PIVOT_ROW,
@@ -40,16 +41,24 @@ from tracejit.runtime.recorder import is_recording
 from tracejit.runtime.settings import JitFlag, flag
 
 if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray as Array
+    from tracejit.numpy.methods import ndarray
 
 FROM_REALS, TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
 _INVERSES = ("ifft", "irfft", "ihfft")
 _MOST_AXES = 3  # That cuFFT transforms at once.
 
-Pass = tuple[str, int, int]  # The name of one of NumPy's transforms, a length and an axis.
+
+class Pass(NamedTuple):
+    """A Fourier transform along one axis."""
+
+    name: str  # Of NumPy's function, such as "rfft".
+    length: int  # Of the signal.
+    axis: int
 
 
-def _call(name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arrays: Array) -> Array:
+def _call(
+    name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arrays: ndarray
+) -> ndarray:
     """`nd.card.call` on contiguous copies of arrays that may be complex."""
     operands = [as_reals(x).copy() for x in arrays]
     if dtype.kind != "c":
@@ -57,40 +66,41 @@ def _call(name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arra
     return from_pairs(card.call(name, (*shape, 2), run, *operands).base, shape)
 
 
-def can_transform(x: Array) -> bool:
+def can_transform(x: ndarray) -> bool:
+    """Whether cuFFT can transform `x` on its device."""
     return Fourier.on(x._family.device) is not None and x.size > 0
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def transform(x: Array, passes: Sequence[Pass], norm: str | None, dtype: Dtype) -> Array:
-    """The passes in turn. `dtype` is the complex type that they work in."""
+def transform(x: ndarray, passes: Sequence[Pass], norm: str | None, dtype: Dtype) -> ndarray:
+    """Applies the passes to `x` in turn, and scales by `norm`. `dtype` is the complex type used."""
     groups: list[list[Pass]] = []
     for name, length, axis in passes:
-        axes = [one[2] for one in groups[-1]] if groups else []
+        axes = [one.axis for one in groups[-1]] if groups else []
         # Over several axes, cuFFT needs a symmetry of the spectrum that NumPy does not.
         if len(axes) in (0, _MOST_AXES) or axis in axes or name in TO_REALS:
             groups.append([])
-        groups[-1].append((name, int(length), axis))
+        groups[-1].append(Pass(name, int(length), axis))
     for group in groups:
         x = _transformed(x, group, dtype)
-    points = prod([int(length) for _, length, _ in passes])
-    is_divided = (passes[0][0] in _INVERSES) != (norm == "forward")
+    points = prod([int(one.length) for one in passes])
+    is_divided = (passes[0].name in _INVERSES) != (norm == "forward")
     scale = points**-0.5 if norm == "ortho" else 1 / points if is_divided else 1
     flat = as_reals(x).flat()
     flat = flat if scale == 1 else flat * scale
     return from_pairs(flat, x.shape) if x.dtype.kind == "c" else make(Strided(flat, x.shape))
 
 
-def _transformed(x: Array, group: list[Pass], dtype: Dtype) -> Array:
-    """Unscaled, in one call. Only the first pass can be real."""
+def _transformed(x: ndarray, group: list[Pass], dtype: Dtype) -> ndarray:
+    """Applies a group of passes in one call of cuFFT, unscaled. Only the first can be real."""
     name, length, first = group[0]
     for _, extent, axis in group:
-        x = _resized(x, axis, extent // 2 + 1 if name in TO_REALS else extent)
+        x = resized(x, axis, extent // 2 + 1 if name in TO_REALS else extent)
     if length == 1 and name in TO_REALS:
         return x.real
     is_real = name in FROM_REALS + TO_REALS and length > 1
     # A signal of one point is its own spectrum.
-    lengths = {axis: n for _, n, axis in sorted(group, key=lambda one: one[2]) if n > 1}
+    lengths = {axis: n for _, n, axis in sorted(group, key=lambda one: one.axis) if n > 1}
     if is_real:
         lengths[first] = lengths.pop(first)
     if not is_real or name in TO_REALS:
@@ -113,15 +123,8 @@ def _transformed(x: Array, group: list[Pass], dtype: Dtype) -> Array:
     return moveaxis(y.conj() if name == "ihfft" else y, ends, axes)
 
 
-def _resized(x: Array, axis: int, extent: int) -> Array:
-    """Cut off, or padded with zeros."""
-    if (missing := int(extent - x.shape[axis])) > 0:
-        return pad(x, [(0, missing * (one == axis)) for one in range(x.ndim)])
-    return x[along(axis, slice(extent))] if missing else x
-
-
-def can_factorise(*arrays: Array) -> bool:
-    """The first is the matrix."""
+def can_factorise(*arrays: ndarray) -> bool:
+    """Whether cuSOLVER can take these operands, of which the first is the matrix to factorise."""
     n = arrays[0].shape[-1]
     return (
         Solver.on(arrays[0]._family.device) is not None
@@ -130,36 +133,37 @@ def can_factorise(*arrays: Array) -> bool:
     )
 
 
-def _inexact(x: Array) -> Dtype:
-    return x.dtype if x.dtype.kind in "fc" else DEFAULTS[float]
-
-
-def _solver(x: Array) -> Solver:
+def _solver(x: ndarray) -> Solver:
     solver = Solver.on(x._family.device)
     assert solver is not None
     return solver
 
 
-def _factorised(operation: str, work: Callable[..., None], a: Array) -> Array:
-    """The factors' columns as rows, each with its spare elements."""
+def _factorised(operation: str, work: Callable[..., None], a: ndarray) -> ndarray:
+    """Runs a factorisation of the `Solver`, and gives the factors transposed.
+
+    Each row is a column of the factors, followed by spare elements for the status and the pivots.
+    """
     n = int(a.shape[-1])
     columns = pad(a.mT, [(0, 0)] * (a.ndim - 1) + [(0, column_length(n) - n)])
     run = _solver(a).routine(partial(work, n), a.dtype)
     return _call(operation, columns.shape, a.dtype, run, columns)
 
 
-def _spare_ints(factors: Array, row: int) -> Array:
-    """One for each column."""
+def _spare_ints(factors: ndarray, row: int) -> ndarray:
+    """The integer that cuSOLVER left in spare element number `row` of each column."""
     reals = factors[..., factors.shape[-2] + row].real
     cls = factors._family[INT32 if reals.dtype == np.float32 else INT64]
     return make(Strided(reinterpret_array(cls, reals._view.flat()), reals.shape))
 
 
-def _checked(operation: str, result: Array, factors: Array, problem: str, advice: str) -> Array:
-    """The result, for which a matrix that could not be factorised raises `LinAlgError`.
+def _checked(
+    operation: str, result: ndarray, factors: ndarray, problem: str, advice: str
+) -> ndarray:
+    """`result`, guarded so that a matrix that could not be factorised raises `LinAlgError`.
 
-    Where it may, this waits to know. Otherwise a kernel reports it as it would a bad index, or
-    leaves NaN if those are not checked.
+    Where synchronisation is allowed, the check is made now. Otherwise a kernel reports the failure
+    as it would a bad index, or leaves NaN if indices are not checked.
     """
     has_failed = _spare_ints(factors, STATUS_ROW)[..., 0] != 0
     if not is_recording() and not flag(JitFlag.ForbidSynchronization):
@@ -175,10 +179,10 @@ def _checked(operation: str, result: Array, factors: Array, problem: str, advice
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def solve(operation: str, a: Array, b: Array | None, advice: str) -> Array:
+def solve(operation: str, a: ndarray, b: ndarray | None, advice: str) -> ndarray:
     """The `x` with `a @ x == b`. With no `b`, the inverse."""
-    b = eye(a.shape[-1], dtype=_inexact(a), device=a.device) if b is None else b
-    dtype, (n, k) = promote(_inexact(a), _inexact(b)), map(int, b.shape[-2:])
+    b = eye(a.shape[-1], dtype=inexact(a.dtype), device=a.device) if b is None else b
+    dtype, (n, k) = promote(inexact(a.dtype), inexact(b.dtype)), map(int, b.shape[-2:])
     batch = broadcast_shapes(operation, a.shape[:-2], b.shape[:-2])
     a, b, solver = converted(a, dtype), converted(b, dtype), _solver(a)
     if a.size == n * n:  # It is factorised once, and takes all the columns together.
@@ -192,9 +196,9 @@ def solve(operation: str, a: Array, b: Array | None, advice: str) -> Array:
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def cholesky(a: Array, advice: str) -> Array:
-    """It reads the lower triangle, and only the real part of the diagonal."""
-    a, n = converted(a, _inexact(a)), a.shape[-1]
+def cholesky(a: ndarray, advice: str) -> ndarray:
+    """The lower factor. Only the lower triangle of `a` and its diagonal's real part are read."""
+    a, n = converted(a, inexact(a.dtype)), a.shape[-1]
     if a.dtype.kind == "c":
         a = where(eye(n, dtype=bool, device=a.device), a.real, a)
     factors = _factorised("cholesky", _solver(a).cholesky, a)
@@ -202,9 +206,9 @@ def cholesky(a: Array, advice: str) -> Array:
     return _checked("cholesky", tril(factors[..., :n].mT), factors, problem, advice)
 
 
-def _sign_and_logarithm(operation: str, a: Array) -> tuple[Array, Array]:
-    """Of the determinant, in double precision."""
-    factors = _factorised(operation, _solver(a).lu, converted(a, _inexact(a)))
+def _sign_and_logarithm(operation: str, a: ndarray) -> tuple[ndarray, ndarray]:
+    """The sign of the determinant and the logarithm of its magnitude, in double precision."""
+    factors = _factorised(operation, _solver(a).lu, converted(a, inexact(a.dtype)))
     n, is_singular = a.shape[-1], _spare_ints(factors, STATUS_ROW)[..., 0] != 0
     pivots = diagonal(factors[..., :n], 0, -2, -1)
     pivots = converted(pivots, promote(pivots.dtype, DEFAULTS[float]))
@@ -215,12 +219,12 @@ def _sign_and_logarithm(operation: str, a: Array) -> tuple[Array, Array]:
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def slogdet(a: Array) -> list[Array]:
+def slogdet(a: ndarray) -> list[ndarray]:
     sign, logarithm = _sign_and_logarithm("slogdet", a)
-    return [converted(sign, _inexact(a)), converted(logarithm, PARTS[_inexact(a)].numpy)]
+    return [converted(sign, inexact(a.dtype)), converted(logarithm, PARTS[inexact(a.dtype)].numpy)]
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def det(a: Array) -> Array:
+def det(a: ndarray) -> ndarray:
     sign, logarithm = _sign_and_logarithm("det", a)
-    return converted(sign * FUNCTIONS["exp"](logarithm), _inexact(a))
+    return converted(sign * FUNCTIONS["exp"](logarithm), inexact(a.dtype))

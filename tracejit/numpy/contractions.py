@@ -1,24 +1,25 @@
-"""Products and sums over named axes.
+"""Matrix products, and contractions over labelled axes such as `tensordot` and `einsum`.
 
-A contraction that leaves axes of both operands is a `matmul`. Any other is a sum of elementwise
-products, which fuses with what computes them. Start at `_contract`.
-
-Matrix products. Those with a vector are sums, and fuse like any other.
+A contraction that leaves axes of both operands becomes a `matmul`. Any other, such as a product
+with a vector, is a sum of elementwise products, which fuses with what computes them. Start at
+`matmul`, then `_contract`.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import combinations
 from math import prod
 from string import ascii_letters
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import listed, shown
+from tracejit._ops.flat.arguments import Axes, ShapeLike, listed, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.formulas import COMPLEX, Complex
 from tracejit._ops.nd import card, folds
@@ -53,10 +54,17 @@ from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.reductions import sum
 from tracejit.numpy.views import arrays_of
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
+
+
+# Names an axis: one of einsum's subscripts, a number, or `...` until that is expanded.
+Label = str | int | EllipsisType
+
 
 @eager.product(MOST_AXES)
 @with_recipes(2)
-def matmul(x1: Any, x2: Any, /) -> Any:
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
     if isinstance(x1, Array) and isinstance(x2, Array) and (found := _dot(x1, x2)) is not None:
         return found
@@ -81,8 +89,8 @@ def matmul(x1: Any, x2: Any, /) -> Any:
     return converted(each_part(product.sum, _products(rows, columns, dtype)), dtype)
 
 
-def _dot(a: Array, b: Array) -> Any:
-    """The usual case, quickly: two vectors, whose parts have one type that sums can be made in."""
+def _dot(a: Array, b: Array) -> ndarray | None:
+    """The fast path of `matmul`, for two vectors of one precision, 32 or 64 bits. Else None."""
     cls, shape = type(a._view.base), a._view.shape
     if len(shape) != 1 or b._view.shape != shape or type(b._view.base) is not cls:
         return None
@@ -97,8 +105,8 @@ def _dot(a: Array, b: Array) -> Any:
     return from_pairs(sums, ()) if len(terms) == 2 else make(Strided(sums, ()))
 
 
-def _by_parts(a: Array, b: Array, dtype: Dtype) -> Array:
-    """From real products, which have derivatives. BLAS needs a complex array's parts compact."""
+def _by_parts(a: ndarray, b: ndarray, dtype: Dtype) -> ndarray:
+    """`a @ b` from real products, which have derivatives. BLAS needs each part contiguous."""
     part = promote(PARTS[dtype].numpy, FLOAT32.numpy)
     rows, columns = (
         [converted(make(x.copy() if z.dtype.kind == "c" else x), part)._view for x in parts(z)]
@@ -110,42 +118,28 @@ def _by_parts(a: Array, b: Array, dtype: Dtype) -> Array:
     return converted(from_parts([x._view for x in terms]), dtype)
 
 
-def _products(a: Array, b: Array, dtype: Dtype) -> Array:
+def _products(a: ndarray, b: ndarray, dtype: Dtype) -> ndarray:
     return FUNCTIONS["multiply"](a, b, dtype=np.float32 if dtype == np.float16 else None)
 
 
-def sum_of_products(a: Array, b: Array, axis: Any, dtype: Dtype) -> Any:
+def sum_of_products(a: ndarray, b: ndarray, axis: Axes, dtype: Dtype) -> ndarray:
+    """`sum(a * b, axis)` as `dtype`. Float16 is multiplied and added as float32."""
     products = _products(a, b, dtype)
     return converted(sum(products, axis, products.dtype), dtype)
-
-
-__all__ = [
-    "cross",
-    "diagonal",
-    "dot",
-    "einsum",
-    "inner",
-    "kron",
-    "outer",
-    "tensordot",
-    "trace",
-    "vdot",
-    "vecdot",
-]
 
 
 class _Term(NamedTuple):
     """An array with a distinct label for each axis."""
 
-    array: Any
-    labels: list[Any]
+    array: ndarray
+    labels: list[Label]
 
     @property
-    def extents(self) -> dict[Any, int]:
+    def extents(self) -> dict[Label, int]:
         return dict(zip(self.labels, self.array.shape, strict=True))
 
-    def arranged(self, labels: Sequence[Any]) -> Any:
-        """A view with those axes. Ones that the term lacks have extent 1."""
+    def arranged(self, labels: Sequence[Label]) -> ndarray:
+        """A view with its axes in the order of `labels`. Any that the term lacks has extent 1."""
         view, extents = self.array._view, self.extents
         strides = dict(zip(self.labels, view.strides, strict=True))
         if list(labels) != self.labels:
@@ -154,14 +148,16 @@ class _Term(NamedTuple):
             view = Strided(view.base, shape, steps, view.offset)
         return viewing(self.array, view)
 
-    def summed(self, kept: Collection[Any]) -> _Term:
+    def summed(self, kept: Collection[Label]) -> _Term:
+        """The term summed over every axis whose label is not in `kept`."""
         axes = tuple([axis for axis, label in enumerate(self.labels) if label not in kept])
         if not axes:
             return self
         return _Term(sum(self.array, axes, self.array.dtype), [x for x in self.labels if x in kept])
 
 
-def _contract(a: _Term, b: _Term, kept: Collection[Any]) -> _Term:
+def _contract(a: _Term, b: _Term, kept: Collection[Label]) -> _Term:
+    """The product of two terms, summed over every label that is not in `kept`."""
     a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
     batch = [label for label in a.labels if label in b.labels and label in kept]
     inner = [label for label in a.labels if label not in kept]
@@ -178,7 +174,7 @@ def _contract(a: _Term, b: _Term, kept: Collection[Any]) -> _Term:
         )
         return _Term(total, [label for label in every if label in kept])
 
-    def matrices(term: _Term, first: list[Any], second: list[Any]) -> Array:
+    def matrices(term: _Term, first: list[Label], second: list[Label]) -> ndarray:
         shape = [prod([extents[label] for label in group]) for group in (batch, first, second)]
         return term.arranged(batch + first + second).reshape(shape)
 
@@ -186,20 +182,25 @@ def _contract(a: _Term, b: _Term, kept: Collection[Any]) -> _Term:
     return _Term(product.reshape([extents[label] for label in labels]), labels)
 
 
-def _over_axes(operation: str, a: Array, b: Array, own: Any, other: Any) -> Array:
+def _over_axes(operation: str, a: ndarray, b: ndarray, own: Axes, other: Axes) -> ndarray:
+    """Sums products over the axes `own` of `a`, paired with the axes `other` of `b`."""
     own, other = axes_of(operation, own, a.ndim), axes_of(operation, other, b.ndim)
     if [a.shape[axis] for axis in own] != [b.shape[axis] for axis in other]:
         raise SizeError(
             f"{operation}(): axes {own} of the shape {a.shape} do not match axes {other} of the "
             f"shape {b.shape}. Those that are summed over must have equal extents."
         )
-    first = list(range(a.ndim))
-    second = [own[other.index(axis)] if axis in other else a.ndim + axis for axis in range(b.ndim)]
+    first: list[Label] = list(range(a.ndim))
+    second: list[Label] = [
+        own[other.index(axis)] if axis in other else a.ndim + axis for axis in range(b.ndim)
+    ]
     kept = [label for label in first + second if label not in own]
     return _contract(_Term(a, first), _Term(b, second), kept).arranged(kept)
 
 
-def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Any:
+def tensordot(
+    x1: ArrayLike, x2: ArrayLike, /, axes: SupportsIndex | Sequence[ShapeLike] = 2
+) -> ndarray:
     """Sums products over two sequences of axes, or the last `axes` of one and the other's first."""
     a, b = arrays_of("tensordot", (x1, x2))
     if not isinstance(axes, tuple | list):
@@ -219,29 +220,30 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Any:
 
 
 @eager.product(2)
-def dot(a: ArrayLike, b: ArrayLike, /) -> Any:
+def dot(a: ArrayLike, b: ArrayLike, /) -> ndarray:
     """Sums products over the last axis of `a` and the last but one of `b`, or its only one."""
     a, b = arrays_of("dot", (a, b))
     return _over_axes("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
 
 
-def inner(a: ArrayLike, b: ArrayLike, /) -> Any:
+def inner(a: ArrayLike, b: ArrayLike, /) -> ndarray:
     """Sums products over the last axis of each. Neither is conjugated."""
     a, b = arrays_of("inner", (a, b))
     return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
-def vdot(a: ArrayLike, b: ArrayLike, /) -> Any:
+def vdot(a: ArrayLike, b: ArrayLike, /) -> ndarray:
     """The dot product of the flattened arrays, with the first conjugated."""
     a, b = arrays_of("vdot", (a, b))
     return _over_axes("vdot", conj(a).reshape(-1), b.reshape(-1), 0, 0)
 
 
-def _last(operation: str, x: Array, axis: int) -> Array:
+def _last(operation: str, x: ndarray, axis: int) -> ndarray:
+    """`x` with `axis` moved to the end."""
     return make(x._view.move_axis(axis_of(operation, axis, x.ndim), x.ndim - 1), x.dtype)
 
 
-def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ndarray:
     """Dot products along an axis, with the first array conjugated. The other axes broadcast."""
     a, b = (_last("vecdot", x, axis) for x in arrays_of("vecdot", (x1, x2)))
     if a.shape[-1] != b.shape[-1]:
@@ -253,13 +255,13 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
     return sum_of_products(conj(a) if a.dtype.kind == "c" else a, b, -1, common_type([a, b]))
 
 
-def outer(a: ArrayLike, b: ArrayLike, /) -> Any:
+def outer(a: ArrayLike, b: ArrayLike, /) -> ndarray:
     """The matrix of every product of an element of each."""
     a, b = arrays_of("outer", (a, b))
     return a.reshape(-1)[:, None] * b.reshape(-1)
 
 
-def kron(a: ArrayLike, b: ArrayLike, /) -> Any:
+def kron(a: ArrayLike, b: ArrayLike, /) -> ndarray:
     """The Kronecker product: a block for each element of `a`, which is `b` times that element."""
     a, b = arrays_of("kron", (a, b))
     ndim = max(a.ndim, b.ndim)
@@ -269,8 +271,14 @@ def kron(a: ArrayLike, b: ArrayLike, /) -> Any:
 
 
 def cross(
-    a: Any, b: Any, /, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
-) -> Any:
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+) -> ndarray:
     """Cross products of vectors of 3 elements. `axis` sets their axis in all three arrays."""
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis, axis, axis)
     a, b = arrays_of("cross", (a, b))
@@ -290,7 +298,7 @@ def cross(
     return make(result._view.move_axis(ndim - 1, axis_of("cross", axisc, ndim)), result.dtype)
 
 
-def _diagonal(operation: str, x: Array, offset: int, axis1: int, axis2: int) -> Any:
+def _diagonal(operation: str, x: ndarray, offset: int, axis1: int, axis2: int) -> ndarray:
     if x.ndim < 2:
         raise SizeError(
             f"{operation}(): the shape is {x.shape}. Pass a matrix, or a stack of them."
@@ -305,20 +313,23 @@ def _diagonal(operation: str, x: Array, offset: int, axis1: int, axis2: int) -> 
     return viewing(x, Strided(view.base, (*rest.shape, length), strides, view.offset + start))
 
 
-def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ndarray:
     """A view of a diagonal, as the last axis. A positive offset is above the main one."""
     return _diagonal("diagonal", asarray(x), offset, axis1, axis2)
 
 
 def trace(
     x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
-) -> Any:
+) -> ndarray:
     """The sum of a `diagonal`."""
     return sum(_diagonal("trace", asarray(x), offset, axis1, axis2), -1, dtype)
 
 
-def _letters(subscripts: str) -> list[Any]:
-    labels = [... if letter == "\0" else letter for letter in subscripts.replace("...", "\0")]
+def _letters(subscripts: str) -> list[Label]:
+    """The labels of one operand in `einsum`'s string of subscripts."""
+    labels: list[Label] = [
+        ... if letter == "\0" else letter for letter in subscripts.replace("...", "\0")
+    ]
     for label in labels:
         if isinstance(label, str) and label not in ascii_letters:
             raise ValueError(
@@ -328,8 +339,8 @@ def _letters(subscripts: str) -> list[Any]:
     return labels
 
 
-def _numbers(subscripts: object) -> list[Any]:
-    """As strings, like letters, padded so that they sort as numbers."""
+def _numbers(subscripts: object) -> list[Label]:
+    """The labels in a list of integers, as strings that are padded to sort as the numbers do."""
     try:
         return [
             label if label is ... else str(integer("einsum", "each label", label)).rjust(20)
@@ -342,8 +353,10 @@ def _numbers(subscripts: object) -> list[Any]:
         ) from None
 
 
-def _parsed(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]], list[Any] | None]:
-    """The operands, their labels, and those of the output if it has any."""
+def _parsed(
+    arguments: Sequence[object],
+) -> tuple[Sequence[object], list[list[Label]], list[Label] | None]:
+    """From `einsum`'s arguments: the operands, their labels, and the output's labels if given."""
     if arguments and isinstance(arguments[0], str):
         inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
         given = [_letters(subscripts) for subscripts in inputs.split(",")]
@@ -359,8 +372,8 @@ def _parsed(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[list[Any]], l
     return arguments[:-1:2], given, _numbers(arguments[-1]) if len(arguments) % 2 else None
 
 
-def _spelled(labels: list[Any], ndim: int, what: str) -> list[Any]:
-    """With a negative integer for each axis that `...` stands for, so that they broadcast."""
+def _expanded(labels: list[Label], ndim: int, what: str) -> list[Label]:
+    """The labels of `ndim` axes, with `...` replaced by negative integers, which broadcast."""
     dots = labels.count(...)
     spare = ndim - len(labels) + dots
     if dots > 1 or spare < 0 or (spare and not dots):
@@ -372,10 +385,11 @@ def _spelled(labels: list[Any], ndim: int, what: str) -> list[Any]:
     return [*labels[:place], *range(-spare, 0), *labels[place + dots :]]
 
 
-def _extents(arrays: Sequence[Array], inputs: Sequence[list[Any]]) -> dict[Any, int]:
-    extents: dict[Any, int] = {}
+def _extents(arrays: Sequence[ndarray], inputs: Sequence[list[Label]]) -> dict[Label, int]:
+    """The extent of each label, once the operands are broadcast."""
+    extents: dict[Label, int] = {}
     for x, labels in zip(arrays, inputs, strict=True):
-        own: dict[Any, int] = {}
+        own: dict[Label, int] = {}
         for label, extent in zip(labels, x.shape, strict=True):
             known = own.get(label, extents.get(label, 1))
             if known != extent and (label in own or 1 not in (known, extent)):
@@ -389,25 +403,26 @@ def _extents(arrays: Sequence[Array], inputs: Sequence[list[Any]]) -> dict[Any, 
     return extents
 
 
-def _output(given: list[Any] | None, inputs: Sequence[list[Any]]) -> list[Any]:
+def _output(given: list[Label] | None, inputs: Sequence[list[Label]]) -> list[Label]:
+    """The labels of the result: those `given`, or by default those that occur only once."""
     uses = Counter([label for labels in inputs for label in labels])
     letters = [label for label in uses if isinstance(label, str)]
     if given is None:
         given = [..., *sorted([label for label in letters if uses[label] == 1])]
-    named = [label for label in given if label is not ...]
+    named = [label for label in given if isinstance(label, str)]
     for label in named:
         if label not in uses or named.count(label) > 1:
             raise ValueError(
                 f"einsum(): the output has the subscript {label.strip()}. It must be there once, "
                 "and in some operand."
             )
-    return _spelled(given, len(named) + len(uses) - len(letters), "the output")
+    return _expanded(given, len(named) + len(uses) - len(letters), "the output")
 
 
-def _as_term(x: Array, labels: list[Any]) -> _Term:
-    """A repeated label takes a diagonal. Axes of extent 1 go, which is how they broadcast."""
+def _as_term(x: ndarray, labels: list[Label]) -> _Term:
+    """An operand as a term, with a diagonal for a repeated label and no axes of extent 1."""
     view = x._view
-    axes: dict[Hashable, tuple[int, int]] = {}
+    axes: dict[Label, tuple[int, int]] = {}
     for label, extent, stride in zip(labels, view.shape, view.strides, strict=True):
         if extent != 1:
             axes[label] = (extent, axes.get(label, (0, 0))[1] + stride)
@@ -418,9 +433,9 @@ def _as_term(x: Array, labels: list[Any]) -> _Term:
 
 
 def _cheapest_pair(
-    terms: Sequence[_Term], output: list[Any], extents: dict[Any, int]
-) -> tuple[int, int, set[Any]]:
-    """The two whose contraction takes the fewest products, and the labels that it must keep."""
+    terms: Sequence[_Term], output: list[Label], extents: dict[Label, int]
+) -> tuple[int, int, set[Label]]:
+    """The indices of the two terms that are cheapest to contract, and the labels to keep."""
     uses = Counter([*output, *[label for term in terms for label in term.labels]])
     choices = []
     for (i, a), (j, b) in combinations(enumerate(terms), 2):
@@ -431,7 +446,9 @@ def _cheapest_pair(
     return min(choices)[2:]
 
 
-def einsum(*operands: Any, dtype: DTypeLike | None = None, optimize: Any = False) -> Any:
+def einsum(
+    *operands: ArrayLike | Sequence[Label], dtype: DTypeLike | None = None, optimize: object = False
+) -> ndarray:
     """Sums products over the subscripts that the output lacks, as in `einsum("ij,jk->ik", a, b)`.
 
     With no `->`, the output has those that occur once, in alphabetical order. Operands are
@@ -440,7 +457,7 @@ def einsum(*operands: Any, dtype: DTypeLike | None = None, optimize: Any = False
     values, given, wanted = _parsed(operands)
     arrays = arrays_of("einsum", values)
     inputs = [
-        _spelled(labels, x.ndim, f"operand {place}")
+        _expanded(labels, x.ndim, f"operand {place}")
         for place, (x, labels) in enumerate(zip(arrays, given, strict=True))
     ]
     extents, output = _extents(arrays, inputs), _output(wanted, inputs)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.arguments import Axes, listed
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd.axes import axes_of
 from tracejit.numpy import elementwise, reductions
 from tracejit.numpy.core import (
-    Array,
     asarray,
     boxed,
     common_type,
@@ -30,13 +31,8 @@ from tracejit.numpy.reductions import delivered, mask_of
 from tracejit.numpy.views import arrays_of, broadcast_to, expand_dims
 from tracejit.numpy.views import copy as copy_of
 
-__all__ = [
-    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "power", "mod",
-    "absolute", "fabs", "true_divide", "invert", "bitwise_not", "left_shift", "right_shift",
-    "conjugate", "amax", "amin", "around", "degrees", "radians",
-    "allclose", "argwhere", "array_equal", "average", "flatnonzero", "nan_to_num", "nanmax",
-    "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "polyval", "ptp", "select",
-]  # fmt: skip
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 arccos, arcsin, arctan = FUNCTIONS["acos"], FUNCTIONS["asin"], FUNCTIONS["atan"]
 arccosh, arcsinh, arctanh = FUNCTIONS["acosh"], FUNCTIONS["asinh"], FUNCTIONS["atanh"]
@@ -51,7 +47,7 @@ amax, amin = reductions.max, reductions.min
 _isnan = FUNCTIONS["isnan"]
 
 
-def fabs(x: ArrayLike, /, *, out: Any = None) -> Any:
+def fabs(x: ArrayLike, /, *, out: ndarray | None = None) -> ndarray:
     """The absolute value of a real number, as a float."""
     x = asarray(x)
     if x.dtype.kind == "c":
@@ -66,7 +62,7 @@ def allclose(
     return bool(isclose(a, b, rtol, atol, equal_nan).all())
 
 
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
     """Whether the shapes and all the elements are equal. It evaluates at once."""
     a, b = arrays_of("array_equal", (a1, a2))
     if a.shape != b.shape:
@@ -75,8 +71,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
 
 
 def nan_to_num(
-    x: Any, /, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+    x: ArrayLike,
+    /,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> ndarray:
     """Replaces NaN with 0 and infinities with the extreme floats, or with the given numbers."""
     x = asarray(x, copy=copy or (None if copy is None else False))
     if x.dtype.kind not in "fc":
@@ -89,18 +90,20 @@ def nan_to_num(
     return x if x.ndim else x[()]
 
 
-def flatnonzero(x: ArrayLike, /) -> Any:
+def flatnonzero(x: ArrayLike, /) -> ndarray:
     """The indices of the elements that are not zero, in the flattened array."""
     return nonzero(asarray(x).reshape(-1))[0]
 
 
-def argwhere(x: ArrayLike, /) -> Any:
+def argwhere(x: ArrayLike, /) -> ndarray:
     """A row of coordinates for each element that is not zero."""
     x = asarray(x)
     return stack(nonzero(x), 1) if x.ndim else argwhere(x[None])[:, :0]
 
 
-def ptp(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
+def ptp(
+    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
+) -> ndarray:
     """The largest element less the smallest."""
     x = asarray(x)
     return delivered(
@@ -108,8 +111,8 @@ def ptp(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = 
     )
 
 
-def _aligned(weights: Any, x: Array, axis: Any) -> Array:
-    """Weights for some axes alone, with the others added."""
+def _aligned(weights: ndarray, x: ndarray, axis: Axes) -> ndarray:
+    """Weights that are given along `axis` alone, reshaped to broadcast against `x`."""
     if axis is None:
         raise TypeError(
             f"average(): the shapes {x.shape} and {weights.shape} differ. Say which axes the "
@@ -125,10 +128,10 @@ def _aligned(weights: Any, x: Array, axis: Any) -> Array:
 
 
 def average(
-    x: Any,
+    x: ArrayLike,
     /,
-    axis: Any = None,
-    weights: Any = None,
+    axis: Axes = None,
+    weights: ArrayLike | None = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
@@ -150,8 +153,8 @@ def average(
     return (result, copy_of(broadcast_to(total, result.shape))) if returned else result
 
 
-def _numbers(name: str, x: Any, where: Any) -> Any:
-    """A `where=` that leaves NaN out too."""
+def _without_nan(name: str, x: ndarray, where: ArrayLike) -> ArrayLike:
+    """The mask `where`, with the elements of `x` that are NaN left out too."""
     if x.dtype.kind not in "fc":
         return where
     return ~_isnan(x) if where is True else ~_isnan(x) & mask_of(name, x, where)
@@ -160,18 +163,19 @@ def _numbers(name: str, x: Any, where: Any) -> Any:
 def nansum(
     x: ArrayLike,
     /,
-    axis: Any = None,
+    axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
     where: ArrayLike = True,
     **options: Any,
-) -> Any:
+) -> ndarray:
     """The sum of the elements that are not NaN. The options are those of `sum`."""
     x = asarray(x)
-    return reductions.sum(x, axis, dtype, where=_numbers("nansum", x, where), **options)
+    return reductions.sum(x, axis, dtype, where=_without_nan("nansum", x, where), **options)
 
 
-def _inexact(name: str, x: Any, dtype: Any) -> Array:
+def _checked_for_nan(name: str, x: ArrayLike, dtype: DTypeLike | None) -> ndarray:
+    """`x` as an array. If it can hold NaN, then so must `dtype`."""
     x = asarray(x)
     if x.dtype.kind in "fc" and dtype is not None and as_dtype(name, dtype).kind not in "fc":
         raise OperandError(
@@ -181,38 +185,46 @@ def _inexact(name: str, x: Any, dtype: Any) -> Array:
 
 
 def nanmean(
-    x: Any,
+    x: ArrayLike,
     /,
-    axis: Any = None,
+    axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    where: Any = True,
+    where: ArrayLike = True,
     **options: Any,
-) -> Any:
+) -> ndarray:
     """The average of the elements that are not NaN, or NaN. The options are those of `mean`."""
-    x = _inexact("nanmean", x, dtype)
-    return reductions.mean(x, axis, dtype, where=_numbers("nanmean", x, where), **options)
+    x = _checked_for_nan("nanmean", x, dtype)
+    return reductions.mean(x, axis, dtype, where=_without_nan("nanmean", x, where), **options)
 
 
-def _spread(name: str, x: Any, axis: Any, dtype: Any, where: Any, options: Any) -> Array:
-    x, out = _inexact(name, x, dtype), options.pop("out", None)
+def _spread(
+    name: str,
+    x: ArrayLike,
+    axis: Axes,
+    dtype: DTypeLike | None,
+    where: ArrayLike,
+    options: dict[str, Any],
+) -> ndarray:
+    """`nanvar` or `nanstd`, as `name` says."""
+    x, out = _checked_for_nan(name, x, dtype), options.pop("out", None)
     function = reductions.var if name == "nanvar" else reductions.std
-    result = function(x, axis, dtype, where=(mask := _numbers(name, x, where)), **options)
-    if x.dtype.kind in "fc" and (lost := options.get("correction") or options.get("ddof")):
+    result = function(x, axis, dtype, where=(mask := _without_nan(name, x, where)), **options)
+    if x.dtype.kind in "fc" and (ddof := options.get("correction") or options.get("ddof")):
         count = reductions.count_nonzero(mask, axis, keepdims=options.get("keepdims", False))
-        result = elementwise.where(count > lost, result, np.nan)
+        result = elementwise.where(count > ddof, result, np.nan)
     return delivered(name, result, out)
 
 
 def nanvar(
     x: ArrayLike,
     /,
-    axis: Any = None,
+    axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    where: Any = True,
+    where: ArrayLike = True,
     **options: Any,
-) -> Any:
+) -> ndarray:
     """The variance of the elements that are not NaN, or NaN. The options are those of `var`."""
     return _spread("nanvar", x, axis, dtype, where, options)
 
@@ -220,17 +232,20 @@ def nanvar(
 def nanstd(
     x: ArrayLike,
     /,
-    axis: Any = None,
+    axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    where: Any = True,
+    where: ArrayLike = True,
     **options: Any,
-) -> Any:
+) -> ndarray:
     """The square root of `nanvar`."""
     return _spread("nanstd", x, axis, dtype, where, options)
 
 
-def _extreme(name: str, x: Any, axis: Any, out: Any, options: Any) -> Array:
+def _extreme(
+    name: str, x: ArrayLike, axis: Axes, out: ndarray | None, options: dict[str, Any]
+) -> ndarray:
+    """`nanmin` or `nanmax`, as `name` says."""
     x, (reduce, neutral) = asarray(x), (amin, np.inf) if name == "nanmin" else (amax, -np.inf)
     if x.dtype.kind != "f":
         return reduce(x, axis, out=out, **options)
@@ -241,17 +256,23 @@ def _extreme(name: str, x: Any, axis: Any, out: Any, options: Any) -> Array:
     return delivered(name, found, out)
 
 
-def nanmin(x: ArrayLike, /, axis: Any = None, *, out: Any = None, **options: Any) -> Any:
+def nanmin(
+    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, **options: Any
+) -> ndarray:
     """The smallest element that is not NaN, or NaN. The options are those of `min`."""
     return _extreme("nanmin", x, axis, out, options)
 
 
-def nanmax(x: ArrayLike, /, axis: Any = None, *, out: Any = None, **options: Any) -> Any:
+def nanmax(
+    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, **options: Any
+) -> ndarray:
     """The largest element that is not NaN, or NaN. The options are those of `max`."""
     return _extreme("nanmax", x, axis, out, options)
 
 
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+def select(
+    condlist: Iterable[ArrayLike], choicelist: Iterable[ArrayLike], default: ArrayLike = 0
+) -> ndarray:
     """For each element, the choice of the first condition that holds, or else the default."""
     conditions = arrays_of("select", listed("select", "condlist", condlist))
     choices = listed("select", "choicelist", choicelist)
@@ -268,7 +289,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return boxed(result)
 
 
-def polyval(p: Any, x: ArrayLike) -> Any:
+def polyval(p: ArrayLike, x: ArrayLike) -> ndarray:
     """A polynomial at `x`. Its coefficients go from the highest power to the lowest."""
     coefficients, x = arrays_of("polyval", (p, x))
     if not coefficients.ndim:

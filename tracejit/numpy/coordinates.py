@@ -1,14 +1,17 @@
-"""Grids of coordinates, and elements by their place in the flattened array."""
+"""Grids of coordinates, and access to elements by their index in the flattened array."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.arguments import ShapeLike, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit.ir.dtypes import HostArray
 from tracejit.numpy.core import (
     Array,
     Elements,
@@ -27,16 +30,19 @@ from tracejit.numpy.promotion import DEFAULTS
 from tracejit.numpy.rearranging import tile
 from tracejit.numpy.views import arrays_of
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
+
 _INDEX = DEFAULTS[int]
 
 
-def _cycled(value: Any, size: int) -> Any:
-    """The elements over and over, as NumPy assigns them to flat places."""
+def _cycled(value: ndarray, size: int) -> ndarray:
+    """The elements of `value`, repeated to fill a vector of `size`, as NumPy assigns to `flat`."""
     return tile(value.reshape(-1), -(-size // value.size))[:size]
 
 
-def _comparison(name: str) -> Any:
-    def compare(self: Any, other: Any) -> Any:
+def _comparison(name: str) -> Callable[[Elements, object], Any]:
+    def compare(self: Elements, other: object) -> ndarray:
         other = asarray(other) if isinstance(other, Elements) else other
         return getattr(asarray(self), f"__{name}__")(other)
 
@@ -46,7 +52,9 @@ def _comparison(name: str) -> Any:
 class Flat(Elements):
     """`x.flat`: reads, assigns and iterates in row-major order, whatever the layout."""
 
-    def __init__(self, x: Array) -> None:
+    base: ndarray
+
+    def __init__(self, x: ndarray) -> None:
         self.base, self.index = x, 0
 
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")
@@ -59,16 +67,16 @@ class Flat(Elements):
     def __iter__(self) -> Flat:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> ndarray:
         if self.index == len(self):
             raise StopIteration
         self.index += 1
         return self.base[tuple(map(int, np.unravel_index(self.index - 1, self.base.shape)))]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> ndarray:
         return copied(self.base.reshape(-1)[key])
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: ArrayLike) -> None:
         x = self.base
         flat = x.reshape(-1)
         if isinstance(value, list | tuple):
@@ -87,14 +95,14 @@ class Flat(Elements):
         if flat._view.base is not x._view.base:
             x[...] = flat.reshape(x.shape)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.array(asarray(self), dtype)
 
-    def copy(self) -> Any:
+    def copy(self) -> ndarray:
         return asarray(self)
 
 
-def fill_diagonal(a: ArrayLike, val: Any, wrap: bool = False) -> None:
+def fill_diagonal(a: ndarray, val: ArrayLike, wrap: bool = False) -> None:
     """Assigns where all the indices are equal. With `wrap`, a tall matrix starts over."""
     if not isinstance(a, Array):
         raise OperandError("fill_diagonal(): this changes a tracejit array. Use asarray() first.")
@@ -105,7 +113,7 @@ def fill_diagonal(a: ArrayLike, val: Any, wrap: bool = False) -> None:
     Flat(a)[: end : sum([side**power for power in range(a.ndim)])] = val
 
 
-def ix_(*vectors: Any) -> tuple[Any, ...]:
+def ix_(*vectors: ArrayLike) -> tuple[ndarray, ...]:
     """Indices that broadcast to every combination. A mask is evaluated at once."""
     found = []
     for axis, x in enumerate(arrays_of("ix_", vectors)):
@@ -116,8 +124,8 @@ def ix_(*vectors: Any) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
-    """The coordinates of places in the flattened array. A bad place raises as a bad index does."""
+def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[ndarray, ...]:
+    """The coordinates of indices into the flattened array. They are checked as any index is."""
     extents = integers("unravel_index", "the shape", shape)
     if order not in ("C", "F"):
         raise ValueError(f"unravel_index(): order is {shown(order)}. Use 'C' or 'F'.")
@@ -126,7 +134,7 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]
         raise OperandError(f"unravel_index(): the indices are {index.dtype}. Use integers.")
     if not isinstance(indices, Array):
         with on_behalf_of("unravel_index", "Pass places in an array of that shape."):
-            np.unravel_index(indices, extents)  # Those on the host are checked at once.
+            np.unravel_index(np.asarray(indices), extents)  # Host data is checked at once.
     index, found = converted(index, _INDEX), []
     # Reading checks the range with no wait, once a negative index is past counting from the end.
     index = arange(size, device=index.device)[(index - size * (index < 0))[None]][0]
@@ -142,7 +150,7 @@ class Grid:
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
 
-    def _vector(self, item: object) -> Any:
+    def _vector(self, item: object) -> ndarray:
         if not isinstance(item, slice) or item.stop is None:
             name = "ogrid" if self._sparse else "mgrid"
             raise OperandError(f"{name}: got {shown(item)}. Use slices that have a stop.")
@@ -151,7 +159,7 @@ class Grid:
             return linspace(start, item.stop, int(abs(item.step)))
         return arange(start, item.stop, item.step)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         if not isinstance(key, tuple) or not key:
             return self._vector(key)
         vectors = promoted("mgrid", *map(self._vector, key))

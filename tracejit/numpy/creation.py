@@ -6,14 +6,15 @@ Numbers that may come from sizes are launch arguments, so a new size compiles no
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import create
-from tracejit._ops.flat.arguments import require_number, require_plain, shown
-from tracejit._ops.flat.base import ArrayBase, Family, Shaped
+from tracejit._ops.flat.arguments import ShapeLike, require_number, require_plain, shown
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Family, Shaped
 from tracejit._ops.flat.convert import argument, encode
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
@@ -24,6 +25,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_value, coordinate, inver
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import Shape
 from tracejit.numpy import core
+from tracejit.numpy.contractions import diagonal
 from tracejit.numpy.core import (
     Array,
     as_type,
@@ -50,48 +52,48 @@ from tracejit.numpy.core import (
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.hosted import moving_as
-from tracejit.numpy.interop import from_dlpack
+from tracejit.numpy.interop import from_dlpack as from_dlpack
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
+from tracejit.numpy.views import arrays_of, with_trailing_axes
 
-__all__ = [
-    "arange", "array", "asanyarray", "asarray", "diag", "empty", "empty_like", "eye", "from_dlpack",
-    "full", "full_like", "identity", "indices", "linspace", "logspace", "meshgrid", "ones",
-    "ones_like", "tril", "triu", "zeros", "zeros_like",
-]  # fmt: skip
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 
-def variable(value: Any, dtype: Dtype, family: Family) -> Any:
-    """A number that is never compiled in, as an array with no dimensions."""
+def variable(value: complex, dtype: Dtype, family: Family) -> ndarray:
+    """A number as an array with no dimensions. It is a launch argument, and never compiled in."""
     numbers = [value.real, value.imag] if dtype.kind == "c" else [value]
     return from_parts([Strided(argument(family[PARTS[dtype]], x), ()) for x in numbers])
 
 
-def counter(size: int, family: Family) -> Any:
-    """0, 1, 2 and so on, in a type that also holds twice the size."""
+def counter(size: int, family: Family) -> ndarray:
+    """`arange(size)`, in an integer type that also holds twice the size."""
     return make(coordinate(family[INT32 if 2 * size <= INT32.highest else INT64], (size,), 0))
 
 
-def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Any:
-    """An array to assign to. Nothing clears it first."""
+def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> ndarray:
+    """An uninitialised array, to assign to."""
     cls, size = family[PARTS[dtype]], require_shape(operation, shape)
     if dtype.kind == "c":
         return boxed(from_pairs(create.empty(cls, 2 * size), shape))
     return boxed(make(Strided(create.empty(cls, size), shape)))
 
 
-def _type(operation: str, dtype: Any, default: Dtype = DEFAULTS[float]) -> Dtype:
+def _dtype_or_default(
+    operation: str, dtype: DTypeLike | None, default: Dtype = DEFAULTS[float]
+) -> Dtype:
     return default if dtype is None else as_dtype(operation, dtype)
 
 
 def asarray(
-    obj: Any,
+    obj: object,
     /,
     dtype: DTypeLike | None = None,
     order: str | None = None,
     *,
     device: str | None = None,
     copy: bool | None = None,
-) -> Any:
+) -> ndarray:
     """An array with the values of `obj`. Host data is copied; tracejit's own arrays never are."""
     x = core.asarray(obj, dtype, order, device=device, copy=copy)
     return boxed(copied(x)) if x._is_scalar and copy is not False else x
@@ -101,15 +103,15 @@ asanyarray = asarray
 
 
 def array(
-    obj: Any,
+    obj: object,
     /,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    device: Any = None,
+    device: str | None = None,
     copy: bool | None = True,
-    order: Any = "K",
+    order: str | None = "K",
     ndmin: int = 0,
-) -> Any:
+) -> ndarray:
     """As `asarray`, except that the result is independent of `obj` by default."""
     if copy and order == "K" and not ndmin and type(obj) in (list, tuple):
         order = None  # It is copied anyway, and in row-major order.
@@ -121,14 +123,14 @@ def array(
 
 def _new(
     operation: str,
-    shape: Any,
-    value: Any,
-    dtype: Any,
-    order: Any,
+    shape: ShapeLike,
+    value: complex | None,
+    dtype: DTypeLike | None,
+    order: str | None,
     device: str | None,
     like: Array | None = None,
-) -> Array:
-    """A `value` of None leaves the elements undefined."""
+) -> ndarray:
+    """An array of one number, or for None an uninitialised one. `like` is for order 'A' or 'K'."""
     is_plain = order == "C" or (
         order == "K" and (like is None or like.ndim < 2 or is_contiguous(like, range(like.ndim)))
     )
@@ -137,7 +139,7 @@ def _new(
         and (x := eager.filled(shape, value, dtype, family_on(operation, device))) is not None
     ):
         return x
-    shape, dtype = integers(operation, "the shape", shape), _type(operation, dtype)
+    shape, dtype = integers(operation, "the shape", shape), _dtype_or_default(operation, dtype)
     require_shape(operation, shape)
     axes, family = axes_in(operation, order, len(shape), like), family_on(operation, device)
     shape = tuple([shape[axis] for axis in axes])
@@ -150,13 +152,14 @@ def _new(
 
 def _full(
     operation: str,
-    shape: Any,
-    value: object,
-    dtype: Any,
-    order: Any,
+    shape: ShapeLike,
+    value: Any,
+    dtype: DTypeLike | None,
+    order: str | None,
     device: str | None,
     like: Array | None = None,
-) -> Array:
+) -> ndarray:
+    """`_new` for any fill value, which may be an array. By default the dtype is the value's."""
     value = host_array(operation, value)[()] if isinstance(value, np.ndarray) else value
     if isinstance(value, np.generic) or type(value) in DEFAULTS:
         number = value.item() if isinstance(value, np.generic) else value
@@ -178,54 +181,54 @@ def _integer_type(value: int) -> Dtype:
 
 
 def _like(
-    make_one: Any,
+    build: Callable[..., ndarray],
     operation: str,
-    x: object,
-    value: Array | float | None,
-    dtype: Any,
-    order: Any,
+    x: ArrayLike,
+    value: ArrayLike | None,
+    dtype: DTypeLike | None,
+    order: str,
     device: str | None,
-    shape: Any,
-) -> Array:
-    """Takes the shape, type, layout and device from `x`, where they are not given."""
+    shape: ShapeLike | None,
+) -> ndarray:
+    """Calls `_new` or `_full`, with the shape, dtype, layout and device of `x` as defaults."""
     like = asarray(x) if isinstance(x, ArrayBase | Shaped) else None
     if like is None:
         x, order = unwatched(host_array)(operation, x), "C" if order in ("A", "K") else order
     else:
         x, order, device = like, order or "K", like.device if device is None else device
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
-    return make_one(operation, shape, value, dtype, order, device, like)
+    return build(operation, shape, value, dtype, order, device, like)
 
 
 def empty(
-    shape: Any, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> Any:
+    shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
+) -> ndarray:
     """An array with undefined values. Assigning to it skips the clearing that `zeros` needs."""
     return _new("empty", shape, None, dtype, order, device)
 
 
 def zeros(
-    shape: Any, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> Any:
+    shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
+) -> ndarray:
     """An array of zeros."""
     return _new("zeros", shape, 0, dtype, order, device)
 
 
 def ones(
-    shape: Any, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> Any:
+    shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
+) -> ndarray:
     """An array of ones."""
     return _new("ones", shape, 1, dtype, order, device)
 
 
 def full(
-    shape: Any,
-    fill_value: Any,
+    shape: ShapeLike,
+    fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
     order: str = "C",
     *,
     device: str | None = None,
-) -> Any:
+) -> ndarray:
     """An array of one number, or of an array that broadcasts to the shape."""
     return _full("full", shape, fill_value, dtype, order, device)
 
@@ -237,21 +240,21 @@ def empty_like(
     order: str = "K",
     *,
     device: str | None = None,
-    shape: Any = None,
-) -> Any:
+    shape: ShapeLike | None = None,
+) -> ndarray:
     """`empty`, with the shape, type, layout and device of `x`."""
     return _like(_new, "empty_like", x, None, dtype, order, device, shape)
 
 
 def zeros_like(
-    x: Any,
+    x: ArrayLike,
     /,
     dtype: DTypeLike | None = None,
     order: str = "K",
     *,
     device: str | None = None,
-    shape: Any = None,
-) -> Any:
+    shape: ShapeLike | None = None,
+) -> ndarray:
     """`zeros`, with the shape, type, layout and device of `x`."""
     return _like(_new, "zeros_like", x, 0, dtype, order, device, shape)
 
@@ -263,8 +266,8 @@ def ones_like(
     order: str = "K",
     *,
     device: str | None = None,
-    shape: Any = None,
-) -> Any:
+    shape: ShapeLike | None = None,
+) -> ndarray:
     """`ones`, with the shape, type, layout and device of `x`."""
     return _like(_new, "ones_like", x, 1, dtype, order, device, shape)
 
@@ -272,19 +275,20 @@ def ones_like(
 def full_like(
     x: ArrayLike,
     /,
-    fill_value: Any,
+    fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
     order: str = "K",
     *,
     device: str | None = None,
-    shape: Any = None,
-) -> Any:
+    shape: ShapeLike | None = None,
+) -> ndarray:
     """`full`, with the shape, type, layout and device of `x`."""
     return _like(_full, "full_like", x, fill_value, dtype, order, device, shape)
 
 
 @unwatched
 def _real_number(name: str, value: Any) -> int | float:
+    """An argument of `arange`, as a Python number."""
     is_array = isinstance(value, Array | np.ndarray | np.generic) and not value.ndim
     require_plain("arange", value)
     number = value.item() if is_array else value
@@ -294,6 +298,7 @@ def _real_number(name: str, value: Any) -> int | float:
 
 
 def _count(start: float, stop: float, step: float) -> int:
+    """The length of `arange(start, stop, step)`."""
     if not step:
         raise ZeroDivisionError("arange(): the step is 0. Pass a positive or negative one.")
     if all(isinstance(x, int) for x in (start, stop, step)):
@@ -313,14 +318,14 @@ def arange(
     dtype: DTypeLike | None = None,
     *,
     device: str | None = None,
-) -> Any:
+) -> ndarray:
     """Values `step` apart, from `start` to just before `stop`. One number alone is the `stop`."""
     device = device or next((x.device for x in (start, stop, step) if isinstance(x, Array)), None)
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     given = {"start": start, "stop": stop, "step": 1 if step is None else step}
     start, stop, step = numbers = [_real_number(*item) for item in given.items()]
     is_whole = all(isinstance(x, int) for x in numbers)
-    dtype = _type("arange", dtype, DEFAULTS[int if is_whole else float])
+    dtype = _dtype_or_default("arange", dtype, DEFAULTS[int if is_whole else float])
     family = family_on("arange", device)
     count = require_shape("arange", (_count(start, stop, step),))
     if dtype.kind == "b" and count > 2:
@@ -351,14 +356,14 @@ def arange(
 
 def _spaced(
     operation: str,
-    start: Any,
-    stop: Array | float,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int,
     endpoint: bool,
     axis: int,
     device: str | None,
-) -> tuple[Any, Any, Dtype]:
-    """The values and the step in double precision, and the type that they have by default."""
+) -> tuple[ndarray, ndarray, Dtype]:
+    """The values and the step of `linspace` in double precision, and their default dtype."""
     num = integer(operation, "num", num)
     if num < 0:
         raise SizeError(f"{operation}(): num is {num}. Ask for 0 values or more.")
@@ -378,15 +383,15 @@ def _spaced(
         step = (stop - start) / variable(steps, DEFAULTS[float], family)
     else:
         step = variable((ends[1] - ends[0]) / steps, wide, family)
-    index = counter(require_shape(operation, (num,)), family)[(..., *[None] * step.ndim)]
+    index = with_trailing_axes(counter(require_shape(operation, (num,)), family), step.ndim)
     x = where(index == variable(steps, index.dtype, family), stop, index * step + start)
     x = make(x._view.move_axis(0, axis_of(operation, axis, x.ndim)), wide)
     return x, step if num > bool(endpoint) else step * math.nan, natural
 
 
 def linspace(
-    start: Any,
-    stop: Any,
+    start: ArrayLike,
+    stop: ArrayLike,
     /,
     num: int = 50,
     endpoint: bool = True,
@@ -398,39 +403,39 @@ def linspace(
 ) -> Any:
     """`num` evenly spaced values, worked out in double precision. The ends may be arrays."""
     x, step, natural = _spaced("linspace", start, stop, num, endpoint, axis, device)
-    dtype = _type("linspace", dtype, natural)
+    dtype = _dtype_or_default("linspace", dtype, natural)
     x = converted(FUNCTIONS["floor"](x) if dtype.kind in "iu" else x, dtype)
     return (x, converted(step, natural)) if retstep else x
 
 
 def logspace(
-    start: Any,
-    stop: Any,
+    start: ArrayLike,
+    stop: ArrayLike,
     /,
     num: int = 50,
     endpoint: bool = True,
-    base: float = 10.0,
+    base: ArrayLike = 10.0,
     dtype: DTypeLike | None = None,
     axis: int = 0,
     *,
     device: str | None = None,
-) -> Any:
+) -> ndarray:
     """The number `base`, to the powers that `linspace` gives."""
     given = base if isinstance(base, Array) else host_array("logspace", base)
     if given.ndim:
         raise OperandError("logspace(): base must be one number. Use base ** linspace(...).")
     x, _, natural = _spaced("logspace", start, stop, num, endpoint, axis, device)
     natural = promote(natural, complex) if given.dtype.kind == "c" else natural
-    return converted(FUNCTIONS["pow"](base, x), _type("logspace", dtype, natural))
+    return converted(FUNCTIONS["pow"](base, x), _dtype_or_default("logspace", dtype, natural))
 
 
-def _from_diagonal(operation: str, shape: Shape, k: int, family: Family) -> Any:
-    """For each element of a matrix, how far above diagonal `k` it is, if only in sign."""
+def _from_diagonal(operation: str, shape: Shape, k: int, family: Family) -> ndarray:
+    """A matrix of integers that are 0 on diagonal `k`, positive above it and negative below."""
     require_shape(operation, shape)
     rows, columns = shape
     index = counter(max(shape), family)
-    k = variable(max(-rows, min(integer(operation, "k", k), columns)), index.dtype, family)
-    return index[:columns] - (index[:rows, None] + k)
+    offset = variable(max(-rows, min(integer(operation, "k", k), columns)), index.dtype, family)
+    return index[:columns] - (index[:rows, None] + offset)
 
 
 def eye(
@@ -441,19 +446,19 @@ def eye(
     dtype: DTypeLike | None = None,
     *,
     device: str | None = None,
-) -> Any:
+) -> ndarray:
     """Ones on diagonal `k`, and zeros elsewhere. A positive `k` is above the main diagonal."""
     shape = integers("eye", "the shape", (n_rows, n_rows if n_cols is None else n_cols))
     distance = _from_diagonal("eye", shape, k, family_on("eye", device))
-    return converted(distance == 0, _type("eye", dtype))
+    return converted(distance == 0, _dtype_or_default("eye", dtype))
 
 
-def identity(n: int, dtype: DTypeLike | None = None, *, device: str | None = None) -> Any:
+def identity(n: int, dtype: DTypeLike | None = None, *, device: str | None = None) -> ndarray:
     """The identity matrix."""
     return eye(n, dtype=dtype, device=device)
 
 
-def _triangle(operation: str, keeps: str, x: Any, k: int) -> Array:
+def _triangle(operation: str, keeps: str, x: ArrayLike, k: int) -> ndarray:
     x = asarray(x)
     if not x.ndim:
         raise OperandError(f"{operation}(): the array has no dimensions. Pass a matrix.")
@@ -462,49 +467,45 @@ def _triangle(operation: str, keeps: str, x: Any, k: int) -> Array:
 
 
 @eager.at_once(eager.triangle(np.tril))
-def tril(x: Any, /, k: int = 0) -> Any:
+def tril(x: ArrayLike, /, k: int = 0) -> ndarray:
     """Each matrix with zeros above diagonal `k`."""
     return _triangle("tril", "less_equal", x, k)
 
 
 @eager.at_once(eager.triangle(np.triu))
-def triu(x: Any, /, k: int = 0) -> Any:
+def triu(x: ArrayLike, /, k: int = 0) -> ndarray:
     """Each matrix with zeros below diagonal `k`."""
     return _triangle("triu", "greater_equal", x, k)
 
 
-def diag(v: ArrayLike, /, k: int = 0) -> Any:
+def diag(v: ArrayLike, /, k: int = 0) -> ndarray:
     """A view of a matrix's diagonal `k`, or the matrix that has a vector there."""
     x, k = asarray(v), integer("diag", "k", k)
-    row, column = max(-k, 0), max(k, 0)
     if x.ndim == 2:
-        corner = x[row:, column:]._view
-        view = Strided(corner.base, (min(corner.shape),), (sum(corner.strides),), corner.offset)
-        return viewing(x, view)
+        return diagonal(x, k)
     if x.ndim != 1:
         raise ValueError(f"diag(): the shape is {x.shape}. Pass a vector or a matrix.")
     size = len(x) + abs(k)
     if k:
         x, given = filled("diag", 0, (size,), x.dtype, x._family), x
-        x[column : column + len(given)] = given
+        x[max(k, 0) : max(k, 0) + len(given)] = given
     zero = as_type("diag", 0, x.dtype, x._family)
     return where(_from_diagonal("diag", (size, size), k, x._family) == 0, x, zero)
 
 
-def _along(x: Any, axis: int, shape: Shape, sparse: bool) -> Array:
+def _along(x: ndarray, axis: int, shape: Shape, sparse: bool) -> ndarray:
     """A view of a vector that lies along one axis of a grid."""
     x = x[tuple([slice(None) if other == axis else None for other in range(len(shape))])]
     return x if sparse else viewing(x, x._view.broadcast_to(shape))
 
 
 def meshgrid(
-    *arrays: Any, indexing: str = "xy", sparse: bool = False, copy: bool = True
-) -> list[Any]:
+    *arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, copy: bool = True
+) -> list[ndarray]:
     """The coordinates of the grid that some vectors span. 'xy' swaps its first two axes."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid(): indexing is {shown(indexing)}. It must be 'xy' or 'ij'.")
-    items, family = gathered("meshgrid", arrays)
-    vectors = [as_type("meshgrid", x, common_type([x]), family).reshape(-1) for x in items]
+    vectors = [x.reshape(-1) for x in arrays_of("meshgrid", arrays)]
     axes = list(range(len(vectors)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     shape = tuple([len(vectors[axis]) for axis in axes])
@@ -514,17 +515,15 @@ def meshgrid(
 
 
 def indices(
-    dimensions: Any,
+    dimensions: ShapeLike,
     dtype: DTypeLike | None = None,
     sparse: bool = False,
     *,
     device: str | None = None,
 ) -> Any:
     """For each axis of a grid, every element's index along it. `sparse` gives a tuple of them."""
-    shape, dtype = (
-        integers("indices", "the shape", dimensions),
-        _type("indices", dtype, DEFAULTS[int]),
-    )
+    shape = integers("indices", "the shape", dimensions)
+    dtype = _dtype_or_default("indices", dtype, DEFAULTS[int])
     require_shape("indices", shape)
     grids = meshgrid(
         *[arange(n, dtype=dtype, device=device) for n in shape], indexing="ij", sparse=True
@@ -532,7 +531,7 @@ def indices(
     if sparse:
         return tuple(grids)
     result = zeros((len(shape), *shape), dtype, device=device)
-    which = arange(len(shape), device=device)[(..., *[None] * len(shape))]
+    which = with_trailing_axes(arange(len(shape), device=device), len(shape))
     for axis, grid in enumerate(grids):
         result = where(which == axis, grid, result)
     return result

@@ -1,9 +1,10 @@
 """The factorisations and solutions of `linalg`, with their derivatives.
 
-NumPy computes them, except for those that stay on the `card`. Arguments have been checked.
+NumPy computes them, except for those that `card` keeps on the GPU. `linalg` has checked the
+arguments. Start at `inv`.
 
-Each rule is written with these same functions, so it has derivatives too. In a rule, `d` before a
-name is a tangent, and `g` a cotangent.
+Each derivative rule is written with these same functions, so it has derivatives too. In a rule, `d`
+before a name marks a tangent, and `g` a cotangent.
 """
 
 from __future__ import annotations
@@ -11,10 +12,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import unwatched
@@ -23,7 +23,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import HostArray
 from tracejit.numpy import card
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import Array, from_pairs, make
+from tracejit.numpy.core import from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
 from tracejit.numpy.eager.operands import operands, result
 from tracejit.numpy.elementwise import where
@@ -32,17 +32,25 @@ from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
+
 _IF_SINGULAR = "Use pinv() for a matrix that has no inverse."
 _IF_DIVERGENT = "Check that every element is finite."
 
-Arrays = list[Any]
+Arrays = list["ndarray"]
+Derivatives = Sequence["ndarray | None"]  # None is zero.
+Rule = Callable[..., Derivatives]  # Takes the input, the outputs, and the tangent or cotangents.
 
 
 @unwatched
 def _by_numpy(
-    operation: str, function: Callable[..., Any], *arrays: Any, advice: str = _IF_DIVERGENT
+    operation: str,
+    function: Callable[..., HostArray | tuple[HostArray, ...]],
+    *arrays: ndarray,
+    advice: str = _IF_DIVERGENT,
 ) -> Arrays:
-    """The function's results, untracked, on the device of its operands."""
+    """The results of a function of `np.linalg`, untracked, on the device of its operands."""
     if any(x.dtype == np.float16 for x in arrays):
         raise OperandError(f"{operation}(): float16 is too narrow. Convert it to float32 first.")
     batch = broadcast_shapes(operation, *[x.shape[:-2] for x in arrays])
@@ -75,95 +83,97 @@ def _by_numpy(
     return found
 
 
-def _ruled(outputs: Arrays, inputs: Arrays, forward: Any, backward: Any) -> Arrays:
-    """Each half of the rule takes the inputs, the outputs and the derivatives, with no None."""
-    if not is_tracked(inputs):
+def _with_rules(outputs: Arrays, a: ndarray, forward: Rule, backward: Rule) -> Arrays:
+    """The `outputs` of a function of `a`, with that JVP and VJP. Neither is ever given None."""
+    if not is_tracked(a):
         return outputs
 
-    def pushed(given: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    def pushed(given: Arrays, results: Arrays, tangents: Derivatives) -> Derivatives:
         return forward(*given, *results, *_or_zeros(tangents, given))
 
-    def pulled(given: Arrays, results: Arrays, cotangents: Arrays, _: object) -> Arrays:
+    def pulled(given: Arrays, results: Arrays, cotangents: Derivatives, _: object) -> Derivatives:
         return backward(*given, *results, *_or_zeros(cotangents, results))
 
-    return with_derivative(outputs, inputs, pushed, pulled, keeps_outputs=True)
+    return with_derivative(outputs, [a], pushed, pulled, keeps_outputs=True)
 
 
-def _or_zeros(derivatives: Arrays, arrays: Arrays) -> Arrays:
+def _or_zeros(derivatives: Derivatives, arrays: Arrays) -> Arrays:
     return [zeros_like(y) if x is None else x for x, y in zip(derivatives, arrays, strict=True)]
 
 
-def _adjoint(x: Any) -> Any:
+def _adjoint(x: ndarray) -> ndarray:
     return x.mT.conj() if x.dtype.kind == "c" else x.mT
 
 
-def _eye(x: Array) -> Array:
+def _eye(x: ndarray) -> ndarray:
     return eye(x.shape[-1], dtype=bool, device=x.device)
 
 
-def _diagonal(x: Array) -> Any:
+def _diagonal(x: ndarray) -> ndarray:
     return diagonal(x, 0, -2, -1)
 
 
-def _diagonal_matrix(values: Any) -> Any:
+def _diagonal_matrix(values: ndarray) -> ndarray:
     return where(_eye(values), values[..., None], 0)
 
 
-def _hermitian(x: Any, upper: bool) -> Array:
-    """The matrix that one triangle stands for."""
+def _hermitian(x: ndarray, upper: bool) -> ndarray:
+    """The Hermitian matrix that has the upper or lower triangle of `x`."""
     half = triu(x, 1) if upper else tril(x, -1)
     return where(_eye(x), x.real, half + _adjoint(half))
 
 
-def _as_read(x: Any, upper: bool) -> Array:
-    """NumPy reads one triangle, so the other must get no gradient."""
+def _as_read(x: ndarray, upper: bool) -> ndarray:
+    """The input to differentiate by. NumPy reads one triangle, so the other gets no gradient."""
     return _hermitian(x, upper) if is_tracked(x) else x
 
 
-def _quotient(x: Any, y: Any) -> Any:
-    """Zero where `x` is, so that repeated values spoil only what depends on telling them apart."""
+def _quotient(x: ndarray, y: ndarray) -> ndarray:
+    """`x / y` with 0 / 0 = 0, so repeated eigenvalues spoil only results that tell them apart."""
     return x / where((x == 0) & (y == 0), 1, y)
 
 
-def _over_gaps(x: Any, values: Any) -> Any:
+def _over_gaps(x: ndarray, values: ndarray) -> ndarray:
     """`x[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
     return _quotient(where(_eye(values), 0, x), values[..., None, :] - values[..., None])
 
 
-def inv(operation: str, a: Any) -> Any:
+def inv(operation: str, a: ndarray) -> ndarray:
     if card.can_factorise(a):
         results = [card.solve(operation, a, None, _IF_SINGULAR)]
     else:
         results = _by_numpy(operation, np.linalg.inv, a, advice=_IF_SINGULAR)
-    return _ruled(
+    return _with_rules(
         results,
-        [a],
+        a,
         lambda a, y, da: [-(y @ da @ y)],
         lambda a, y, gy: [-(_adjoint(y) @ gy @ _adjoint(y))],
     )[0]
 
 
-def solve(a: Any, b: Any) -> Any:
-    """`b` has matrices, and at least as many axes as `a`."""
+def solve(a: ndarray, b: ndarray) -> ndarray:
+    """The `x` with `a @ x == b`. `b` is a stack of matrices, with at least as many axes as `a`."""
     if card.can_factorise(a, b):
         results = [card.solve("solve", a, b, _IF_SINGULAR)]
     else:
         results = _by_numpy("solve", np.linalg.solve, a, b, advice=_IF_SINGULAR)
 
-    def forward(given: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    if not is_tracked(a, b):
+        return results[0]
+
+    def forward(given: Arrays, results: Arrays, tangents: list[Any]) -> Arrays:
         (a, _), (da, db) = given, tangents
         return [solve(a, db if da is None else (0 if db is None else db) - da @ results[0])]
 
-    def backward(given: Arrays, results: Arrays, cotangents: Arrays, wanted: list[bool]) -> Arrays:
-        gb = solve(_adjoint(given[0]), cotangents[0])
+    def backward(given: Arrays, results: Arrays, seeds: Arrays, wanted: list[bool]) -> Derivatives:
+        gb = solve(_adjoint(given[0]), seeds[0])
         return [-(gb @ _adjoint(results[0])) if wanted[0] else None, gb]
 
-    return (
-        with_derivative(results, [a, b], forward, backward, True) if is_tracked(a, b) else results
-    )[0]
+    return with_derivative(results, [a, b], forward, backward, keeps_outputs=True)[0]
 
 
-def _adjugate(a: Any, determinant: Any) -> Any:
+def _adjugate(a: ndarray, determinant: ndarray) -> ndarray:
+    """`det(a) * inv(a)`, which is found from the SVD if any of the matrices is singular."""
     if not (determinant == 0).any():
         return determinant[..., None, None] * inv("det", a)
     u, s, vh = _by_numpy("det", np.linalg.svd, a)
@@ -173,38 +183,38 @@ def _adjugate(a: Any, determinant: Any) -> Any:
     return refused(adjugate, a, message)
 
 
-def det(a: Any) -> Any:
-    return _ruled(
+def det(a: ndarray) -> ndarray:
+    return _with_rules(
         [card.det(a)] if card.can_factorise(a) else _by_numpy("det", np.linalg.det, a),
-        [a],
+        a,
         lambda a, y, da: [(_adjugate(a, y).mT * da).sum((-2, -1))],
         lambda a, y, gy: [gy[..., None, None] * _adjoint(_adjugate(a, y))],
     )[0]
 
 
-def slogdet(a: Any) -> Arrays:
-    def forward(a: Any, sign: Any, _: Any, da: Any) -> Arrays:
+def slogdet(a: ndarray) -> Arrays:
+    def forward(a: ndarray, sign: ndarray, _: ndarray, da: ndarray) -> Derivatives:
         change = (inv("slogdet", a).mT * da).sum((-2, -1))
         return [1j * change.imag * sign if a.dtype.kind == "c" else None, change.real]
 
-    def backward(a: Any, sign: Any, _: Any, gsign: Any, glog: Any) -> Arrays:
+    def backward(a: ndarray, sign: ndarray, _: ndarray, gsign: ndarray, glog: ndarray) -> Arrays:
         weight = glog + 1j * (sign.conj() * gsign).imag if a.dtype.kind == "c" else glog
         return [weight[..., None, None] * _adjoint(inv("slogdet", a))]
 
     is_on_card = card.can_factorise(a)
     results = card.slogdet(a) if is_on_card else _by_numpy("slogdet", np.linalg.slogdet, a)
-    return _ruled(results, [a], forward, backward)
+    return _with_rules(results, a, forward, backward)
 
 
-def cholesky(a: Any) -> Any:
-    def lower_half(x: Any) -> Any:
+def cholesky(a: ndarray) -> ndarray:
+    def lower_half(x: ndarray) -> ndarray:
         return where(_eye(x), x / 2, tril(x))
 
-    def forward(_: Any, factor: Any, da: Any) -> Arrays:
+    def forward(_: ndarray, factor: ndarray, da: ndarray) -> Arrays:
         inverse = inv("cholesky", factor)
         return [tril(factor @ lower_half(inverse @ da @ _adjoint(inverse)))]
 
-    def backward(_: Any, factor: Any, gfactor: Any) -> Arrays:
+    def backward(_: ndarray, factor: ndarray, gfactor: ndarray) -> Arrays:
         inverse = inv("cholesky", factor)
         return [_adjoint(inverse) @ lower_half(_adjoint(factor) @ tril(gfactor)) @ inverse]
 
@@ -213,60 +223,61 @@ def cholesky(a: Any) -> Any:
         results = [card.cholesky(a, advice)]
     else:
         results = _by_numpy("cholesky", np.linalg.cholesky, a, advice=advice)
-    return _ruled(results, [_as_read(a, False)], forward, backward)[0]
+    return _with_rules(results, _as_read(a, False), forward, backward)[0]
 
 
-def eigh(a: ArrayLike, upper: bool) -> Arrays:
-    """LAPACK turns each complex vector so that one end is real, and the derivative keeps it so.
+def eigh(a: ndarray, upper: bool) -> Arrays:
+    """The eigenvalues and eigenvectors of a Hermitian matrix.
 
-    Where that end is nearly zero the turn is arbitrary, and following it would only magnify the
+    LAPACK picks each complex vector's phase to make one end real, and the derivative keeps it so.
+    Where that end is nearly zero the phase is arbitrary, and following it would only magnify the
     rounding in whatever does not depend on it.
     """
     end = -1 if upper else 0
 
-    def over_end(x: Any, v: Any) -> Any:
+    def over_end(x: ndarray, v: ndarray) -> ndarray:
         is_clear = abs(v[..., end, :]) > float(np.finfo(v.dtype).eps) ** 0.25
         return where(is_clear, x, 0) / where(is_clear, v[..., end, :].real, 1)
 
-    def forward(_: Any, w: Any, v: Any, da: Any) -> Arrays:
-        turned = _adjoint(v) @ da @ v
-        dv = v @ _over_gaps(turned, w)
+    def forward(_: ndarray, w: ndarray, v: ndarray, da: ndarray) -> Arrays:
+        projected = _adjoint(v) @ da @ v
+        dv = v @ _over_gaps(projected, w)
         if v.dtype.kind == "c" and v.size:
             dv = dv - 1j * v * over_end(dv[..., end, :].imag, v)[..., None, :]
-        return [_diagonal(turned).real, dv]
+        return [_diagonal(projected).real, dv]
 
-    def backward(_: Any, w: Any, v: Any, gw: Any, gv: Any) -> Arrays:
+    def backward(_: ndarray, w: ndarray, v: ndarray, gw: ndarray, gv: ndarray) -> Arrays:
         if v.dtype.kind == "c" and v.size:
             gv = gv.at[..., end, :].add(-1j * over_end((v.conj() * gv).sum(-2).imag, v))
         return [v @ (_diagonal_matrix(gw) + _over_gaps(_adjoint(v) @ gv, w)) @ _adjoint(v)]
 
     results = _by_numpy("eigh", lambda x: np.linalg.eigh(x, "U" if upper else "L"), a)
-    return _ruled(results, [_as_read(a, upper)], forward, backward)
+    return _with_rules(results, _as_read(a, upper), forward, backward)
 
 
-def eigvalsh(a: ArrayLike, upper: bool) -> Any:
+def eigvalsh(a: ndarray, upper: bool) -> ndarray:
     if is_tracked(a):
         return eigh(a, upper)[0]
     return _by_numpy("eigvalsh", lambda x: np.linalg.eigvalsh(x, "U" if upper else "L"), a)[0]
 
 
-def qr(a: Any, mode: str) -> Arrays:
-    def forward(_: Any, q: Any, r: Any, da: Any) -> Arrays:
+def qr(a: ndarray, mode: str) -> Arrays:
+    def forward(_: ndarray, q: ndarray, r: ndarray, da: ndarray) -> Arrays:
         divided = da @ inv("qr", r)
-        turned = _adjoint(q) @ divided
-        factor = where(_eye(r), turned.real, triu(turned + _adjoint(turned)))
+        projected = _adjoint(q) @ divided
+        factor = where(_eye(r), projected.real, triu(projected + _adjoint(projected)))
         return [divided - q @ factor, triu(factor @ r)]
 
-    def backward(_: Any, q: Any, r: Any, gq: Any, gr: Any) -> Arrays:
-        turned = _hermitian(triu(gr) @ _adjoint(r) - _adjoint(q) @ gq, upper=True)
-        return [(gq + q @ turned) @ _adjoint(inv("qr", r))]
+    def backward(_: ndarray, q: ndarray, r: ndarray, gq: ndarray, gr: ndarray) -> Arrays:
+        projected = _hermitian(triu(gr) @ _adjoint(r) - _adjoint(q) @ gq, upper=True)
+        return [(gq + q @ projected) @ _adjoint(inv("qr", r))]
 
     if mode == "r" and is_tracked(a):
         return qr(a, "reduced")[1:]
     factorize: Any = np.linalg.qr
     results, (rows, columns) = _by_numpy("qr", lambda x: factorize(x, mode), a), a.shape[-2:]
     if rows == columns or (rows > columns and mode == "reduced"):
-        return _ruled(results, [a], forward, backward)
+        return _with_rules(results, a, forward, backward)
     message = (
         f"qr(): there is no derivative for a {rows} by {columns} matrix in the mode {mode!r}. Use "
         "'reduced', and at least as many rows as columns."
@@ -274,54 +285,55 @@ def qr(a: Any, mode: str) -> Arrays:
     return [refused(x, a, message) for x in results]
 
 
-def _thin_svd(operation: str, a: Any) -> Arrays:
-    """For complex vectors the derivative is right only up to the phase of each pair."""
+def _thin_svd(operation: str, a: ndarray) -> Arrays:
+    """The reduced SVD. For complex vectors, its derivative holds only up to each pair's phase."""
 
-    def twist(x: Any, s: Any) -> Any:
+    def twist(x: ndarray, s: ndarray) -> ndarray | int:
         return _diagonal_matrix(1j * _quotient(_diagonal(x).imag, s)) if x.dtype.kind == "c" else 0
 
-    def outside(x: Any, basis: Any, s: Any) -> Array:
+    def outside(x: ndarray, basis: ndarray, s: ndarray) -> ndarray:
         """The part of `x` that the columns of `basis` do not span, over the singular values."""
         if basis.shape[-2] == basis.shape[-1]:
             return zeros_like(x)
         return _quotient(x - basis @ (_adjoint(basis) @ x), s[..., None, :])
 
-    def forward(_: object, u: Any, s: Any, vh: Array, da: Any) -> Arrays:
+    def forward(_: object, u: ndarray, s: ndarray, vh: ndarray, da: ndarray) -> Arrays:
         v = _adjoint(vh)
-        turned = _adjoint(u) @ (right := da @ v)
-        by_columns, by_rows = turned * s[..., None, :], turned * s[..., None]
-        du = u @ (_over_gaps(by_columns + _adjoint(by_columns), s * s) + twist(turned, s))
+        projected = _adjoint(u) @ (right := da @ v)
+        by_columns, by_rows = projected * s[..., None, :], projected * s[..., None]
+        du = u @ (_over_gaps(by_columns + _adjoint(by_columns), s * s) + twist(projected, s))
         dv = v @ _over_gaps(by_rows + _adjoint(by_rows), s * s) + outside(_adjoint(da) @ u, v, s)
-        return [du + outside(right, u, s), _diagonal(turned).real, _adjoint(dv)]
+        return [du + outside(right, u, s), _diagonal(projected).real, _adjoint(dv)]
 
-    def backward(_: object, u: Any, s: Any, vh: Any, gu: Any, gs: Array, gvh: Any) -> Arrays:
-        turned, gv = _adjoint(u) @ gu, _adjoint(gvh)
-        left, right = _over_gaps(turned, s * s), _over_gaps(vh @ gv, s * s)
-        middle = (left + _adjoint(left)) * s[..., None, :] + (right + _adjoint(right)) * s[
-            ..., None
-        ]
-        middle = middle + _diagonal_matrix(gs) + twist(turned, s)
+    def backward(
+        _: object, u: ndarray, s: ndarray, vh: ndarray, gu: ndarray, gs: ndarray, gvh: ndarray
+    ) -> Arrays:
+        projected, gv = _adjoint(u) @ gu, _adjoint(gvh)
+        left, right = _over_gaps(projected, s * s), _over_gaps(vh @ gv, s * s)
+        left, right = left + _adjoint(left), right + _adjoint(right)
+        middle = left * s[..., None, :] + right * s[..., None]
+        middle = middle + _diagonal_matrix(gs) + twist(projected, s)
         return [(u @ middle + outside(gu, u, s)) @ vh + u @ _adjoint(outside(gv, _adjoint(vh), s))]
 
-    return _ruled(
-        _by_numpy(operation, lambda x: np.linalg.svd(x, False), a), [a], forward, backward
+    return _with_rules(
+        _by_numpy(operation, lambda x: np.linalg.svd(x, False), a), a, forward, backward
     )
 
 
-def singular_values(operation: str, a: Any) -> Any:
-    def forward(a: Any, _: Any, da: Any) -> Arrays:
+def singular_values(operation: str, a: ndarray) -> ndarray:
+    def forward(a: ndarray, _: ndarray, da: ndarray) -> Arrays:
         u, _, vh = _thin_svd(operation, a)
         return [(u.conj() * (da @ _adjoint(vh))).real.sum(-2)]
 
-    def backward(a: Any, _: Any, gs: Any) -> Arrays:
+    def backward(a: ndarray, _: ndarray, gs: ndarray) -> Arrays:
         u, _, vh = _thin_svd(operation, a)
         return [u * gs[..., None, :] @ vh]
 
     results = _by_numpy(operation, lambda x: np.linalg.svd(x, compute_uv=False), a)
-    return _ruled(results, [a], forward, backward)[0]
+    return _with_rules(results, a, forward, backward)[0]
 
 
-def svd(a: Any, full_matrices: bool) -> Arrays:
+def svd(a: ndarray, full_matrices: bool) -> Arrays:
     if a.dtype.kind != "c" and (not full_matrices or a.shape[-1] == a.shape[-2]):
         return _thin_svd("svd", a)
     u, s, vh = _by_numpy("svd", lambda x: np.linalg.svd(x, full_matrices), a)
@@ -333,14 +345,17 @@ def svd(a: Any, full_matrices: bool) -> Arrays:
     return [refused(u, a, message), s, refused(vh, a, message)]
 
 
-def pinv(a: ArrayLike, rtol: Any, negligible: float) -> Any:
-    """The derivative holds while the rank does. Relative values to `negligible` count as zeros."""
+def pinv(a: ndarray, rtol: ndarray, negligible: float) -> ndarray:
+    """The pseudo-inverse, whose derivative holds while the rank stays the same.
 
-    def forward(a: Any, p: Any, da: Any) -> Arrays:
+    There is no derivative if `rtol` drops a singular value above `negligible` times the largest.
+    """
+
+    def forward(a: ndarray, p: ndarray, da: ndarray) -> Arrays:
         left, right = p @ _adjoint(da @ p), _adjoint(p @ da) @ p
         return [left - left @ a @ p + right - p @ (a @ right) - p @ da @ p]
 
-    def backward(a: Any, p: Any, gp: Any) -> Arrays:
+    def backward(a: ndarray, p: ndarray, gp: ndarray) -> Arrays:
         left, right = _adjoint(gp) @ p @ _adjoint(p), _adjoint(p) @ (p @ _adjoint(gp))
         return [left - a @ (p @ left) + right - right @ p @ a - _adjoint(p) @ gp @ _adjoint(p)]
 
@@ -355,4 +370,4 @@ def pinv(a: ArrayLike, rtol: Any, negligible: float) -> Any:
                 "derivative here. Lower it, or write the inverse with svd()."
             )
             return refused(results[0], a, message)
-    return _ruled(results, [a], forward, backward)[0]
+    return _with_rules(results, a, forward, backward)[0]

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import as_integer, listed, require_number, shown
+from tracejit._ops.flat.arguments import Axes, as_integer, listed, require_number, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import arange
 from tracejit._ops.flat.elementwise import select
@@ -30,9 +31,8 @@ from tracejit._ops.nd.strided import Strided
 from tracejit.ir.dtypes import FLOAT64, INT64, HostArray
 from tracejit.ir.graph import Shape
 from tracejit.numpy import card
-from tracejit.numpy.card import FROM_REALS, TO_REALS
+from tracejit.numpy.card import FROM_REALS, TO_REALS, Pass
 from tracejit.numpy.core import (
-    Array,
     asarray,
     converted,
     copied,
@@ -44,9 +44,12 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.hosted import call, moving_as, with_derivative
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
-from tracejit.numpy.rearranging import pad, roll
+from tracejit.numpy.rearranging import resized, roll
 from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import along
+
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift",
@@ -60,29 +63,23 @@ _ADJOINTS = {
 _ADJOINT_NORMS = {"backward": "forward", "ortho": "ortho", "forward": "backward", None: "forward"}
 Norm = str | None
 Integers = Sequence[int] | None
+Request = tuple[str, int | None, int]  # A `Pass` as the caller gave it, perhaps with no length.
 
 
-class _Pass(NamedTuple):
-    """One of NumPy's transforms along one axis."""
-
-    name: str
-    length: int | None
-    axis: int
-
-
-def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> Array:
+def _transform(operation: str, x: ArrayLike, requests: Sequence[Request], norm: Norm) -> ndarray:
+    """Applies one-dimensional transforms to `x` in turn, and gives the result its derivative."""
     x = asarray(x)
     if not isinstance(norm, str | None) or norm not in _ADJOINT_NORMS:
         raise ValueError(
             f"{operation}(): norm is {shown(norm)}. Use 'backward', 'ortho' or 'forward'."
         )
-    if passes and passes[0].name in FROM_REALS and x.dtype.kind == "c":
+    if requests and requests[0][0] in FROM_REALS and x.dtype.kind == "c":
         raise OperandError(f"{operation}(): the input is {x.dtype}. Use its real part, or fft().")
     dtype = promote(x.dtype, np.dtype("complex64")) if x.dtype.kind in "fc" else DEFAULTS[complex]
-    if not passes:
+    if not requests:
         return copied(converted(x, dtype))
-    shape, passed, steps = list(x.shape), [], []
-    for name, length, axis in passes:
+    shape, passes, extents = list(x.shape), [], []
+    for name, length, axis in requests:
         axis = axis_of(operation, axis, x.ndim)
         whole = 2 * (shape[axis] - 1) if name in TO_REALS else shape[axis]
         length = whole if length is None else integer(operation, "each length", length)
@@ -91,24 +88,24 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
                 f"{operation}(): the signal would have {length} points along axis {axis} of the "
                 f"shape {x.shape}. Ask for at least 1."
             )
-        steps.append((_Pass(name, length, axis), shape[axis]))
+        passes.append(Pass(name, length, axis))
+        extents.append(shape[axis])
         shape[axis] = length // 2 + 1 if name in FROM_REALS else length
-        passed.append((name, int(length), axis))
     require_shape(operation, tuple(shape))
     source = x if x.dtype.kind == "c" else converted(x, PARTS[dtype].numpy)
     if card.can_transform(x):
-        result = extended(card.transform(source, passed, norm, dtype), [x])
+        result = extended(card.transform(source, passes, norm, dtype), [x])
     else:
-        result = extended(_by_numpy(operation, source, passed, norm, tuple(shape), dtype), [x])
+        result = extended(_by_numpy(operation, source, passes, norm, tuple(shape), dtype), [x])
     if not x._view.is_tracked:
         return result
 
-    def forward(_: object, __: object, tangents: list[Array]) -> list[Any]:
-        return [_transform(operation, tangents[0], passes, norm)]
+    def forward(_: object, __: object, tangents: list[ndarray]) -> list[ndarray]:
+        return [_transform(operation, tangents[0], requests, norm)]
 
-    def backward(_: object, __: object, cotangents: list[Array], ___: object) -> list[Any]:
+    def backward(_: object, __: object, cotangents: list[ndarray], ___: object) -> list[ndarray]:
         (y,) = cotangents
-        for step, extent in reversed(steps):
+        for step, extent in zip(passes[::-1], extents[::-1], strict=True):
             y = _adjoint(operation, y, step, extent, norm)
         return [y]
 
@@ -116,9 +113,9 @@ def _transform(operation: str, x: Any, passes: Sequence[_Pass], norm: Norm) -> A
 
 
 def _by_numpy(
-    operation: str, x: Array, passes: list[card.Pass], norm: Norm, shape: Shape, dtype: Dtype
-) -> Array:
-    calls = [(getattr(np.fft, name), (n, axis - x.ndim, norm)) for name, n, axis in passes]
+    operation: str, x: ndarray, passes: list[Pass], norm: Norm, shape: Shape, dtype: Dtype
+) -> ndarray:
+    calls = [(getattr(np.fft, name), (int(n), axis - x.ndim, norm)) for name, n, axis in passes]
 
     def fill(out: HostArray, values: HostArray) -> None:
         last, last_arguments = calls[-1]
@@ -128,25 +125,23 @@ def _by_numpy(
         if values is not out:
             out[...] = values
 
-    dtype = PARTS[dtype].numpy if passes[-1][0] in TO_REALS else dtype
+    dtype = PARTS[dtype].numpy if passes[-1].name in TO_REALS else dtype
     return call(operation, shape, dtype, fill, x)
 
 
-def _adjoint(operation: str, y: Any, step: _Pass, extent: int, norm: Norm) -> Any:
-    """Of one pass, whose input had that extent."""
+def _adjoint(operation: str, y: ndarray, step: Pass, extent: int, norm: Norm) -> ndarray:
+    """The VJP of one pass, for the cotangent `y`. Along its axis, the pass's input had `extent`."""
     name, length, axis = step
-    assert length is not None
-    y = _transform(operation, y, [_Pass(_ADJOINTS[name], length, axis)], _ADJOINT_NORMS[norm])
+    y = _transform(operation, y, [(_ADJOINTS[name], length, axis)], _ADJOINT_NORMS[norm])
     if name in FROM_REALS:
         y = y.real
     elif name in TO_REALS:  # All but the first and the middle stand for their mirror images too.
         y[along(axis, slice(1, (length + 1) // 2))] *= 2
-    missing = max(extent - y.shape[axis], 0)
-    widths = [(0, missing * (one == axis)) for one in range(y.ndim)]
-    return pad(y, widths) if missing else y[along(axis, slice(extent))]
+    return resized(y, axis, extent)
 
 
-def _over_axes(operation: str, x: Any, s: Integers, axes: Integers, norm: Norm) -> Array:
+def _over_axes(operation: str, x: ArrayLike, s: Integers, axes: Integers, norm: Norm) -> ndarray:
+    """The transform that is named `operation`, such as "rfftn", as a pass along each axis."""
     x, name = asarray(x), operation[:-1]
     s = None if s is None else listed(operation, "s", s)
     if axes is None:
@@ -159,89 +154,94 @@ def _over_axes(operation: str, x: Any, s: Integers, axes: Integers, norm: Norm) 
     is_real = name in FROM_REALS + TO_REALS
     if is_real and not len(axes):
         raise ValueError(f"{operation}(): there is no axis to transform. Name at least one.")
-    passes = []
+    requests = []
     for place, axis in enumerate(axes):
-        length = s[place] if s is not None else None if place == len(axes) - 1 else -1
+        is_last = place == len(axes) - 1
+        length = s[place] if s is not None else None if is_last else -1
         length = x.shape[axis_of(operation, axis, x.ndim)] if length == -1 else length
-        passes.append(
-            _Pass(name if place == len(axes) - 1 else name.replace("r", ""), length, axis)
-        )
-    return _transform(operation, x, passes if name in TO_REALS else passes[::-1], norm)
+        requests.append((name if is_last else name.replace("r", ""), length, axis))
+    return _transform(operation, x, requests if name in TO_REALS else requests[::-1], norm)
 
 
-def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
     """The discrete Fourier transform along an axis."""
-    return _transform("fft", x, [_Pass("fft", n, axis)], norm)
+    return _transform("fft", x, [("fft", n, axis)], norm)
 
 
-def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
     """The inverse of `fft`."""
-    return _transform("ifft", x, [_Pass("ifft", n, axis)], norm)
+    return _transform("ifft", x, [("ifft", n, axis)], norm)
 
 
-def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
     """The transform of a real signal, at the frequencies that are not negative."""
-    return _transform("rfft", x, [_Pass("rfft", n, axis)], norm)
+    return _transform("rfft", x, [("rfft", n, axis)], norm)
 
 
-def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def irfft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+) -> ndarray:
     """The inverse of `rfft`. A signal of odd length needs its `n`."""
-    return _transform("irfft", x, [_Pass("irfft", n, axis)], norm)
+    return _transform("irfft", x, [("irfft", n, axis)], norm)
 
 
-def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
     """The real transform of a Hermitian signal, given its first half."""
-    return _transform("hfft", x, [_Pass("hfft", n, axis)], norm)
+    return _transform("hfft", x, [("hfft", n, axis)], norm)
 
 
-def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Any:
+def ihfft(
+    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+) -> ndarray:
     """The inverse of `hfft`."""
-    return _transform("ihfft", x, [_Pass("ihfft", n, axis)], norm)
+    return _transform("ihfft", x, [("ihfft", n, axis)], norm)
 
 
 def fftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """`fft` along several axes, or all."""
     return _over_axes("fftn", x, s, axes, norm)
 
 
 def ifftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """The inverse of `fftn`."""
     return _over_axes("ifftn", x, s, axes, norm)
 
 
 def rfftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """`rfft` along the last of the axes, and `fft` along the others."""
     return _over_axes("rfftn", x, s, axes, norm)
 
 
 def irfftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """The inverse of `rfftn`."""
     return _over_axes("irfftn", x, s, axes, norm)
 
 
 def fft2(
     x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """`fftn` along the last two axes."""
     return _over_axes("fft2", x, s, axes, norm)
 
 
 def ifft2(
     x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
-) -> Any:
+) -> ndarray:
     """The inverse of `fft2`."""
     return _over_axes("ifft2", x, s, axes, norm)
 
 
-def _frequencies(operation: str, n: int, d: float, dtype: Any, device: str | None) -> Array:
+def _frequencies(
+    operation: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: str | None
+) -> ndarray:
     if (as_integer(n) or 0) < 1:
         raise SizeError(f"{operation}(): n is {shown(n)}. Use an integer of at least 1.")
     n, dtype = operator.index(n), as_dtype(operation, float if dtype is None else dtype)
@@ -263,36 +263,33 @@ def _frequencies(operation: str, n: int, d: float, dtype: Any, device: str | Non
 
 
 def fftfreq(
-    n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
-) -> Any:
+    n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
+) -> ndarray:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
 def rfftfreq(
-    n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
-) -> Any:
+    n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
+) -> ndarray:
     """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
-def _shifted(operation: str, x: Any, axes: Any, sign: int) -> Array:
+def _shifted(operation: str, x: ArrayLike, axes: Axes, sign: int) -> ndarray:
     x = asarray(x)
     given = range(x.ndim) if axes is None else integers(operation, "each axis", axes)
     axes = tuple([axis_of(operation, axis, x.ndim) for axis in given])
-    return (
-        roll(x, tuple([sign * (x.shape[axis] // 2) for axis in axes]), axis=axes)
-        if axes
-        else copied(x)
-    )
+    shifts = tuple([sign * (x.shape[axis] // 2) for axis in axes])
+    return roll(x, shifts, axis=axes) if axes else copied(x)
 
 
-def fftshift(x: ArrayLike, /, axes: Any = None) -> Any:
+def fftshift(x: ArrayLike, /, axes: Axes = None) -> ndarray:
     """Moves the frequency 0 to the middle of some axes, or all."""
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: ArrayLike, /, axes: Any = None) -> Any:
+def ifftshift(x: ArrayLike, /, axes: Axes = None) -> ndarray:
     """The inverse of `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)
 

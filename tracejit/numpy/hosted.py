@@ -1,24 +1,23 @@
-"""Work that NumPy does for us. It reads CPU arrays where they are, and GPU ones from a copy.
+"""Operations that are not traced: calls of NumPy, and hand-written derivatives for them.
 
-Derivatives for results that were not traced, such as those that NumPy computed.
+`call` records a NumPy function as a node, which reads CPU arrays in place and GPU ones from a copy.
+`with_derivative` attaches a JVP and a VJP rule to such a result, and `refused` attaches an error.
 
-A rule works on these arrays, complex ones included. Its backward half is the adjoint of its forward
-half under `Re(vdot(a, b))`, so where one multiplies by a matrix, the other takes its conjugate
-transpose.
+Rules work on `ndarray`s, complex ones included. The VJP is the adjoint of the JVP under `Re(vdot(a,
+b))`, so where one multiplies by a matrix, the other takes its conjugate transpose.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.custom_derivatives import Refusal, with_rule
-from tracejit._ops.flat.ranges import scale_for_squares
-from tracejit._ops.flat.trees import is_tracked, leaves
+from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._ops.nd import folds, host
 from tracejit._ops.nd import strided as nd
 from tracejit._ops.nd.strided import Backward, Forward, Strided
@@ -26,7 +25,6 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import (
-    Array,
     as_numpy_type,
     as_reals,
     converted,
@@ -34,13 +32,15 @@ from tracejit.numpy.core import (
     from_pairs,
     make,
 )
-from tracejit.numpy.elementwise import FUNCTIONS, lifted
 from tracejit.numpy.promotion import PARTS, Dtype
+
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 
 @contextmanager
 def on_behalf_of(operation: str, advice: str) -> Iterator[None]:
-    """Around a call to NumPy. Its errors name the operation, and it does not warn of NaN."""
+    """A context for calling NumPy, in which errors name `operation` and NaN gives no warning."""
     try:
         with np.errstate(all="ignore"):
             yield
@@ -51,8 +51,10 @@ def on_behalf_of(operation: str, advice: str) -> Iterator[None]:
         raise kind(f"{operation}(): {str(error).rstrip('.')}. {advice}") from None
 
 
-def call(name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *arrays: Array) -> Any:
-    """`nd.host.call`, for arrays that may be complex."""
+def call(
+    name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *arrays: ndarray
+) -> ndarray:
+    """A lazy array that `fill(out, *arrays)` writes, given NumPy's arrays. Any may be complex."""
     cls, types = arrays[0]._family[PARTS[dtype]], [dtype, *[x.dtype for x in arrays]]
 
     def run(*reals: HostArray) -> None:
@@ -64,19 +66,19 @@ def call(name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *ar
 
 
 def _arrays(views: Sequence[Strided | None], dtypes: Sequence[Dtype]) -> list[Any]:
-    """Undoes `as_reals`."""
+    """Undoes `as_reals` for each view. None, which is a zero derivative, stays None."""
     return [
         x and make(x.permute(range(len(x.shape) - (dtype.kind == "c"))), dtype)
         for x, dtype in zip(views, dtypes, strict=False)
     ]
 
 
-def _reals(arrays: Sequence[Array | None], dtypes: Sequence[Dtype]) -> list[Strided | None]:
+def _reals(arrays: Sequence[ndarray | None], dtypes: Sequence[Dtype]) -> list[Strided | None]:
     pairs = zip(arrays, dtypes, strict=True)
     return [None if x is None else as_reals(converted(x, dtype)) for x, dtype in pairs]
 
 
-def _summed_to(x: Any, shape: tuple[int, ...]) -> Any:
+def _summed_to(x: ndarray | None, shape: Shape) -> ndarray | None:
     """The cotangent of an array of that shape, from that of its broadcast."""
     if x is None or x.shape == shape:
         return x
@@ -86,13 +88,17 @@ def _summed_to(x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def with_derivative(
-    outputs: Sequence[Array],
-    inputs: Sequence[Array],
+    outputs: Sequence[ndarray],
+    inputs: Sequence[ndarray],
     forward: Forward,
     backward: Backward,
     keeps_outputs: bool = False,
-) -> list[Any]:
-    """As in `nd.derivatives`. What the rule returns is converted, and cotangents are summed."""
+) -> list[ndarray]:
+    """The `outputs`, differentiable in the `inputs` by the rules `forward` and `backward`.
+
+    This is `nd.strided.with_derivative` for `ndarray`s. What a rule returns is converted to the
+    dtype that it is for, and cotangents are summed over broadcast axes.
+    """
     ins, outs = [x.dtype for x in inputs], [x.dtype for x in outputs]
 
     def pushed(
@@ -106,7 +112,7 @@ def with_derivative(
         results: list[Strided],
         seeds: list[Strided | None],
         wanted: list[bool],
-    ) -> Any:
+    ) -> list[Strided | None]:
         arrays = _arrays(given, ins)
         found = backward(arrays, _arrays(results, outs), _arrays(seeds, outs), wanted)
         return _reals([_summed_to(x, y.shape) for x, y in zip(found, arrays, strict=True)], ins)
@@ -115,27 +121,15 @@ def with_derivative(
     return _arrays(nd.with_derivative(results, given, pushed, pulled, keeps_outputs), outs)
 
 
-def moving_as(value: Array, other: Array) -> Any:
-    """The values of one array, with the derivative of another that broadcasts to it."""
+def moving_as(value: ndarray, other: ndarray) -> ndarray:
+    """The values of `value`, with the derivative of `other`, which broadcasts to its shape."""
     return with_derivative(
         [value], [other], lambda _, __, given: given, lambda _, __, given, ___: given
     )[0]
 
 
-def root_of_squares(x: Array, squares_of: Callable[[Any, bool], Any], keepdims: bool) -> Any:
-    """The square root of a reduction of squares, which takes an array and `keepdims`.
-
-    Tracked values are rescaled, since the slope is in range even where their squares are not.
-    """
-    if not is_tracked(x):
-        return FUNCTIONS["sqrt"](squares_of(x, keepdims))
-    scale = lifted("sqrt", scale_for_squares, [squares_of(x, True)])
-    root = FUNCTIONS["sqrt"](squares_of(x * scale, keepdims))
-    return root / scale.reshape(root.shape)
-
-
-def refused(result: Array, sources: Any, message: str) -> Any:
-    """The result, for which it is an error to ask for a derivative by anything in a structure."""
+def refused(result: ndarray, sources: PyTree, message: str) -> ndarray:
+    """`result`, whose derivative by any array in `sources` raises an error with `message`."""
     flats = [x for x in leaves(sources) if tracking.counted(x._node.entry)]
     if not flats or result.dtype.kind not in "fc":
         return result

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat.arguments import listed
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.views import arranged, join, joined_shape
 from tracejit.numpy.core import (
-    Array,
     as_reals,
     asarray,
     common_type,
@@ -30,9 +31,17 @@ from tracejit.numpy.views import (
     broadcast_to,
 )
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
-def _join(operation: str, arrays: Any, axis: Any = 0, dtype: Any = None) -> Array:
-    """If `axis` is None, they are flattened."""
+
+def _join(
+    operation: str,
+    arrays: Iterable[ArrayLike],
+    axis: int | None = 0,
+    dtype: DTypeLike | None = None,
+) -> ndarray:
+    """Joins the arrays as NumPy's function `operation` does. An `axis` of None flattens them."""
     pieces = arrays_of(operation, listed(operation, "the sequence of arrays", arrays))
     if axis is None and operation != "stack":
         pieces, axis = [x.reshape(-1) for x in pieces], 0
@@ -52,7 +61,9 @@ def _join(operation: str, arrays: Any, axis: Any = 0, dtype: Any = None) -> Arra
 
 
 @eager.at_once(eager.joining(np.concatenate), 0)
-def concat(arrays: Any, /, axis: int | None = 0, *, dtype: DTypeLike | None = None) -> Any:
+def concat(
+    arrays: Iterable[ArrayLike], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> ndarray:
     """The arrays one after another along an axis. If that is None, they are flattened."""
     return _join("concat", arrays, axis, dtype)
 
@@ -61,40 +72,49 @@ concatenate = concat
 
 
 @eager.at_once(eager.joining(np.stack), 0)
-def stack(arrays: Any, /, axis: int = 0, *, dtype: DTypeLike | None = None) -> Any:
+def stack(
+    arrays: Iterable[ArrayLike], /, axis: int = 0, *, dtype: DTypeLike | None = None
+) -> ndarray:
     """Arrays of one shape, side by side along a new axis."""
     return _join("stack", arrays, axis, dtype)
 
 
 @eager.at_once(eager.joining(np.vstack), 0)
-def vstack(arrays: Any, /, *, dtype: DTypeLike | None = None) -> Any:
+def vstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> ndarray:
     """Joins along the first axis. A vector is a row."""
     return _join("vstack", arrays, dtype=dtype)
 
 
 @eager.at_once(eager.joining(np.hstack), 0)
-def hstack(arrays: Any, /, *, dtype: DTypeLike | None = None) -> Any:
+def hstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> ndarray:
     """Joins along the second axis, or vectors end to end."""
     return _join("hstack", arrays, dtype=dtype)
 
 
-def dstack(arrays: Any, /) -> Any:
+def dstack(arrays: Iterable[ArrayLike], /) -> ndarray:
     """Joins along the third axis, after `atleast_3d`."""
     return _join("dstack", arrays)
 
 
 @eager.at_once(eager.joining(np.column_stack), 0)
-def column_stack(arrays: Any, /) -> Any:
+def column_stack(arrays: Iterable[ArrayLike], /) -> ndarray:
     """Joins along the second axis. A vector is a column."""
     return _join("column_stack", arrays)
 
 
-def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Any:
+def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> ndarray:
     """A new array with `values` after `x`. Without an axis, both are flattened."""
     return _join("append", (x, values), axis)
 
 
-def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    x: ArrayLike,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> ndarray:
     """The differences of neighbours, `n` times over. For booleans, whether they differ."""
     x, n = asarray(x), integer("diff", "n", n)
     if n < 0:

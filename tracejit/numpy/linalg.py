@@ -8,27 +8,31 @@ inverses, determinants and Cholesky factors stay on the GPU. See `factorisations
 from __future__ import annotations
 
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import require_number, shown
+from tracejit._ops.flat.arguments import Axes, require_number, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.gradients import detached, map_stored
 from tracejit._ops.flat.trees import is_tracked
-from tracejit._ops.nd.axes import axes_of
+from tracejit._ops.nd.axes import axes_of, kept
 from tracejit._ops.nd.strided import broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT64
 from tracejit.numpy import contractions, factorisations
 from tracejit.numpy.contractions import matmul, tensordot, vecdot
-from tracejit.numpy.core import Array, asarray, converted, copied, integer, make, parts
+from tracejit.numpy.core import asarray, converted, copied, integer, make
 from tracejit.numpy.elementwise import where
-from tracejit.numpy.hosted import root_of_squares
-from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
+from tracejit.numpy.promotion import DEFAULTS, PARTS, promote
+from tracejit.numpy.reductions import inexact, root_of_squares, squared_magnitude
 from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import arrays_of, matrix_transpose
+
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul",
@@ -38,27 +42,30 @@ __all__ = [
 
 
 class EighResult(NamedTuple):
-    eigenvalues: Any
-    eigenvectors: Any
+    eigenvalues: ndarray
+    eigenvectors: ndarray
 
 
 class QRResult(NamedTuple):
-    Q: Any
-    R: Any
+    Q: ndarray
+    R: ndarray
 
 
 class SlogdetResult(NamedTuple):
-    sign: Any
-    logabsdet: Any
+    sign: ndarray
+    logabsdet: ndarray
 
 
 class SVDResult(NamedTuple):
-    U: Any
-    S: Any
-    Vh: Any
+    U: ndarray
+    S: ndarray
+    Vh: ndarray
 
 
-def _matrices(operation: str, x: Any, square: bool = False, error: Any = LinAlgError) -> Array:
+def _matrices(
+    operation: str, x: ArrayLike, square: bool = False, error: type[Exception] = LinAlgError
+) -> ndarray:
+    """`x` as an array, which must be a matrix or a stack of them."""
     x = asarray(x)
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
         raise error(
@@ -68,29 +75,26 @@ def _matrices(operation: str, x: Any, square: bool = False, error: Any = LinAlgE
     return x
 
 
-def _inexact(dtype: Dtype) -> Dtype:
-    return dtype if dtype.kind in "fc" else DEFAULTS[float]
-
-
-def cholesky(x: Any, /, *, upper: bool = False) -> Any:
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> ndarray:
     """The lower triangular `L` with `x = L @ conj(L).mT`, or with `upper`, that second factor."""
     x = _matrices("cholesky", x, square=True)
     factor = factorisations.cholesky(x.mT if upper else x)
     return factor.mT if upper else factor
 
 
-def det(x: Any, /) -> Any:
+def det(x: ArrayLike, /) -> ndarray:
     """The determinant."""
     return factorisations.det(_matrices("det", x, square=True))
 
 
-def slogdet(x: Any, /) -> SlogdetResult:
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its magnitude."""
     x = _matrices("slogdet", x, square=True)
     return SlogdetResult(*factorisations.slogdet(x))
 
 
-def _hermitian(operation: str, x: Any, triangle: object) -> tuple[Any, bool]:
+def _hermitian(operation: str, x: ArrayLike, triangle: str) -> tuple[ndarray, bool]:
+    """`x` as square matrices, and whether `UPLO` names their upper triangle."""
     if triangle not in ("L", "U", "l", "u"):
         raise ValueError(f"{operation}(): UPLO is {shown(triangle)}. Use 'L' or 'U'.")
     return _matrices(operation, x, square=True), triangle in "Uu"
@@ -101,17 +105,17 @@ def eigh(x: ArrayLike, /, UPLO: str = "L") -> EighResult:
     return EighResult(*factorisations.eigh(*_hermitian("eigh", x, UPLO)))
 
 
-def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> Any:
+def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> ndarray:
     """A Hermitian matrix's rising eigenvalues. Only its lower or upper triangle is read."""
     return factorisations.eigvalsh(*_hermitian("eigvalsh", x, UPLO))
 
 
-def inv(x: ArrayLike, /) -> Any:
+def inv(x: ArrayLike, /) -> ndarray:
     """The inverse."""
     return factorisations.inv("inv", _matrices("inv", x, square=True))
 
 
-def solve(x1: Any, x2: Any, /) -> Any:
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
     """The `y` with `x1 @ y == x2`. The second is one vector, or a stack of matrices."""
     a, b = arrays_of("solve", (x1, x2))
     a, columns = _matrices("solve", a, square=True), b[:, None] if b.ndim == 1 else b
@@ -126,7 +130,7 @@ def solve(x1: Any, x2: Any, /) -> Any:
     return result[..., 0] if b.ndim == 1 else result
 
 
-def qr(x: Any, /, mode: str = "reduced") -> Any:
+def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
     """Orthonormal columns `Q` and an upper triangular `R`. The mode 'r' gives `R` alone."""
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr(): mode is {shown(mode)}. Use 'reduced', 'complete' or 'r'.")
@@ -134,11 +138,11 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
     return results[0] if mode == "r" else QRResult(*results)
 
 
-def _singular_values(operation: str, x: Any) -> Any:
+def _singular_values(operation: str, x: ArrayLike) -> ndarray:
     return factorisations.singular_values(operation, _matrices(operation, x))
 
 
-def svd(x: Any, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """The singular value decomposition, or without `compute_uv`, the values alone."""
     if not compute_uv:
         return _singular_values("svd", x)
@@ -146,30 +150,31 @@ def svd(x: Any, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     return SVDResult(*factorisations.svd(x, full_matrices))
 
 
-def svdvals(x: ArrayLike, /) -> Any:
+def svdvals(x: ArrayLike, /) -> ndarray:
     """The singular values, from the largest."""
     return _singular_values("svdvals", x)
 
 
-def _rounding(x: Array) -> float:
+def _rounding(x: ndarray) -> float:
     """How large a singular value of zero may come out, relative to the largest."""
-    return max(x.shape[-2:]) * float(np.finfo(_inexact(x.dtype)).eps)
+    return max(x.shape[-2:]) * float(np.finfo(inexact(x.dtype)).eps)
 
 
-def _tolerance(operation: str, x: Array, rtol: Array | float | None) -> Any:
+def _tolerance(operation: str, x: ndarray, rtol: ArrayLike | None) -> ndarray:
+    """`rtol` or its default, as a real array that broadcasts against the stack of matrices `x`."""
     rtol = arrays_of(operation, (x, _rounding(x) if rtol is None else rtol))[1]
     broadcast_shapes(operation, x.shape[:-2], rtol.shape)
-    return converted(rtol, PARTS[promote(_inexact(x.dtype), np.dtype("float32"))].numpy)
+    return converted(rtol, PARTS[promote(inexact(x.dtype), np.dtype("float32"))].numpy)
 
 
-def pinv(x: Any, /, *, rtol: Any = None) -> Any:
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> ndarray:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     x = _matrices("pinv", x)
-    x = converted(x, _inexact(x.dtype))
+    x = converted(x, inexact(x.dtype))
     return factorisations.pinv(x, _tolerance("pinv", x, rtol), 16 * _rounding(x))
 
 
-def matrix_rank(x: ArrayLike, /, *, rtol: Any = None) -> Any:
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> ndarray:
     """How many singular values are above `rtol` times the largest."""
     x = asarray(x)
     if x.ndim < 2:
@@ -178,7 +183,7 @@ def matrix_rank(x: ArrayLike, /, *, rtol: Any = None) -> Any:
     return (values > values[..., :1] * _tolerance("matrix_rank", x, rtol)[..., None]).sum(-1)
 
 
-def matrix_power(x: Any, n: int, /) -> Any:
+def matrix_power(x: ArrayLike, n: int, /) -> ndarray:
     """The product of `n` copies of a matrix, or of `-n` copies of its inverse."""
     x, n = _matrices("matrix_power", x, square=True), integer("matrix_power", "n", n)
     if n == 0:
@@ -193,22 +198,22 @@ def matrix_power(x: Any, n: int, /) -> Any:
     return result
 
 
-def diagonal(x: Any, /, *, offset: int = 0) -> Any:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> ndarray:
     """A view of a diagonal of the last two axes."""
     return contractions.diagonal(x, offset, -2, -1)
 
 
-def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Any:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> ndarray:
     """The sum of a diagonal of the last two axes."""
     return contractions.trace(x, offset, -2, -1, dtype)
 
 
-def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ndarray:
     """Cross products of vectors of 3 elements."""
     return contractions.cross(x1, x2, axis=axis)
 
 
-def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
     """The matrix of every product of an element of each of two vectors."""
     a, b = arrays_of("outer", (x1, x2))
     if (a.ndim, b.ndim) != (1, 1):
@@ -216,23 +221,21 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
     return contractions.outer(a, b)
 
 
-def _widened(x: Any) -> Any:
-    return converted(x, promote(_inexact(x.dtype), np.dtype("float32")))
+def _widened(x: ndarray) -> ndarray:
+    return converted(x, promote(inexact(x.dtype), np.dtype("float32")))
 
 
-def _finished(result: Array, x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
-    result = converted(result, PARTS[_inexact(x.dtype)].numpy)
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
-    return result.reshape(shape) if keepdims else result
+def _finished(result: ndarray, x: ndarray, axes: tuple[int, ...], keepdims: bool) -> ndarray:
+    """A norm of `x` over `axes`, in the real dtype of `x`, and with `keepdims` applied."""
+    result = converted(result, PARTS[inexact(x.dtype)].numpy)
+    return result.reshape(kept(x.shape, axes)) if keepdims else result
 
 
-def _squared(x: Array) -> Any:
-    real, *imag = (make(part) ** 2 for part in parts(x))
-    return sum(imag, real)
+def _power_norm(sizes: ndarray, axes: tuple[int, ...], order: float) -> ndarray:
+    """`sum(sizes ** order) ** (1 / order)` over `axes`.
 
-
-def _power_norm(sizes: Any, axes: tuple[int, ...], order: float) -> Array:
-    """Tracked values are rescaled, since the slope is in range even where their powers are not."""
+    Tracked values are rescaled, since the slope is in range even where their powers are not.
+    """
     powers = sizes**order
     if not is_tracked(sizes) or not sizes.size:
         return powers.sum(axes) ** (1 / order)
@@ -245,11 +248,15 @@ def _power_norm(sizes: Any, axes: tuple[int, ...], order: float) -> Array:
     return root * unit.reshape(root.shape) * unit.reshape(root.shape)
 
 
-def _vector_norm(operation: str, x: Any, axes: tuple[int, ...], order: object) -> Array:
+def _vector_norm(
+    operation: str, x: ndarray, axes: tuple[int, ...], order: float | str | None
+) -> ndarray:
     if isinstance(order, str) or order is None:
         raise ValueError(f"{operation}(): ord is {shown(order)}. For vectors, use a number or inf.")
     if order == 2:
-        return root_of_squares(x, lambda y, keeps: _squared(y).sum(axes, keepdims=keeps), False)
+        return root_of_squares(
+            x, lambda y, keeps: squared_magnitude(y).sum(axes, keepdims=keeps), False
+        )
     if order == 0:
         return (x != 0).sum(axes)
     if order == 1 or (order == inf and not prod([x.shape[axis] for axis in axes])):
@@ -259,14 +266,16 @@ def _vector_norm(operation: str, x: Any, axes: tuple[int, ...], order: object) -
     return _power_norm(abs(x), axes, require_number(operation, "ord", order))
 
 
-def vector_norm(x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> ndarray:
     """The `ord`-norm over some axes, or all. For 0, it counts the elements that are not zero."""
     x = asarray(x)
     axes = axes_of("vector_norm", axis, x.ndim)
     return _finished(_vector_norm("vector_norm", _widened(x), axes, ord), x, axes, keepdims)
 
 
-def _matrix_norm(operation: str, x: Any, order: Any) -> Any:
+def _matrix_norm(operation: str, x: ndarray, order: Any) -> ndarray:
     if order in ("fro", "f", None):
         return _vector_norm(operation, x, (-2, -1), 2)
     if order in (2, -2, "nuc"):
@@ -281,14 +290,18 @@ def _matrix_norm(operation: str, x: Any, order: Any) -> Any:
     return _vector_norm(operation, values, (-1,), 1 if order == "nuc" else order * inf)
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+def matrix_norm(
+    x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro"
+) -> ndarray:
     """A norm over the last two axes. Those for 2, -2 and 'nuc' need the singular values."""
     x = _matrices("matrix_norm", x, error=SizeError)
     result = _matrix_norm("matrix_norm", _widened(x), ord)
     return _finished(result, x, (x.ndim - 2, x.ndim - 1), keepdims)
 
 
-def norm(x: ArrayLike, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(
+    x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> ndarray:
     """`vector_norm` over one axis, or `matrix_norm` over two. By default, the 2-norm of all."""
     x = asarray(x)
     axes = axes_of("norm", axis, x.ndim)

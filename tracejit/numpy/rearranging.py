@@ -6,20 +6,20 @@ so there `pad` copies slices instead.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tracejit._ops.flat import reads
-from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.arguments import Axes, ShapeLike, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit._ops.nd.views import repeated, rolled, sources_of_repeats
 from tracejit.compiler.terms import LARGE
-from tracejit.ir.dtypes import INT32
+from tracejit.ir.dtypes import INT32, HostArray
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import (
     Array,
@@ -42,7 +42,10 @@ from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.indexing import get_item
 from tracejit.numpy.promotion import DEFAULTS
 from tracejit.numpy.recipes import with_recipes
-from tracejit.numpy.views import along, arrays_of, broadcast_to
+from tracejit.numpy.views import along, arrays_of, broadcast_to, with_axis, with_trailing_axes
+
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 _MOST_SLICED_AXES = 3  # Each doubles or triples the number of slices.
 _SHORTEST_SLICED_ROW = 16  # Rows under a packet are gathered anyway, and then scattered too.
@@ -50,16 +53,18 @@ _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty")
 _PAD_MODES_OF_NUMPY = ("linear_ramp", "maximum", "mean", "median", "minimum")
 
 
-def _number(value: int, like: Array) -> Any:
+def _number(value: int, like: ndarray) -> ndarray:
+    """`value` as a launch argument, with the dtype and device of `like`."""
     return variable(value, like.dtype, like._family)
 
 
-def _lying_along(vector: Any, axis: int, ndim: int) -> Any:
-    return vector[(..., *[None] * (ndim - axis - 1))]
+def _lying_along(vector: ndarray, axis: int, ndim: int) -> ndarray:
+    """A view of `vector` that broadcasts along all of `ndim` axes but `axis`."""
+    return with_trailing_axes(vector, ndim - axis - 1)
 
 
-def _remapped(operation: str, x: Array, sources: dict[int, Any]) -> Any:
-    """Along each of some axes, the elements at a vector of indices, which must be in range."""
+def _remapped(operation: str, x: ndarray, sources: dict[int, ndarray]) -> ndarray:
+    """Gathers from `x`, with a vector of unchecked indices for each axis in `sources`."""
     view = x._view
     shape = tuple([len(sources[i]) if i in sources else n for i, n in enumerate(x.shape)])
     if not require_shape(operation, shape):
@@ -78,8 +83,9 @@ def _remapped(operation: str, x: Array, sources: dict[int, Any]) -> Any:
     return from_parts([Strided(flat, shape) for flat in flats])
 
 
-def _as_indices(operation: str, x: Array, indices: object) -> Any:
-    """Those on the host stay there, where a bad one is reported at once."""
+def _as_indices(operation: str, x: ndarray, indices: object) -> ndarray | HostArray:
+    """`indices` as an integer array. Host data stays there, so that a bad index raises at once."""
+    found: ndarray | HostArray
     if isinstance(indices, int | list | tuple | range | np.ndarray | np.generic):
         found = host_array(operation, indices)
         found = found if found.size else found.astype(np.int64)
@@ -90,17 +96,15 @@ def _as_indices(operation: str, x: Array, indices: object) -> Any:
     return found.astype(np.int64) if found.dtype.kind == "b" else found
 
 
-def take(x: ArrayLike, indices: Any, /, axis: int | None = None) -> Any:
+def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> ndarray:
     """The elements at some indices along an axis, or in the flattened array."""
-    x = asarray(x)
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("take", axis, x.ndim))
+    x, axis = with_axis("take", x, axis)
     return get_item(x, (*[slice(None)] * axis, _as_indices("take", x, indices)), "take")
 
 
-def take_along_axis(x: ArrayLike, indices: Any, /, axis: int | None = -1) -> Any:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> ndarray:
     """From each line along an axis, the elements that the same line of `indices` names."""
-    x = asarray(x)
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("take_along_axis", axis, x.ndim))
+    x, axis = with_axis("take_along_axis", x, axis)
     indices = indices if isinstance(indices, Array) else host_array("take_along_axis", indices)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"take_along_axis(): the indices are {indices.dtype}. Use integers.")
@@ -117,15 +121,15 @@ def take_along_axis(x: ArrayLike, indices: Any, /, axis: int | None = -1) -> Any
 
 
 @eager.at_once(eager.roll)
-def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Any:
+def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> ndarray:
     """Moves elements towards the end of some axes, or of the flattened array, and around."""
-    x = x if isinstance(x, Array) else asarray(x)
+    x = asarray(x)
     before_shifting(x)
     return _roll(x, shift, axis)
 
 
 @with_recipes()
-def _roll(x: Any, shift: Any, axis: Any) -> Any:
+def _roll(x: ndarray, shift: ShapeLike, axis: Axes) -> ndarray:
     if axis is None:
         return _roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = integers("roll", "shift", shift), integers("roll", "axis", axis)
@@ -139,29 +143,28 @@ def _roll(x: Any, shift: Any, axis: Any) -> Any:
     return each_part(lambda part: rolled(part, totals), x)
 
 
-def _suits_slices(x: Array, axes: Collection[int]) -> bool:
-    """A large array may never be needed whole, so it is left lazy."""
+def _suits_slices(x: ndarray, axes: Collection[int]) -> bool:
+    """Whether to pad by copying slices. A large array may never be needed whole, so stays lazy."""
     return not x._family.device.gpu and 0 < x.size < LARGE and len(axes) <= _MOST_SLICED_AXES
 
 
-def _repeated(operation: str, x: Array, counts: tuple[int, ...], each: bool) -> Array:
+def _repeated(operation: str, x: ndarray, counts: tuple[int, ...], each: bool) -> ndarray:
     """Repeats along every axis: each element in turn, or else the whole axis."""
     return each_part(lambda part: repeated(operation, part, counts, each), x)
 
 
 @eager.at_once(eager.tile)
-def tile(x: ArrayLike, repetitions: Any, /) -> Any:
-    """Copies of the array side by side, so many along each of the last axes."""
+def tile(x: ArrayLike, repetitions: ShapeLike, /) -> ndarray:
+    """Copies of the array side by side: `repetitions` has a count for each of the last axes."""
     x, counts = asarray(x), integers("tile", "repetitions", repetitions)
     x = x[(*[None] * (len(counts) - x.ndim), ...)]
     return _repeated("tile", x, (1,) * (x.ndim - len(counts)) + counts, each=False)
 
 
 @eager.at_once(eager.repeat)
-def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Any:
-    """Each element so many times in a row. An array of counts is evaluated at once."""
-    x = asarray(x)
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_of("repeat", axis, x.ndim))
+def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> ndarray:
+    """Each element `repeats` times in a row. An array of counts is evaluated at once."""
+    x, axis = with_axis("repeat", x, axis)
     repeats = _as_indices("repeat", x, repeats)
     if repeats.shape in ((), (1,)):
         counts = tuple([repeats.item() if one == axis else 1 for one in range(x.ndim)])
@@ -176,7 +179,7 @@ def repeat(x: ArrayLike, /, repeats: Any, axis: int | None = None) -> Any:
 
 
 def _pairs(name: str, given: Any, ndim: int) -> Any:
-    """For each axis, what goes before it and after. `given` is an array, ours or NumPy's."""
+    """An option of `pad` as a (before, after) pair for each axis, in our array or in NumPy's."""
     try:
         return (broadcast_to if isinstance(given, Array) else np.broadcast_to)(given, (ndim, 2))
     except ValueError:
@@ -186,8 +189,8 @@ def _pairs(name: str, given: Any, ndim: int) -> Any:
         ) from None
 
 
-def _folded(index: Any, extent: int, mode: str) -> Any:
-    """Indices on either side of an axis, brought into it."""
+def _folded(index: ndarray, extent: int, mode: str) -> ndarray:
+    """Maps indices that may lie outside an axis of `extent` into it, as `pad`'s `mode` says."""
     if mode in ("constant", "empty", "edge") or extent == 1:
         return FUNCTIONS["minimum"](FUNCTIONS["maximum"](index, 0), _number(extent - 1, index))
     if mode == "wrap":
@@ -197,7 +200,14 @@ def _folded(index: Any, extent: int, mode: str) -> Any:
     return FUNCTIONS["minimum"](index, _number(period - (mode == "symmetric"), index) - index)
 
 
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Any:
+def pad(
+    x: ArrayLike,
+    /,
+    pad_width: ArrayLike,
+    mode: str = "constant",
+    *,
+    constant_values: ArrayLike | None = None,
+) -> ndarray:
     """The array with a border: 'constant', 'edge', 'reflect', 'symmetric', 'wrap' or 'empty'."""
     x, given = asarray(x), host_array("pad", pad_width)
     if mode not in _PAD_MODES:
@@ -222,11 +232,20 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     return _padded_by_gather(x, widths, mode, ends)
 
 
-def _padded_shape(x: Array, widths: dict[int, list[int]]) -> Shape:
+def resized(x: ndarray, axis: int, extent: int) -> ndarray:
+    """`x` with that extent along `axis`: cut short, or padded with zeros at the end."""
+    if (missing := int(extent - x.shape[axis])) > 0:
+        return pad(x, [(0, missing * (one == axis)) for one in range(x.ndim)])
+    return x[along(axis, slice(extent))] if missing else x
+
+
+def _padded_shape(x: ndarray, widths: dict[int, list[int]]) -> Shape:
     return tuple([extent + sum(widths.get(axis, ())) for axis, extent in enumerate(x.shape)])
 
 
-def _padded_by_gather(x: Any, widths: dict[int, list[int]], mode: str, ends: Any) -> Array:
+def _padded_by_gather(
+    x: ndarray, widths: dict[int, list[int]], mode: str, ends: ndarray
+) -> ndarray:
     shape, places, sources = _padded_shape(x, widths), {}, {}
     for axis, (before, _) in widths.items():
         index = counter(shape[axis], x._family)
@@ -238,15 +257,15 @@ def _padded_by_gather(x: Any, widths: dict[int, list[int]], mode: str, ends: Any
         result = filled("pad", 0, shape, x.dtype, x._family)
     if mode != "constant":
         return result
-    for axis, place in places.items():  # In a corner, the last axis has its way.
+    for axis, place in places.items():  # In a corner, the last axis wins.
         place, (border, after) = _lying_along(place, axis, x.ndim), ends[axis]
         border = where(place < 0, border, after) if ends._view.strides[1] else border
         result = where((place < 0) | (place >= _number(x.shape[axis], place)), border, result)
     return result
 
 
-def _borders(x: Any, axis: int, before: int, after: int, mode: str) -> list[Any]:
-    """What goes on either side of an axis, as views. They must be shorter than it."""
+def _borders(x: ndarray, axis: int, before: int, after: int, mode: str) -> list[ndarray]:
+    """Views of `x` that pad `axis` before and after. Both widths are less than its extent."""
     if mode == "wrap":
         return [x[along(axis, slice(x.shape[axis] - before, None))], x[along(axis, slice(after))]]
     backwards, skip = x[along(axis, slice(None, None, -1))], int(mode == "reflect")
@@ -256,11 +275,14 @@ def _borders(x: Any, axis: int, before: int, after: int, mode: str) -> list[Any]
     return [first, backwards[along(axis, slice(skip, after + skip))]]
 
 
-def _padded_by_slices(x: Any, widths: dict[int, list[int]], mode: str, ends: Any) -> Array:
+def _padded_by_slices(
+    x: ndarray, widths: dict[int, list[int]], mode: str, ends: ndarray
+) -> ndarray:
     result = undefined("pad", _padded_shape(x, widths), x.dtype, x._family)
     starts = [widths.get(axis, [0])[0] for axis in range(x.ndim)]
-    key = [slice(start, start + extent) for start, extent in zip(starts, x.shape, strict=True)]
-    blocks: list[Any] = [(key, x)]  # Reading the result's own borders would copy all of it.
+    middle = [slice(start, start + extent) for start, extent in zip(starts, x.shape, strict=True)]
+    # Borders are cut from these, since reading the result's own would copy all of it.
+    blocks: list[tuple[Sequence[object], ndarray]] = [(middle, x)]
     for axis, (before, after) in widths.items():
         sides = slice(before), slice(before + x.shape[axis], None)
         if mode == "constant":

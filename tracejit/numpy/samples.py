@@ -1,18 +1,17 @@
-"""Functions that are known by their samples: values between them, slopes, areas, convolutions."""
+"""Sampled functions: interpolation, finite differences, integration and convolution."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import ArrayLike
-
-from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.arguments import Axes, shown
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.numpy import reductions
 from tracejit.numpy.contractions import sum_of_products
-from tracejit.numpy.core import Array, asarray, converted, copied, gathered, make, promoted
+from tracejit.numpy.core import asarray, converted, copied, gathered, make, promoted
 from tracejit.numpy.creation import counter, variable
 from tracejit.numpy.elementwise import where
 from tracejit.numpy.hosted import moving_as
@@ -20,15 +19,23 @@ from tracejit.numpy.joining import concat, diff
 from tracejit.numpy.promotion import DEFAULTS, promote
 from tracejit.numpy.rearranging import pad
 from tracejit.numpy.sorting import argsort, searchsorted
-from tracejit.numpy.views import along, arrays_of
+from tracejit.numpy.views import along, arrays_of, with_trailing_axes
+
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 _FLOAT = DEFAULTS[float]
 _LONGEST_SHORT_KERNEL = 32  # Up to here a convolution's lanes run along the signal.
 
 
 def interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
-) -> Any:
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> ndarray:
     """The values at `x` of the straight lines through the points (`xp`, `fp`). `xp` must rise."""
     x, xp, fp = arrays_of("interp", (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
@@ -38,11 +45,8 @@ def interp(
         )
     for one in (x, xp):
         reductions.require_real("interp", one)
-    x, xp, fp = (
-        converted(x, _FLOAT),
-        converted(xp, _FLOAT),
-        converted(fp, promote(fp.dtype, _FLOAT)),
-    )
+    x, xp = converted(x, _FLOAT), converted(xp, _FLOAT)
+    fp = converted(fp, promote(fp.dtype, _FLOAT))
     if period is not None:
         if not (period := abs(gathered("interp", (x, period))[0][1])):
             raise ValueError("interp(): period is 0. Give a length, or leave it out.")
@@ -67,10 +71,11 @@ def interp(
     return where(x < xp[0], left, where(x > xp[-1], right, result))
 
 
-def _slopes(f: Any, spacing: Any, axis: int, edge_order: int) -> Array:
-    """Along one axis. A parabola through three samples gives the slope at any of them."""
+def _slopes(f: ndarray, spacing: Any, axis: int, edge_order: int) -> ndarray:
+    """`gradient` along one axis, from a parabola through each three samples."""
 
     def part(x: Any, start: int | None, stop: int | None) -> Any:
+        """A slice of `x` along the axis. A constant spacing stays as it is."""
         return x[along(axis, slice(start, stop))] if getattr(x, "ndim", 0) else x
 
     if type(spacing) not in DEFAULTS and (spacing := arrays_of("gradient", (f, spacing))[1]).ndim:
@@ -81,11 +86,8 @@ def _slopes(f: Any, spacing: Any, axis: int, edge_order: int) -> Array:
             )
         spacing = diff(converted(spacing, promote(spacing.dtype, float)))
         spacing = spacing.reshape([-1 if one == axis else 1 for one in range(f.ndim)])
-        chords, before, after = (
-            diff(f, axis=axis) / spacing,
-            part(spacing, 0, -1),
-            part(spacing, 1, None),
-        )
+        chords = diff(f, axis=axis) / spacing
+        before, after = part(spacing, 0, -1), part(spacing, 1, None)
         middle = (part(chords, 0, -1) * after + part(chords, 1, None) * before) / (before + after)
     else:
         middle = (part(f, 2, None) - part(f, 0, -2)) / (2 * spacing)
@@ -96,7 +98,7 @@ def _slopes(f: Any, spacing: Any, axis: int, edge_order: int) -> Array:
     return concat([first, middle, last], axis, dtype=f.dtype)
 
 
-def gradient(f: Any, /, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None, edge_order: int = 1) -> Any:
     """Central differences: a tuple, for several axes. A spacing is a number or the coordinates."""
     f = asarray(f)
     f, axes = converted(f, promote(f.dtype, float)), axes_of("gradient", axis, f.ndim)
@@ -114,19 +116,21 @@ def gradient(f: Any, /, *spacings: Any, axis: Any = None, edge_order: int = 1) -
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def trapezoid(y: ArrayLike, /, x: ArrayLike | None = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def trapezoid(
+    y: ArrayLike, /, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> ndarray:
     """The area under the straight lines through the samples, which are at `x` or `dx` apart."""
     y = asarray(y)
     one = axis_of("trapezoid", axis, y.ndim)
     if x is not None:
         _, x = arrays_of("trapezoid", (y, x))
-        dx = diff(x)[(..., *[None] * (y.ndim - one - 1))] if x.ndim == 1 else diff(x, axis=axis)
+        dx = with_trailing_axes(diff(x), y.ndim - one - 1) if x.ndim == 1 else diff(x, axis=axis)
     dx = gathered("trapezoid", (y, dx))[0][1]
     sums = y[along(one, slice(1, None))] + y[along(one, slice(-1))]
     return reductions.sum(sums * dx / 2.0, axis)
 
 
-def convolve(a: Any, v: Any, /, mode: str = "full") -> Any:
+def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> ndarray:
     """The direct convolution of two vectors: 'full', 'same' as the longer, or only 'valid'."""
     a, v = sorted(promoted("convolve", *arrays_of("convolve", (a, v))), key=lambda x: -x.size)
     if a.ndim > 1 or v.ndim > 1 or not v.size:
@@ -140,7 +144,7 @@ def convolve(a: Any, v: Any, /, mode: str = "full") -> Any:
     signal, kernel = pad(a.reshape(-1), widths[mode]), copied(v.reshape(-1)[::-1])
     axis = int(taps > _LONGEST_SHORT_KERNEL)
 
-    def windows(x: Any) -> Any:
+    def windows(x: ndarray) -> ndarray:
         view, shape = x._view, (taps, len(x) - taps + 1)
         shape = shape[::-1] if axis else shape
         return make(Strided(view.base, shape, view.strides * 2, view.offset), x.dtype)

@@ -5,15 +5,15 @@ The elements stay on their device. Where a result's size depends on them, that n
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tracejit._ops.flat import evaluation, reads, writes
 from tracejit._ops.flat.arguments import listed, require_plain
-from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.base import ArrayLike, FlatBase, wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -37,50 +37,44 @@ from tracejit.numpy.core import (
     require_shape,
     to_numpy,
 )
-from tracejit.numpy.creation import linspace
+from tracejit.numpy.creation import linspace, variable
 from tracejit.numpy.elementwise import clip, where
 from tracejit.numpy.hosted import moving_as, on_behalf_of
 from tracejit.numpy.promotion import DEFAULTS, promote
+from tracejit.numpy.reductions import require_real
 from tracejit.numpy.sorting import lexical_order, searchsorted, sort, sort_keys
 from tracejit.numpy.views import arrays_of, ndim
 
-__all__ = [
-    "bincount",
-    "histogram",
-    "isin",
-    "unique",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-]
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
 _BOOL, _INDEX, _FLOAT = DEFAULTS[bool], DEFAULTS[int], DEFAULTS[float]
 
 
 class UniqueAllResult(NamedTuple):
-    values: Any
-    indices: Any
-    inverse_indices: Any
-    counts: Any
+    values: ndarray
+    indices: ndarray
+    inverse_indices: ndarray
+    counts: ndarray
 
 
 class UniqueCountsResult(NamedTuple):
-    values: Any
-    counts: Any
+    values: ndarray
+    counts: ndarray
 
 
 class UniqueInverseResult(NamedTuple):
-    values: Any
-    inverse_indices: Any
+    values: ndarray
+    inverse_indices: ndarray
 
 
-def _lanes(x: Array) -> Any:
+def _positions(x: ndarray) -> ndarray:
+    """`arange(len(x))`, on the device of `x`."""
     return make(coordinate(x._family[INT64], x.shape[:1], 0))
 
 
-def _read(x: Array, index: Array, active: FlatBase | bool = True) -> Any:
-    """Elements of a vector, at indices that need no check."""
+def _read(x: ndarray, index: ndarray, active: FlatBase | bool = True) -> ndarray:
+    """`x[index]` for a vector, with no check of the range. Inactive lanes give zero."""
 
     def read(part: Strided) -> Strided:
         flat = reads.read("take", type(part.base), part.flat(), index._view.flat(), active, False)
@@ -89,14 +83,11 @@ def _read(x: Array, index: Array, active: FlatBase | bool = True) -> Any:
     return each_part(read, x)
 
 
-def _ordered(x: Any, needs_order: bool) -> tuple[Any, Any]:
-    """The items along the first axis, sorted, and where each came from."""
-    if x.ndim == 1 and not needs_order:
-        return sort(x), None
+def _sorting_order(x: ndarray) -> ndarray:
+    """The indices that sort the slices along the first axis, lexically."""
     columns = x.reshape(len(x), prod(x.shape[1:])).T
     keys = [key for column in columns for key in sort_keys(column)]
-    order = make(lexical_order(keys, 0)) if keys else _lanes(x)
-    return x[order], order
+    return make(lexical_order(keys, 0)) if keys else _positions(x)
 
 
 def unique(
@@ -117,15 +108,19 @@ def unique(
     x = asarray(x)
     one = 0 if axis is None else axis_of("unique", axis, x.ndim)
     items = x.reshape(-1) if axis is None else make(x._view.move_axis(one, 0), x.dtype)
-    ordered, order = _ordered(items, return_index or return_inverse)
-    lanes = _lanes(items)
+    if items.ndim == 1 and not (return_index or return_inverse):
+        ordered = sort(items)
+    else:
+        order = _sorting_order(items)
+        ordered = items[order]
+    lanes = _positions(items)
     previous = ordered[clip(lanes - 1, 0)]
     differs = ordered != previous
     if equal_nan and items.ndim == 1:
         differs = differs & (previous == previous)
-    is_first = (differs.any(tuple(range(1, items.ndim))) if items.ndim > 1 else differs) | (
-        lanes == 0
-    )
+    if items.ndim > 1:
+        differs = differs.any(tuple(range(1, items.ndim)))
+    is_first = differs | (lanes == 0)
     (starts,) = is_first.nonzero()
     results = [make(ordered[starts]._view.move_axis(0, one), x.dtype) if one else ordered[starts]]
     if return_index:
@@ -134,9 +129,9 @@ def unique(
         inverse = lanes.at[order].set(is_first.cumsum() - 1, unique_indices=True)
         results.append(inverse.reshape(x.shape) if axis is None else inverse)
     if return_counts:
-        following, counter = _lanes(starts) + 1, x._family[INT64]
-        has_next = following < make(Strided(argument(counter, len(starts)), ()))
-        end = make(Strided(argument(counter, len(items)), ()))
+        following = _positions(starts) + 1
+        has_next = following < variable(len(starts), _INDEX, x._family)
+        end = variable(len(items), _INDEX, x._family)
         results.append(
             where(has_next, _read(starts, following, has_next._view.flat()), end) - starts
         )
@@ -158,20 +153,21 @@ def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
     return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
-def unique_values(x: ArrayLike, /) -> Any:
+def unique_values(x: ArrayLike, /) -> ndarray:
     """The distinct elements in order. Each NaN is distinct."""
     return unique(x, equal_nan=False)
 
 
-def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Any:
+def isin(
+    x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False
+) -> ndarray:
     """Where an element of `x1` equals some element of `x2`, or with `invert`, none."""
     x, members = arrays_of("isin", (x1, x2))
     if not members.size:
         return filled("isin", invert, x.shape, _BOOL, x._family)
     # No type holds both uint64 and signed integers, but int64 holds all that they have in common.
-    wraps = {x.dtype.kind, members.dtype.kind} == {"i", "u"} and promote(
-        x.dtype, members.dtype
-    ) == _FLOAT
+    kinds = {x.dtype.kind, members.dtype.kind}
+    wraps = kinds == {"i", "u"} and promote(x.dtype, members.dtype) == _FLOAT
     x, members = (
         [converted(y, _INDEX) for y in (x, members)] if wraps else promoted("isin", x, members)
     )
@@ -183,8 +179,12 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: b
 
 
 def _tally(
-    operation: str, index: Array, weights: Array | None, length: int, active: FlatBase | bool = True
-) -> Any:
+    operation: str,
+    index: ndarray,
+    weights: ndarray | None,
+    length: int,
+    active: FlatBase | bool = True,
+) -> ndarray:
     """The sum of the weights in each bin, in 64 bits. Without weights, the count."""
     require_shape(operation, (length,))
     if weights is None:  # Narrow counters make for faster atomics, and more bins in a cache.
@@ -207,7 +207,9 @@ def _tally(
     return converted(totals, _INDEX) if weights is None else totals
 
 
-def _with_weights(operation: str, x: Any, weights: Any) -> tuple[Any, Any]:
+def _with_weights(
+    operation: str, x: ArrayLike, weights: ArrayLike | None
+) -> tuple[ndarray, ndarray | None]:
     if weights is None:
         return asarray(x), None
     x, weights = arrays_of(operation, (x, weights))
@@ -219,14 +221,14 @@ def _with_weights(operation: str, x: Any, weights: Any) -> tuple[Any, Any]:
     return x, weights
 
 
-def _extremes(x: Any) -> HostArray:
-    """The least and the greatest, from one pass. An empty array has none."""
+def _extremes(x: ndarray) -> HostArray:
+    """The least and the greatest element, from one kernel. For an empty array, neither."""
     ends = [x.min(), x.max()] if x.size else []
     evaluation.eval(ends)
     return np.array([end.item() for end in ends], x.dtype)
 
 
-def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> Any:
+def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> ndarray:
     """How often each of 0, 1, 2 and so on occurs, or the float64 sum of its weights."""
     x, weights = _with_weights("bincount", x, weights)
     if x.ndim != 1:
@@ -246,7 +248,8 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
 
 
 @unwatched
-def _edges(x: Any, bins: Any, limits: Any) -> HostArray:
+def _edges(x: ndarray, bins: Any, limits: Any) -> HostArray:
+    """The edges of `histogram`'s bins, which NumPy chooses. `limits` is the option `range`."""
     require_plain("histogram", [bins, limits])
     if limits is not None:
         limits = [
@@ -261,34 +264,36 @@ def _edges(x: Any, bins: Any, limits: Any) -> HostArray:
         return np.histogram_bin_edges(sample, bins, limits)
 
 
-def _even_bins(x: Any, edges: Any, ends: HostArray) -> Any:
-    """Estimates each element's bin, and lets the rounded edges have the last word."""
+def _even_bins(x: ndarray, edges: ndarray, ends: HostArray) -> ndarray:
+    """Each element's bin among equal ones: an estimate, corrected against the rounded `edges`.
+
+    `ends` holds the same edges on the host.
+    """
     count, cls = len(edges) - 1, type(x._view.base)
     low, width, bins = (
         argument(cls, number) for number in (float(ends[0]), float(ends[-1] - ends[0]), count)
     )
     counter = x._family[INT32 if count < INT32.highest else INT64]
-    last = make(Strided(argument(counter, count - 1), ()))
+    last = variable(count - 1, counter._dtype.numpy, x._family)
     guess = cast(counter, (x._view.flat() - low) / width * bins)
     index = clip(make(Strided(guess, x.shape)), 0, last)
     return index - (x < _read(edges, index)) + ((x >= _read(edges, index + 1)) & (index < last))
 
 
 def histogram(
-    x: Any,
+    x: ArrayLike,
     /,
-    bins: Any = 10,
-    range: Any = None,
+    bins: ArrayLike = 10,
+    range: Iterable[ArrayLike] | None = None,
     density: bool | None = None,
     weights: ArrayLike | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[ndarray, ndarray]:
     """The count or weight in each bin, and the edges. Only the last bin includes its upper edge.
 
     `bins` is a count of equal bins over `range`, their edges, or the name of one of NumPy's rules.
     """
     x, weights = _with_weights("histogram", x, weights)
-    if x.dtype.kind == "c":
-        raise OperandError("histogram(): complex numbers have no order. Use real or abs().")
+    require_real("histogram", x)
     x = converted(x, np.dtype("uint8")) if x.dtype.kind == "b" else x
     given, bins = bins, unwatched(to_numpy)(bins) if isinstance(bins, Array) else bins
     ends = _edges(x, bins, range)

@@ -1,31 +1,30 @@
-"""Sorting and searching. Every sort is stable, and none waits for the GPU.
+"""Sorting and searching, and statistics: medians and quantiles, which sort, and covariances.
 
-NaN is the largest number. Complex numbers are ordered by their real parts and then their imaginary
-ones, except that those with a NaN go last, as in NumPy.
-
-Order statistics, which sort, and covariances.
+Every sort is stable, and none waits for the GPU. NaN is the largest number. Complex numbers are
+ordered by their real parts and then their imaginary ones, except that those with a NaN go last, as
+in NumPy. Start at `sort_keys`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import reads
-from tracejit._ops.flat.arguments import shown
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped
+from tracejit._ops.flat.arguments import Axes, shown
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, Shaped
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import is_tracked, leaves
 from tracejit._ops.nd import sorting as nd
-from tracejit._ops.nd.axes import axes_of, axis_of
+from tracejit._ops.nd.axes import axes_of
 from tracejit._ops.nd.strided import Strided
-from tracejit.ir.dtypes import UINT8
+from tracejit.ir.dtypes import UINT8, HostArray
 from tracejit.numpy.core import (
     Array,
     asarray,
@@ -47,15 +46,19 @@ from tracejit.numpy.joining import concat, stack
 from tracejit.numpy.promotion import DEFAULTS, as_dtype, promote
 from tracejit.numpy.rearranging import take_along_axis
 from tracejit.numpy.reductions import count_nonzero, delivered, mean, require_real
-from tracejit.numpy.views import arrays_of, atleast_2d, expand_dims
+from tracejit.numpy.views import arrays_of, atleast_2d, expand_dims, with_axis, with_trailing_axes
 
-__all__ = ["argsort", "digitize", "searchsorted", "sort"]
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
+_FLOAT, _INDEX = DEFAULTS[float], DEFAULTS[int]
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
+_METHODS = ("linear", "midpoint", *_ROUNDINGS)  # Of `quantile`.
 
 
-def sort_keys(x: Array) -> list[Strided]:
-    """Real arrays that decide the order, from the most significant."""
+def sort_keys(x: ndarray) -> list[Strided]:
+    """The real arrays that `x` is sorted by, starting with the most significant."""
     if x.dtype.kind != "c":
         return [x._view]
     real, imag = flat_parts(x)
@@ -73,27 +76,26 @@ def lexical_order(keys: Sequence[Strided], axis: int, descending: bool = False) 
     return order
 
 
-def _along(operation: str, x: Any, axis: Any, kind: str | None) -> tuple[Any, int]:
+def _require_kind(operation: str, kind: str | None) -> None:
     if kind not in _KINDS:
         raise ValueError(
             f"{operation}(): kind is {shown(kind)}. Use one of {_KINDS}; all are stable."
         )
-    x = asarray(x)
-    return (x.reshape(-1), 0) if axis is None else (x, axis_of(operation, axis, x.ndim))
 
 
 @eager.at_once(eager.sorting(np.sort))
 def sort(
-    x: Any,
+    x: ArrayLike,
     /,
     axis: int | None = -1,
     kind: str | None = None,
     *,
     descending: bool = False,
     stable: bool | None = True,
-) -> Any:
+) -> ndarray:
     """The elements in order along an axis, or all of them if it is None."""
-    x, one = _along("sort", x, axis, kind)
+    _require_kind("sort", kind)
+    x, one = with_axis("sort", x, axis)
     if x.dtype.kind != "c":
         return make(nd.sort(x._view, one, descending))
     order = lexical_order(sort_keys(x), one, descending)
@@ -109,15 +111,18 @@ def argsort(
     *,
     descending: bool = False,
     stable: bool | None = True,
-) -> Any:
+) -> ndarray:
     """The indices that would sort. Equal elements keep their order, also when `descending`."""
+    _require_kind("argsort", kind)
     x = asarray(x)
-    x, one = _along("argsort", x if x.ndim else x[None], axis, kind)
+    x, one = with_axis("argsort", x if x.ndim else x[None], axis)
     return make(lexical_order(sort_keys(x), one, descending))
 
 
 @eager.at_once(eager.searchsorted, 2)
-def searchsorted(x1: ArrayLike, x2: Any, /, side: str = "left", sorter: Any = None) -> Any:
+def searchsorted(
+    x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None
+) -> ndarray:
     """Where each of `x2` would go in `x1`, which is sorted, or would be by the indices `sorter`."""
     if side not in ("left", "right"):
         raise ValueError(f"searchsorted(): side is {shown(side)}. Use 'left' or 'right'.")
@@ -146,12 +151,12 @@ def searchsorted(x1: ArrayLike, x2: Any, /, side: str = "left", sorter: Any = No
     return make(Strided(nd.bisect(columns, values.size, is_before), values.shape))
 
 
-def _is_above(a: Any, b: Any) -> Any:
+def _is_above(a: ndarray | HostArray, b: ndarray | HostArray) -> Any:
     """`a > b`, where NaN is the largest number."""
     return (a > b) | (a != a) & (b == b)
 
 
-def digitize(x: ArrayLike, /, bins: Any, right: bool = False) -> Any:
+def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> ndarray:
     """The bin of each element. The edges must rise or fall."""
     given = bins
     x, bins = arrays_of("digitize", (x, bins))
@@ -174,27 +179,25 @@ def digitize(x: ArrayLike, /, bins: Any, right: bool = False) -> Any:
     return make(Strided(checked, found.shape))
 
 
-_FLOAT, _INDEX = DEFAULTS[float], DEFAULTS[int]
-_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
-_METHODS = ("linear", "midpoint", *_ROUNDINGS)
-
-
-def _sorted_rows(operation: str, x: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
-    """Those axes as one sorted last axis, and which they were."""
+def _sorted_rows(operation: str, x: ndarray, axis: Axes) -> tuple[ndarray, tuple[int, ...]]:
+    """`x` with the axes in `axis` merged into a sorted last axis, and the numbers of those axes."""
     axes = axes_of(operation, axis, x.ndim)
     kept = [one for one in range(x.ndim) if one not in axes]
     shape = [*[x.shape[one] for one in kept], prod([x.shape[one] for one in axes])]
     return sort(x.transpose([*kept, *axes]).reshape(shape)), axes
 
 
-def _spoiled_by_nan(result: Array, rows: Any) -> Any:
+def _spoiled_by_nan(result: ndarray, rows: ndarray) -> ndarray:
+    """`result`, with NaN for each of the sorted `rows` that ends in NaN."""
     if not rows.shape[-1] or rows.dtype.kind not in "fc":
         return result
     last = rows[..., -1]
     return where(last != last, last, result)
 
 
-def median(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
+def median(
+    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
+) -> ndarray:
     """The middle element, or the mean of the middle two. It is NaN if any element is."""
     rows, axes = _sorted_rows("median", asarray(x), axis)
     length = rows.shape[-1]
@@ -202,7 +205,9 @@ def median(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool
     return delivered("median", expand_dims(result, axes) if keepdims else result, out)
 
 
-def nanmedian(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:
+def nanmedian(
+    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
+) -> ndarray:
     """The median of the elements that are not NaN, or NaN if there are none."""
     x = asarray(x)
     if x.dtype.kind not in "fc" or not x.size:
@@ -214,8 +219,8 @@ def nanmedian(x: ArrayLike, /, axis: Any = None, *, out: Any = None, keepdims: b
     return delivered("nanmedian", expand_dims(result, axes) if keepdims else result, out)
 
 
-def _fractions(operation: str, x: Array, q: object, whole: int) -> Any:
-    """`q` from 0 to 1, in float64. One of our arrays is evaluated at once, to check it."""
+def _fractions(operation: str, x: ndarray, q: object, whole: int) -> ndarray:
+    """`q / whole` in float64. If `q` is one of our arrays, checking its range evaluates it."""
     given: Any = asarray(q) if isinstance(q, Array) or is_tracked(q) else host_array(operation, q)
     if given.dtype.kind not in "biuf" or not ((given >= 0) & (given <= whole)).all():
         raise ValueError(f"{operation}(): q is {shown(q)}. Use numbers from 0 to {whole}.")
@@ -223,8 +228,9 @@ def _fractions(operation: str, x: Array, q: object, whole: int) -> Any:
 
 
 def _quantile(
-    operation: str, x: Any, q: object, whole: int, axis: Any, method: str, keepdims: bool
-) -> Array:
+    operation: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, method: str, keepdims: bool
+) -> ndarray:
+    """The quantiles `q`, which run from 0 to `whole`."""
     if method not in _METHODS:
         raise NotImplementedError(
             f"{operation}(): there is no method {shown(method)} here. Use one of {_METHODS}."
@@ -241,7 +247,7 @@ def _quantile(
     ranked = rows.transpose(-1, *range(rows.ndim - 1))
     place = fractions.reshape(-1) * (len(ranked) - 1)
 
-    def at(rounding: str) -> Any:
+    def at(rounding: str) -> ndarray:
         return ranked[converted(FUNCTIONS[rounding](place), _INDEX)]
 
     if method in _ROUNDINGS:
@@ -251,14 +257,14 @@ def _quantile(
         dtype = promote(x.dtype, float if type(q) in DEFAULTS else promote(own, float))
         low, high = converted(at("floor"), dtype), converted(at("ceil"), dtype)
         weight = place % 1 if method == "linear" else (place % 1 != 0) / 2
-        weight = converted(weight, dtype)[(..., *[None] * (rows.ndim - 1))]
+        weight = with_trailing_axes(converted(weight, dtype), rows.ndim - 1)
         step = high - low  # From the nearer end, so that the result stays between the two.
         result = where(weight < 0.5, low + step * weight, high - step * (1 - weight))
         result = where(low == high, low, result)
         if method == "linear" and place._view.is_tracked and len(ranked) > 1:
             # On a sample `low` is `high`, and the slope is that of a chord from there.
             below = clip(converted(place, _INDEX), 0, len(ranked) - 2)
-            weight = (place - below)[(..., *[None] * (rows.ndim - 1))]
+            weight = with_trailing_axes(place - below, rows.ndim - 1)
             chord = ranked[below] * (1 - weight) + ranked[below + 1] * weight
             result = moving_as(result, chord)
     result = _spoiled_by_nan(result, rows)
@@ -269,13 +275,13 @@ def _quantile(
 def quantile(
     x: ArrayLike,
     /,
-    q: Any,
-    axis: Any = None,
+    q: ArrayLike,
+    axis: Axes = None,
     *,
-    out: Any = None,
+    out: ndarray | None = None,
     method: str = "linear",
     keepdims: bool = False,
-) -> Any:
+) -> ndarray:
     """The value below which a fraction `q` lies. The axes of `q` come first in the result."""
     return delivered("quantile", _quantile("quantile", x, q, 1, axis, method, keepdims), out)
 
@@ -283,13 +289,13 @@ def quantile(
 def percentile(
     x: ArrayLike,
     /,
-    q: Any,
-    axis: Any = None,
+    q: ArrayLike,
+    axis: Axes = None,
     *,
-    out: Any = None,
+    out: ndarray | None = None,
     method: str = "linear",
     keepdims: bool = False,
-) -> Any:
+) -> ndarray:
     """`quantile`, with `q` from 0 to 100."""
     return delivered("percentile", _quantile("percentile", x, q, 100, axis, method, keepdims), out)
 
@@ -302,23 +308,23 @@ def cov(
     ddof: int | None = None,
     *,
     dtype: DTypeLike | None = None,
-) -> Any:
-    """The covariances of the rows, or without `rowvar` the columns. `y` has more of them."""
+) -> ndarray:
+    """The covariances of the rows of `m` and `y`, or without `rowvar`, of their columns."""
     groups = arrays_of("cov", [m] if y is None else [m, y])
     if any(x.ndim > 2 for x in groups):
         raise SizeError(f"cov(): the shapes are {[x.shape for x in groups]}. Pass matrices.")
     dtype = promote(common_type(groups), _FLOAT) if dtype is None else as_dtype("cov", dtype)
     rows = concat([atleast_2d(x if rowvar else x.T) for x in groups], dtype=dtype)
-    lost = int(not bias) if ddof is None else integer("cov", "ddof", ddof)
+    ddof = int(not bias) if ddof is None else integer("cov", "ddof", ddof)
     deviations = rows - mean(rows, 1, keepdims=True)
     adjoint = deviations.T.conj() if dtype.kind == "c" else deviations.T  # BLAS sees a view.
-    result = deviations @ adjoint / max(rows.shape[1] - lost, 0)
+    result = deviations @ adjoint / max(rows.shape[1] - ddof, 0)
     return result.squeeze()
 
 
 def corrcoef(
     x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
-) -> Any:
+) -> ndarray:
     """Pearson's correlations, for the same arguments as `cov`."""
     result = cov(x, y, rowvar, dtype=dtype)
     if not result.ndim:

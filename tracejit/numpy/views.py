@@ -1,21 +1,25 @@
-"""Adding, dropping, moving and cutting axes. Wherever NumPy gives a view, so do these.
+"""Views that add, drop, move and cut axes, and queries about an array's layout.
 
-Questions about an array that its layout answers, with no evaluation.
+Wherever NumPy gives a view, so do these functions. The queries (`shape`, `Flags`, `shares_memory`)
+evaluate nothing. The helpers at the top serve the other modules of functions too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.arguments import Axes, ShapeLike
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.nd import strided, views
 from tracejit._ops.nd.axes import axes_of, axis_of
+from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import (
     Array,
@@ -40,20 +44,38 @@ from tracejit.numpy.hosted import on_behalf_of
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.cpu.memory import Window
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import ndarray
 
-def arrays_of(operation: str, values: Iterable[Any]) -> list[Any]:
-    """Anything, as arrays on one device. Each keeps its own type."""
+
+_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned"}
+_ANYWHERE = 2**20  # An address that is never read.
+
+
+def arrays_of(operation: str, values: Iterable[object]) -> list[ndarray]:
+    """The values as arrays on one device. Each keeps its own dtype."""
     items, family = gathered(operation, values)
     return [as_type(operation, x, common_type([x]), family) for x in items]
 
 
-def along(axis: int, item: Any) -> tuple[Any, ...]:
-    """The key that applies an item to one axis. With an integer, too, it gives a view."""
+def along(axis: int, item: slice | int) -> tuple[slice | int | EllipsisType, ...]:
+    """The key that indexes only `axis`, with `item`. It gives a view even for an integer."""
     return (*[slice(None)] * axis, item, ...)
 
 
+def with_axis(operation: str, x: ArrayLike, axis: SupportsIndex | None) -> tuple[ndarray, int]:
+    """`x` as an array, and `axis` counted from the start. For None, the flattened array and 0."""
+    x = asarray(x)
+    return (x.reshape(-1), 0) if axis is None else (x, axis_of(operation, axis, x.ndim))
+
+
+def with_trailing_axes(x: ndarray, count: int) -> ndarray:
+    """A view of `x` with `count` more axes of extent 1 at the end."""
+    return x[(..., *[None] * count)]
+
+
 @unwatched
-def shape(x: Any, /) -> Shape:
+def shape(x: ArrayLike, /) -> Shape:
     """The extent of each axis."""
     if isinstance(x, ArrayBase | Shaped):
         return asarray(x).shape
@@ -66,24 +88,26 @@ def ndim(x: ArrayLike, /) -> int:
     return len(shape(x))
 
 
-def size(x: ArrayLike, /, axis: Any = None) -> int:
+def size(x: ArrayLike, /, axis: Axes = None) -> int:
     """The number of elements, in all or along some axes."""
     extents = shape(x)
     return require_shape("size", tuple([extents[i] for i in axes_of("size", axis, len(extents))]))
 
 
-def copy(x: ArrayLike, /, order: str = "K") -> Any:
+def copy(x: ArrayLike, /, order: str = "K") -> ndarray:
     """An independent array. In the same layout, it is free until one of the two is changed."""
     return in_order("copy", asarray(x), order, copy=True)
 
 
-def ascontiguousarray(x: ArrayLike, /, dtype: DTypeLike | None = None) -> Any:
+def ascontiguousarray(x: ArrayLike, /, dtype: DTypeLike | None = None) -> ndarray:
     """`x` if its elements are adjacent and in row-major order, and otherwise a copy."""
     return atleast_1d(asarray(x, dtype, "C"))
 
 
 @eager.viewing_at_once(eager.reshape)
-def reshape(x: ArrayLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+def reshape(
+    x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None
+) -> ndarray:
     """The same elements in another shape. One extent may be -1, for whatever is left."""
     x, given = asarray(x), integers("reshape", "the shape", shape)
     shape = views.completed_shape(x.shape, given)
@@ -99,7 +123,7 @@ def reshape(x: ArrayLike, /, shape: Any, order: str = "C", *, copy: bool | None 
 
 
 @eager.viewing_at_once(eager.transpose)
-def transpose(x: ArrayLike, /, axes: Any = None) -> Any:
+def transpose(x: ArrayLike, /, axes: Axes = None) -> ndarray:
     """The axes in the given order, or reversed."""
     x = asarray(x)
     return viewing(x, views.transpose(x._view, axes))
@@ -108,13 +132,13 @@ def transpose(x: ArrayLike, /, axes: Any = None) -> Any:
 permute_dims = transpose
 
 
-def ravel(x: ArrayLike, /, order: str = "C") -> Any:
+def ravel(x: ArrayLike, /, order: str = "C") -> ndarray:
     """The elements along one axis: a view if they are contiguous, and otherwise a copy."""
     x = asarray(x)
     return ascontiguousarray(transpose(x, axes_in("ravel", order, x.ndim, x))).reshape(-1)
 
 
-def broadcast_shapes(*shapes: Any) -> Shape:
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape that arrays of these shapes broadcast to."""
     given = [integers("broadcast_shapes", "a shape", one) for one in shapes]
     for one in given:
@@ -122,7 +146,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     return strided.broadcast_shapes("broadcast_shapes", *given)
 
 
-def broadcast_to(x: Any, /, shape: Any) -> Any:
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> ndarray:
     """A view that repeats `x` along new axes, and along those of extent 1."""
     x, shape = asarray(x), integers("broadcast_to", "the shape", shape)
     require_shape("broadcast_to", shape)
@@ -134,26 +158,27 @@ def broadcast_to(x: Any, /, shape: Any) -> Any:
     return viewing(x, x._view.broadcast_to(shape))
 
 
-def broadcast_arrays(*arrays: Any) -> list[Any]:
+def broadcast_arrays(*arrays: ArrayLike) -> list[ndarray]:
     """Views of the arrays, all of one shape."""
     found = arrays_of("broadcast_arrays", arrays)
     common = strided.broadcast_shapes("broadcast_arrays", *[x.shape for x in found])
     return [broadcast_to(x, common) for x in found]
 
 
-def expand_dims(x: Any, /, axis: Any = 0) -> Any:
-    """A view with an axis of extent 1 at each of those places in the result."""
+def expand_dims(x: ArrayLike, /, axis: ShapeLike = 0) -> ndarray:
+    """A view with a new axis of extent 1 at each position in `axis`, counted in the result."""
     x = asarray(x)
     return boxed(viewing(x, views.expand_dims(x._view, axis)))
 
 
-def squeeze(x: ArrayLike, /, axis: Any = None) -> Any:
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> ndarray:
     """A view without those axes of extent 1, or without any."""
     x = asarray(x)
     return viewing(x, views.squeeze(x._view, axis))
 
 
-def _at_least(arrays: Iterable[Array], ndim: int) -> Any:
+def _at_least(arrays: Iterable[ArrayLike], ndim: int) -> Any:
+    """The arrays with at least `ndim` axes: one by itself, or several as a tuple."""
     found = [asarray(x) for x in arrays]
     found = [
         x if x.ndim >= ndim else boxed(viewing(x, views.at_least(x._view, ndim))) for x in found
@@ -161,94 +186,90 @@ def _at_least(arrays: Iterable[Array], ndim: int) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def atleast_1d(*arrays: Any) -> Any:
+def atleast_1d(*arrays: ArrayLike) -> Any:
     """Each array, with a number as a vector."""
     return _at_least(arrays, 1)
 
 
-def atleast_2d(*arrays: Any) -> Any:
+def atleast_2d(*arrays: ArrayLike) -> Any:
     """Each array, with a number or a vector as a row."""
     return _at_least(arrays, 2)
 
 
-def atleast_3d(*arrays: Any) -> Any:
+def atleast_3d(*arrays: ArrayLike) -> Any:
     """Each array as `atleast_2d` gives it, and a matrix with a last axis of extent 1."""
     return _at_least(arrays, 3)
 
 
-def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
+def moveaxis(x: ArrayLike, source: ShapeLike, destination: ShapeLike, /) -> ndarray:
     """A view with some axes in new places. The others keep their order."""
     x = asarray(x)
     return viewing(x, views.moveaxis(x._view, source, destination))
 
 
-def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Any:
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> ndarray:
     """A view in which two axes have changed places."""
     x = asarray(x)
     return viewing(x, views.swapaxes(x._view, axis1, axis2))
 
 
-def matrix_transpose(x: ArrayLike, /) -> Any:
+def matrix_transpose(x: ArrayLike, /) -> ndarray:
     """A view with the last two axes swapped."""
     return asarray(x).mT
 
 
-def _flip(operation: str, x: Any, axis: Any) -> Array:
+def _flip(operation: str, x: ArrayLike, axis: Axes) -> ndarray:
     x = asarray(x)
     view = views.flip(x._view, axes_of(operation, axis, x.ndim))
     return viewing(x, view) if x.ndim else copied(x)
 
 
 @eager.viewing_at_once(eager.flip)
-def flip(x: ArrayLike, /, axis: Any = None) -> Any:
+def flip(x: ArrayLike, /, axis: Axes = None) -> ndarray:
     """A view that runs backwards along those axes, or along all."""
     return _flip("flip", x, axis)
 
 
-def flipud(x: ArrayLike, /) -> Any:
+def flipud(x: ArrayLike, /) -> ndarray:
     """A view with the rows in reverse order."""
     return _flip("flipud", x, 0)
 
 
-def fliplr(x: ArrayLike, /) -> Any:
+def fliplr(x: ArrayLike, /) -> ndarray:
     """A view with the columns in reverse order."""
     return _flip("fliplr", x, 1)
 
 
-def rot90(x: ArrayLike, /, k: int = 1, axes: Any = (0, 1)) -> Any:
+def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> ndarray:
     """A view after `k` quarter turns, from the first of two axes towards the second."""
     x, k = asarray(x), integer("rot90", "k", k) % 4
     plane = axes_of("rot90", integers("rot90", "axes", axes), x.ndim)
     if len(plane) != 2:
         raise ValueError(f"rot90(): axes is {axes}. Name two.")
-    x = flip(x, [(), plane[1], plane, plane[0]][k])
+    x = flip(x, [(), plane[1:], plane, plane[:1]][k])
     return swapaxes(x, *plane) if k % 2 else x
 
 
-def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Any, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[ndarray, ...]:
     """A view for each index along an axis. Of a vector, they are scalars."""
     x = asarray(x)
     axis = axis_of("unstack", axis, x.ndim)
     return tuple([x[(*[slice(None)] * axis, index)] for index in range(x.shape[axis])])
 
 
-def _split(operation: str, x: Any, cuts: Any, axis: int) -> list[Array]:
+def _split(operation: str, x: ArrayLike, cuts: ShapeLike, axis: int) -> list[ndarray]:
     x = asarray(x)
     return [viewing(x, part) for part in views.split(operation, x._view, cuts, axis)]
 
 
-def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    """Views of so many equal sections, or of those between some indices."""
+def split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[ndarray]:
+    """Views of a number of equal sections, or of the sections between some indices."""
     return _split("split", x, indices_or_sections, axis)
 
 
-def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def array_split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[ndarray]:
     """As `split`, except that the first sections may be longer by one."""
     return _split("array_split", x, indices_or_sections, axis)
-
-
-_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned"}
-_ANYWHERE = 2**20  # An address that is never read.
 
 
 class Flags:
@@ -303,16 +324,17 @@ class Flags:
 
 
 def strides_of(x: Array) -> tuple[int, ...]:
-    """In bytes."""
+    """The strides in bytes, as NumPy gives them."""
     return tuple([stride * PARTS[x.dtype].size for stride in x._view.strides])
 
 
 def _owner(x: Array) -> Array:
+    """The array that `x` shows as another dtype, or else `x` itself."""
     return x if x._origin is None else _owner(x._origin.source)
 
 
-def _outline(x: Array) -> Any:
-    """An array of NumPy's that lies as `x` does in its base. Its elements do not exist."""
+def _phantom(x: Array) -> HostArray:
+    """A NumPy array with the offset and strides that `x` has in its base. It must not be read."""
     window = Window(_ANYWHERE + x._view.offset * PARTS[x.dtype].size, PARTS[x.dtype], 0, None)
     window.__array_interface__ |= {
         "shape": x.shape,
@@ -322,40 +344,41 @@ def _outline(x: Array) -> Any:
     return np.asarray(window)
 
 
-def _overlap(test: Any, a: object, b: object, max_work: Any) -> bool:
+def _overlap(test: Callable[..., bool], a: object, b: object, max_work: int | None) -> bool:
+    """Applies one of NumPy's tests for shared memory, to our arrays or to its own."""
     if isinstance(a, Array) and isinstance(b, Array):
         if a._origin is not b._origin:  # Another type's view has a base of its own.
             a, b = _owner(a), _owner(b)
         if a._view.base is not b._view.base:
             return False
-        a, b = _outline(a), _outline(b)
+        a, b = _phantom(a), _phantom(b)
     elif isinstance(a, Array) or isinstance(b, Array):
         return False
     with on_behalf_of(test.__name__, "Pass two arrays."):
         return test(a, b) if max_work is None else test(a, b, max_work)
 
 
-def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: Any = None) -> bool:
+def shares_memory(a: ArrayLike, b: ArrayLike, /, max_work: int | None = None) -> bool:
     """Whether a write to one array could change the other."""
     return _overlap(np.shares_memory, a, b, max_work)
 
 
-def may_share_memory(a: ArrayLike, b: ArrayLike, /, max_work: Any = None) -> bool:
-    """`shares_memory`, judged only by the first and last places of each."""
+def may_share_memory(a: ArrayLike, b: ArrayLike, /, max_work: int | None = None) -> bool:
+    """`shares_memory`, judged only by the lowest and highest address of each array."""
     return _overlap(np.may_share_memory, a, b, max_work)
 
 
-def isscalar(element: Any) -> bool:
-    """Whether it is a number or a string, or an array where NumPy would have a scalar."""
+def isscalar(element: object) -> bool:
+    """Whether `element` is a number, a string, or an array where NumPy would have a scalar."""
     return element._is_scalar if isinstance(element, Array) else np.isscalar(element)
 
 
-def iscomplexobj(x: ArrayLike) -> bool:
-    """Whether its type is complex."""
+def iscomplexobj(x: Any) -> bool:
+    """Whether the dtype of `x` is complex."""
     with on_behalf_of("iscomplexobj", "Pass an array or a number."):
         return np.iscomplexobj(np.empty(0, x.dtype) if isinstance(x, Array) else x)
 
 
 def isrealobj(x: ArrayLike) -> bool:
-    """Whether its type is not complex."""
+    """Whether the dtype of `x` is not complex."""
     return not iscomplexobj(x)

@@ -1,6 +1,8 @@
-"""`grad`, `jvp` and `vjp`: one pass over one call, which keeps no state.
+"""`grad`, `jvp` and `vjp`, and the `jacobian` and `hessian` that are built on them.
 
-Whole matrices of derivatives: one pass, mapped over the rows of an identity matrix.
+Each calls the function once with fresh tape entries for its arguments, and makes passes between
+those and the results. No gradient is stored on the tape. A Jacobian is one pass, mapped over the
+rows of an identity matrix. Start at `_Call`.
 """
 
 from __future__ import annotations
@@ -8,32 +10,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 from tracejit._ops.flat import escapes, scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
-from tracejit._ops.flat.base import Shaped, describe, wrap
+from tracejit._ops.flat.base import FlatBase, describe, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._typed.arrays.copying import as_argument
 from tracejit.functional import trees
 from tracejit.functional.mapping import vmap
-from tracejit.functional.trees import as_arrays
-from tracejit.numpy import eye, zeros_like
+from tracejit.functional.trees import Function, Leaf, as_arrays
+from tracejit.numpy import eye, ndarray, zeros_like
 from tracejit.numpy.core import Array, asarray
 from tracejit.runtime.faults import ScopeError
 
-Function = Callable[..., Any]
+_Seeds = list[tuple[TapeEntry, FlatBase]]  # The tangents or cotangents that a pass starts from.
 
 
 class _Resumed(set[int]):
-    """The exceptions to a suspension, and every entry that is made from now on.
+    """The serials of the tape entries that count while a function runs under `suspend_grad`.
 
-    Those of other threads, and of `resume_grad` blocks, are never added one by one.
+    They are those of `outer`, and all that are newer than `oldest`. A comparison covers the new
+    ones, since those of other threads and of `resume_grad` blocks are never passed to `add`.
     """
 
     def __init__(self, outer: set[int], oldest: int) -> None:
@@ -48,10 +51,12 @@ class _Resumed(set[int]):
         self._outer.add(serial)
 
 
-class Call:
-    """One call of a function, whose arguments have been given identities of their own."""
+class _Call:
+    """One call of a function, with a fresh tape entry for each float array among its arguments."""
 
-    def __init__(self, operation: str, function: Function, args: Any, has_aux: bool) -> None:
+    def __init__(
+        self, operation: str, function: Function, args: Sequence[PyTree], has_aux: bool
+    ) -> None:
         require_callable(operation, function)
         self._operation, self._oldest = operation, next(tracking.serials)
         is_on = tracking.is_on()
@@ -84,7 +89,8 @@ class Call:
             x.serial < self._oldest or not (x in ours or any(x.sources)) for x in reached
         )
 
-    def _input(self, array: Any) -> Any:
+    def _input(self, array: FlatBase) -> FlatBase:
+        """A new handle to an argument. If it holds floats, it gets a fresh tape entry."""
         if not array._dtype.is_float:
             return wrap(type(array), array._node)
         if not array._family.differentiable:
@@ -94,20 +100,19 @@ class Call:
             )
         return wrap(type(array), as_argument(tracking.fresh(array._node, array._family)))
 
-    def shown(self, tree: Any) -> Any:
-        """Values stay tracked only if something outside is differentiating them too."""
+    def returned(self, tree: PyTree) -> Any:
+        """`tree` as it is returned: detached, unless an outer derivative depends on this call."""
         return tree if self._is_nested else map_stored(detached, tree)
 
-    def seeds(self, tree: Any, given: Any) -> list[tuple[TapeEntry, Any]]:
+    def _seeds(self, tree: PyTree, given: PyTree) -> _Seeds:
+        """The tape entry of each tracked array in `tree`, with its part of `given`."""
         pairs = matched(self._operation, tree, given)
         found = [(x._node.entry, value) for x, value in pairs if x._node.entry and value._size]
         return [(entry, fitted(self._operation, entry, value)) for entry, value in found]
 
     @contextmanager
-    def passing(
-        self, seeds: list[tuple[TapeEntry, Any]], order: Sequence[TapeEntry]
-    ) -> Iterator[bool]:
-        """Gives whether each lane of a symbolic body has a derivative of its own."""
+    def _in_pass(self, seeds: _Seeds, order: Sequence[TapeEntry]) -> Iterator[bool]:
+        """The context for a pass. It yields whether each lane of a symbolic body is on its own."""
         is_tracked = self._is_nested or any(tracking.counted(x._node.entry) for _, x in seeds)
         is_lanewise = any(entry.depth for entry in (*order, *self.inputs))
         if is_lanewise:
@@ -116,42 +121,45 @@ class Call:
         with tracking.in_grad_mode(grad_mode), nullcontext() if is_lanewise else scopes.lifted():
             yield is_lanewise
 
-    def _refuse_sink(self, entry: TapeEntry) -> Any:
+    def _refuse_sink(self, entry: TapeEntry) -> NoReturn:
         raise ScopeError(
             f"{self._operation}(): each lane of a symbolic body would have its own gradient of an "
             "array that it gathers from. Use backward(), which adds them up."
         )
 
     def _order(self) -> list[TapeEntry]:
+        """The tape entries between the arguments and the results, from the oldest."""
         outputs = [x._node.entry for x in leaves(self.result)]
         return passes.between(self.inputs, outputs, self._oldest)
 
-    def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
-        seeds = self.seeds(self.result, cotangent)
-        with self.passing(seeds, self._order()) as is_lanewise:
+    def pull_back(self, cotangent: PyTree) -> tuple[Any, ...]:
+        """The cotangent of each argument, from that of the result."""
+        seeds = self._seeds(self.result, cotangent)
+        with self._in_pass(seeds, self._order()) as is_lanewise:
             sink = self._refuse_sink if is_lanewise else None
             found = passes.pull_back(self.inputs, seeds, self._oldest, sink)
             return derivatives(self.args, lambda x: found.get(x._node.entry))
 
-    def push_forward(self, tangents: Any) -> Any:
-        seeds, order = self.seeds(self.args, tangents), self._order()
-        with self.passing(seeds, order):
+    def push_forward(self, tangents: PyTree) -> Any:
+        """The tangent of the result, from a tuple of those of the arguments."""
+        seeds, order = self._seeds(self.args, tangents), self._order()
+        with self._in_pass(seeds, order):
             passes.forward(order, found := dict(seeds))
             return derivatives(self.result, lambda x: found.get(x._node.entry))
 
 
-def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(function: Function, *primals: PyTree, has_aux: bool = False) -> tuple[Any, ...]:
     """The result, and a function that takes its cotangent to a tuple of those of the `primals`.
 
     With `has_aux` the function returns a pair, whose second item is given as a third result.
     """
-    call = Call("vjp", function, primals, has_aux)
-    results = (call.shown(call.result), call.pull_back, call.shown(call.aux))
+    call = _Call("vjp", function, primals, has_aux)
+    results = (call.returned(call.result), call.pull_back, call.returned(call.aux))
     return results if has_aux else results[:2]
 
 
 def jvp(
-    function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+    function: Function, primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
 ) -> tuple[Any, ...]:
     """The result, and its rate of change as the `primals` change at the rates `tangents`."""
     if not all(isinstance(x, tuple | list) for x in (primals, tangents)):
@@ -159,24 +167,34 @@ def jvp(
             f"jvp(): got a {describe(primals)} and a {describe(tangents)}. Pass a tuple of "
             "arguments and one of their tangents, as in jvp(f, (x,), (dx,))."
         )
-    call = Call("jvp", function, primals, has_aux)
-    results = (call.shown(call.result), call.push_forward(tuple(tangents)), call.shown(call.aux))
+    call = _Call("jvp", function, primals, has_aux)
+    results = (
+        call.returned(call.result),
+        call.push_forward(tuple(tangents)),
+        call.returned(call.aux),
+    )
     return results if has_aux else results[:2]
 
 
-def chooser(operation: str, function: Function, argnums: object) -> Callable[..., Any]:
-    """From the arguments of a call, the function of those in `argnums` alone, and those."""
+def _chooser(
+    operation: str, function: Function, argnums: object
+) -> Callable[[Sequence[object], dict[str, object]], tuple[Function, list[object]]]:
+    """A function that splits a call by `argnums`.
+
+    Given `args` and `kwargs`, it returns `function` with all other arguments bound, and the chosen
+    arguments.
+    """
     require_callable(operation, function)
     places = argnums if isinstance(argnums, tuple | list) else (argnums,)
 
-    def choose(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Function, list[Any]]:
+    def choose(args: Sequence[object], kwargs: dict[str, object]) -> tuple[Function, list[object]]:
         if not all(isinstance(n, int) and -len(args) <= n < len(args) for n in places):
             raise OperandError(
                 f"{operation}(): argnums is {shown(argnums)}, and the call has {len(args)} "
                 "positional arguments. Name some of those."
             )
 
-        def of_chosen(*chosen: Any) -> Any:
+        def of_chosen(*chosen: object) -> PyTree:
             given = list(args)
             for place, value in zip(places, chosen, strict=True):
                 given[place] = value
@@ -188,12 +206,13 @@ def chooser(operation: str, function: Function, argnums: object) -> Callable[...
 
 
 def _differentiated(operation: str, function: Function, argnums: object, has_aux: bool) -> Function:
-    choose = chooser(operation, function, argnums)
+    """`value_and_grad`, under the name `operation`."""
+    choose = _chooser(operation, function, argnums)
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
         chosen, given = choose(args, kwargs)
-        call = Call(operation, chosen, given, has_aux)
+        call = _Call(operation, chosen, given, has_aux)
         arrays = leaves(call.result)
         is_single = len(arrays) == 1 and (len(arrays[0]) == 1 or scopes.symbolic_scope())
         if not is_single or not arrays[0]._dtype.is_float:
@@ -202,9 +221,9 @@ def _differentiated(operation: str, function: Function, argnums: object, has_aux
                 f"{describe(call.result)} of shape {getattr(call.result, 'shape', None)}. Sum it, "
                 "or use vjp()."
             )
-        gradients, value = call.pull_back(1), call.shown(call.result)
+        gradients, value = call.pull_back(1), call.returned(call.result)
         compute_soon(leaves(value)[0])
-        value = (value, call.shown(call.aux)) if has_aux else value
+        value = (value, call.returned(call.aux)) if has_aux else value
         return value, gradients if isinstance(argnums, tuple | list) else gradients[0]
 
     return wrapped
@@ -213,27 +232,30 @@ def _differentiated(operation: str, function: Function, argnums: object, has_aux
 def value_and_grad(
     function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """A function that gives what this one does, and then what `grad` would."""
+    """A function that gives a pair: the result of `function`, and its gradient as in `grad`."""
     return _differentiated("value_and_grad", function, argnums, has_aux)
 
 
 def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """A function that gives the gradient of this one's single number, by the arguments `argnums`.
+    """A function that gives the gradient of the scalar `function`, by the arguments `argnums`.
 
     With `has_aux` the function returns a pair, and its second item is given after the gradient.
     """
     both = _differentiated("grad", function, argnums, has_aux)
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> PyTree:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
     return wrapped
 
 
-def _basis_images(linear: Callable[[Any], Any], tree: Any, place: int) -> list[Any]:
-    """The arrays that a linear function gives for a 1 in each element of one array of the tree."""
+def _basis_images(linear: Callable[[PyTree], PyTree], tree: PyTree, place: int) -> list[ndarray]:
+    """Applies `linear` to each basis vector of array number `place` in `tree`, by `vmap`.
+
+    The tree's other arrays are zero. Each array of the result gets a first axis over the basis.
+    """
     arrays = trees.flatten(tree)
     x = trees.as_ndarray(arrays[place])
 
@@ -249,12 +271,12 @@ def _basis_images(linear: Callable[[Any], Any], tree: Any, place: int) -> list[A
 def _jacobian(
     operation: str, function: Function, argnums: object, has_aux: bool, is_forward: bool
 ) -> Function:
-    choose = chooser(operation, function, argnums)
+    choose = _chooser(operation, function, argnums)
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> PyTree:
         chosen, given = choose(args, kwargs)
-        call = Call(operation, chosen, given, has_aux)
+        call = _Call(operation, chosen, given, has_aux)
         inputs, outputs = trees.flatten(call.args), trees.flatten(call.result)
         for x in map(asarray, (*inputs, *outputs)):
             if x.dtype.kind != "f":
@@ -267,19 +289,19 @@ def _jacobian(
         else:
             rows = [_basis_images(call.pull_back, call.result, n) for n in range(len(outputs))]
 
-        def block(row: int, column: int) -> Shaped:
+        def block(row: int, column: int) -> Leaf:
             y, x = trees.as_ndarray(outputs[row]), trees.as_ndarray(inputs[column])
             found = (
                 columns[column][row].reshape(x.size, y.size).T if is_forward else rows[row][column]
             )
             return trees.like(inputs[column], found.reshape((*y.shape, *x.shape)))
 
-        def by_inputs(row: int) -> Any:
+        def by_inputs(row: int) -> PyTree:
             found = trees.unflatten(call.args, [block(row, n) for n in range(len(inputs))])
             return found if isinstance(argnums, tuple | list) else found[0]
 
         result = trees.unflatten(call.result, map(by_inputs, range(len(outputs))))
-        return (result, call.shown(call.aux)) if has_aux else result
+        return (result, call.returned(call.aux)) if has_aux else result
 
     return wrapped
 
@@ -287,10 +309,10 @@ def _jacobian(
 def jacobian(
     function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """A function that gives the derivative of each element of this one's result by each argument.
+    """A function that gives the derivative of each element of the result by each argument.
 
-    That has the structure of the result, and in place of each array, that of the arguments. Each
-    block has the result's axes and then the argument's. It takes one reverse pass.
+    The Jacobian has the structure of the result, and in place of each array, the structure of the
+    arguments. Each block has the result's axes and then the argument's. It takes one reverse pass.
     """
     return _jacobian("jacobian", function, argnums, has_aux, is_forward=False)
 

@@ -10,22 +10,23 @@ from tracejit._ops.flat import scopes
 from tracejit._ops.flat.arguments import as_integer, require_callable, shown
 from tracejit._ops.flat.base import FlatBase, describe, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.trees import children_of, rebuilt
+from tracejit._ops.flat.trees import PyTree, children_of, rebuilt
 from tracejit._ops.nd.axes import axis_of
 from tracejit._transforms.functions.batching import Mapping, batched_slots, mapped
 from tracejit._transforms.functions.tracing import trace, without_effects
 from tracejit.functional import trees
-from tracejit.functional.trees import Layout
-from tracejit.numpy import moveaxis
+from tracejit.functional.trees import Function, Layout, Leaf
+from tracejit.numpy import moveaxis, ndarray
 from tracejit.numpy.core import asarray
-
-Function = Callable[..., Any]
 
 
 def _with_axes(
-    name: str, axes: object, tree: object, visit: Callable[[Any, int | None], Any]
+    name: str, axes: PyTree, tree: PyTree, visit: Callable[[PyTree, int | None], PyTree]
 ) -> Any:
-    """The tree, with what `visit` gives for each part that has an axis or None in `axes`."""
+    """`tree` with `visit(subtree, axis)` in place of each subtree that `axes` has an entry for.
+
+    `axes` is a prefix of the tree, whose leaves are integers or None. `name` is its name in errors.
+    """
     if axes is None or as_integer(axes) is not None:
         return visit(tree, None if axes is None else as_integer(axes))
     given, children = dict(children_of(axes) or ()), children_of(tree)
@@ -39,15 +40,15 @@ def _with_axes(
 
 
 class _Arguments:
-    """Those of one call. Each array that is mapped has its axis moved to the front."""
+    """The arguments of one call, sorted into those that are mapped and those that are shared."""
 
-    def __init__(self, tree: Any, axes: Any) -> None:
-        self.arrays: list[Any] = []
-        self.shared: list[Any] = []
-        self._models: list[Any] = []
+    def __init__(self, tree: PyTree, axes: PyTree) -> None:
+        self.arrays: list[ndarray] = []  # With the mapped axis moved to the front.
+        self.shared: list[PyTree] = []
+        self._models: list[Leaf] = []  # The `arrays`, as they were passed.
         self._axes, self._tree = axes, _with_axes("in_axes", axes, tree, self._note)
 
-    def _note(self, part: Any, axis: int | None) -> Any:
+    def _note(self, part: PyTree, axis: int | None) -> PyTree:
         if axis is None:
             self.shared.append(part)
             return part
@@ -58,7 +59,7 @@ class _Arguments:
             self._models.append(x)
         return part
 
-    def count(self, given: Any) -> int:
+    def count(self, given: int | None) -> int:
         """The number of examples. A flat array of size 1 is broadcast to it."""
         pairs = list(zip(self.arrays, self._models, strict=True))
         counts = {len(x) for x, model in pairs if not (isinstance(model, FlatBase) and len(x) == 1)}
@@ -72,12 +73,10 @@ class _Arguments:
         return min(counts, default=1)
 
     def of_one_example(self, flats: list[FlatBase]) -> Any:
-        rows = zip(self._models, self.arrays, flats, strict=True)
-        found = iter(
-            [trees.like(m, Layout(x.dtype, x.shape[1:]).over(flat)) for m, x, flat in rows]
-        )
+        """The arguments to trace the function with, given a flat array for each mapped slice."""
+        found = iter(trees.rows_like(self._models, self.arrays, flats))
 
-        def fill(part: Any, axis: int | None) -> Any:
+        def fill(part: PyTree, axis: int | None) -> PyTree:
             return part if axis is None else trees.unflatten(part, found)
 
         return _with_axes("in_axes", self._axes, self._tree, fill)
@@ -85,12 +84,12 @@ class _Arguments:
 
 def vmap(
     function: Function,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
-    axis_name: Any = None,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
+    axis_name: object = None,
     axis_size: int | None = None,
 ) -> Function:
-    """A function that applies this one to each slice of its arguments, and stacks the results.
+    """A function that applies `function` to each slice of its arguments, and stacks the results.
 
     The function is traced once, and its graph is widened by an axis. `in_axes` has the axis to
     slice, or None to share the value: one for all arguments, or for each, down to each array.
@@ -100,18 +99,18 @@ def vmap(
     require_callable("vmap", function)
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> Any:
         arguments, results = _Arguments((args, kwargs), (in_axes, 0)), []
         count = arguments.count(axis_size)
 
-        def body(flats: list[FlatBase]) -> list[Any]:
+        def body(flats: list[FlatBase]) -> list[FlatBase]:
             positional, named = arguments.of_one_example(flats)
             bound = functools.partial(function, **named) if named else function
             found = without_effects(
                 "vmap", bound, *positional, shared=arguments.shared, strict=False
             )
             results.append(trees.all_as_arrays(found))
-            return list(map(trees.flat_of, trees.flatten(results[0])))
+            return trees.flats_of(results[0])
 
         flats = [_concrete(trees.flat_of(x)) for x in arguments.arrays]
         parameters = list(map(trees.row_parameter, arguments.arrays))
@@ -126,7 +125,7 @@ def vmap(
         is_batched = batched_slots(traced.function, are_mapped)
         rest = zip(found, [is_batched[slot] for slot in slots], strict=True)
 
-        def stack(part: Any, axis: int | None) -> Any:
+        def stack(part: PyTree, axis: int | None) -> PyTree:
             stacked = [_stacked(x, *next(rest), count, axis) for x in trees.flatten(part)]
             return trees.unflatten(part, stacked)
 
@@ -135,11 +134,12 @@ def vmap(
     return wrapped
 
 
-def _concrete(flat: Any) -> Any:
+def _concrete(flat: FlatBase) -> FlatBase:
     return wrap(type(flat), scopes.concrete("vmap", flat._node))
 
 
-def _stacked(model: Any, flat: FlatBase, is_batched: bool, count: int, axis: int | None) -> Any:
+def _stacked(model: Leaf, flat: FlatBase, is_batched: bool, count: int, axis: int | None) -> Leaf:
+    """One result for all `count` examples, along `axis`. For None, the result that they share."""
     x = Layout.of(model).over(flat, count)
     if axis is not None:
         return trees.like(model, moveaxis(x, 0, axis_of("vmap", axis, x.ndim)))

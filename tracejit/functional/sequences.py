@@ -7,7 +7,7 @@ values or has effects, that is what they do.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,19 +17,18 @@ from tracejit._ops.flat import evaluation, scopes, tracking
 from tracejit._ops.flat.arguments import require_callable
 from tracejit._ops.flat.base import Family, FlatBase, Nested, describe, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.trees import children_of, leaves, map_pairs
+from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_pairs
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.functions import tracing
 from tracejit._transforms.functions.tracing import Parameter, trace, without_effects
 from tracejit.functional import trees
-from tracejit.functional.trees import Layout
+from tracejit.functional.trees import Function, Layout
 from tracejit.numpy import broadcast_to, empty, stack
 from tracejit.numpy.core import asarray
+from tracejit.numpy.promotion import device_name
 from tracejit.runtime import recorder
 from tracejit.runtime.recorder import TracingError
-
-Function = Callable[..., Any]
 
 _NUMBERS = (int, float, complex)
 _STEPS_AT_ONCE = 512  # Of the traced function, roughly, between two evaluations.
@@ -37,7 +36,7 @@ _MOST_AT_ONCE = 32  # Iterations.
 
 
 def _cut_here(flats: Sequence[FlatBase]) -> list[FlatBase]:
-    """The same arrays. A derivative pass evaluates what it has so far when it comes to them."""
+    """The same values, marked so that a derivative pass evaluates its work on reaching them."""
     if recorder.thread.transformation is not None:
         return list(flats)
     pairs = [(x, tracking.counted(x._node.entry)) for x in flats]
@@ -48,12 +47,7 @@ def _cut_here(flats: Sequence[FlatBase]) -> list[FlatBase]:
     return found
 
 
-def _over(models: Sequence[Any], flats: Sequence[Any]) -> list[Any]:
-    """Arrays like the models, with these elements."""
-    return [trees.like(x, Layout.of(x).over(flat)) for x, flat in zip(models, flats, strict=True)]
-
-
-def checkpoint(function: Function, *, static_argnums: Any = ()) -> Function:
+def checkpoint(function: Function, *, static_argnums: int | Sequence[int] = ()) -> Function:
     """The same function, except that it keeps only its arguments for its derivative.
 
     A pass computes the rest again, which trades time for memory. Arguments that are no arrays are
@@ -62,7 +56,7 @@ def checkpoint(function: Function, *, static_argnums: Any = ()) -> Function:
     require_callable("checkpoint", function)
 
     @functools.wraps(function, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> PyTree:
         if tracking.tape.references and tracking.is_on() and scopes.thread.scope is None:
             with suppress(TracingError):
                 return _checkpointed(function, args, kwargs)
@@ -71,34 +65,37 @@ def checkpoint(function: Function, *, static_argnums: Any = ()) -> Function:
     return wrapped
 
 
-def _checkpointed(function: Function, args: Any, kwargs: Any) -> Any:
+def _checkpointed(
+    function: Function, args: tuple[object, ...], kwargs: dict[str, object]
+) -> PyTree:
+    """Traces `function` and calls the trace, whose derivative recomputes it from the arguments."""
     models, results = trees.flatten((args, kwargs)), []
 
-    def body(flats: list[FlatBase]) -> list[Any]:
-        arrays = _over(models, flats)
+    def body(flats: list[FlatBase]) -> list[FlatBase]:
+        positional, named = trees.from_flats((args, kwargs), flats)
+        arrays = trees.flatten((positional, named))
         nodes = [x._node for x in leaves(arrays)]
-        positional, named = trees.unflatten((args, kwargs), arrays)
         bound = functools.partial(function, **named) if named else function
         results.append(without_effects("checkpoint", bound, *positional, shared=(args, kwargs)))
         if nodes != [x._node for x in leaves(arrays)]:
             raise TracingError("It changes an argument in place.")
-        return list(map(trees.flat_of, trees.flatten(results[0])))
+        return trees.flats_of(results[0])
 
     flats, family = list(map(trees.flat_of, models)), trees.family_of("checkpoint", models)
     traced, captured = trace("checkpoint", body, list(map(Parameter.like, flats)), family)
     found = _cut_here(tracing.call(traced, flats + captured, family))
     for x in flats if any(y._node.entry for y in found) else ():
         compute_soon(x)
-    return trees.unflatten(results[0], _over(trees.flatten(results[0]), found))
+    return trees.from_flats(results[0], found)
 
 
 def scan(
     function: Function,
-    init: Any,
-    xs: Any = None,
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
-    unroll: Any = 1,
+    unroll: int = 1,
 ) -> tuple[Any, Any]:
     """`carry, y = function(carry, x)` for each `x` along the first axis of `xs`, from `init` on.
 
@@ -117,7 +114,7 @@ def scan(
         )
     loop = _Scan(function, xs, range(count)[:: -1 if reverse else 1])
     if count and any(map(_adapts, _values(init))):
-        init = loop.take_one(init)
+        init = loop.step(init)
     if scopes.thread.scope is None:
         try:
             return loop.traced(init)
@@ -127,31 +124,37 @@ def scan(
     return loop.plain(init)
 
 
-def _values(tree: Any) -> list[Any]:
+def _values(tree: PyTree) -> list[object]:
+    """Every leaf of a tree, whether it is an array or not."""
     children = children_of(tree)
     return [tree] if children is None else [x for _, child in children for x in _values(child)]
 
 
 def _adapts(value: object) -> bool:
+    """Whether an initial carry takes the dtype or shape that the function returns for it."""
     return isinstance(value, _NUMBERS) or (isinstance(value, FlatBase) and len(value) == 1)
 
 
 class _Body(NamedTuple):
+    """One iteration, traced. It takes the carry, a slice of `xs`, and what it captured."""
+
     function: TapedFunction
-    captured: list[Any]
+    captured: list[FlatBase]
     family: Family
-    carry: Any  # What it returned when it was traced.
-    y: Any
+    carry: PyTree  # What the function returned when it was traced.
+    y: PyTree
 
 
 class _Scan:
-    def __init__(self, function: Function, xs: Any, order: range) -> None:
+    """One call of `scan`. `order` has the indices of the iterations that are still to run."""
+
+    def __init__(self, function: Function, xs: PyTree, order: range) -> None:
         self._function, self._xs, self._order = function, xs, order
         self._models = trees.flatten(xs)
         self._rows = list(map(asarray, self._models))
-        self._taken: dict[int, Any] = {}  # The `y` of each iteration that has run as Python.
+        self._taken: dict[int, PyTree] = {}  # The `y` of each iteration that has run as Python.
 
-    def _checked(self, result: object) -> tuple[Any, Any]:
+    def _checked(self, result: object) -> tuple[PyTree, PyTree]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise OperandError(
                 f"scan(): the function returned a {describe(result)}. It must return a pair, as in "
@@ -159,7 +162,8 @@ class _Scan:
             )
         return result[0], trees.all_as_arrays(result[1])
 
-    def take_one(self, carry: Any) -> Any:
+    def step(self, carry: PyTree) -> PyTree:
+        """Runs the next iteration as plain Python, and returns the new carry."""
         index, self._order = self._order[0], self._order[1:]
         row = map(trees.like, self._models, [x[index] for x in self._rows])
         result = self._function(
@@ -168,26 +172,26 @@ class _Scan:
         carry, self._taken[index] = self._checked(result)
         return carry
 
-    def plain(self, carry: Any) -> tuple[Any, Any]:
+    def plain(self, carry: PyTree) -> tuple[PyTree, PyTree]:
+        """Runs the remaining iterations as plain Python."""
         while self._order:
-            carry = self.take_one(carry)
+            carry = self.step(carry)
         found, carry = self._taken, trees.all_as_arrays(carry)
         columns = zip(*[trees.flatten(found[index]) for index in sorted(found)], strict=True)
         stacked = [trees.like(x[0], stack(list(map(trees.as_ndarray, x)))) for x in columns]
         return carry, trees.unflatten(found.get(0), stacked)
 
-    def _trace(self, carry: Any, is_tracked: bool) -> _Body:
-        """With `is_tracked`, all floats of the carry are."""
-        models, results = trees.flatten(carry), list[Any]()
+    def _trace(self, carry: PyTree, is_tracked: bool) -> _Body:
+        """Traces one iteration. With `is_tracked`, every float array of the carry is tracked."""
+        models, results = trees.flatten(carry), list[PyTree]()
 
-        def body(flats: list[FlatBase]) -> list[Any]:
-            rows = zip(self._models, self._rows, flats[len(models) :], strict=True)
-            row = [trees.like(m, Layout(x.dtype, x.shape[1:]).over(flat)) for m, x, flat in rows]
-            given = trees.unflatten(carry, _over(models, flats[: len(models)]))
+        def body(flats: list[FlatBase]) -> list[FlatBase]:
+            row = trees.rows_like(self._models, self._rows, flats[len(models) :])
+            given = trees.from_flats(carry, flats[: len(models)])
             found = without_effects("scan", self._function, given, trees.unflatten(self._xs, row))
             following, y = self._checked(found)
             results.extend([_aligned(carry, trees.all_as_arrays(following)), y])
-            return list(map(trees.flat_of, trees.flatten(results)))
+            return trees.flats_of(results)
 
         flats = list(map(trees.flat_of, models))
         parameters = [Parameter(x._dtype, len(x), is_tracked and x._dtype.is_float) for x in flats]
@@ -195,7 +199,8 @@ class _Scan:
         family = trees.family_of("scan", [*models, *self._rows])
         return _Body(*trace("scan", body, parameters, family), family, *results)
 
-    def traced(self, init: Any) -> tuple[Any, Any]:
+    def traced(self, init: PyTree) -> tuple[PyTree, PyTree]:
+        """Runs the remaining iterations from one trace, or two if the carry has to adapt."""
         carry = trees.all_as_arrays(init)
         is_tracked = tracking.is_on() and bool(tracking.tape.references)
         body = self._trace(carry, is_tracked)
@@ -208,15 +213,14 @@ class _Scan:
                     f"scan(): the carry goes in as {old.dtype} of shape {old.shape}, and comes out "
                     f"as {new.dtype} of shape {new.shape}. Give init the second type and shape."
                 )
-        return self._run(body, list(map(trees.flat_of, trees.flatten(carry))))
+        return self._run(body, trees.flats_of(carry))
 
-    def _run(self, body: _Body, state: list[FlatBase]) -> tuple[Any, Any]:
-        """It evaluates every few iterations, so that their kernels repeat."""
+    def _run(self, body: _Body, state: list[FlatBase]) -> tuple[PyTree, PyTree]:
+        """Inlines the body for each iteration, and evaluates every few so that kernels repeat."""
         family, steps = body.family, len(body.function.function.steps)
         at_once = min(max(_STEPS_AT_ONCE // (steps or 1), 1), _MOST_AT_ONCE)
         layouts, count = _layouts(body.y), len(self._order) + len(self._taken)
-        device = "cuda" if family.device.gpu else "cpu"
-        ys = [empty((count, *x.shape), x.dtype, device=device) for x in layouts]
+        ys = [empty((count, *x.shape), x.dtype, device=device_name(family)) for x in layouts]
         for index, taken in self._taken.items():
             for y, value in zip(ys, trees.flatten(taken), strict=True):
                 y[index] = trees.as_ndarray(value)
@@ -235,18 +239,18 @@ class _Scan:
             ):
                 state = _cut_here(state)
                 evaluation.eval(state, ys)
-        carry = trees.unflatten(body.carry, _over(trees.flatten(body.carry), state))
+        carry = trees.from_flats(body.carry, state)
         return carry, trees.unflatten(body.y, map(trees.like, trees.flatten(body.y), ys))
 
 
-def _layouts(tree: Any) -> list[Layout]:
+def _layouts(tree: PyTree) -> list[Layout]:
     return list(map(Layout.of, trees.flatten(tree)))
 
 
-def _aligned(carry: Any, following: Any) -> Any:
-    """The next carry, with its entries in the order of this one's."""
+def _aligned(carry: PyTree, following: PyTree) -> PyTree:
+    """The next carry, `following`, with its entries in the order that they have in `carry`."""
 
-    def leaf(old: object, new: object) -> Any:
+    def leaf(old: object, new: object) -> PyTree:
         count = len(trees.flatten(old))
         if count != len(trees.flatten(new)) or not (count or old == new):
             raise OperandError(
@@ -258,10 +262,13 @@ def _aligned(carry: Any, following: Any) -> Any:
     return map_pairs("scan", leaf, carry, following)
 
 
-def _adapted(init: Any, following: Any) -> Any:
-    """Its Python numbers get the types that come out, and those and flat arrays the shapes too."""
+def _adapted(init: PyTree, following: PyTree) -> PyTree:
+    """`init`, adapted to the carry `following` that the function returns for it.
 
-    def leaf(old: object, new: object) -> Any:
+    Python numbers take the dtype and shape that come out, and flat arrays of size 1 the shape.
+    """
+
+    def leaf(old: object, new: object) -> PyTree:
         if _adapts(old):
             layout = Layout.of(new)
             x = trees.as_ndarray(old) if isinstance(old, FlatBase) else asarray(old, layout.dtype)

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from tracejit.numpy.methods import ndarray
 
 
-def variable(value: complex, dtype: Dtype, family: Family) -> ndarray:
+def variable(value: Any, dtype: Dtype, family: Family) -> ndarray:
     """A number as an array with no dimensions. It is a launch argument, and never compiled in."""
     numbers = [value.real, value.imag] if dtype.kind == "c" else [value]
     return from_parts([Strided(argument(family[PARTS[dtype]], x), ()) for x in numbers])

@@ -27,7 +27,7 @@ from tracejit.numpy.core import from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
 from tracejit.numpy.eager.operands import operands, result
 from tracejit.numpy.elementwise import where
-from tracejit.numpy.hosted import call, on_behalf_of, refused, with_derivative
+from tracejit.numpy.hosted import Arrays, Derivatives, call, on_behalf_of, refused, with_derivative
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
 _IF_SINGULAR = "Use pinv() for a matrix that has no inverse."
 _IF_DIVERGENT = "Check that every element is finite."
 
-Arrays = list["ndarray"]
-Derivatives = Sequence["ndarray | None"]  # None is zero.
 Rule = Callable[..., Derivatives]  # Takes the input, the outputs, and the tangent or cotangents.
 
 

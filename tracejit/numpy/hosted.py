@@ -20,7 +20,7 @@ from tracejit._ops.flat.custom_derivatives import Refusal, with_rule
 from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._ops.nd import folds, host
 from tracejit._ops.nd import strided as nd
-from tracejit._ops.nd.strided import Backward, Forward, Strided
+from tracejit._ops.nd.strided import Strided
 from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
@@ -36,6 +36,13 @@ from tracejit.numpy.promotion import PARTS, Dtype
 
 if TYPE_CHECKING:
     from tracejit.numpy.methods import ndarray
+
+Arrays = list["ndarray"]
+Derivatives = Sequence["ndarray | None"]  # None is zero.
+# From the inputs, the outputs, and the tangents of the inputs, those of the outputs.
+Forward = Callable[[Arrays, Arrays, list[Any]], Derivatives]
+# From the inputs, the outputs, their cotangents, and which inputs are wanted, their cotangents.
+Backward = Callable[[Arrays, Arrays, list[Any], list[bool]], Derivatives]
 
 
 @contextmanager
@@ -73,7 +80,7 @@ def _arrays(views: Sequence[Strided | None], dtypes: Sequence[Dtype]) -> list[An
     ]
 
 
-def _reals(arrays: Sequence[ndarray | None], dtypes: Sequence[Dtype]) -> list[Strided | None]:
+def _reals(arrays: Derivatives, dtypes: Sequence[Dtype]) -> list[Strided | None]:
     pairs = zip(arrays, dtypes, strict=True)
     return [None if x is None else as_reals(converted(x, dtype)) for x, dtype in pairs]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit.ir.dtypes import DType
@@ -14,13 +14,14 @@ _FILE = f"{__file__} (written)"  # In the package, or its lines would pass for t
 
 
 class Writer:
-    """The code holds only names and numbers of our own making. All values are in its globals."""
+    """Builds a function's source. Values enter it only as globals, never as text."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._variables: dict[str, Any] = {"__name__": __name__}
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
+        """The name by which the code can refer to `value`."""
         self._variables[name := f"c{len(self._variables)}"] = value
         return name
 
@@ -35,7 +36,8 @@ class Writer:
             f"{name}.stamp = 0; {name}.entry = None",
         ]
 
-    def function(self, parameters: str) -> Any:
+    def function(self, parameters: str) -> Callable[..., Any]:
+        """Compiles the lines so far as the body of a function with these parameters."""
         source = "\n    ".join([f"def written({parameters}):", *self.lines])
         # If Ctrl-C strikes in `exec` of a string, Python exits by SIGINT even once it is caught.
         exec(compile(source, _FILE, "exec"), self._variables)

@@ -1,6 +1,7 @@
-"""Checks of the plain Python values among a call's arguments. Those of arrays are in `base`.
+"""Checks of the plain Python and NumPy values among a call's arguments. Arrays' are in `base`.
 
-NumPy's reading of other libraries' values, without the arrays whose meaning that would lose.
+`plain_array` reads another library's value through NumPy, and refuses those that would lose a mask
+or a unit that way.
 """
 
 from __future__ import annotations
@@ -14,12 +15,14 @@ from itertools import chain
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat.errors import OperandError, RangeError, SizeError
 from tracejit.ir.dtypes import HostArray
 
 MOST_ITEMS = 2**28  # Of what takes a Python object for each: more would fill any memory.
 MOST_STEPS = 2**16  # Of what is traced one step at a time.
+_MOST_LEVELS = 64  # NumPy refuses sequences that are nested deeper.
 
 Axes = SupportsIndex | Sequence[SupportsIndex] | None  # None stands for all of them.
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
@@ -40,9 +43,12 @@ def require_callable(operation: str, function: object) -> None:
 
 
 def bound_arguments(
-    operation: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    operation: str,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> inspect.BoundArguments:
-    """For arguments that are passed on, to a function whose name would not help the caller."""
+    """Binds arguments that are passed on to `function`. An error names `operation` instead."""
     signature = inspect.signature(function)
     try:
         return signature.bind(*args, **kwargs)
@@ -52,7 +58,7 @@ def bound_arguments(
 
 
 def as_integer(value: Any) -> int | None:
-    """None for what Python would not take as an index."""
+    """The value as an `int`, or None if Python would not take it as an index."""
     try:
         return operator.index(value)
     except TypeError:
@@ -60,7 +66,7 @@ def as_integer(value: Any) -> int | None:
 
 
 def require_number(operation: str, name: str, value: Any) -> float:
-    """From a number, or from an array that holds one."""
+    """A real number, or an array that holds exactly one, as a `float`."""
     try:
         if not isinstance(value, str | bytes):
             return float(value)
@@ -83,15 +89,15 @@ def require_few(operation: str, name: str, count: int, most: int = MOST_ITEMS) -
 
 
 def require_short(operation: str, value: object) -> None:
-    """A range is the one sequence that can be far longer than memory."""
+    """Raises for a `range` that is too long to iterate. No other sequence can outgrow memory."""
     if type(value) is range and value[MOST_ITEMS:]:
         raise SizeError(
             f"{operation}(): {value} is too long to go through. For an array of it, use arange()."
         )
 
 
-def listed(operation: str, name: str, value: Any) -> list[Any]:
-    """The items of a sequence, or of anything else that can be gone through."""
+def listed(operation: str, name: str, value: object) -> list[Any]:
+    """The items of a sequence or another iterable. Strings and mappings are refused."""
     require_short(operation, value)
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         try:
@@ -104,7 +110,7 @@ def listed(operation: str, name: str, value: Any) -> list[Any]:
 
 
 def slice_error(operation: str, key: slice) -> Exception:
-    """For a slice that Python has refused."""
+    """The error to raise for a slice that Python has refused."""
     is_zero = isinstance(key.step, int) and key.step == 0
     return (SizeError if is_zero else OperandError)(
         f"{operation}(): cannot index with {shown(key)}. Use integers or None, and a step that "
@@ -112,10 +118,7 @@ def slice_error(operation: str, key: slice) -> Exception:
     )
 
 
-_MOST_LEVELS = 64  # NumPy refuses sequences that are nested deeper.
-
-
-def plain_array(operation: str, value: object, dtype: Any = None) -> HostArray:
+def plain_array(operation: str, value: object, dtype: DTypeLike | None = None) -> HostArray:
     """`np.asarray`, except that it raises where a mask or a unit would be dropped."""
     if type(value) is not np.ndarray:
         if hasattr(value, "__array__"):
@@ -124,21 +127,21 @@ def plain_array(operation: str, value: object, dtype: Any = None) -> HostArray:
     return np.asarray(value, dtype)
 
 
-def require_plain(operation: str, value: Any) -> None:
-    """Raises for an array that means more than its elements, also inside lists and tuples."""
+def require_plain(operation: str, value: object) -> None:
+    """Raises for a NumPy array with a mask or a unit, also inside lists and tuples."""
     level = [value]
     for _ in range(_MOST_LEVELS + 1):
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ndarray) for kind in kinds - {np.ndarray}):
             for item in level:
-                _check(operation, item)
+                _require_plain_array(operation, item)
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             return
         rows = {id(item): item for item in level if isinstance(item, (list, tuple))}
         level = list(chain.from_iterable(rows.values()))
 
 
-def _check(operation: str, value: object) -> None:
+def _require_plain_array(operation: str, value: object) -> None:
     if not isinstance(value, np.ndarray):
         return
     name, masked = type(value).__name__, sys.modules.get("numpy.ma")

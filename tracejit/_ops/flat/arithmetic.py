@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
 from tracejit._ops.flat.arguments import plain_array, require_number
-from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, FlatBase, describe
+from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, ArrayLike, FlatBase, describe
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.create import identity, ones_like
 from tracejit._ops.flat.elementwise import (
     apply,
     approximates,
     check_accepts,
+    fast_form,
     has_untyped,
     most_nested,
     promote,
@@ -25,13 +26,11 @@ from tracejit._ops.flat.elementwise import (
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.evaluation import width
 from tracejit.ir import ops
-from tracejit.runtime.settings import JitFlag, thread
 
 T = TypeVar("T")
 
 # Each multiplication adds half an ULP, so beyond this exponent the general routine is better.
 _MOST_MULTIPLIED = 16
-_FAST_MATH = int(JitFlag.FastMath)
 
 
 def abs(x: T, /) -> T:
@@ -39,22 +38,22 @@ def abs(x: T, /) -> T:
     return apply("abs", ops.ABS, x)
 
 
-def minimum(a: Any, b: Any, /) -> Any:
+def minimum(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The smaller value, or NaN if either is. -0 is below +0."""
     return apply("minimum", ops.MIN, a, b)
 
 
-def maximum(a: Any, b: Any, /) -> Any:
+def maximum(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The larger value, or NaN if either is. +0 is above -0."""
     return apply("maximum", ops.MAX, a, b)
 
 
-def fmin(a: Any, b: Any, /) -> Any:
+def fmin(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The smaller value. A NaN is passed over."""
     return apply("fmin", ops.FMIN, a, b)
 
 
-def fmax(a: Any, b: Any, /) -> Any:
+def fmax(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The larger value. A NaN is passed over."""
     return apply("fmax", ops.FMAX, a, b)
 
@@ -69,7 +68,7 @@ def cbrt(x: T, /) -> T:
     return apply("cbrt", ops.CBRT, x)
 
 
-def hypot(a: Any, b: Any, /) -> Any:
+def hypot(a: ArrayLike, b: ArrayLike, /) -> Any:
     """`sqrt(a*a + b*b)`, with no overflow or underflow on the way."""
     return apply("hypot", ops.HYPOT, a, b)
 
@@ -94,7 +93,7 @@ def ceil(x: T, /) -> T:
     return apply("ceil", ops.CEIL, x)
 
 
-def clip(value: Any, min: Any, max: Any) -> Any:
+def clip(value: ArrayLike, min: ArrayLike, max: ArrayLike) -> Any:
     """`value`, kept between `min` and `max`. NaN stays NaN."""
     return apply("clip", ops.MIN, apply("clip", ops.MAX, value, min), max)
 
@@ -102,7 +101,7 @@ def clip(value: Any, min: Any, max: Any) -> Any:
 def fma(a: Any, b: Any, c: Any, /) -> Any:
     """`a * b + c`, rounded once. With `JitFlag.FastMath`, twice on CPUs that cannot do that."""
     if type(a) is type(b) is type(c) and isinstance(a, FlatBase) and a._dtype.is_float:
-        return apply("fma", ops.MULADD if thread.flags & _FAST_MATH else ops.FMA, a, b, c)
+        return apply("fma", fast_form(ops.FMA, type(a)), a, b, c)
     if (nested := most_nested((a, b, c))) is not None and nested._family.is_algebra:
         require_operands("fma", a, b, c)
         return a * b + c
@@ -110,15 +109,14 @@ def fma(a: Any, b: Any, c: Any, /) -> Any:
         a, b, c = promote("fma", a, b, c)
         if all(isinstance(x, int) for x in (a, b, c)):
             return a * b + c
-    relaxed = _holds_floats(a) and thread.flags & _FAST_MATH
-    return apply("fma", ops.MULADD if relaxed else ops.FMA, a, b, c)
+    return apply("fma", fast_form(ops.FMA, type(a)) if _holds_floats(a) else ops.FMA, a, b, c)
 
 
-def _holds_floats(value: object) -> bool:
+def _holds_floats(value: object) -> TypeGuard[ArrayBase]:
     return isinstance(value, ArrayBase) and value._dtype.is_float
 
 
-def lerp(a: Any, b: Any, t: Any) -> Any:
+def lerp(a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Any:
     """From `a` at `t = 0` to `b` at `t = 1`, exactly at both."""
     if (nested := most_nested((a, b, t))) is None or not nested._family.is_algebra:
         is_promoted = type(a) is type(b) and _holds_floats(a)
@@ -126,7 +124,8 @@ def lerp(a: Any, b: Any, t: Any) -> Any:
     return fma(b, t, fma(apply("lerp", ops.NEG, a), t, a))
 
 
-def _either(condition: Any, like: object, a: int, b: int) -> Any:
+def _either(condition: object, like: object, a: int, b: int) -> Any:
+    """`select(condition, a, b)`, in the type of `like`."""
     if has_untyped([like]):
         return through_tensors("select", lambda x, y: _either(x, y, a, b), (condition, like))
     cls: Any = type(like)
@@ -135,7 +134,7 @@ def _either(condition: Any, like: object, a: int, b: int) -> Any:
     return select(condition, cls(a), cls(b))
 
 
-def step(a: Any, b: Any, /) -> Any:
+def step(a: ArrayLike, b: ArrayLike, /) -> Any:
     """0 where `a < b`, and 1 elsewhere."""
     a, b = promote("step", a, b)
     return _either(apply("step", ops.LT, a, b), a, 0, 1)
@@ -149,13 +148,13 @@ def sign(x: T, /) -> T:
     return _either(non_negative, x, 1, -1)
 
 
-def mulsign(a: Any, b: Any, /) -> Any:
+def mulsign(a: object, b: ArrayLike, /) -> Any:
     """`a * sign(b)`."""
     a, b = promote("mulsign", a, b)
     return select(apply("mulsign", ops.GE, b, 0), a, apply("mulsign", ops.NEG, a))
 
 
-def copysign(a: Any, b: Any, /) -> Any:
+def copysign(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The magnitude of `a` with the sign bit of `b`."""
     a, b = promote("copysign", a, b)
     if a._dtype.is_integer if isinstance(a, ArrayBase) else type(a) is type(b) is int:
@@ -182,7 +181,7 @@ def rsqrt(x: T, /) -> T:
     return rcp(apply("rsqrt", ops.SQRT, x))
 
 
-def power(x: Any, y: Any, /) -> Any:
+def power(x: object, y: object, /) -> Any:
     """`x ** y`. Small whole exponents become multiplications."""
     if isinstance(y, np.ndarray) and not y.ndim:
         y = plain_array("power", y)[()]
@@ -218,7 +217,7 @@ def safe_sqrt(x: T, /) -> T:
     return apply("safe_sqrt", ops.SQRT, apply("safe_sqrt", ops.MAX, x, 0))
 
 
-def _unit(operation: str, x: Any) -> ArrayBase | float:
+def _unit(operation: str, x: object) -> ArrayBase | float:
     """`clip(x, -1, 1)`, in the order that gives the derivative to the bounds at both ends."""
     return apply(operation, ops.MIN, 1, apply(operation, ops.MAX, x, -1))
 

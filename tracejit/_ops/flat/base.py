@@ -23,7 +23,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import Scope, across_lanes, births, note_change, opened
 from tracejit._ops.flat.tracking import track
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import BOOL, DType
+from tracejit.ir.dtypes import BOOL, INT32, INT64, DType
 from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import ReduceMode
@@ -75,6 +75,10 @@ class Family(dict[DType, Any]):
     @cached_property
     def tensors(self) -> Family:
         return self.module[TENSOR]
+
+    def counter(self, most: int) -> type[FlatBase]:
+        """The flat class of int32, or of int64 if that is needed to count up to `most`."""
+        return self.flat[INT32 if most <= INT32.highest else INT64]
 
     def __missing__(self, dtype: DType) -> Any:
         if dtype is BOOL and self.is_algebra:
@@ -163,9 +167,10 @@ class ArrayBase:
         def __add__(self, other: object) -> Any: ...
         def __eq__(self, other: object) -> Any: ...
         def __ne__(self, other: object) -> Any: ...
+        def __pow__(self, other: ArrayLike, /) -> Any: ...
         def __neg__(self) -> Self: ...
 
-        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __add__
+        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __add__
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lshift__ = __rshift__ = __add__
         __and__ = __or__ = __xor__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
         __rfloordiv__ = __rmod__ = __rand__ = __ror__ = __rxor__ = __add__
@@ -361,6 +366,11 @@ def record(
                 break
         count_operation(array)
     return array
+
+
+def iota(cls: type[A], size: int) -> A:
+    """The integers of `range(size)`, as a lazy array."""
+    return record(cls, g.IOTA, (size,), (), cls._dtype)
 
 
 def count_operation(array: FlatBase) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tracejit._ops.flat.base import (
     ArrayBase,
+    ArrayLike,
     Compound,
     Typed,
     describe,
@@ -46,7 +47,7 @@ def brev(x: T, /) -> T:
     return apply("brev", ops.BREV, x)
 
 
-def mul_hi(a: Any, b: Any, /) -> Any:
+def mul_hi(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The upper half of the full product."""
     return apply("mul_hi", ops.MUL_HI, a, b)
 
@@ -57,7 +58,7 @@ def log2i(x: T, /) -> T:
     return bits - 1 - apply("log2i", ops.LZCNT, x)
 
 
-def mul_wide(a: Any, b: Any, /) -> Any:
+def mul_wide(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The full product, in the integer type of twice the width."""
     a, b = promote("mul_wide", a, b)
     if isinstance(a, int) and isinstance(b, int):
@@ -82,7 +83,7 @@ def reinterpret_array(dtype: type[Typed], value: Any, /) -> Typed:
             f"reinterpret_array(): {describe(value)} and {dtype.__name__} are not numbers of one "
             f"width. To convert the values, write {dtype.__name__}(x)."
         )
-    cls: Any = dtype._family.flat[wanted]
+    cls = dtype._family.flat[wanted]
     if issubclass(dtype, Compound):
         value = convert("reinterpret_array", dtype._family[own], value)
         return dtype._each("reinterpret_array", partial(reinterpret_array, cls), [value])

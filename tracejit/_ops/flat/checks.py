@@ -9,7 +9,7 @@ import numpy as np
 
 from tracejit._ops.flat import reduce
 from tracejit._ops.flat.arguments import require_number, require_plain, require_short, shown
-from tracejit._ops.flat.base import ArrayBase, plain
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, plain
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import apply, family_of
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -21,18 +21,18 @@ from tracejit.ir.dtypes import FLOAT64
 _TOLERANCES = {"float16": (1e-1, 1e-2), "float32": (1e-3, 1e-5), "float64": (1e-5, 1e-8)}
 
 
-def isnan(x: Any, /) -> Any:
+def isnan(x: ArrayLike, /) -> Any:
     """Where `x` is NaN."""
     return apply("isnan", ops.NE, x, x)
 
 
-def isinf(x: Any, /) -> Any:
+def isinf(x: ArrayLike, /) -> Any:
     """Where `x` is infinite, of either sign. A complex number or quaternion is if any part is."""
     found = apply("isinf", ops.EQ, apply("isinf", ops.ABS, plain(x)), math.inf)
     return reduce.any(found) if _has_parts(x) else found
 
 
-def isfinite(x: Any, /) -> Any:
+def isfinite(x: ArrayLike, /) -> Any:
     """Where `x` is neither NaN nor infinite, in all its parts if it is complex or a quaternion."""
     found = apply("isfinite", ops.LT, apply("isfinite", ops.ABS, plain(x)), math.inf)
     return reduce.all(found) if _has_parts(x) else found
@@ -43,7 +43,7 @@ def _has_parts(x: object) -> bool:
 
 
 def _tolerances(
-    operation: str, a: Any, b: Any, rtol: float | None, atol: float | None
+    operation: str, a: object, b: object, rtol: float | None, atol: float | None
 ) -> tuple[float, float]:
     names = [str(x._dtype if isinstance(x, ArrayBase) else getattr(x, "dtype", "")) for x in (a, b)]
     usual = max(_TOLERANCES.get(name, _TOLERANCES["float64"]) for name in names)
@@ -54,13 +54,13 @@ def _tolerances(
 
 
 def _are_lists_of_arrays(a: object, b: object) -> bool:
-    """Those are compared item by item, so each may have its own size and precision."""
+    """Whether to compare item by item, so that each may have its own size and precision."""
     if not (isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b)):
         return False
     return bool(leaves(a) and leaves(b))
 
 
-def _listed(value: object) -> Any:
+def _listed(value: object) -> object:
     """In a sequence, arrays of size 1 stand for numbers, unless they are beside longer ones."""
     if not isinstance(value, list | tuple) or any(len(x) != 1 for x in leaves(value)):
         return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, TypeVar
 
@@ -14,11 +14,13 @@ from tracejit._ops.flat.arguments import require_number, shown
 from tracejit._ops.flat.base import (
     A,
     ArrayBase,
+    ArrayLike,
     FlatBase,
     Nested,
     Shaped,
     Typed,
     describe,
+    iota,
     rebind,
     record,
     require_array,
@@ -32,6 +34,7 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import make_opaque
 from tracejit._ops.flat.trees import (
+    PyTree,
     children_of,
     field_names,
     leaves,
@@ -61,11 +64,13 @@ def _shape(operation: str, shape: object) -> g.Shape:
 
 
 def view(array: A, offset: int, stride: int, size: int) -> A:
+    """`size` elements of an array, `stride` apart from `offset` on. Nothing is checked."""
     mapping = g.AffineMap(offset, (stride,))
     return record(type(array), g.VIEW, (size,), (array._node,), mapping)
 
 
-def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
+def _filled(operation: str, dtype: Any, value: object, shape: Size) -> Any:
+    """Implements `full` and its kin, for array types, Python's number types and structures."""
     if any(dtype is plain for plain in _PYTHON_TYPES):
         return dtype(value)
     if isinstance(dtype, type) and field_names(dtype) is not None:
@@ -90,8 +95,8 @@ def _filled(operation: str, dtype: Any, value: Any, shape: Size) -> Any:
     return array if array.shape == shape else view(array, 0, 0, shape[0])
 
 
-def _filled_struct(operation: str, cls: Any, value: Any, shape: Size) -> Any:
-    def field(kind: Any) -> Any:
+def _filled_struct(operation: str, cls: Any, value: object, shape: Size) -> Any:
+    def field(kind: object) -> object:
         origin = typing.get_origin(kind) or kind
         if origin is tuple and ... not in typing.get_args(kind):
             return tuple(map(field, typing.get_args(kind)))
@@ -111,7 +116,7 @@ def _filled_struct(operation: str, cls: Any, value: Any, shape: Size) -> Any:
     return result
 
 
-def full(dtype: type[T], value: Any, shape: Size = 1) -> T:
+def full(dtype: type[T], value: ArrayLike, shape: Size = 1) -> T:
     """An array with `value` in every element, or a dataclass or `DRJIT_STRUCT` of such arrays."""
     return _filled("full", dtype, value, shape)
 
@@ -136,29 +141,28 @@ def empty(dtype: type[T], shape: Size = 1) -> T:
     array = _filled("empty", dtype, 0, shape)
     for stored in leaves(array):
         if stored._node.op is g.LITERAL and not any(stored._node.data):
-            rebind(
-                stored, g.make_node(g.UNDEFINED, stored._dtype, stored.shape, (), stored._node.data)
-            )
+            node = g.make_node(g.UNDEFINED, stored._dtype, stored.shape, (), stored._node.data)
+            rebind(stored, node)
     return array
 
 
-def zeros_like(arg: Any, /) -> Any:
+def zeros_like(arg: PyTree, /) -> Any:
     """`zeros` with the type and size of each array or number in `arg`."""
     return _like(zeros, arg)
 
 
-def ones_like(arg: Any, /) -> Any:
+def ones_like(arg: PyTree, /) -> Any:
     """`ones` with the type and size of each array in `arg`."""
     return _like(ones, arg)
 
 
-def empty_like(arg: Any, /) -> Any:
+def empty_like(arg: PyTree, /) -> Any:
     """`empty` with the type and size of each array in `arg`."""
     return _like(empty, arg)
 
 
-def _like(make: Any, tree: object) -> Any:
-    def like(value: object) -> Any:
+def _like(make: Callable[..., object], tree: PyTree) -> PyTree:
+    def like(value: object) -> PyTree:
         if type(value) in _PYTHON_TYPES:
             return make(type(value))
         if isinstance(value, ArrayBase):
@@ -179,12 +183,12 @@ def _like(make: Any, tree: object) -> Any:
         raise
 
 
-def copy(arg: Any, /) -> Any:
+def copy(arg: PyTree, /) -> Any:
     """A copy of an array, or of a structure of them. It costs nothing until one is changed."""
     return map_leaves(lambda array: array.__copy__(), arg)
 
 
-def opaque(dtype: Any, value: Any = _UNSET, shape: Size = 1) -> Any:
+def opaque(dtype: PyTree, value: ArrayLike = _UNSET, shape: Size = 1) -> Any:
     """Like `full`, but held in memory, so its value is never compiled into a kernel.
 
     With one argument, it gives such a copy of that array or structure.
@@ -200,10 +204,6 @@ def _require_sequence(operation: str, cls: type[ArrayBase]) -> None:
     require_type(operation, cls)
     if issubclass(cls, Nested):
         require_type(operation, cls, FlatBase)
-
-
-def _iota(cls: type[FlatBase], size: int) -> FlatBase:
-    return record(cls, g.IOTA, (size,), (), cls._dtype)
 
 
 def arange(
@@ -243,7 +243,7 @@ def arange(
         if not counter.lowest <= end <= counter.highest:
             encode("arange", counter, end)
     # The arithmetic wraps, and the ends fit, so a step that is out of range does no harm.
-    result = _iota(dtype._family.flat[counter], count)
+    result = iota(dtype._family.flat[counter], count)
     if step != 1:
         result = result * ((step - int(counter.lowest)) % 2**counter.bits + int(counter.lowest))
     return convert("arange", dtype, result + ends[0] if ends[0] else result)
@@ -265,9 +265,9 @@ def linspace(
     family = dtype._family.flat
     count, wide = require_size("linspace", "num", num), family[FLOAT64]
     steps = max(count - (1 if endpoint else 0), 1)
-    index = _iota(family[INT32 if count <= INT32.highest else INT64], count)
+    index = iota(family.counter(count), count)
     span = float(stop) - float(start)
-    is_known = type(steps) is int  # And not an extent.
+    is_known = type(steps) is int  # And not symbolic.
     spacing = argument(wide, span / steps) if is_known else span / argument(wide, steps)
     offset = wide(index) * spacing
     result = cast(family[dtype._dtype], offset + float(start))
@@ -275,7 +275,7 @@ def linspace(
     return convert("linspace", dtype, result)
 
 
-def meshgrid(*args: Any, indexing: str = "xy") -> Any:
+def meshgrid(*args: ArrayBase, indexing: str = "xy") -> Any:
     """NumPy's `meshgrid`, with each result flattened. Given one array, it returns that array."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid(): indexing is {shown(indexing)}. It must be 'xy' or 'ij'.")
@@ -286,12 +286,10 @@ def meshgrid(*args: Any, indexing: str = "xy") -> Any:
     sizes = [len(arrays[axis]) for axis in axes]
     total = require_size("meshgrid", "the number of elements", prod(sizes))
     counter = arrays[0]._family[UINT32 if total <= UINT32.highest else UINT64]
-    index, results = _iota(counter, total), []
+    index, results = iota(counter, total), []
     for array, axis in zip(arrays, axes, strict=True):
         stride, size = (
             argument(counter, min(n, total)) for n in (prod(sizes[axis + 1 :]), len(array))
         )
-        results.append(
-            reads.read("meshgrid", type(array), array, index // stride % size, checked=False)
-        )
+        results.append(reads.read_unchecked("meshgrid", array, index // stride % size))
     return tuple(results)

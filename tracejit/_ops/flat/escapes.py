@@ -21,7 +21,6 @@ from tracejit.runtime.lines import at, user_location
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Vertices = Iterable[TapeEntry | None]
 
 _READ = (
     "is read as plain numbers, so its derivative would be lost. Compute with tracejit's functions, "
@@ -33,9 +32,9 @@ watches: list[Watch] = []
 
 
 class Watch:
-    """A `with` block around a function that is being differentiated by the `inputs`."""
+    """A `with` block around a function that is being differentiated with respect to `inputs`."""
 
-    def __init__(self, operation: str, inputs: Vertices) -> None:
+    def __init__(self, operation: str, inputs: Iterable[TapeEntry | None]) -> None:
         self._operation, self._inputs = operation, set(filter(None, inputs))
         self.start = next(tracking.serials)
         self._independent: set[int] = set()  # Serials, so that many reads share one search.
@@ -48,9 +47,9 @@ class Watch:
         watches.remove(self)
 
     def inputs_behind(
-        self, entries: Vertices, ends: Sequence[TapeEntry | None] = ()
+        self, entries: Iterable[TapeEntry | None], ends: Sequence[TapeEntry | None] = ()
     ) -> set[TapeEntry]:
-        """Those that the entries depend on, by paths that avoid the `ends`."""
+        """The watched inputs that `entries` depend on, by paths that avoid the `ends`."""
         stack, found, seen = list(entries), set(), {x.serial for x in ends if x is not None}
         while stack:
             entry = stack.pop()
@@ -72,14 +71,14 @@ class Watch:
         )
 
     def lose(self, inputs: set[TapeEntry], fault: str) -> None:
-        """Part of the derivative by these is about to be lost."""
+        """Reports that part of the derivative with respect to `inputs` is about to be lost."""
         raise OperandError(self.message(fault))
 
 
 class PatientWatch(Watch):
-    """For a function whose derivatives may never be asked for. It raises only once they are."""
+    """A watch that defers its errors until `require_whole`, when a derivative is asked for."""
 
-    def __init__(self, operation: str, inputs: Vertices) -> None:
+    def __init__(self, operation: str, inputs: Iterable[TapeEntry | None]) -> None:
         super().__init__(operation, inputs)
         self._losses: dict[TapeEntry, str] = {}
 
@@ -87,7 +86,7 @@ class PatientWatch(Watch):
         self._losses |= dict.fromkeys(inputs, self.message(fault))
         self._inputs -= inputs
 
-    def require_whole(self, inputs: Vertices) -> None:
+    def require_whole(self, inputs: Iterable[TapeEntry | None]) -> None:
         for entry in inputs:
             if entry in self._losses:
                 raise OperandError(self._losses[entry])
@@ -103,7 +102,7 @@ _thread = _Thread()
 
 @contextmanager
 def excused() -> Iterator[list[TapeEntry | None]]:
-    """A block that the watches around it leave alone. It gives a list of what they would check."""
+    """A block that enclosing watches ignore. It yields the entries that they would check."""
     before = _thread.start, getattr(_thread, "excused", [])
     _thread.start, _thread.excused = next(tracking.serials), []
     try:
@@ -112,8 +111,13 @@ def excused() -> Iterator[list[TapeEntry | None]]:
         _thread.start, _thread.excused = before
 
 
-def check(entries: Vertices, fault: str, ends: Sequence[TapeEntry | None] = ()) -> None:
-    """For entries whose derivatives are lost. `fault` ends a sentence about one such array."""
+def check(
+    entries: Iterable[TapeEntry | None], fault: str, ends: Sequence[TapeEntry | None] = ()
+) -> None:
+    """Tells the watches that the derivatives of `entries` are being lost.
+
+    `fault` ends the error's sentence about such an array. Paths through the `ends` do not count.
+    """
     counted = [x for x in entries if tracking.counted(x)]
     for watch in watches[::-1] if counted else ():
         if watch.start < _thread.start:
@@ -123,7 +127,7 @@ def check(entries: Vertices, fault: str, ends: Sequence[TapeEntry | None] = ()) 
 
 
 def check_read(arrays: Iterable[FlatBase]) -> None:
-    """For flat arrays whose values are leaving."""
+    """Tells the watches that the values of `arrays` are being read as plain numbers."""
     if watches:
         check([x._node.entry for x in arrays], _READ)
 
@@ -135,7 +139,7 @@ def is_watched(arrays: Iterable[FlatBase]) -> bool:
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
-    """The function, free to read any array. It must not give tracked ones."""
+    """Lets a function read any array's values. The function must not return tracked arrays."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,6 +1,6 @@
-"""Evaluating arrays, and seeing what that would do.
+"""The public functions that evaluate arrays, control the devices, and ask for sizes and shapes.
 
-The sizes and shapes of arrays, and of trees of them.
+Those that take arrays take pytrees of them. The work itself is in `runtime.evaluate`.
 """
 
 from __future__ import annotations
@@ -14,11 +14,10 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, require_array, 
 from tracejit._ops.flat.convert import constant_view, upload
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import depth_of, symbolic_scope
-from tracejit._ops.flat.trees import leaves, require_shallow
+from tracejit._ops.flat.trees import PyTree, leaves, require_shallow
 from tracejit.ir.dtypes import UINT32, UINT64
 from tracejit.ir.graph import BUFFER, SCALARS, Node
 from tracejit.runtime import evaluate, pending
-from tracejit.runtime import evaluate as runtime
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device
 from tracejit.runtime.recorder import is_recording, recordings
@@ -26,8 +25,8 @@ from tracejit.runtime.settings import JitBackend
 from tracejit.runtime.targets import DEVICES, FORMS, listing, target_named
 
 
-def _by_device(tree: Any) -> dict[Device, list[Node]]:
-    """The nodes to evaluate. A literal needs no memory, and so is left as it is."""
+def _by_device(tree: PyTree) -> dict[Device, list[Node]]:
+    """The nodes to evaluate, for each device. Literals need no memory, and are left out."""
     nodes: dict[Device, list[Node]] = {device: [] for device in pending.devices()}
     for array in leaves(tree):
         if array._node.op not in SCALARS:
@@ -35,7 +34,7 @@ def _by_device(tree: Any) -> dict[Device, list[Node]]:
     return nodes
 
 
-def eval(*args: Any) -> bool:
+def eval(*args: PyTree) -> bool:
     """Computes the arrays in `args`, all scheduled arrays, and all pending scatters.
 
     Arrays of one size share a kernel. Returns whether there was anything to do.
@@ -45,15 +44,15 @@ def eval(*args: Any) -> bool:
         if isinstance(array, FlatBase):
             node = array._node
             if node.operands:
-                return runtime.evaluate(array._family.device, [node])
+                return evaluate.evaluate(array._family.device, [node])
             if node.op is BUFFER and not pending.thread.references and not recordings:
                 return False
         elif isinstance(array, Shaped):
             return eval(array._stored())
-    return any([runtime.evaluate(device, nodes) for device, nodes in _by_device(args).items()])
+    return any([evaluate.evaluate(device, nodes) for device, nodes in _by_device(args).items()])
 
 
-def schedule(*args: Any) -> bool:
+def schedule(*args: PyTree) -> bool:
     """Makes the next evaluation compute the arrays in `args` too. Returns whether any needs it."""
     needed, scope = False, symbolic_scope()
     for device, nodes in _by_device(args).items():
@@ -66,16 +65,13 @@ def schedule(*args: Any) -> bool:
     return needed
 
 
-def make_opaque(*args: Any) -> None:
+def make_opaque(*args: PyTree) -> None:
     """Like `eval`, but literals go into memory too, so their values are never compiled in."""
     arrays = leaves(args)
     for array in arrays:
         if array._node.op in SCALARS and not is_recording():
-            entry, array._node = (
-                array._node.entry,
-                upload(type(array), constant_view(array))._node,
-            )
-            array._node.entry = entry
+            stored = upload(type(array), constant_view(array))._node
+            stored.entry, array._node = array._node.entry, stored
     if any(array._node.op is not BUFFER for array in arrays):
         eval(arrays)
 
@@ -110,7 +106,7 @@ def flush_malloc_cache() -> None:
         device.wait()  # A GPU's memory goes back in the order of its work.
 
 
-def kernel_source(*arrays: Any, target: str | None = None, form: str = "source") -> str:
+def kernel_source(*arrays: PyTree, target: str | None = None, form: str = "source") -> str:
     """The text of the kernels that `eval(*arrays)` would run, one after another. It runs nothing.
 
     `target` may be any machine, whatever the arrays' type: "avx512", "avx2", "sse4.2", "sse2" or
@@ -136,12 +132,12 @@ def kernel_source(*arrays: Any, target: str | None = None, form: str = "source")
                 f"kernel_source(): there is no assembly for {machine.name}, only for a CPU. Give "
                 "the PTX of form='source' to NVIDIA's ptxas and nvdisasm."
             )
-        with runtime.lock:  # LLVM's options belong to the whole process.
-            texts += [listing(x, form) for x in runtime.kernels(device, nodes, machine)]
+        with evaluate.lock:  # LLVM's options belong to the whole process.
+            texts += [listing(x, form) for x in evaluate.kernels(device, nodes, machine)]
     return "\n".join(texts)
 
 
-def width(*args: Any) -> int:
+def width(*args: PyTree) -> int:
     """The size that the arrays in `args` broadcast to. Plain values count as 1.
 
     The size of a tensor is the number of its elements.
@@ -152,7 +148,7 @@ def width(*args: Any) -> int:
     return sizes.pop() if sizes else 1
 
 
-def opaque_width(arg: Any, /) -> Any:
+def opaque_width(arg: PyTree, /) -> Any:
     """`width` as an array of size 1, whose value is never compiled into a kernel."""
     arrays, size = leaves(arg) or [require_array("opaque_width", "the argument", arg)], width(arg)
     result = arrays[0]._family[UINT32 if size <= UINT32.highest else UINT64](size)
@@ -160,7 +156,7 @@ def opaque_width(arg: Any, /) -> Any:
     return result
 
 
-def shape(arg: Any) -> tuple[int, ...]:
+def shape(arg: PyTree) -> tuple[int, ...]:
     """The shape of an array, or of nested sequences of them."""
     if isinstance(arg, ArrayBase | Shaped):
         return arg.shape

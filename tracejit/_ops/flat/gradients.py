@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tracejit._ops.flat import reduce, scopes, tracking
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.base import A, ArrayBase, FlatBase, Nested, Shaped, describe, wrap
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.create import full, zeros, zeros_like
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.traits import detached_t
 from tracejit._ops.flat.trees import (
+    PyTree,
     Window,
     children_of,
     leaves,
@@ -27,23 +28,23 @@ T = TypeVar("T")
 
 
 def widened(array: Any, shape: Shape) -> Any:
-    """A derivative of size 1 stands for that value in every lane."""
+    """A derivative broadcast to `shape`. One of size 1 stands for that value in every lane."""
     return array if array.shape == shape or shape == SINGLE else full(type(array), array, shape)
 
 
-def map_stored(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_stored(function: Callable[[Any], FlatBase], tree: PyTree) -> Any:
     """A tree of the same structure, with `function` applied to every flat array behind it."""
 
-    def mapped(x: object) -> Any:
+    def mapped(x: FlatBase | Shaped) -> FlatBase | Shaped:
         return x._over(function(x._stored())) if isinstance(x, Shaped) else function(x)
 
     return map_leaves(mapped, tree)
 
 
-def derivatives(tree: Any, of: Callable[[Any], Any]) -> Any:
-    """A tree of what `of` gives for each flat array, where None and plain numbers become zeros."""
+def derivatives(tree: PyTree, of: Callable[[FlatBase], FlatBase | None]) -> Any:
+    """A pytree with `of(x)` for each flat array `x`. None and plain numbers become zeros."""
 
-    def whole(array: Any) -> Any:
+    def whole(array: FlatBase) -> FlatBase:
         value = of(array)
         value = zeros(type(array)) if value is None else value
         return wrap(type(array), widened(value, array.shape)._node)
@@ -63,9 +64,9 @@ def derivatives(tree: Any, of: Callable[[Any], Any]) -> Any:
 
 
 def matched(
-    operation: str, target: object, source: object, seen: set[int] | None = None
-) -> list[tuple[Any, Any]]:
-    """Each flat array of floats behind `target`, with its part of `source`, which may broadcast."""
+    operation: str, target: PyTree, source: PyTree, seen: set[int] | None = None
+) -> list[tuple[FlatBase, FlatBase]]:
+    """Pairs each flat float array in `target` with its part of `source`, which may broadcast."""
     arrays = [x for x in leaves(target) if x._dtype.is_float]
     seen = set() if seen is None else seen
     if not arrays or (isinstance(target, Window) and target._is_repeat(seen)):
@@ -100,7 +101,7 @@ def matched(
 
 
 def fitted(operation: str, entry: tracking.TapeEntry, value: FlatBase) -> Any:
-    """A gradient for the entry, or None for an empty array. One of size 1 takes the sum."""
+    """`value` as the gradient of `entry`: summed if that has size 1, and None if it is empty."""
     if not value._size:
         return None
     if value.shape in (SINGLE, entry.shape) or (entry.shape == SINGLE and entry.depth):
@@ -113,11 +114,12 @@ def fitted(operation: str, entry: tracking.TapeEntry, value: FlatBase) -> Any:
     return reduce.sum(value)
 
 
-def detached(array: Any) -> Any:
+def detached(array: A) -> A:
+    """A new array with the same value, which is not tracked."""
     return wrap(type(array), tracking.detached(array._node))
 
 
-def plain_types(tree: Any) -> Any:
+def plain_types(tree: PyTree) -> Any:
     """The same untracked values, in the classes outside the `ad` modules."""
 
     def retyped(x: object) -> Any:
@@ -134,7 +136,7 @@ def grad(arg: T, preserve_type: bool = True) -> T:
     return result if preserve_type else plain_types(result)
 
 
-def set_grad(target: T, source: Any) -> None:
+def set_grad(target: PyTree, source: PyTree) -> None:
     """Replaces the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("set_grad", target, source):
@@ -145,11 +147,11 @@ def set_grad(target: T, source: Any) -> None:
                     "and the array is from outside. Use accum_grad()."
                 )
             changes.append((entry, fitted("set_grad", entry, detached(value))))
-    for entry, value in changes:
-        entry.grad = value
+    for entry, gradient in changes:
+        entry.grad = gradient
 
 
-def clear_grad(arg: Any, /) -> None:
+def clear_grad(arg: PyTree, /) -> None:
     """Sets the gradient of each array in `arg` to zero."""
     for array in leaves(arg):
         if array._node.entry is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracejit._ops.flat import reads, scopes, writes
 from tracejit._ops.flat.arguments import slice_error
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, rebind, wrap
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, describe, rebind, wrap
 from tracejit._ops.flat.convert import argument, convert, host_view
 from tracejit._ops.flat.create import arange, view
 from tracejit._ops.flat.elementwise import as_mask, promoted_type, select
@@ -30,7 +30,7 @@ def _position(operation: str, array: FlatBase, key: int) -> int:
 
 
 def sliced(operation: str, size: int, key: slice) -> tuple[int, int, int]:
-    """The start, the step and the length of `range(size)[key]`. The size may be an extent."""
+    """The start, the step and the length of `range(size)[key]`. The size may be symbolic."""
     try:
         chosen = range(size)[key] if type(size) is int else range(0)[:: key.step]
     except (TypeError, ValueError):
@@ -49,8 +49,8 @@ def sliced(operation: str, size: int, key: slice) -> tuple[int, int, int]:
     return start, step if count > 1 else 1, count
 
 
-def _array_key(operation: str, array: FlatBase, key: object) -> Any:
-    """A mask, or indices with the negative ones counted from the end."""
+def _array_key(operation: str, array: FlatBase, key: object) -> FlatBase:
+    """A key that is an array or a list: as a mask, or as indices that are not negative."""
     if not isinstance(key, ArrayBase | np.ndarray | list | bool | np.bool_):
         raise OperandError(
             f"{operation}(): cannot index with a {describe(key)}. Use an integer, a slice, an "
@@ -71,19 +71,21 @@ def _array_key(operation: str, array: FlatBase, key: object) -> Any:
     return select((index < 0) & (index >= -size), index + size, index)
 
 
-def _check_size(operation: str, name: str, part: Any, size: int, broadcasts: bool = False) -> None:
+def _check_size(
+    operation: str, name: str, part: FlatBase, size: int, broadcasts: bool = False
+) -> None:
     if part._size not in (1, size) and not broadcasts:
         raise SizeError(
             f"{operation}(): the {name} has size {part._size}. It must have size {size}, or 1."
         )
 
 
-def _one_axis(key: object) -> Any:
+def _one_axis(key: object) -> object:
     key = key[0] if isinstance(key, tuple) and len(key) == 1 else key
     return slice(None) if key is Ellipsis else key
 
 
-def get_item(array: Any, key: Any) -> Any:
+def get_item(array: FlatBase, key: Any) -> Any:
     operation, key = f"{describe(array)}.__getitem__", _one_axis(key)
     if _is_position(key):
         position = _position(operation, array, int(key))
@@ -99,7 +101,7 @@ def get_item(array: Any, key: Any) -> Any:
     return reads.read_broadcasting(operation, type(array), array, key)
 
 
-def set_item(array: Any, key: Any, value: Any) -> None:
+def set_item(array: FlatBase, key: Any, value: ArrayLike) -> None:
     operation, key = f"{describe(array)}.__setitem__", _one_axis(key)
     value, mode = convert(operation, type(array), value), ReduceMode.Permute
     if _is_position(key):

@@ -61,7 +61,7 @@ def product(
     inputs: Sequence[Node],
     bias: tuple[Node, Node] | None = None,
 ) -> list[Node]:
-    """The same on nodes, unchecked. The weights and the bias are each an array and an offset."""
+    """`matvec` on nodes, unchecked. The weights and the bias are each an array and an offset."""
     dtype = weights[0].dtype
     bias = bias or (literal("matvec", dtype, 0, (matrix.outputs,)), literal("matvec", INT64, 0))
     arrays, lanes = [weights[0], bias[0]], (weights[1], bias[1], *inputs)

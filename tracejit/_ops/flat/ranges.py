@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tracejit._ops.flat.arithmetic import maximum
-from tracejit._ops.flat.base import ArrayBase, FlatBase
+from tracejit._ops.flat.base import A, ArrayBase, FlatBase
 from tracejit._ops.flat.bits import reinterpret_array
 from tracejit._ops.flat.create import ones_like
 from tracejit._ops.flat.elementwise import select
@@ -17,10 +15,11 @@ _SPARE_BITS = 6
 
 
 def to_bits(x: FlatBase) -> FlatBase:
+    """The bits of floats, as signed integers of the same width."""
     return reinterpret_array(x._family[x._dtype.signed], x)
 
 
-def decompose(x: Any, least: float) -> tuple[Any, Any]:
+def decompose(x: FlatBase, least: float) -> tuple[FlatBase, FlatBase]:
     """A positive finite `x` as `fraction * 2**exponent`, with `least <= fraction < 2 * least`."""
     dtype = x._dtype
     precision = PRECISION[dtype]
@@ -31,20 +30,20 @@ def decompose(x: Any, least: float) -> tuple[Any, Any]:
     return fraction, select(subnormal, exponent - precision, exponent)
 
 
-def power_of_two(cls: Any, exponent: Any) -> FlatBase:
+def power_of_two(cls: type[A], exponent: FlatBase) -> A:
     """`2**exponent`, which must be normal, for integers as wide as `cls`."""
     dtype = cls._dtype
     return reinterpret_array(cls, (exponent + MAX_EXPONENT[dtype]) << (PRECISION[dtype] - 1))
 
 
-def safe_scale(size: Any) -> FlatBase:
+def safe_scale(size: FlatBase) -> FlatBase:
     """A power of four that brings `size` away from overflow, or well clear of the subnormals."""
     top, precision = MAX_EXPONENT[size._dtype], PRECISION[size._dtype]
     upwards = select(size < 2.0 ** (precision - top), type(size)(4.0**precision), 1)
     return select(size > 2.0 ** (top - 2), 0.25, upwards)
 
 
-def scale_to_one(size: Any) -> FlatBase:
+def scale_to_one(size: FlatBase) -> FlatBase:
     """The normal power of two that brings a magnitude closest to the range from 1 to 2."""
     top = MAX_EXPONENT[size._dtype]
     exponent = ((to_bits(size) >> (PRECISION[size._dtype] - 1)) & (2 * top + 1)) - top

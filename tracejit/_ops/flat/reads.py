@@ -1,6 +1,8 @@
-"""Reading arrays through indices.
+"""Gathers, and the handling of indices and masks that scatters share with them.
 
-What reads and writes through indices share: their lanes, and the note of who made them.
+The `lanes` of an access are its operands that have a value for each lane: the index, the mask, and
+any values. Its `Access` says where the user asked for it, for reports of bad indices. Start at
+`read`.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     common_shape,
     describe,
+    iota,
     record,
     require_device,
     require_device_of_scope,
@@ -38,17 +41,19 @@ moments = itertools.count()
 
 
 def new_access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access:
+    """The `Access` for a gather or a scatter that is being traced, with these lane operands."""
     location = user_location() if checked and thread.flags & _BOUNDS_CHECK else None
     return g.Access(operation, location, next(moments), common_shape(operation, *lanes))
 
 
 def confine(access: g.Access, lanes: list[Node], scope: scopes.Scope, widens: bool = True) -> None:
-    """Keeps an access, whose mask is the second of its `lanes`, to those running in a scope."""
+    """Masks off the lanes of an access that are not running in `scope`. It changes `lanes[1]`."""
     lanes[1] = scope.restrict(lanes[1], access.lanes, widens)
     access.lanes = lanes[1].shape
 
 
-def as_index(operation: str, family: Family, index: object) -> Any:
+def as_index(operation: str, family: Family, index: object) -> FlatBase:
+    """Integer indices of any kind as a flat array. Floats are refused."""
     if isinstance(index, FlatBase) and index._dtype.is_integer:
         require_device(operation, family, index)
         return index
@@ -75,28 +80,38 @@ def as_address(operation: str, family: Family, index: object) -> FlatBase:
     return select(below == below, family[INT64](below), int(INT64.lowest))
 
 
-def index_and_mask(operation: str, family: Family, index: Any, active: Any) -> list[Node]:
+def index_and_mask(operation: str, family: Family, index: object, active: object) -> list[Node]:
     return [as_address(operation, family, index)._node, as_mask(operation, family, active)._node]
 
 
 def read(
     operation: str,
     cls: type[A],
-    source: Any,
-    index: Any,
-    active: Any = True,
+    source: FlatBase,
+    index: object,
+    active: object = True,
     checked: bool = True,
     wraps: bool = False,
 ) -> A:
+    """Gathers `source[index]` in the `active` lanes, and gives zero in the others.
+
+    If `checked`, a bad index is reported. If it `wraps`, negative indices count from the end.
+    """
     lanes = index_and_mask(operation, cls._family, index, active)
     access = new_access(operation, lanes, checked)
     access.wraps = wraps
     return gathered(cls, source, lanes, access, checked)
 
 
+def read_unchecked(operation: str, source: A, index: FlatBase, active: FlatBase | bool = True) -> A:
+    """`read` in the source's own class, at indices that are known to be in range."""
+    return read(operation, type(source), source, index, active, checked=False)
+
+
 def gathered(
     cls: type[A], source: FlatBase, lanes: list[Node], access: g.Access, checked: bool
 ) -> A:
+    """Records a gather, confined to the running lanes if it is inside a loop or a branch."""
     node, scope = source._node, scopes.thread.scope if scopes.opened else None
     if scope is None:
         return record(cls, g.GATHER, access.lanes, (node, *lanes), access)
@@ -144,8 +159,9 @@ def computed_outside(operation: str, root: Node) -> Node:
 
 
 def read_broadcasting(
-    operation: str, cls: type[A], source: Any, index: Any, active: FlatBase | bool = True
+    operation: str, cls: type[A], source: FlatBase, index: object, active: object = True
 ) -> A:
+    """`read`, except that a source of size 1 has its one value at every index."""
     if source._size != 1:
         return read(operation, cls, source, index, active)
     index, mask = index_and_mask(operation, cls._family, index, active)
@@ -159,8 +175,8 @@ def read_broadcasting(
     return select(wrap(cls._family[BOOL], mask), everywhere, False)
 
 
-def read_each(operation: str, sources: Sequence[A], index: Any, active: Any) -> list[A]:
-    """`read_broadcasting` of arrays of one class, which share what they can."""
+def read_each(operation: str, sources: Sequence[A], index: object, active: object) -> list[A]:
+    """`read_broadcasting` of several arrays of one class, which share the index and the mask."""
     cls = type(sources[0])
     if any(x._node.shape == g.SINGLE for x in sources):
         return [read_broadcasting(operation, cls, x, index, active) for x in sources]
@@ -176,19 +192,19 @@ def checked_index(
 ) -> Any:
     """The index itself, as a `UInt32`. One outside `range(size)` is reported, and gives zero."""
     cls = index._family[UINT32]
-    return read(operation, cls, record(cls, g.IOTA, (size,), (), UINT32), index, active)
+    return read(operation, cls, iota(cls, size), index, active)
 
 
 def required(
     operation: str,
     value: A,
-    is_bad: Any,
+    is_bad: FlatBase | bool,
     problem: str,
     way_out: str,
     culprit: FlatBase | int = 0,
     kind: type[ValueError] = ValueError,
 ) -> A:
-    """`value`, whose evaluation raises that `kind` of error if a lane is bad. It stays lazy.
+    """`value`, still lazy, whose evaluation raises a `kind` of error if any lane `is_bad`.
 
     A `{}` in the `problem` shows that lane's `culprit`, which is a `UInt32`.
     """
@@ -202,7 +218,7 @@ def required(
 
 
 def read_rows(
-    operation: str, cls: type[A], source: Any, index: Any, active: Any, length: int
+    operation: str, cls: type[A], source: FlatBase, index: object, active: object, length: int
 ) -> list[A]:
     """The `length` elements from `index * length` on, as an array for each."""
     if length == 1:

@@ -1,14 +1,10 @@
-"""Reductions. Each fuses with whatever computes its input, and gives an array of size 1.
+"""Reductions, and the statistics, dot products and norms that are written with them.
 
-A tensor reduces along `axis`, by default all of them, and gives a tensor. A nested array reduces
-its components by default, and keeps its lanes. `tracejit.scalar` gives Python numbers. A list or
-tuple reduces over its items, and a plain number is its own reduction. `mode` makes no difference,
-and nor does `keepdims` to a flat array.
-
-The derivatives of a vector's length and direction, given its components as flat arrays.
-
-They are in range even where the squares are not. With a rule of their own, only a pass pays for
-the rescaling that this takes, and a call adds one step to the tape.
+A flat array gives an array of size 1, and fuses with whatever computes it. A tensor reduces along
+`axis`, by default all of them, and gives a tensor. A nested array reduces its components by
+default, and keeps its lanes. `tracejit.scalar` gives Python numbers. A list or tuple reduces over
+its items, and a plain number is its own reduction. `mode` makes no difference, and nor does
+`keepdims` to a flat array. Start at `reduced`.
 """
 
 from __future__ import annotations
@@ -18,13 +14,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeVar
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.arguments import as_integer, listed, shown
+from tracejit._ops.flat.arguments import Axes, as_integer, listed, shown
 from tracejit._ops.flat.arithmetic import abs, rsqrt, sqrt, square
 from tracejit._ops.flat.base import (
     ArrayBase,
+    ArrayLike,
     Compound,
     FlatBase,
     Nested,
@@ -60,75 +58,20 @@ from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
 from tracejit.ir.reductions import COMBINE, ReduceOp, identity
 from tracejit.runtime.settings import JitFlag, scoped_set_flag
 
-
-def _scaled(x: FlatBase, factor: FlatBase) -> FlatBase:
-    """Zero times anything is zero."""
-    return apply("norm", ops.SCALE, x, factor)
-
-
-def _sum(terms: Sequence[FlatBase]) -> FlatBase:
-    return functools.reduce(operator.add, terms)
-
-
-def _direction(components: list[FlatBase]) -> tuple[list[Any], Any, Any]:
-    """The unit vector, or zeros, and two factors of the reciprocal of the length."""
-    with tracking.in_grad_mode(tracking.NOTHING):
-        scale = scale_to_one(_sum([abs(x) for x in components]))
-    components = [x * scale for x in components]
-    inverse = rsqrt(_sum([x * x for x in components]))
-    return [_scaled(x, inverse) for x in components], inverse, scale
-
-
-def _along(unit: list[FlatBase], values: list[FlatBase | None]) -> FlatBase:
-    return _sum([_scaled(x, u) for x, u in zip(values, unit, strict=True) if x is not None])
-
-
-class _Length(Rule):
-    key = True
-
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
-        return [_along(_direction(saved)[0], tangents)]
-
-    def backward(
-        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
-    ) -> list[FlatBase | None]:
-        pairs = zip(_direction(saved)[0], wanted, strict=True)
-        return [_scaled(cotangents[0], u) if is_wanted else None for u, is_wanted in pairs]
-
-
-class _Direction(Rule):
-    """Its Jacobian is symmetric."""
-
-    key = True
-
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
-        unit, inverse, scale = _direction(saved)
-        along = _along(unit, tangents)
-        parts = [_scaled(along, u) for u in unit]
-        across = [-y if x is None else x - y for x, y in zip(tangents, parts, strict=True)]
-        return [_scaled(x, inverse) * scale for x in across]
-
-    def backward(
-        self, saved: list[FlatBase], cotangents: list[FlatBase | None], wanted: list[bool]
-    ) -> list[Any]:
-        pairs = zip(self.forward(saved, cotangents), wanted, strict=True)
-        return [x if is_wanted else None for x, is_wanted in pairs]
-
-
-LENGTH, DIRECTION = _Length(), _Direction()
-
-
-Axis = Any  # An integer, a tuple of them, None for every axis, or ... for the default.
+T = TypeVar("T")
+Axis: TypeAlias = Axes | EllipsisType  # None is every axis, and ... is the array's default.
+Reducible: TypeAlias = ArrayLike | Iterable[ArrayLike]
 
 
 def combining(operation: str, op: ReduceOp) -> ops.Op:
+    """The operation with which a `ReduceOp` combines two elements."""
     if require_member(operation, ReduceOp, op) not in COMBINE:
         raise OperandError(f"{operation}(): ReduceOp.{op.name} combines nothing. Use another.")
     return COMBINE[op]
 
 
 def has_axis(operation: str, axis: Axis) -> bool:
-    """Whether `axis` names a flat array's only axis, rather than none."""
+    """Whether `axis` names a flat array's only axis. `()` names none, and other axes raise."""
     axes = axis if isinstance(axis, tuple) else (0 if axis is None or axis is ... else axis,)
     if builtins.any(as_integer(one) not in (0, -1) for one in axes):
         raise SizeError(f"{operation}(): axis is {shown(axis)}, and this array has only axis 0.")
@@ -150,6 +93,7 @@ def reduced(
     mode: str | None = None,
     keepdims: bool = False,
 ) -> Any:
+    """Reduces any value with `op`. This implements `sum`, `min` and their kin."""
     _check_mode(operation, mode)
     if isinstance(value, NUMBERS):
         return value
@@ -194,33 +138,40 @@ def _combine(operation: str, op: ops.Op, a: object, b: object) -> Any:
 
 
 def reduce(
-    op: ReduceOp, value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+    op: ReduceOp,
+    value: Reducible,
+    axis: Axis = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
 ) -> Any:
     """All elements combined by `op`. An empty array gives its identity."""
     return reduced("reduce", combining("reduce", op), value, axis, mode, keepdims)
 
 
-def sum(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def sum(value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The sum. For floats it is as accurate as a pairwise sum, and the same on every run."""
     return reduced("sum", ops.ADD, value, axis, mode, keepdims)
 
 
-def prod(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def prod(
+    value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The product."""
     return reduced("prod", ops.MUL, value, axis, mode, keepdims)
 
 
-def min(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def min(value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The smallest element, or NaN if there is one."""
     return reduced("min", ops.MIN, value, axis, mode, keepdims)
 
 
-def max(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def max(value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
     """The largest element, or NaN if there is one."""
     return reduced("max", ops.MAX, value, axis, mode, keepdims)
 
 
-def require_mask(operation: str, value: object) -> Any:
+def require_mask(operation: str, value: object) -> object:
+    """Raises unless all arrays in `value` hold booleans. Returns it with its numbers as bools."""
     for array in [value] if isinstance(value, ArrayBase) else leaves(value):
         if array._dtype is not BOOL:
             raise OperandError(
@@ -232,35 +183,35 @@ def require_mask(operation: str, value: object) -> Any:
 
 
 @takes_untyped
-def all(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+def all(value: Reducible, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether every element of a mask is true."""
     return reduced("all", ops.AND, require_mask("all", value), axis, None, keepdims)
 
 
 @takes_untyped
-def any(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+def any(value: Reducible, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether some element of a mask is true."""
     return reduced("any", ops.OR, require_mask("any", value), axis, None, keepdims)
 
 
 @takes_untyped
-def none(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+def none(value: Reducible, axis: Axis = ..., keepdims: bool = False) -> Any:
     """Whether no element of a mask is true."""
     result = reduced("none", ops.OR, require_mask("none", value), axis, None, keepdims)
     return apply("none", ops.NOT, result) if isinstance(result, ArrayBase) else not result
 
 
-def counter_type(array: Any) -> type[ArrayBase]:
+def counter_type(array: Typed) -> type[Typed]:
     """The narrowest of UInt32 and UInt64 that holds the array's size."""
     size = width(array) if isinstance(array, Nested) else math.prod(array.shape)
     return array._family[UINT32 if size <= UINT32.highest else UINT64]
 
 
 @takes_untyped
-def count(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
+def count(value: Reducible, axis: Axis = ..., keepdims: bool = False) -> Any:
     """How many elements of a mask are true: a UInt32, or a UInt64 if the mask is too long."""
 
-    def counted(mask: ArrayBase) -> Any:
+    def counted(mask: ArrayBase) -> ArrayBase:
         return convert("count", counter_type(require_typed("count", "the mask", mask)), mask)
 
     counts = map_arrays(counted, require_mask("count", value))
@@ -268,9 +219,9 @@ def count(value: Any, axis: Axis = ..., keepdims: bool = False) -> Any:
     return int(result) if isinstance(result, bool) else result
 
 
-def _widened(operation: str, value: Any) -> Any:
-    """Float16 would overflow on the way to a mean."""
-    if not require_typed(operation, "the value", value)._dtype.is_float:
+def _widened(operation: str, value: ArrayBase) -> Any:
+    """A float array, with float16 as float32, in which sums would overflow on the way to a mean."""
+    if not value._dtype.is_float:
         check_accepts(operation, ops.SQRT, type(value))
     return convert(operation, value._family[FLOAT32], value) if value._dtype is FLOAT16 else value
 
@@ -284,14 +235,16 @@ def _narrowed(operation: str, result: object, like: ArrayBase) -> Any:
 
 
 def _length(operation: str, value: Any, axis: Axis) -> int:
+    """How many elements a reduction along `axis` makes into one."""
     if isinstance(value, Compound):
         return value._length(operation, axis)
     return value._size if has_axis(operation, axis) else 1
 
 
 def _average(
-    operation: str, value: Any, axis: Axis, mode: str | None, keepdims: bool, lost: int = 0
+    operation: str, value: ArrayBase, axis: Axis, mode: str | None, keepdims: bool, lost: int = 0
 ) -> Any:
+    """The sum along `axis`, over the number of its terms less `lost`."""
     size = builtins.max(_length(operation, value, axis) - lost, 0)
     if isinstance(value, Nested) and not _is_outermost(value, axis):
         value = value._spread(operation, value.shape)  # A size of 1 counts once for each lane.
@@ -304,7 +257,9 @@ def _average(
 
 
 @takes_untyped
-def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def mean(
+    value: ArrayLike, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The average. That of an empty array is NaN."""
     if isinstance(value, NUMBERS):
         return value
@@ -313,8 +268,9 @@ def mean(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
         with scoped_set_flag(JitFlag.FastMath, False):
             result = apply("mean", ops.DIV, total, len(value))
         return mean(result) if has_axis("mean", axis) and axis is None else result
-    average = _average("mean", _widened("mean", value), axis, mode, keepdims)
-    return _narrowed("mean", average, value)
+    array = require_typed("mean", "the value", value)
+    average = _average("mean", _widened("mean", array), axis, mode, keepdims)
+    return _narrowed("mean", average, array)
 
 
 def _is_outermost(value: object, axis: Axis) -> bool:
@@ -329,12 +285,12 @@ def _deviations(operation: str, value: ArrayBase, axis: Axis, mode: str | None) 
 
 def _root(
     operation: str,
-    value: object,
+    value: ArrayBase,
     axis: Axis,
     keepdims: bool,
-    squares_of: Callable[[Any, bool], Any],
+    squares_of: Callable[[ArrayBase, bool], ArrayBase],
 ) -> Any:
-    """The square root of a reduction of squares, which takes an array and `keepdims`.
+    """The square root of `squares_of(value, keepdims)`, which is a reduction of squares.
 
     Tracked values are rescaled, since the slope is in range even where their squares are not. An
     inner axis of components cannot be kept, so no scale would broadcast along it.
@@ -351,21 +307,31 @@ def _root(
 
 @takes_untyped
 def var(
-    value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
-) -> Typed:
+    value: ArrayBase | Shaped,
+    axis: Axis = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+) -> Any:
     """The variance, in two passes. The divisor is the size less `ddof`."""
+    value = require_typed("var", "the value", value)
     squares, lost = square(_deviations("var", value, axis, mode)), require_size("var", "ddof", ddof)
     return _narrowed("var", _average("var", squares, axis, mode, keepdims, lost), value)
 
 
 @takes_untyped
 def std(
-    value: Typed, axis: Axis = ..., mode: str | None = None, keepdims: bool = False, ddof: int = 0
-) -> Typed:
+    value: ArrayBase | Shaped,
+    axis: Axis = ...,
+    mode: str | None = None,
+    keepdims: bool = False,
+    ddof: int = 0,
+) -> Any:
     """The square root of `var`."""
+    value = require_typed("std", "the value", value)
     deviations, lost = _deviations("std", value, axis, mode), require_size("std", "ddof", ddof)
 
-    def variance(x: ArrayBase, keeps: bool) -> Any:
+    def variance(x: ArrayBase, keeps: bool) -> ArrayBase:
         return _average("std", square(x), axis, mode, keeps, lost)
 
     return _narrowed("std", _root("std", deviations, axis, keepdims, variance), value)
@@ -389,13 +355,13 @@ def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool
 
 
 @takes_untyped
-def argmin(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+def argmin(value: ArrayBase | Shaped, /, axis: int | None = None, keepdims: bool = False) -> Any:
     """The index of the first smallest element, or of the first NaN. See `argmax` for `axis`."""
     return _position("argmin", ops.MIN, value, axis, keepdims)
 
 
 @takes_untyped
-def argmax(value: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
+def argmax(value: ArrayBase | Shaped, /, axis: int | None = None, keepdims: bool = False) -> Any:
     """The index of the first largest element, or of the first NaN.
 
     With no `axis`, it is a flat array that holds an index into `value.array`.
@@ -403,7 +369,69 @@ def argmax(value: Any, /, axis: int | None = None, keepdims: bool = False) -> An
     return _position("argmax", ops.MAX, value, axis, keepdims)
 
 
-def _products(operation: str, a: object, b: object) -> Any:
+def _scaled(x: FlatBase, factor: FlatBase) -> FlatBase:
+    """A product in which zero times anything is zero."""
+    return apply("norm", ops.SCALE, x, factor)
+
+
+def _total(terms: Sequence[FlatBase]) -> FlatBase:
+    return functools.reduce(operator.add, terms)
+
+
+def _direction(components: list[FlatBase]) -> tuple[list[FlatBase], FlatBase, FlatBase]:
+    """The unit vector, or zeros, and two factors of the reciprocal of the length."""
+    with tracking.in_grad_mode(tracking.NOTHING):
+        scale = scale_to_one(_total([abs(x) for x in components]))
+    components = [x * scale for x in components]
+    inverse = rsqrt(_total([x * x for x in components]))
+    return [_scaled(x, inverse) for x in components], inverse, scale
+
+
+def _along(unit: list[FlatBase], values: list[FlatBase | None]) -> FlatBase:
+    return _total([_scaled(x, u) for x, u in zip(values, unit, strict=True) if x is not None])
+
+
+class _Length(Rule):
+    """The derivative of a vector's length, which is in range even where the squares are not.
+
+    As a rule, it is one tape entry, and only a derivative pass pays for the rescaling.
+    """
+
+    key = True
+
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[FlatBase]:
+        return [_along(_direction(saved)[0], tangents)]
+
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
+    ) -> list[FlatBase | None]:
+        pairs = zip(_direction(saved)[0], wanted, strict=True)
+        return [_scaled(cotangents[0], u) if is_wanted else None for u, is_wanted in pairs]
+
+
+class _Direction(Rule):
+    """The derivative of a normalised vector. Its Jacobian is symmetric, so both modes agree."""
+
+    key = True
+
+    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[FlatBase]:
+        unit, inverse, scale = _direction(saved)
+        along = _along(unit, tangents)
+        parts = [_scaled(along, u) for u in unit]
+        across = [-y if x is None else x - y for x, y in zip(tangents, parts, strict=True)]
+        return [_scaled(x, inverse) * scale for x in across]
+
+    def backward(
+        self, saved: list[FlatBase], cotangents: list[FlatBase | None], wanted: list[bool]
+    ) -> list[FlatBase | None]:
+        pairs = zip(self.forward(saved, cotangents), wanted, strict=True)
+        return [x if is_wanted else None for x, is_wanted in pairs]
+
+
+LENGTH, DIRECTION = _Length(), _Direction()
+
+
+def _products(operation: str, a: object, b: object) -> object:
     if not isinstance(a, list | tuple) or not isinstance(b, list | tuple):
         return apply(operation, ops.MUL, *promote(operation, a, b))
     if len(a) != len(b):
@@ -411,7 +439,7 @@ def _products(operation: str, a: object, b: object) -> Any:
     return [_combine(operation, ops.MUL, x, y) for x, y in zip(a, b, strict=True)]
 
 
-def dot(a: Any, b: Any, /) -> Any:
+def dot(a: ArrayLike, b: Any, /) -> Any:
     """`sum(a * b, axis=0)`."""
     if isinstance(a, Nested):
         return a._dot("dot", a, b)
@@ -420,13 +448,13 @@ def dot(a: Any, b: Any, /) -> Any:
     return reduced("dot", ops.ADD, _products("dot", a, b), 0)
 
 
-def abs_dot(a: Any, b: Any, /) -> Any:
+def abs_dot(a: ArrayLike, b: ArrayLike, /) -> Any:
     """`abs(dot(a, b))`."""
     return abs(dot(a, b))
 
 
 def squared_norm(
-    value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+    value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
 ) -> Any:
     """`sum(value * value)`."""
     if isinstance(value, Nested):
@@ -437,7 +465,9 @@ def squared_norm(
     return reduced("squared_norm", ops.ADD, squares, axis, mode, keepdims)
 
 
-def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool = False) -> Any:
+def norm(
+    value: Reducible, axis: Axis = ..., mode: str | None = None, keepdims: bool = False
+) -> Any:
     """The square root of `squared_norm`."""
     if not isinstance(value, ArrayBase):
         return apply("norm", ops.SQRT, squared_norm(value, axis, mode))
@@ -449,18 +479,18 @@ def norm(value: Any, axis: Axis = ..., mode: str | None = None, keepdims: bool =
     return _narrowed("norm", root, value)
 
 
-def each_array(operation: str, function: Any, value: Any) -> ArrayBase:
-    """For operations that take flat arrays only."""
+def each_array(operation: str, function: Callable[[FlatBase], FlatBase], value: T) -> T:
+    """Maps `function` over a pytree, and raises unless that has arrays and all of them are flat."""
     if not leaves(value):
         require_array(operation, "the value", value)
     return map_leaves(lambda array: function(require_array(operation, "the value", array)), value)
 
 
-def _blocks(operation: str, op: ops.Op, value: Any, block_size: int, mode: str | None) -> Any:
+def _blocks(operation: str, op: ops.Op, value: T, block_size: int, mode: str | None) -> T:
     _check_mode(operation, mode)
     block = require_size(operation, "block_size", block_size, least=1)
 
-    def reduce_blocks(array: Any) -> Any:
+    def reduce_blocks(array: FlatBase) -> FlatBase:
         check_accepts(operation, op, type(array))
         shape = (-(-array._size // block),)
         fold = g.Fold(op, block if block < array._size or not array._size else None)
@@ -469,11 +499,11 @@ def _blocks(operation: str, op: ops.Op, value: Any, block_size: int, mode: str |
     return each_array(operation, reduce_blocks, value)
 
 
-def block_reduce(op: ReduceOp, value: Any, block_size: int, mode: str | None = None) -> Any:
+def block_reduce(op: ReduceOp, value: T, block_size: int, mode: str | None = None) -> T:
     """Reduces each run of `block_size` elements to one. The last run may be shorter."""
     return _blocks("block_reduce", combining("block_reduce", op), value, block_size, mode)
 
 
-def block_sum(value: Any, block_size: int, mode: str | None = None) -> Any:
+def block_sum(value: T, block_size: int, mode: str | None = None) -> T:
     """`block_reduce` with `ReduceOp.Add`."""
     return _blocks("block_sum", ops.ADD, value, block_size, mode)

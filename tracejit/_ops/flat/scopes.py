@@ -8,7 +8,7 @@ innermost such scope. When a scope closes, its nodes change class, and then rais
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,8 @@ from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.settings import JitFlag, set_flag, tracers
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.base import FlatBase
+    from tracejit._ops.flat.base import Family, FlatBase
+    from tracejit._ops.flat.tracking import TapeEntry
 
 OTHER_MODE = "pass mode='evaluated'"
 _DEEPEST = 100  # Of symbolic scopes. Compiling one takes a few of Python's frames.
@@ -48,6 +49,7 @@ thread, births = _Thread(), _Births()
 
 
 def is_from_other_thread(array: FlatBase) -> bool:
+    """Whether another thread made the array while some scope was open."""
     return getattr(array, "_birth", births.stamp)[0] is not births.stamp[0]
 
 
@@ -55,11 +57,11 @@ def is_from_other_thread(array: FlatBase) -> bool:
 class ScatterTarget:
     """An array that a symbolic scope scatters to. Meanwhile its node is `memory`."""
 
-    array: Any
+    array: FlatBase
     memory: Node
     accesses: list[g.Access] = field(default_factory=list)  # Its reads too.
     is_read: bool = False
-    owners: Any = None  # See `arrays.claims`.
+    owners: FlatBase | None = None  # Which lane has claimed each element: see `arrays.access`.
 
 
 @dataclass(eq=False)
@@ -68,20 +70,19 @@ class Construct:
 
     operation: str
     location: Location
-    family: Any  # That of its condition.
+    family: Family  # That of its condition.
     symbolic: bool
     is_loop: bool = False
     label: str | None = None
     shape: Shape = ()  # Of its condition, which may be a tensor.
-    targets: dict[int, ScatterTarget] = field(
-        default_factory=dict
-    )  # The outermost symbolic one has all.
+    # By the array's `id`. The outermost symbolic construct has those of all inside it.
+    targets: dict[int, ScatterTarget] = field(default_factory=dict)
     locals: dict[int, Any] = field(default_factory=dict)  # Taken over, or written.
     # The outermost symbolic one has what each loop changed outside its state, by its location.
     captures: dict[Location, Any] = field(default_factory=dict)
     rewritten: set[int] = field(default_factory=set)  # Arrays of its own that changed in place.
-    # For each entry that it adds to, the gradient and a float64 sum: see `autodiff.sinks`.
-    sums: WeakTable[Any, tuple[Any, Any]] = field(default_factory=WeakTable)
+    # For each entry that it adds to, the gradient and a float64 sum: see `autodiff.accumulator`.
+    sums: WeakTable[TapeEntry, tuple[FlatBase, FlatBase]] = field(default_factory=WeakTable)
     followers: list[Callable[[], None]] = field(default_factory=list)  # Called once it is closed.
     knows_targets: bool = False  # A loop that has been traced before, and has met them all.
     found_target: bool = False
@@ -95,7 +96,7 @@ class Construct:
         return f"the {kind} at {at(self.location)}"
 
     def evaluated(self) -> Construct:
-        """Another go at the same call."""
+        """A new construct for the same call, in evaluated mode."""
         fields = (self.operation, self.location, self.family, False, self.is_loop, self.label)
         return Construct(*fields, self.shape, first_serial=self.first_serial)
 
@@ -104,6 +105,7 @@ class Construct:
             self.followers.pop(0)()
 
     def unreadable(self) -> ScopeError:
+        """The error for reading the values of an array that is computed inside this construct."""
         if not any(scope.construct is self for scope in opened):
             return self.ended()
         return ScopeError(
@@ -112,6 +114,7 @@ class Construct:
         )
 
     def ended(self) -> ScopeError:
+        """The error for using such an array after the construct has ended."""
         way_out = "Add it to the loop's state" if self.is_loop else "Return it from every arm"
         return ScopeError(
             f"This array was computed inside {self}, and means nothing once that has been left. "
@@ -137,14 +140,16 @@ class Scope:
         self.parameters: list[Node] = []
         self.mask = self.parameter(condition) if construct.symbolic else condition
         self.statements: list[Node] = []
-        self.entries: list[Any] = []  # Of the tracked nodes that depend on it.
-        self.changed: dict[int, tuple[Any, Node]] = {}  # Arrays, with the nodes that they had.
+        self.entries: list[TapeEntry] = []  # Of the tracked nodes that depend on it.
+        self.changed: dict[int, tuple[FlatBase, Node]] = {}  # Rebound arrays, and their old nodes.
         self.scattered: set[int] = set()  # Arrays that an evaluated body has scattered to.
-        self.arguments: set[Any] = set()  # The entries of an arm's.
-        self.originals: dict[int, tuple[Any, Any]] = {}  # What the body was given, and for what.
+        self.arguments: set[TapeEntry | None] = set()  # The entries of an arm's arguments.
+        # By `id`, each array that the body was given, and the array outside that it stands for.
+        self.originals: dict[int, tuple[FlatBase, FlatBase]] = {}
         self.assumed: list[tuple[Node, str, Location]] = []  # State that must not change, and why.
 
     def parameter(self, first: Node) -> Node:
+        """A new symbol of this body, which stands for the node `first` on entry."""
         node = make_node(g.PARAMETER, first.dtype, first.shape, (first,), self.construct)
         node.stamp, node.entry = -1 - self.depth, first.entry
         self.parameters.append(node)
@@ -175,9 +180,9 @@ class Scope:
         return [self, *self.parent.outwards()] if self.parent else [self]
 
     def restrict(self, mask: Node, lanes: Shape, widens: bool = True) -> Node:
-        """Turns off what is not running here, in the mask of an operation on that many `lanes`.
+        """The `mask` of an operation of shape `lanes`, less the lanes that are not running here.
 
-        If it `widens`, an operation on one lane becomes one on all that are here.
+        If it `widens`, an operation on one lane becomes an operation on all that are here.
         """
         own = self.mask
         if lanes == SINGLE != own.shape and not widens:
@@ -196,13 +201,14 @@ class Scope:
 
 
 def symbolic_scope() -> Scope | None:
+    """This thread's innermost scope, if it or a scope around it is symbolic."""
     scope = thread.scope if opened else None
     return scope if scope is not None and scope.depth else None
 
 
 @contextmanager
 def lifted() -> Iterator[None]:
-    """For work that is the same whichever lanes are running."""
+    """A block traced outside all scopes, for work that is the same whichever lanes are running."""
     scope, thread.scope = thread.scope, None
     try:
         yield
@@ -211,7 +217,7 @@ def lifted() -> Iterator[None]:
 
 
 def depth_of(root: Node) -> int:
-    """That of the innermost scope which the node depends on, or 0."""
+    """The depth of the innermost symbolic scope that a node depends on, or 0 if there is none."""
     if not root.stamp and root.operands:
         with lock:  # An evaluation stamps nodes too.
             stack = [root]
@@ -228,7 +234,11 @@ def depth_of(root: Node) -> int:
 
 
 def concrete(operation: str, node: Node) -> Node:
-    """For an operand that is needed whole. State counts as its first value, if it never changes."""
+    """The node outside all symbolic bodies with this value, for an operand that is needed whole.
+
+    Loop state gives its first value, and is then `assumed` not to change. Other symbolic nodes
+    raise.
+    """
     scope = symbolic_scope()
     while scope is not None:
         depth = depth_of(node)
@@ -275,7 +285,7 @@ def across_lanes(node: Node) -> None:
 
 
 def note_change(array: FlatBase) -> None:
-    """For an array that is about to get another node."""
+    """Tells the open scopes that an array is about to be rebound to another node."""
     if (scope := thread.scope) is None:
         return
     if array._node.op is g.MEMORY:
@@ -294,19 +304,19 @@ def rewritten_target(construct: Construct) -> ScopeError:
 
 
 def note_write(array: FlatBase) -> None:
-    """For a scatter outside every symbolic scope."""
+    """Tells the open scopes, none of which is symbolic, that an array is scattered to."""
     for scope in thread.scope.outwards() if thread.scope else ():
         scope.scattered.add(id(array))
 
 
 def is_taken(array: FlatBase) -> bool:
-    """Whether another thread is tracing a body that scatters to it."""
+    """Whether another thread is tracing a body that scatters to the array."""
     node = array._node
     return node.op is g.MEMORY and node.data.thread != threading.get_ident()
 
 
-def await_release(array: Any) -> None:
-    """Call it with the `lock` before changing an array, in case that `is_taken`."""
+def await_release(array: FlatBase) -> None:
+    """Waits while the array `is_taken`. Call this with the `lock`, before changing an array."""
     while is_taken(array):
         construct = array._node.data
         if not _released.wait(_PATIENCE):
@@ -317,8 +327,8 @@ def await_release(array: Any) -> None:
             )
 
 
-def release(targets: list[tuple[Any, Node]]) -> None:
-    """Gives the arrays that were taken over these nodes."""
+def release(targets: Sequence[tuple[FlatBase, Node]]) -> None:
+    """Ends `take_over`: gives each array its node, and wakes the threads that wait for it."""
     if targets:
         with _released:
             for array, node in targets:
@@ -333,7 +343,7 @@ def _original(scope: Scope, array: FlatBase) -> FlatBase:
 
 
 def target_of(operation: str, scope: Scope, array: FlatBase) -> ScatterTarget:
-    """An array that is scattered to inside a symbolic scope. The first time, that takes it over."""
+    """The record of an array that a symbolic scope scatters to. The first call takes it over."""
     original, root = _original(scope, array), scope.root
     if (target := root.targets.get(id(original))) is None:
         loops = [s.construct for s in scope.outwards() if s.depth and s.construct.is_loop]
@@ -356,13 +366,14 @@ def target_of(operation: str, scope: Scope, array: FlatBase) -> ScatterTarget:
 
 
 def take_over(scope: Scope, array: FlatBase, node: Node) -> ScatterTarget:
+    """Rebinds an array to a `MEMORY` that starts as `node`, until the outermost scope ends."""
     memory = make_node(g.MEMORY, node.dtype, node.shape, (node,), scope.root)
     memory.stamp, array._node = -2, memory
     target = scope.root.targets[id(array)] = ScatterTarget(array, memory)
     return target
 
 
-def _refuse(node: Node, name: str) -> Any:
+def _refuse(node: Node, name: str) -> type[Node]:
     if name == "__class__":
         return Node
     raise object.__getattribute__(node, "data").ended()
@@ -372,6 +383,7 @@ _Ended = type("Ended", (Node,), {"__slots__": (), "__getattribute__": _refuse})
 
 
 def end(nodes: list[Node], construct: Construct) -> None:
+    """Makes the nodes of a closed scope raise `construct.ended()` when they are next used."""
     for node in nodes:
         if type(node) is Node:
             node.data, node.operands, node.entry = construct, (), None

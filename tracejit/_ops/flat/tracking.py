@@ -27,7 +27,7 @@ from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.ops import Op
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.base import Family
+    from tracejit._ops.flat.base import Family, FlatBase
 
 # Their derivative is zero wherever they have one, so their results are not tracked.
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
@@ -57,7 +57,7 @@ class TapeEntry:
     dtype: DType
     shape: Shape
     data: Any
-    family: Any  # A flat one.
+    family: Family  # Of flat arrays.
     sources: tuple[TapeEntry | None, ...]  # For each operand.
     saved: tuple[Any, ...]  # The first operands, with None for those that the rule does not need.
     result: g.Reference | None
@@ -67,12 +67,12 @@ class TapeEntry:
     is_cut: bool  # A pass has removed some of its edges.
 
     @property
-    def cls(self) -> Any:
+    def cls(self) -> type[FlatBase]:
         return self.family[self.dtype]
 
 
 class GradMode(NamedTuple):
-    """Which entries count. An operation takes the others for constants."""
+    """Which tape entries count as tracked. Operations treat the others as constants."""
 
     by_default: bool
     exceptions: set[int]  # Serials.
@@ -99,18 +99,19 @@ def in_grad_mode(grad_mode: GradMode) -> Iterator[None]:
 
 
 def is_on() -> bool:
+    """Whether anything can be tracked in this thread's grad mode."""
     return thread.grad_mode is not NOTHING
 
 
 def origin(entry: TapeEntry) -> TapeEntry:
-    """A loop's state goes by the name of its first value."""
+    """The entry that stands for `entry`: for a loop's state, that of its first value."""
     while entry.op is g.PARAMETER and entry.sources and entry.sources[0] is not None:
         entry = entry.sources[0]
     return entry
 
 
 def counted(entry: TapeEntry | None) -> TapeEntry | None:
-    """The entry, if it counts."""
+    """The entry if it counts as tracked in this thread's grad mode, and otherwise None."""
     grad_mode = thread.grad_mode
     if entry is None or grad_mode is EVERYTHING:
         return entry
@@ -125,7 +126,7 @@ def is_memory(entry: TapeEntry) -> bool:
 
 
 class _Tape:
-    """Every entry that lives, oldest first. It stands in for edges that point forwards."""
+    """Weak references to all live entries, oldest first. Forward passes search it for users."""
 
     def __init__(self) -> None:
         self.references: list[weakref.ref[TapeEntry]] = []
@@ -142,6 +143,7 @@ class _Tape:
                 self._lock.release()
 
     def since(self, first: TapeEntry) -> list[TapeEntry]:
+        """The live entries that are newer than `first`."""
         references = self.references[:]  # Other threads may trim it meanwhile.
         later = references[references.index(weakref.ref(first)) + 1 :]
         return list(filter(None, map(call, later)))
@@ -156,9 +158,9 @@ def make_entry(
     family: Family,
     sources: tuple[TapeEntry | None, ...] = (),
     saved: tuple[Node | None, ...] = (),
-    data: Any = None,
+    data: object = None,
 ) -> TapeEntry:
-    """It has the type, the shape and the depth of `like`."""
+    """Appends an entry to the tape, with the type, the shape and the scope depth of `like`."""
     entry = TapeEntry()
     entry.op = op
     entry.dtype = like.dtype
@@ -199,7 +201,7 @@ def track_pair(node: Node) -> None:
 
 
 def track(node: Node, edges: Sequence[bool] | None = None) -> None:
-    """Gives a new node its entry, if an operand counts. `edges` may rule some operands out."""
+    """Gives a new node a tape entry, if an operand is tracked. `edges` may rule operands out."""
     grad_mode, op, operands = thread.grad_mode, node.op, node.operands
     if grad_mode is NOTHING or not node.dtype.is_float or op in PIECEWISE_CONSTANT:
         return
@@ -226,7 +228,7 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
 
 
 def _join_arm(node: Node, sources: Sequence[TapeEntry | None]) -> None:
-    """What an arm computes from its arguments belongs to it, so its derivative is skipped too."""
+    """Puts what an arm computes from its arguments in that arm, so its derivative is masked too."""
     scope = scopes.thread.scope
     while scope is not None and scope.depth > scopes.depth_of(node):
         if node.shape in (g.SINGLE, scope.mask.shape) and not scope.arguments.isdisjoint(sources):
@@ -235,7 +237,10 @@ def _join_arm(node: Node, sources: Sequence[TapeEntry | None]) -> None:
 
 
 def _needed(node: Node) -> tuple[Node | None, ...] | None:
-    """None for all operands and the result. What is held cannot be freed or updated in place."""
+    """The operands that a node's derivative needs, or None for all of them and the result.
+
+    Saving few matters, since a saved node cannot be freed or updated in place.
+    """
     op, operands = node.op, node.operands
     if op in _LINEAR or (op in (g.REDUCE, g.SCAN) and node.data.op is ops.ADD):
         return ()
@@ -271,13 +276,13 @@ def detached(node: Node) -> Node:
     return node if node.entry is None else alias(node)
 
 
-def copied(node: Node, family: Any) -> Node:
-    """What a copy in that family has, of a tracked node."""
+def copied(node: Node, family: Family) -> Node:
+    """The node for a copy of a tracked node in `family`: itself, unless the copy is untracked."""
     return node if family.differentiable and counted(node.entry) else alias(node)
 
 
 def fresh(node: Node, family: Family) -> Node:
-    """The same value under a new identity, whose source is the old one if that counts."""
+    """An alias with a tape entry of its own, whose source is the node's entry if that counts."""
     scope, new = scopes.symbolic_scope(), alias(node)
     if scope is not None and node.shape in (g.SINGLE, scope.mask.shape):
         new = lane_alias(node, scope)
@@ -286,14 +291,14 @@ def fresh(node: Node, family: Family) -> Node:
 
 
 def track_state(parameter: Node, family: Family, always: bool) -> None:
-    """For a loop's parameter. It is tracked `always` if a later iteration may need that."""
+    """Tracks a loop's parameter if its first value is, or `always`, for later iterations."""
     source = parameter.operands[0].entry
     if source is not None or (always and parameter.dtype.is_float and family.differentiable):
         parameter.entry = make_entry(g.PARAMETER, parameter, family, (source,))
 
 
 def track_memory(memory: Node, family: Family) -> None:
-    """For a `MEMORY` or a `LOCAL` that tracked values reach. Loops may have read it already."""
+    """Tracks a `MEMORY` or a `LOCAL`, and tells enclosing loops, which may have read it already."""
     if memory.entry is None:
         memory.entry = make_entry(memory.op, memory, family)
         scope = scopes.thread.scope
@@ -314,7 +319,7 @@ def end_iteration(state: Sequence[Node]) -> None:
 
 
 def release(entries: list[TapeEntry]) -> None:
-    """For those of a symbolic body that has ended."""
+    """Drops the edges and saved nodes of the entries of a symbolic body that has ended."""
     for entry in entries:
         entry.sources = entry.saved = ()
     entries.clear()

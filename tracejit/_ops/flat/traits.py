@@ -51,13 +51,13 @@ def _class(arg: object) -> Any:
     return arg if isinstance(arg, type) else type(arg)
 
 
-def _array(arg: Any) -> Any:
-    """The array class, if it is one."""
+def _array(arg: object) -> type[ArrayBase] | None:
+    """The concrete array class that `arg` is or is an instance of, or else None."""
     cls = _class(arg)
     return cls if issubclass(cls, ArrayBase) and hasattr(cls, "_dtype") else None
 
 
-def _kind(arg: Any) -> str | None:
+def _kind(arg: object) -> str | None:
     return cls._family.form.kind if (cls := _array(arg)) else None
 
 
@@ -65,92 +65,92 @@ def python_type(dtype: DType) -> type:
     return bool if dtype is BOOL else float if dtype.is_float else int
 
 
-def is_array_v(arg: Any, /) -> bool:
+def is_array_v(arg: object, /) -> bool:
     """Whether it is a typed array of any kind."""
     return issubclass(_class(arg), ArrayBase)
 
 
-def is_jit_v(arg: Any, /) -> bool:
+def is_jit_v(arg: object, /) -> bool:
     """Whether it is traced, unlike the types of `tracejit.scalar`."""
     return bool((cls := _array(arg)) and cls._family.is_traced)
 
 
-def is_diff_v(arg: Any, /) -> bool:
+def is_diff_v(arg: object, /) -> bool:
     """Whether it is from an `ad` module."""
     return bool((cls := _array(arg)) and cls._family.differentiable)
 
 
-def is_dynamic_v(arg: Any, /) -> bool:
+def is_dynamic_v(arg: object, /) -> bool:
     """Whether some extent is known only at run time."""
     return is_jit_v(arg) or _kind(arg) in ("Flat", "Tensor")
 
 
-def is_tensor_v(arg: Any, /) -> bool:
+def is_tensor_v(arg: object, /) -> bool:
     """Whether it is a `TensorX`."""
     return _kind(arg) == "Tensor"
 
 
-def is_vector_v(arg: Any, /) -> bool:
+def is_vector_v(arg: object, /) -> bool:
     """Whether its name starts with `Array`."""
     return _kind(arg) == "Array" or (_kind(arg) == "Flat" and not is_jit_v(arg))
 
 
-def is_matrix_v(arg: Any, /) -> bool:
+def is_matrix_v(arg: object, /) -> bool:
     """Whether it is a matrix."""
     return _kind(arg) == "Matrix"
 
 
-def is_complex_v(arg: Any, /) -> bool:
+def is_complex_v(arg: object, /) -> bool:
     """Whether it is a complex array."""
     return _kind(arg) == "Complex"
 
 
-def is_quaternion_v(arg: Any, /) -> bool:
+def is_quaternion_v(arg: object, /) -> bool:
     """Whether it is a quaternion."""
     return _kind(arg) == "Quaternion"
 
 
-def is_special_v(arg: Any, /) -> bool:
+def is_special_v(arg: object, /) -> bool:
     """Whether it has a product of its own: a matrix, a complex number or a quaternion."""
     return bool((cls := _array(arg)) and cls._family.is_algebra)
 
 
-def is_struct_v(arg: Any, /) -> bool:
+def is_struct_v(arg: object, /) -> bool:
     """Whether it has a `DRJIT_STRUCT`."""
     return isinstance(getattr(_class(arg), "DRJIT_STRUCT", None), dict)
 
 
-def is_mask_v(arg: Any, /) -> bool:
+def is_mask_v(arg: object, /) -> bool:
     """Whether it holds booleans."""
     return scalar_t(arg) is bool
 
 
-def is_float_v(arg: Any, /) -> bool:
+def is_float_v(arg: object, /) -> bool:
     """Whether it holds floats."""
     return scalar_t(arg) is float
 
 
-def is_half_v(arg: Any, /) -> bool:
+def is_half_v(arg: object, /) -> bool:
     """Whether it is an array of float16."""
     return type_v(arg) is VarType.Float16
 
 
-def is_integral_v(arg: Any, /) -> bool:
+def is_integral_v(arg: object, /) -> bool:
     """Whether it holds integers."""
     return scalar_t(arg) is int
 
 
-def is_arithmetic_v(arg: Any, /) -> bool:
+def is_arithmetic_v(arg: object, /) -> bool:
     """Whether it holds integers or floats."""
     return scalar_t(arg) in (int, float)
 
 
-def is_signed_v(arg: Any, /) -> bool:
+def is_signed_v(arg: object, /) -> bool:
     """Whether it holds floats or signed integers."""
     return cls._dtype.is_signed if (cls := _array(arg)) else is_arithmetic_v(arg)
 
 
-def is_unsigned_v(arg: Any, /) -> bool:
+def is_unsigned_v(arg: object, /) -> bool:
     """Whether it holds booleans or unsigned integers."""
     return not cls._dtype.is_signed if (cls := _array(arg)) else is_mask_v(arg)
 
@@ -161,22 +161,22 @@ def _extents(cls: type[ArrayBase]) -> tuple[int, ...]:
     return family.form.dims + (Dynamic,) * has_lanes
 
 
-def size_v(arg: Any, /) -> int:
+def size_v(arg: object, /) -> int:
     """The type's first extent, which may be `Dynamic`. 0 for a tensor, and 1 for a plain value."""
     return (*_extents(cls), 0)[0] if (cls := _array(arg)) else 1
 
 
-def depth_v(arg: Any, /) -> int:
+def depth_v(arg: object, /) -> int:
     """The number of the type's axes, the lanes included. 0 for a tensor or a plain value."""
     return len(_extents(cls)) if (cls := _array(arg)) else 0
 
 
-def type_v(arg: Any, /) -> VarType:
+def type_v(arg: object, /) -> VarType:
     """The element type of an array, and `Void` for anything else."""
     return _VAR_TYPES[cls._dtype] if (cls := _array(arg)) else VarType.Void
 
 
-def backend_v(arg: Any, /) -> JitBackend:
+def backend_v(arg: object, /) -> JitBackend:
     """The back end of a traced array, and `Invalid` for anything else."""
     return _class(arg)._family.device.backend if is_jit_v(arg) else JitBackend.Invalid
 
@@ -187,22 +187,22 @@ def _require_array(operation: str, arg: object) -> type[ArrayBase]:
     return cls
 
 
-def itemsize_v(arg: Any, /) -> int:
+def itemsize_v(arg: object, /) -> int:
     """The bytes of one element."""
     return _require_array("itemsize_v", arg)._dtype.size
 
 
-def scalar_t(arg: Any, /) -> Any:
+def scalar_t(arg: object, /) -> type:
     """The Python type of an element. For what is not an array, its own type."""
     return python_type(cls._dtype) if (cls := _array(arg)) else _class(arg)
 
 
-def value_t(arg: Any, /) -> Any:
+def value_t(arg: object, /) -> Any:
     """The type of a component. For a flat array or a tensor, that of an element."""
     return cls._value if (cls := _array(arg)) and issubclass(cls, Nested) else scalar_t(arg)
 
 
-def mask_t(arg: Any, /) -> Any:
+def mask_t(arg: object, /) -> Any:
     """The type that a comparison gives."""
     return cls._family[BOOL] if (cls := _array(arg)) else bool
 
@@ -211,14 +211,15 @@ def _in_form(cls: type[ArrayBase], form: Form) -> type[ArrayBase]:
     return cls._family.module[form][cls._dtype]
 
 
-def array_t(arg: Any, /) -> Any:
+def array_t(arg: object, /) -> Any:
     """The type of `.array`: elementwise for an algebra, and flat for a tensor."""
-    if is_tensor_v(arg):
-        return _in_form(_class(arg), FLAT)
-    return _in_form(_class(arg), arg._family.form.plain) if is_special_v(arg) else _class(arg)
+    cls = _class(arg)
+    if is_tensor_v(cls):
+        return _in_form(cls, FLAT)
+    return _in_form(cls, cls._family.form.plain) if is_special_v(cls) else cls
 
 
-def leaf_t(arg: Any, /) -> Any:
+def leaf_t(arg: object, /) -> Any:
     """The innermost array type."""
     cls = array_t(arg)
     while depth_v(cls) > 1:
@@ -226,27 +227,28 @@ def leaf_t(arg: Any, /) -> Any:
     return cls
 
 
-def tensor_t(arg: Any, /) -> Any:
+def tensor_t(arg: object, /) -> Any:
     """The tensor type with an array's elements, and None for anything else."""
     return _in_form(cls, TENSOR) if (cls := _array(arg)) else None
 
 
-def matrix_t(arg: Any, /) -> Any:
+def matrix_t(arg: object, /) -> Any:
     """The matrix type of a vector's size, or with a nested array's entries, or else None."""
-    if is_matrix_v(arg):
-        return _class(arg)
-    if _kind(arg) != "Array" or arg._dtype is BOOL or arg._dims[0] < 2 or not arg._dtype.is_float:
+    cls = _class(arg)
+    if is_matrix_v(cls):
+        return cls
+    if _kind(cls) != "Array" or cls._dims[0] < 2 or not cls._dtype.is_float:
         return None
-    return _in_form(_class(arg), Form("Matrix", (arg._dims[0], arg._dims[0], *arg._dims[2:])))
+    return _in_form(cls, Form("Matrix", (cls._dims[0], cls._dims[0], *cls._dims[2:])))
 
 
-def _example(arg: object) -> Any:
+def _example(arg: object) -> object:
     if not isinstance(arg, type):
         return arg
     return object.__new__(arg) if _array(arg) else arg() if arg in (bool, int, float) else None
 
 
-def expr_t(*args: Any) -> Any:
+def expr_t(*args: object) -> Any:
     """The type of an arithmetic expression on these."""
     classes = list(map(_class, args))
     if len(set(classes)) == 1:
@@ -260,28 +262,29 @@ def expr_t(*args: Any) -> Any:
     return python_type(dtype) if family is None else family[dtype]
 
 
-def _in_module(arg: Any, suffix: str) -> type[ArrayBase]:
-    if not is_jit_v(arg) or is_diff_v(arg) == bool(suffix):
-        return _class(arg)
-    module = TYPE_MODULES[arg._family.module.name.removesuffix(".ad") + suffix]
-    return module[arg._family.form][arg._dtype]
+def _in_module(arg: object, suffix: str) -> type[ArrayBase]:
+    cls = _class(arg)
+    if not is_jit_v(cls) or is_diff_v(cls) == bool(suffix):
+        return cls
+    module = TYPE_MODULES[cls._family.module.name.removesuffix(".ad") + suffix]
+    return module[cls._family.form][cls._dtype]
 
 
-def detached_t(arg: Any, /) -> Any:
+def detached_t(arg: object, /) -> Any:
     """The same type outside the `ad` module."""
     return _in_module(arg, "")
 
 
-def diff_array_t(arg: Any, /) -> Any:
+def diff_array_t(arg: object, /) -> Any:
     """The same type in the `ad` module."""
     return _in_module(arg, ".ad")
 
 
-def _holding(arg: Any, dtype: DType) -> Any:
+def _holding(arg: object, dtype: DType) -> type:
     return cls._family[dtype] if (cls := _array(arg)) else python_type(dtype)
 
 
-def replace_type_t(arg: Any, vt: VarType, /) -> Any:
+def replace_type_t(arg: object, vt: VarType, /) -> Any:
     """The same array type with other elements."""
     dtype = BY_NAME.get(require_member("replace_type_t", VarType, vt).name.lower())
     if dtype is None:
@@ -289,14 +292,14 @@ def replace_type_t(arg: Any, vt: VarType, /) -> Any:
     return _holding(arg, dtype) if _array(arg) else _class(arg)
 
 
-def reinterpret_array_t(arg: Any, vt: VarType, /) -> Any:
+def reinterpret_array_t(arg: object, vt: VarType, /) -> Any:
     """`replace_type_t`, except that a plain value gives the Python type for `vt`."""
     if _array(arg):
         return replace_type_t(arg, vt)
     return scalar_t(replace_type_t(TYPE_MODULES[SCALAR][FLAT][BOOL], vt))
 
 
-def replace_shape_t(arg: Any, shape: tuple[int, ...], kind: str | None = None, /) -> Any:
+def replace_shape_t(arg: object, shape: tuple[int, ...], kind: str | None = None, /) -> Any:
     """The type with the same elements and that shape, which ends in `Dynamic` for the lanes.
 
     `kind` is "array", "matrix", "complex" or "quaternion", and by default stays as it is.
@@ -323,30 +326,30 @@ def replace_shape_t(arg: Any, shape: tuple[int, ...], kind: str | None = None, /
     return _in_form(cls, Form(name, dims) if dims else FLAT)
 
 
-def _same_width(operation: str, arg: Any, kind: str) -> Any:
+def _same_width(operation: str, arg: object, kind: str) -> type:
     bits = cls._dtype.bits if (cls := _array(arg)) else 32
     if f"{kind}{bits}" not in BY_NAME:
         raise OperandError(f"{operation}(): no {kind} has {bits} bits. Name the width.")
     return _holding(arg, BY_NAME[f"{kind}{bits}"])
 
 
-def int_array_t(arg: Any, /) -> Any:
+def int_array_t(arg: object, /) -> Any:
     """The same type with signed integers of the same width."""
     return _same_width("int_array_t", arg, "int")
 
 
-def uint_array_t(arg: Any, /) -> Any:
+def uint_array_t(arg: object, /) -> Any:
     """The same type with unsigned integers of the same width."""
     return _same_width("uint_array_t", arg, "uint")
 
 
-def float_array_t(arg: Any, /) -> Any:
+def float_array_t(arg: object, /) -> Any:
     """The same type with floats of the same width."""
     return _same_width("float_array_t", arg, "float")
 
 
-def _map_to(dtype: DType) -> Callable[[Any], Any]:
-    def mapped(arg: Any, /) -> type[ArrayBase]:
+def _map_to(dtype: DType) -> Callable[[object], Any]:
+    def mapped(arg: object, /) -> type:
         return _holding(arg, dtype)
 
     mapped.__name__ = mapped.__qualname__ = f"{dtype}_array_t"

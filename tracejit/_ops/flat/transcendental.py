@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, TypeVar
 
+from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.elementwise import apply
 from tracejit.ir import ops
 
@@ -106,7 +107,7 @@ def lgamma(x: T, /) -> T:
     return apply("lgamma", ops.LGAMMA, x)
 
 
-def atan2(y: Any, x: Any, /) -> Any:
+def atan2(y: ArrayLike, x: ArrayLike, /) -> Any:
     """The angle of the point (x, y), from -pi to pi."""
     return apply("atan2", ops.ATAN2, y, x)
 

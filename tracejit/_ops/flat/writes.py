@@ -1,4 +1,4 @@
-"""Writing arrays through indices.
+"""Scatters and atomic updates. Start at `write`, and then read `commit`.
 
 A write never changes a node: it records a new version of the target, and rebinds the array to it.
 """
@@ -12,11 +12,13 @@ from typing import Any
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import (
     A,
+    ArrayLike,
     Family,
     FlatBase,
     common_shape,
     count_operation,
     describe,
+    iota,
     record,
     require_array,
     require_device_of_scope,
@@ -29,7 +31,7 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.reads import confine, index_and_mask, moments, new_access, read
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT32
+from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import DISTINCT, ReduceMode
 from tracejit.runtime.lines import note_line
@@ -43,11 +45,12 @@ def _effect(
     operation: str,
     op: ops.Op,
     target: Any,
-    index: Any,
-    active: Any,
-    *values: Any,
+    index: object,
+    active: object,
+    *values: object,
     checked: bool = True,
 ) -> g.Node:
+    """The node for the target's next version. It has no effect until it is committed."""
     cls = type(require_array(operation, "the target", target))
     lanes = index_and_mask(operation, cls._family, index, active)
     lanes += [convert(operation, cls, value)._node for value in values]
@@ -68,7 +71,7 @@ def _make_deterministic(family: Family, node: Node) -> None:
 
 
 def commit(target: FlatBase, node: Node) -> None:
-    """The effect goes on top of whatever other threads have done to the target by now."""
+    """Makes an effect the target's new value, on top of other threads' writes in the meantime."""
     if thread.flags & _DETERMINISTIC:
         _make_deterministic(target._family, node)
     with scopes.lock:
@@ -102,7 +105,7 @@ def _commit(target: FlatBase, node: Node) -> None:
 
 
 def _tracked(family: Family, node: Node) -> Node:
-    """Where lanes would race to write a tracked value, the last wins, and gets the derivative."""
+    """Tapes a scatter. If lanes race to write a tracked value, the last wins the derivative too."""
     for operand in node.operands:
         if operand.entry is not None:
             break
@@ -121,14 +124,15 @@ def _tracked(family: Family, node: Node) -> Node:
 
 
 def last_lanes(
-    operation: str, size: int, index: FlatBase, active: FlatBase, count: int, wraps: bool
+    operation: str, size: int, index: FlatBase, active: FlatBase | bool, count: int, wraps: bool
 ) -> FlatBase:
-    """Of the `count` lanes, the last with each index. Only the entries that they name are touched.
+    """A mask of the last of the `count` lanes with each index into an array of `size`.
 
-    A lane with a bad index stays on, for the access itself to report.
+    It touches only the elements that they name. A lane with a bad index stays on, for the access
+    itself to report.
     """
-    cls = index._family[INT32 if count <= INT32.highest else INT64]
-    lanes = record(cls, g.IOTA, (count,), (), cls._dtype)
+    cls = index._family.counter(count)
+    lanes = iota(cls, count)
     owners = record(cls, g.UNDEFINED, (size,), (), bytes(cls._dtype.size))
     for combine, mode in ((None, ReduceMode.NoConflicts), (ops.MAX, ReduceMode.Local)):
         node = updated(
@@ -142,9 +146,9 @@ def _scatter_node(
     operation: str,
     combine: ops.Op | None,
     target: Any,
-    values: Sequence[Any],
-    index: Any,
-    active: Any,
+    values: Sequence[object],
+    index: object,
+    active: object,
     mode: ReduceMode,
     checked: bool,
     wraps: bool,
@@ -163,15 +167,15 @@ def updated(
     combine: ops.Op | None,
     target: FlatBase,
     values: Sequence[FlatBase | int],
-    index: Any,
-    active: Any,
+    index: object,
+    active: object,
     mode: ReduceMode,
     *,
     checked: bool = True,
     wraps: bool = False,
     ordered: bool = False,
 ) -> Node:
-    """The target after a scatter of rows. It is not computed until something needs it."""
+    """The node for the target after a `write`. The target is unchanged, and nothing is pending."""
     node = _scatter_node(operation, combine, target, values, index, active, mode, checked, wraps)
     node.data.ordered = ordered
     if thread.flags & _DETERMINISTIC:
@@ -183,9 +187,9 @@ def write(
     operation: str,
     combine: ops.Op | None,
     target: Any,
-    values: Sequence[Any],
-    index: Any,
-    active: Any,
+    values: Sequence[object],
+    index: object,
+    active: object,
     mode: ReduceMode,
     *,
     checked: bool = True,
@@ -202,10 +206,13 @@ def write_each(
     targets: Sequence[A],
     values: Sequence[A],
     index: FlatBase,
-    active: Any,
+    active: object,
     mode: ReduceMode,
 ) -> None:
-    """`write` for arrays of one class, which share what they can. Operands may be among them."""
+    """`write` to several arrays of one class, which share the index and the mask.
+
+    The operands are read before any target changes, so they may be among the targets.
+    """
     first = _scatter_node(
         operation, combine, targets[0], values[:1], index, active, mode, True, False
     )
@@ -221,6 +228,7 @@ def write_each(
 
 
 def _fetch(target: A, node: Node) -> A:
+    """Commits an atomic update, and returns what each lane found in the target."""
     fetched = make_node(g.FETCHED, node.dtype, node.data.lanes, (node,))
     node.data.fetched = weakref.ref(fetched)
     if scopes.opened and (scope := scopes.thread.scope) is not None:
@@ -230,7 +238,7 @@ def _fetch(target: A, node: Node) -> A:
     return wrap(type(target), fetched)
 
 
-def scatter_inc(target: A, index: Any, active: Any = True) -> A:
+def scatter_inc(target: A, index: ArrayLike, active: ArrayLike = True) -> A:
     """Adds 1 to `target[index]` atomically, and returns the count that each lane found."""
     node = _effect("scatter_inc", g.INCREMENT, target, index, active)
     if not target._dtype.is_integer:
@@ -241,7 +249,7 @@ def scatter_inc(target: A, index: Any, active: Any = True) -> A:
     return _fetch(target, node)
 
 
-def scatter_exch(target: A, value: Any, index: Any, active: Any = True) -> A:
+def scatter_exch(target: A, value: ArrayLike, index: ArrayLike, active: ArrayLike = True) -> A:
     """Writes `value` to `target[index]` atomically, and returns what each lane replaced."""
     return _fetch(target, _effect("scatter_exch", g.EXCHANGE, target, index, active, value))
 
@@ -249,10 +257,10 @@ def scatter_exch(target: A, value: Any, index: Any, active: Any = True) -> A:
 def compare_swap(
     operation: str,
     target: A,
-    compare: Any,
-    value: FlatBase,
-    index: FlatBase,
-    active: FlatBase | bool,
+    compare: ArrayLike,
+    value: ArrayLike,
+    index: ArrayLike,
+    active: ArrayLike,
     checked: bool,
 ) -> A:
     node = _effect(
@@ -262,7 +270,7 @@ def compare_swap(
 
 
 def scatter_cas(
-    target: A, compare: Any, value: Any, index: Any, active: Any = True
+    target: A, compare: ArrayLike, value: ArrayLike, index: ArrayLike, active: ArrayLike = True
 ) -> tuple[A, Any]:
     """Writes `value` to `target[index]` atomically, if it holds the same bits as `compare`.
 

@@ -1,30 +1,35 @@
 """Complex numbers as pairs of flat arrays: arithmetic, square roots, comparisons and tests.
 
-A real operand is never given an imaginary part, whose zero would turn infinities into NaN.
+Either operand of the four arithmetic functions may be real, but not both. A real operand is never
+given an imaginary part, whose zero would turn infinities into NaN.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from tracejit._ops.flat import arithmetic, checks
 from tracejit._ops.flat.arithmetic import copysign, hypot, maximum
+from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.ranges import safe_scale
 from tracejit._ops.formulas.floats import Complex as Complex
-from tracejit._ops.formulas.floats import Flat, with_partials
+from tracejit._ops.formulas.floats import with_partials
+
+Operand = Complex | FlatBase | float
 
 
-def choose(condition: Flat, z: Complex, w: Complex) -> Complex:
+def choose(condition: FlatBase, z: Complex, w: Complex) -> Complex:
     return Complex(select(condition, z.real, w.real), select(condition, z.imag, w.imag))
 
 
-def partwise(function: Callable[[Flat], Flat]) -> Callable[[Complex], Complex]:
+def partwise(function: Callable[[FlatBase], FlatBase]) -> Callable[[Complex], Complex]:
     return lambda z: Complex(function(z.real), function(z.imag))
 
 
-def add(z: Complex | Flat, w: Complex | Flat) -> Complex:
+def add(z: Operand, w: Any) -> Complex:
     if not isinstance(z, Complex):
         return Complex(z + w.real, +w.imag)
     if not isinstance(w, Complex):
@@ -32,7 +37,7 @@ def add(z: Complex | Flat, w: Complex | Flat) -> Complex:
     return Complex(z.real + w.real, z.imag + w.imag)
 
 
-def subtract(z: Complex | Flat, w: Complex | Flat) -> Complex:
+def subtract(z: Operand, w: Any) -> Complex:
     if not isinstance(z, Complex):
         return Complex(z - w.real, -w.imag)
     if not isinstance(w, Complex):
@@ -40,7 +45,7 @@ def subtract(z: Complex | Flat, w: Complex | Flat) -> Complex:
     return Complex(z.real - w.real, z.imag - w.imag)
 
 
-def multiply(z: Complex | Flat, w: Complex | Flat) -> Complex:
+def multiply(z: Operand, w: Any) -> Complex:
     if not isinstance(z, Complex):
         return Complex(z * w.real, z * w.imag)
     if not isinstance(w, Complex):
@@ -50,18 +55,18 @@ def multiply(z: Complex | Flat, w: Complex | Flat) -> Complex:
     return Complex(ac - bd, ad + bc)
 
 
-def _rescaled(z: Complex) -> tuple[Complex, Flat]:
+def _rescaled(z: Complex) -> tuple[Complex, FlatBase]:
     scale = safe_scale(maximum(abs(z.real), abs(z.imag)))
     return multiply(z, scale), scale
 
 
-def divide(z: Complex | Flat, w: Complex | Flat) -> Complex:
-    """As in NumPy, a zero divides each part by +0."""
+def divide(z: Any, w: Operand) -> Complex:
+    """`z / w`. As in NumPy, a zero divides each part by +0."""
     return _quotient(z, w) if isinstance(w, Complex) else Complex(z.real / w, z.imag / w)
 
 
 @with_partials(lambda z, w: reciprocal(w), lambda z, w: divide(divide(z, w), multiply(w, -1)))
-def _quotient(z: Complex | Flat, w: Complex) -> Complex:
+def _quotient(z: Complex | FlatBase, w: Complex) -> Complex:
     """Smith's method, on rescaled operands."""
     (c, d), w_scale = _rescaled(w)
     # Where the imaginary part is the larger, both operands are multiplied by -i.
@@ -92,7 +97,7 @@ def sign(z: Complex) -> Complex:
     (a, b), _ = _rescaled(z)
     size = hypot(a, b)
 
-    def part(x: Flat, other: Flat) -> Flat:
+    def part(x: FlatBase, other: FlatBase) -> FlatBase:
         on_axis = checks.isinf(x) & checks.isfinite(other)
         return select(size == 0, 0, select(on_axis, copysign(1, x), x / size))
 
@@ -110,31 +115,31 @@ def sqrt(z: Complex) -> Complex:
     return Complex(real, copysign(imag, b))
 
 
-def isnan(z: Complex) -> Flat:
+def isnan(z: Complex) -> FlatBase:
     return checks.isnan(z.real) | checks.isnan(z.imag)
 
 
-def isinf(z: Complex) -> Flat:
+def isinf(z: Complex) -> FlatBase:
     return checks.isinf(z.real) | checks.isinf(z.imag)
 
 
-def isfinite(z: Complex) -> Flat:
+def isfinite(z: Complex) -> FlatBase:
     return checks.isfinite(z.real) & checks.isfinite(z.imag)
 
 
-def equal(z: Complex, w: Complex) -> Flat:
+def equal(z: Complex, w: Complex) -> FlatBase:
     return (z.real == w.real) & (z.imag == w.imag)
 
 
-def _precedes(z: Complex, w: Complex, on_a_tie: Flat) -> Flat:
+def _precedes(z: Complex, w: Complex, on_a_tie: FlatBase) -> FlatBase:
     """By real part, then by imaginary part. A NaN in any part makes it false."""
     ordered = (z.imag == z.imag) & (w.imag == w.imag)
     return select(z.real == w.real, on_a_tie, (z.real < w.real) & ordered)
 
 
-def less(z: Complex, w: Complex) -> Flat:
+def less(z: Complex, w: Complex) -> FlatBase:
     return _precedes(z, w, z.imag < w.imag)
 
 
-def less_equal(z: Complex, w: Complex) -> Flat:
+def less_equal(z: Complex, w: Complex) -> FlatBase:
     return _precedes(z, w, z.imag <= w.imag)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tracejit._ops.flat import transcendental
 from tracejit._ops.flat.arithmetic import copysign, maximum, minimum, round, sqrt
+from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.checks import isfinite, isinf
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
@@ -24,7 +25,6 @@ from tracejit._ops.formulas.complex_arithmetic import (
 )
 from tracejit._ops.formulas.floats import (
     LN2,
-    Flat,
     either,
     exact_product,
     scaled,
@@ -43,7 +43,7 @@ _MULTIPLIED_BITS = 5
 def _in_float64(formula: Callable[..., Complex]) -> Callable[..., Complex]:
     """For formulas that magnify the rounding of an intermediate angle."""
 
-    def convert(cls: type[Flat], z: Complex) -> Complex:
+    def convert(cls: type[FlatBase], z: Complex) -> Complex:
         return Complex(cast(cls, z.real), cast(cls, z.imag))
 
     @functools.wraps(formula)
@@ -54,7 +54,7 @@ def _in_float64(formula: Callable[..., Complex]) -> Callable[..., Complex]:
     return wrapper
 
 
-def _shift_growth(x: Flat, z: Complex, binary: bool = False) -> tuple[Flat, Complex]:
+def _shift_growth(x: FlatBase, z: Complex, binary: bool = False) -> tuple[FlatBase, Complex]:
     """Moves factors from the exponential of `x` to `z`, where that alone would overflow.
 
     Two moves are enough, even for the least subnormal in `z`.
@@ -68,7 +68,7 @@ def _shift_growth(x: Flat, z: Complex, binary: bool = False) -> tuple[Flat, Comp
     return x, z
 
 
-def _exponential(a: Flat, angle: Flat, binary: bool = False) -> Complex:
+def _exponential(a: FlatBase, angle: FlatBase, binary: bool = False) -> Complex:
     sine, cosine = sincos(angle)
     aimless = ~isfinite(angle)
     direction = Complex(
@@ -99,7 +99,7 @@ def expm1(z: Complex) -> Complex:
     return Complex(select(abs(z.real) < EXPM1_SERIES_LIMIT, near, real - 1), imag)
 
 
-def _log_size(a: Flat, b: Flat, a_low: Flat | None = None) -> Flat:
+def _log_size(a: FlatBase, b: FlatBase, a_low: FlatBase | None = None) -> FlatBase:
     """`log(hypot(a + a_low, b))`. The square has twice the precision, for sizes close to 1."""
     top = MAX_EXPONENT[a._dtype]
     bound, shift = 2.0 ** (top // 3), top * 3 // 4
@@ -153,7 +153,7 @@ def power(z: Complex, w: Complex) -> Complex:
     return choose(is_whole & in_range, multiplied, exp(multiply(w, log(z))))
 
 
-def _hyperbolic_factors(z: Complex) -> tuple[Flat, Flat, Complex]:
+def _hyperbolic_factors(z: Complex) -> tuple[FlatBase, FlatBase, Complex]:
     """`sinh(a)`, `cosh(a)` and `exp(ib)`, scaled so that only their products are right."""
     a, b = z
     sine, cosine = sincos(b)
@@ -180,7 +180,7 @@ def cosh(z: Complex) -> Complex:
 
 
 def _sech_squared(z: Complex) -> Complex:
-    """Far out, it is from the exponential that cannot overflow."""
+    """The derivative of `tanh`. For large real parts it uses the exponential that is small."""
     far = multiply(exp(multiply(z, either(z.real < 0, z.real, 1, -1))), 2)
     sech = choose(abs(z.real) > _ONE_SIDED, far, reciprocal(cosh(z)))
     return multiply(sech, sech)

@@ -10,6 +10,7 @@ import math
 
 from tracejit._ops.flat import arithmetic, transcendental
 from tracejit._ops.flat.arithmetic import copysign, hypot
+from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.ranges import PRECISION
 from tracejit._ops.flat.transcendental import atan2
@@ -22,17 +23,17 @@ from tracejit._ops.formulas.complex_arithmetic import (
     sqrt,
     subtract,
 )
-from tracejit._ops.formulas.floats import LN2, Flat, with_partials
+from tracejit._ops.formulas.floats import LN2, with_partials
 from tracejit._ops.formulas.real import log1p
 
 
-def _is_far(x: Flat, y: Flat) -> Flat:
+def _is_far(x: FlatBase, y: FlatBase) -> FlatBase:
     """Where 1 is lost beside `x + iy`."""
     bound = 4 * 2.0 ** PRECISION[x._dtype]
     return (x > bound) | (y > bound)
 
 
-def _arc(z: Complex) -> tuple[Flat, Flat]:
+def _arc(z: Complex) -> tuple[FlatBase, FlatBase]:
     """Where `asin(z)` is `u + iv`, these are `z.real / tan(u)` and `abs(v)`."""
     x, y = abs(z.real), abs(z.imag)
     p, q = sqrt(Complex(1 + x, y)), sqrt(Complex(1 - x, y))
@@ -47,7 +48,7 @@ def _arc(z: Complex) -> tuple[Flat, Flat]:
 
 
 def _over_roots(z: Complex, w: Complex) -> Complex:
-    """Each root is taken apart, so that the derivative has the function's own branch cuts."""
+    """`1 / (sqrt(z) * sqrt(w))`. Separate roots give a derivative its function's branch cuts."""
     return multiply(reciprocal(sqrt(z)), reciprocal(sqrt(w)))
 
 

@@ -1,9 +1,8 @@
-"""What the formulas share: their types, exact products, and float16 computed as float32.
+"""What formulas share: `Complex`, exact products, and the decorators that wrap a formula.
 
-Gives a formula its derivative in closed form.
-
-Tracing through a formula would be wrong wherever it reads bits, folds a sign or picks out a special
-value, as most do at zero. The partials are ordinary array code, so they have derivatives too.
+`widened` computes float16 as float32. `with_partials` gives a formula its derivative in closed
+form, since differentiating its steps would be wrong wherever they read bits, fold a sign or pick
+out a special value, as most do at zero.
 """
 
 from __future__ import annotations
@@ -21,8 +20,8 @@ from tracejit._ops.flat.elementwise import apply, select
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
-Flat = Any  # A typed flat array. Its class is only known when tracing.
-Formula = Callable[..., Flat]
+Formula = Callable[..., FlatBase]
+MixedFormula = Callable[..., Any]  # Its operands and its result are flat arrays or `Complex`.
 
 LN2 = math.log(2)
 
@@ -30,15 +29,15 @@ LN2 = math.log(2)
 class Complex(NamedTuple):
     """Both parts are Float32, or both Float64. Either may have size 1 when the other does not."""
 
-    real: Flat
-    imag: Flat
+    real: FlatBase
+    imag: FlatBase
 
 
 def widened(formula: Formula) -> Formula:
     """Runs a formula of several steps in float32 when given float16, so that it rounds once."""
 
     @functools.wraps(formula)
-    def wrapper(x: Flat, *others: Flat) -> Flat:
+    def wrapper(x: FlatBase, *others: FlatBase) -> FlatBase:
         if x._dtype is not FLOAT16:
             return formula(x, *others)
         wide = x._family[FLOAT32]
@@ -47,51 +46,56 @@ def widened(formula: Formula) -> Formula:
     return wrapper
 
 
-def exact_fma(a: Flat, b: Flat, c: Flat) -> Flat:
+def exact_fma(a: FlatBase, b: FlatBase, c: FlatBase) -> FlatBase:
     """`a * b + c`, rounded once on every machine and under any flags."""
     return apply("fma", ops.FMA, a, b, c)
 
 
-def exact_product(a: Flat, b: Flat) -> tuple[Flat, Flat]:
+def exact_product(a: FlatBase, b: FlatBase) -> tuple[FlatBase, FlatBase]:
     """The rounded product, and what the rounding dropped."""
     product = a * b
     return product, exact_fma(a, b, -product)
 
 
-def either(condition: Flat, like: Flat, a: float, b: Flat) -> Flat:
+def either(condition: FlatBase, like: FlatBase, a: float, b: FlatBase | float) -> FlatBase:
     """`select` with the type of `like`, which two Python numbers would not give it."""
     return select(condition, type(like)(a), b)
 
 
-def unless_nan(x: Flat, substitute: float) -> Flat:
+def unless_nan(x: FlatBase, substitute: float) -> FlatBase:
     return select(x == x, x, substitute)
 
 
-def scaled(x: Flat, factor: Flat) -> Flat:
+def scaled(x: FlatBase, factor: FlatBase) -> FlatBase:
     """A product in which zero times anything is zero."""
     return apply("scale", ops.SCALE, x, factor)
 
 
-def _weighted(weights: Sequence[Flat], values: Sequence[Flat]) -> Flat:
-    """None stands for zero."""
+def _weighted(
+    weights: Sequence[FlatBase | None], values: Sequence[FlatBase | None]
+) -> FlatBase | None:
+    """The sum of the values times their weights. None stands for zero, in the result too."""
     pairs = zip(values, weights, strict=True)
     terms = [scaled(x, weight) for x, weight in pairs if x is not None and weight is not None]
     return functools.reduce(operator.add, terms) if terms else None
 
 
 class _Partials(Rule):
-    def __init__(self, partials: Sequence[Formula | None], are_complex: list[bool]) -> None:
+    """The derivative of an elementwise formula, from a partial for each operand."""
+
+    def __init__(self, partials: Sequence[MixedFormula | None], are_complex: list[bool]) -> None:
         self._partials, self._are_complex = partials, are_complex
         self.key = (*partials, *are_complex)
 
-    def _grouped(self, flats: Sequence[FlatBase | bool]) -> list[Any]:
-        """An item for each operand."""
+    def _grouped(self, flats: Sequence[Any]) -> list[Any]:
+        """An item for each operand: the two of a complex operand are paired in a `Complex`."""
         rest = iter(flats)
         return [Complex(next(rest), next(rest)) if x else next(rest) for x in self._are_complex]
 
-    def _columns(self, saved: list[Flat], used: list[bool]) -> list[list[Flat]]:
+    def _columns(self, saved: list[FlatBase], used: list[bool]) -> list[list[FlatBase | None]]:
         """For each flat operand, the partial derivative of each part of the result."""
-        operands, columns = self._grouped(saved), []
+        operands = self._grouped(saved)
+        columns: list[list[FlatBase | None]] = []
         for partial, needs in zip(self._partials, self._grouped(used), strict=True):
             is_complex = type(needs) is Complex
             if not partial or not any(needs if is_complex else [needs]):
@@ -103,7 +107,9 @@ class _Partials(Rule):
                 columns += [[real, imag], [-imag, real]][: 1 + is_complex]
         return columns
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         columns = self._columns(saved, [x is not None for x in tangents])
         return [_weighted(row, tangents) for row in zip(*columns, strict=True)]
 
@@ -113,19 +119,21 @@ class _Partials(Rule):
         return [_weighted(column, cotangents) for column in self._columns(saved, wanted)]
 
 
-def _parts(value: object) -> list[Flat]:
-    return list(value) if type(value) is Complex else [value]
+def _parts(value: Complex | FlatBase) -> list[FlatBase]:
+    return list(value) if isinstance(value, Complex) else [value]
 
 
-def with_partials(*partials: Formula | None) -> Callable[[Formula], Formula]:
-    """For each operand, a function of all of them, or None for zero.
+def with_partials(*partials: MixedFormula | None) -> Callable[[MixedFormula], MixedFormula]:
+    """A decorator that gives a formula these partial derivatives, one for each operand.
 
-    If an operand is complex then so is the result, and the formula must be holomorphic.
+    Each takes all the operands, or is None for zero. They are ordinary array code, so they have
+    derivatives too. If an operand is complex then so is the result, and the formula must be
+    holomorphic.
     """
 
-    def decorate(formula: Formula) -> Formula:
+    def decorate(formula: MixedFormula) -> MixedFormula:
         @functools.wraps(formula)
-        def wrapper(*operands: Any) -> Any:
+        def wrapper(*operands: Complex | FlatBase) -> Complex | FlatBase:
             flats = [y for x in operands for y in _parts(x)]
             if not any([x._node.entry for x in flats]):
                 return formula(*operands)

@@ -7,11 +7,17 @@ import operator
 from collections.abc import Callable
 
 from tracejit._ops.flat import arithmetic, checks, transcendental
-from tracejit._ops.flat.base import record
+from tracejit._ops.flat.base import FlatBase, record
 from tracejit._ops.flat.elementwise import apply
-from tracejit._ops.formulas import complex_arithmetic, complex_exponential, complex_inverse, real
+from tracejit._ops.formulas import (
+    complex_arithmetic,
+    complex_exponential,
+    complex_inverse,
+    division,
+    real,
+)
 from tracejit._ops.formulas.complex_arithmetic import Complex, choose, less, less_equal, partwise
-from tracejit._ops.formulas.floats import LN2, Flat, Formula, widened
+from tracejit._ops.formulas.floats import LN2, Formula, MixedFormula, widened
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import LITERAL
@@ -96,7 +102,7 @@ def _or_unchanged(name: str, op: Op) -> Formula:
 
 
 def _float_test(test: Formula, otherwise: bool) -> Formula:
-    def formula(x: Flat) -> Flat:
+    def formula(x: FlatBase) -> FlatBase:
         if x._dtype.is_float:
             return test(x)
         return record(x._family[BOOL], LITERAL, x._node.shape, (), BOOL.encode(otherwise))
@@ -104,7 +110,7 @@ def _float_test(test: Formula, otherwise: bool) -> Formula:
     return formula
 
 
-def _power(x: Flat, y: Flat) -> Flat:
+def _power(x: FlatBase, y: FlatBase) -> FlatBase:
     return apply("pow", ops.POW, x, y) if x._dtype.is_float else real.integer_power(x, y)
 
 
@@ -114,8 +120,8 @@ REAL: dict[str, Formula] = {
     **{name: _or_unchanged(name, op) for name, op in _OR_UNCHANGED.items()},
     "deg2rad": widened(transcendental.deg2rad),
     "expm1": real.expm1,
-    "floor_divide": real.floor_divide,
-    "fmod": real.fmod,
+    "floor_divide": division.floor_divide,
+    "fmod": division.fmod,
     "heaviside": real.heaviside,
     "isfinite": _float_test(checks.isfinite, True),
     "isinf": _float_test(checks.isinf, False),
@@ -129,7 +135,7 @@ REAL: dict[str, Formula] = {
     "pow": _power,
     "rad2deg": widened(transcendental.rad2deg),
     "reciprocal": lambda x: 1 / x if x._dtype.is_float else 1 // x,
-    "remainder": real.remainder,
+    "remainder": division.remainder,
     "sign": real.sign,
     "signbit": real.signbit,
     "sinc": real.sinc,
@@ -151,7 +157,7 @@ def _logarithm(log_of_base: float) -> _ComplexFormula:
     return lambda z: complex_arithmetic.divide(complex_exponential.log(z), log_of_base)
 
 
-COMPLEX: dict[str, Callable[..., Complex | Flat]] = {
+COMPLEX: dict[str, MixedFormula] = {
     "abs": lambda z: arithmetic.hypot(z.real, z.imag),
     "acos": complex_inverse.acos,
     "acosh": complex_inverse.acosh,

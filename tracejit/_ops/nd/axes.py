@@ -22,7 +22,7 @@ class AxisError(SizeError, np.exceptions.AxisError):
 
 
 def integers(operation: str, name: str, given: Any) -> tuple[int, ...]:
-    """From an integer, or a sequence or a vector of them."""
+    """An integer, or a sequence or a vector of them, as a tuple."""
     if type(given) is int:
         return (given,)
     require_short(operation, given)
@@ -34,8 +34,8 @@ def integers(operation: str, name: str, given: Any) -> tuple[int, ...]:
     return tuple([require_integer(operation, name, x) for x in given])
 
 
-def axis_of(operation: str, axis: Any, ndim: int) -> int:
-    """Counted from the start."""
+def axis_of(operation: str, axis: object, ndim: int) -> int:
+    """One checked axis of an array of rank `ndim`, counted from the start."""
     axis = axis if type(axis) is int else operator.index(require_integer(operation, "axis", axis))
     if not -ndim <= axis < ndim:
         way_out = f"Use one from {-ndim} to {ndim - 1}." if ndim else "Add one with expand_dims."
@@ -45,8 +45,8 @@ def axis_of(operation: str, axis: Any, ndim: int) -> int:
     return axis % ndim
 
 
-def axes_of(operation: str, axis: Any, ndim: int) -> tuple[int, ...]:
-    """From an integer or a sequence. None and `...` mean all of them."""
+def axes_of(operation: str, axis: object, ndim: int) -> tuple[int, ...]:
+    """Checked, distinct axes from an integer or a sequence. None and `...` mean all of them."""
     if axis is None or axis is ...:
         return tuple(range(ndim))
     axes = tuple([axis_of(operation, one, ndim) for one in integers(operation, "axis", axis)])

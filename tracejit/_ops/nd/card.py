@@ -50,7 +50,7 @@ def product(a: Strided, b: Strided, is_complex: bool = False) -> Strided:
 
 
 def _readable(x: Strided, batch: g.Shape, is_complex: bool) -> tuple[Strided, Matrices]:
-    """A copy, if cuBLAS cannot follow the strides, or to spare computing a larger array."""
+    """`x` and its layout for cuBLAS. A copy, if there is none or to spare computing the base."""
     node = x.base._node
     is_at_hand = node.op in (g.BUFFER, g.CALL, INPUT) or x.size >= node.shape[0]
     if not is_at_hand or (layout := _layout(x, batch, is_complex)) is None:

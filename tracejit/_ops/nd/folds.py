@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from itertools import groupby
 from math import prod
-from typing import Any
 
-from tracejit._ops.flat.base import FlatBase, record, wrap
+from tracejit._ops.flat.base import A, FlatBase, record, wrap
 from tracejit._ops.flat.bits import reinterpret_array
 from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.elementwise import select
@@ -29,7 +28,7 @@ _LEAST_COLUMNS = {False: 32, True: 2**13}  # To keep a CPU busy with a scan, and
 
 
 def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
-    """Folds those axes away."""
+    """Reduces with `op` along `axes`, which the result no longer has."""
     cls, order = type(x.base), x.memory_order()
     kept = [axis for axis in order if axis not in axes]
     shape = tuple([x.shape[axis] for axis in kept])
@@ -59,14 +58,14 @@ def reduce(x: Strided, op: ops.Op, axes: Collection[int]) -> Strided:
 
 
 def _product_at_once(x: Strided, axes: Collection[int]) -> Strided:
-    """Its derivative needs no partial products, which may be out of range where it is not."""
+    """A product in one step, whose derivative needs no partial products that might overflow."""
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     flat = x.permute([*kept, *[axis for axis in x.memory_order() if axis in axes]]).flat()
     products = reduce_axis(flat, ops.MUL, prod([x.shape[axis] for axis in axes]), 1)
     return Strided(products, tuple([x.shape[axis] for axis in kept]))
 
 
-def reduce_axis(flat: Any, op: ops.Op, length: int, inner: int, one_pass: bool = False) -> Any:
+def reduce_axis(flat: A, op: ops.Op, length: int, inner: int, one_pass: bool = False) -> A:
     """Folds the middle axis of a flat array that has the shape (outer, length, inner).
 
     Columns are folded a few rows at a time, which is as accurate as a pairwise sum and gives every
@@ -116,7 +115,7 @@ def ordered_bits(values: FlatBase) -> FlatBase:
     return key ^ sign if dtype.is_signed else key
 
 
-def sum_together(*values: Any) -> Any:
+def sum_together(*values: A) -> A:
     """The sums of flat arrays of one size and type, as the elements of one array."""
     nodes = tuple([value._node for value in values])
     return record(type(values[0]), g.REDUCE, (len(nodes),), nodes, _SUM)
@@ -125,6 +124,7 @@ def sum_together(*values: Any) -> Any:
 def scan(
     x: Strided, op: ops.Op, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Strided:
+    """The prefix reduction with `op` along one axis."""
     if not x.size:
         return x.copy()
     order, length, cls = x.memory_order(), x.shape[axis], type(x.base)

@@ -6,7 +6,7 @@ scratch memory is proportional to their number, whatever the size of the target.
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
 from tracejit._ops.flat import evaluation, reads, writes
 from tracejit._ops.flat.base import FlatBase, wrap
@@ -16,20 +16,20 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.formulas.complex_arithmetic import Complex, multiply
 from tracejit._ops.nd import sorting
 from tracejit._ops.nd.strided import Strided
-from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.reductions import ReduceMode
 
 _FACTORS_PER_PASS = 4
+_read = partial(reads.read_unchecked, "scatter")
 
 
-def _read(source: Any, index: FlatBase, active: FlatBase | bool = True) -> Any:
-    return reads.read("scatter", type(source), source, index, active, checked=False)
+def grouped(
+    index: FlatBase, factors: Complex, in_order: bool = False
+) -> tuple[FlatBase, FlatBase, Complex]:
+    """Multiplies together the factors that share an index.
 
-
-def grouped(index: FlatBase, factors: Complex, in_order: bool = False) -> tuple[Any, Any, Complex]:
-    """Sorted indices, the last lane of each that is not negative, and there its whole product.
-
-    With `in_order`, the lanes of all three are put back where they were.
+    Returns the sorted indices, a mask of the last lane with each that is not negative, and products
+    that are complete in those lanes. With `in_order`, all three are put back in the lanes' first
+    order.
     """
     size = len(index)
     order = sorting.argsort(Strided(index, (size,)), 0).flat()
@@ -37,7 +37,7 @@ def grouped(index: FlatBase, factors: Complex, in_order: bool = False) -> tuple[
     products = Complex(
         *[_read(Strided(x, (size,), (int(len(x) > 1),)).flat(), order) for x in factors]
     )
-    counter = index._family[INT32 if size <= INT32.highest else INT64]
+    counter = index._family.counter(size)
     lanes, reach = arange(counter, size), 1
     # Each lane holds the product of up to `reach` factors, ending with its own.
     while reach < size:

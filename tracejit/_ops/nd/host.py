@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ MOST_AXES = 64 if int(np.__version__.split(".")[0]) >= 2 else 32
 
 
 def host_shape(shape: g.Shape) -> g.Shape:
+    """The shape, once it is checked that NumPy can have it."""
     if len(shape) > MOST_AXES:
         raise SizeError(
             f"asarray(): this array has {len(shape)} axes, and NumPy takes {MOST_AXES}. Drop some "
@@ -36,7 +36,7 @@ def host_shape(shape: g.Shape) -> g.Shape:
 
 
 def to_host(x: Strided, lasting: bool = False) -> HostArray:
-    """The values, read-only. A `lasting` result may outlive changes to `x`, which then copy it."""
+    """The values as a read-only NumPy array. If `lasting`, later writes to `x` copy it first."""
     if is_recording():
         need_values("an operation that NumPy carries out")
     x = _readable(x)
@@ -47,7 +47,7 @@ def to_host(x: Strided, lasting: bool = False) -> HostArray:
 
 
 def _readable(x: Strided) -> Strided:
-    """A copy, if it is only part of something that would have to be computed or moved."""
+    """`x`, or a copy if it is a small part of a base that would have to be computed or moved."""
     node = x.base._node
     is_at_hand = node.op in (g.BUFFER, g.CALL, INPUT) and not x.base._family.device.gpu
     return x if x.size and (is_at_hand or x.size >= node.shape[0]) else x.copy()
@@ -66,11 +66,11 @@ def from_host(cls: type[FlatBase], values: HostArray) -> Strided:
 
 
 def call(
-    name: str, cls: Any, shape: g.Shape, fill: Callable[..., object], *operands: Strided
+    name: str, cls: type[FlatBase], shape: g.Shape, fill: Callable[..., object], *operands: Strided
 ) -> Strided:
-    """A lazy array with no derivative. `fill` gets it and the operands as NumPy's, and writes it.
+    """A lazy array with no derivative, which `fill(result, *operands)` writes with NumPy.
 
-    Under `vmap` they all have one more axis in front, and the operands have one rank. A frozen
+    Under `vmap` all of those have one more axis in front, and the operands have one rank. A frozen
     function is recorded again for other sizes.
     """
     views = [_readable(x) for x in operands]

@@ -1,19 +1,20 @@
-"""Reading and writing through keys. A write rebinds the base, so that every view sees it.
-
-What `x[key]` selects, by NumPy's rules.
+"""Reading and writing `x[key]` by NumPy's rules. A write rebinds the base, so all views see it.
 
 A key is a list of integers, slices, None, `...`, and `Strided` arrays of integers or booleans.
+`Key` turns its basic items into a view, and its arrays into a `Selection` to gather or scatter.
+Start at `read` and `write`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import wraps
-from operator import gt
-from typing import Any, NamedTuple
+from operator import add, gt
+from types import EllipsisType
+from typing import Concatenate, NamedTuple, ParamSpec, TypeGuard
 
 from tracejit._ops.flat import reads, writes
-from tracejit._ops.flat.base import FlatBase, count_operation, rebind, record, wrap
+from tracejit._ops.flat.base import A, FlatBase, count_operation, iota, rebind, record, wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import arange
 from tracejit._ops.flat.elementwise import apply, select
@@ -24,28 +25,31 @@ from tracejit._ops.flat.scopes import await_release, concrete, lock
 from tracejit._ops.nd.strided import Strided, broadcast_shapes, broadcast_value
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, INT32, INT64
+from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.reductions import ReduceMode
+
+P = ParamSpec("P")
+KeyItem = int | slice | EllipsisType | Strided | None
 
 
 class Selection(NamedTuple):
     """Elements of a base, in the row-major order of `shape`."""
 
     shape: g.Shape
-    index: Any
-    active: Any  # False where an index was bad.
-    is_checked: bool  # If not, the access itself must check `index`, which may be negative.
+    indices: FlatBase
+    active: FlatBase | bool  # False where an index was bad.
+    is_checked: bool  # If not, the access itself must check them, and they may be negative.
 
 
-def is_mask(item: object) -> bool:
+def is_mask(item: object) -> TypeGuard[Strided]:
     return isinstance(item, Strided) and item.base._dtype is BOOL
 
 
-def _axes_taken(item: Any) -> int:
+def _axes_taken(item: object) -> int:
     return len(item.shape) if is_mask(item) else int(item is not None and item is not ...)
 
 
-def expanded(operation: str, shape: g.Shape, key: Sequence[Any]) -> list[Any]:
+def expanded(operation: str, shape: g.Shape, key: Sequence[KeyItem]) -> list[KeyItem]:
     """The key with an item for every axis. A `...` that stands for none is kept: it separates."""
     dots = [place for place, item in enumerate(key) if item is ...]
     spare = len(shape) - sum(map(_axes_taken, key))
@@ -56,7 +60,7 @@ def expanded(operation: str, shape: g.Shape, key: Sequence[Any]) -> list[Any]:
     return [*key[:place], *[slice(None)] * spare, *key[place + bool(dots and spare) :]]
 
 
-def axis_of(operation: str, shape: g.Shape, key: Sequence[Any], item: Strided) -> int:
+def axis_of(operation: str, shape: g.Shape, key: Sequence[KeyItem], item: Strided) -> int:
     """The axis that one of a key's arrays indexes."""
     items = expanded(operation, shape, key)
     place = next(place for place, other in enumerate(items) if other is item)
@@ -69,10 +73,10 @@ def out_of_range(operation: str, index: int, axis: int, extent: int) -> IndexErr
     )
 
 
-def nonzero(mask: Strided) -> list[Any]:
+def nonzero(mask: Strided) -> list[FlatBase]:
     """For each axis, the coordinates of the true elements, as flat int64 arrays."""
     family = mask.base._family
-    counter = family[INT32 if mask.size <= INT32.highest else INT64]
+    counter = family.counter(mask.size)
     (index,) = extract(mask.flat(), arange(counter, mask.size))
     found = []
     for extent in reversed(mask.shape[1:]):
@@ -82,8 +86,8 @@ def nonzero(mask: Strided) -> list[Any]:
     return [cast(family[INT64], axis) for axis in (index, *reversed(found))]
 
 
-def basic_view(x: Strided, key: Sequence[Any]) -> Strided | None:
-    """The usual case, quickly: a good key of plain integers, slices and None. Else it is None."""
+def basic_view(x: Strided, key: Sequence[object]) -> Strided | None:
+    """`x[key]` for a valid key of plain integers, slices and None, or else None. A fast path."""
     old_shape, old_strides, offset, axis = x.shape, x.strides, x.offset, 0
     shape: g.Shape = ()
     strides: g.Shape = ()
@@ -113,19 +117,19 @@ def basic_view(x: Strided, key: Sequence[Any]) -> Strided | None:
 
 
 class Key:
-    """A key, applied as far as strides can. That gives `view`, and `arrays` do the rest."""
+    """A key applied to an array: `view` has its basic items applied, and `arrays` has the rest."""
 
-    def __init__(self, operation: str, x: Strided, key: Sequence[Any]) -> None:
+    def __init__(self, operation: str, x: Strided, key: Sequence[KeyItem]) -> None:
         self._operation = operation
         self.arrays: list[tuple[Strided, int, int, bool]] = []  # index, extent, stride, is valid
         self._place: int | None = None  # Where the arrays' axes go among the view's.
         shape: list[int] = []
         strides: list[int] = []
-        offset, axis, is_parted, was_index = x.offset, 0, False, False
+        offset, axis, is_separated, was_index = x.offset, 0, False, False
         for item in expanded(operation, x.shape, key):
             is_index = isinstance(item, (int, Strided))
             if is_index and not was_index:
-                is_parted, self._place = self._place is not None, len(shape)
+                is_separated, self._place = self._place is not None, len(shape)
             was_index = is_index
             if item is None:
                 shape.append(1)
@@ -144,7 +148,7 @@ class Key:
             elif item is not ...:
                 self.arrays.append((item, x.shape[axis], x.strides[axis], False))
             axis += _axes_taken(item)
-        self._place = 0 if is_parted else self._place
+        self._place = 0 if is_separated else self._place
         self.view = Strided(x.base, tuple(shape), tuple(strides), offset)
 
     def _add_mask(self, mask: Strided, x: Strided, axis: int) -> None:
@@ -160,6 +164,7 @@ class Key:
         return all(is_valid or index.size == 1 for index, _, _, is_valid in self.arrays)
 
     def selection(self) -> Selection:
+        """The elements of the base that the whole key selects."""
         view, place, family = self.view, self._place or 0, self.view.base._family
         try:
             inner = broadcast_shapes(self._operation, *[index.shape for index, *_ in self.arrays])
@@ -173,15 +178,16 @@ class Key:
             and (view.offset, stride, extent) == (0, 1, len(view.base))
         ):
             return Selection(shape, index.flat(), True, is_valid)
-        counter = family[INT32 if view.base._size <= INT32.highest else INT64]
-        total, active = None, None
+        counter = family.counter(view.base._size)
+        terms, active = [], None
         for index, extent, stride, is_valid in self.arrays:
             checked, inside = (index.flat(), None) if is_valid else self._checked(index, extent)
             step = Strided(cast(counter, checked) * argument(counter, stride), index.shape)
-            total = step.operand(inner) if total is None else total + step.operand(inner)
+            terms.append(step.operand(inner))
             if inside is not None:
                 inside = Strided(inside, index.shape).operand(inner)
                 active = inside if active is None else active & inside
+        total = functools.reduce(add, terms)
         padded = inner + (1,) * (len(view.shape) - place)
         strides = view.strides[:place] + (0,) * len(inner) + view.strides[place:]
         rest = Strided(view.base, shape, strides, view.offset).positions().flat()
@@ -191,25 +197,28 @@ class Key:
         )
 
     def _checked(self, index: Strided, extent: int) -> tuple[FlatBase, FlatBase]:
-        """A gather from a range is free, and reports a bad index with its own axis's extent."""
+        """The indices counted from the start, and a mask of those in range.
+
+        A gather from a range is free, and reports a bad index with its own axis's extent.
+        """
         family, flat = index.base._family, index.flat()
-        indices = record(family[INT64], g.IOTA, (extent,), (), INT64)
+        indices = iota(family[INT64], extent)
         everywhere = record(family[BOOL], g.LITERAL, (extent,), (), BOOL.encode(True))
         inside = read_from_end(self._operation, everywhere, flat, checked=False)
         return read_from_end(self._operation, indices, flat), inside
 
 
-def _spread(flat: Any, own: g.Shape, shape: g.Shape) -> FlatBase:
+def _spread(flat: FlatBase, own: g.Shape, shape: g.Shape) -> FlatBase:
     return flat if len(flat) == 1 else Strided(flat, own).operand(shape)
 
 
 def read_from_end(
     operation: str,
-    source: Any,
+    source: A,
     index: FlatBase,
     active: FlatBase | bool = True,
     checked: bool = True,
-) -> Any:
+) -> A:
     """A gather in which negative indices count from the end."""
     return reads.read(operation, type(source), source, index, active, checked, wraps=True)
 
@@ -221,11 +230,13 @@ def require_mask_shape(operation: str, mask: Strided, shape: g.Shape) -> None:
         )
 
 
-def _atomic(function: Callable[..., None]) -> Callable[..., None]:
-    """Threads that write to different parts of one base must not start from the same version."""
+def _atomic(
+    function: Callable[Concatenate[str, Strided, P], None],
+) -> Callable[Concatenate[str, Strided, P], None]:
+    """Locks a write, so that threads that write to one base never start from the same version."""
 
-    @wraps(function)
-    def locked(operation: str, x: Strided, *args: Any, **kwargs: Any) -> None:
+    @functools.wraps(function)
+    def locked(operation: str, x: Strided, /, *args: P.args, **kwargs: P.kwargs) -> None:
         with lock:
             await_release(x.base)
             function(operation, x, *args, **kwargs)
@@ -233,12 +244,12 @@ def _atomic(function: Callable[..., None]) -> Callable[..., None]:
     return locked
 
 
-def _covering_mask(x: Strided, key: Sequence[Any]) -> Strided | None:
+def _covering_mask(x: Strided, key: Sequence[KeyItem]) -> Strided | None:
     return key[0] if len(key) == 1 and is_mask(key[0]) and key[0].shape == x.shape else None
 
 
-def _plain_selection(x: Strided, key: Sequence[Any], step: int) -> Selection | None:
-    """The usual case, quickly: one array of indices into all of a base, in rows of `step`."""
+def _plain_selection(x: Strided, key: Sequence[KeyItem], step: int) -> Selection | None:
+    """The fast path for one array of indices into all of a base, in rows of `step`, or None."""
     index = key[0] if len(key) == 1 else None
     if type(index) is not Strided or is_mask(index) or x.strides != (step,):
         return None
@@ -246,7 +257,7 @@ def _plain_selection(x: Strided, key: Sequence[Any], step: int) -> Selection | N
     return Selection(index.shape, index.flat(), True, False) if is_whole else None
 
 
-def read(operation: str, parts: Sequence[Strided], key: Sequence[Any]) -> list[Strided]:
+def read(operation: str, parts: Sequence[Strided], key: Sequence[KeyItem]) -> list[Strided]:
     """`part[key]` for parts of one base that differ only in their offsets. Views where possible."""
     x = parts[0]
     if (mask := _covering_mask(x, key)) is not None:
@@ -304,7 +315,7 @@ assign = _atomic(_assign)
 def write(
     operation: str,
     x: Strided,
-    key: Sequence[Any],
+    key: Sequence[KeyItem],
     value: Strided,
     combine: ops.Op | None = None,
     distinct: bool = False,
@@ -343,7 +354,7 @@ def write_pairs(
     """`write` for a key with arrays, where `x` and the element after each take two `parts`."""
     if (selection := _plain_selection(x, key, 2)) is None:
         _require_writable(operation, x)
-        slots = record(x.base._family[INT64], g.IOTA, (len(x.base) // 2,), (), INT64)
+        slots = iota(x.base._family[INT64], len(x.base) // 2)
         pairs = Strided(slots, x.shape, tuple([step // 2 for step in x.strides]), x.offset // 2)
         selection = Key(operation, pairs, key).selection()
     _write_selected(operation, x.base, selection, parts, None, distinct)
@@ -359,15 +370,15 @@ def _write_selected(
 ) -> None:
     values = [broadcast_value(operation, part, selection.shape) for part in parts]
     is_constant = combine is None and all(len(x) == 1 and not x._node.entry for x in values)
-    is_harmless = distinct or len(selection.index) == 1 or is_constant
+    is_harmless = distinct or len(selection.indices) == 1 or is_constant
     _scatter(operation, base, selection, values, combine, repeats=not is_harmless)
 
 
 def _scatter(
     operation: str,
-    base: Any,
+    base: FlatBase,
     selection: Selection,
-    values: Sequence[Any],
+    values: Sequence[FlatBase],
     combine: ops.Op | None,
     repeats: bool = False,
 ) -> None:
@@ -381,19 +392,6 @@ def _scatter(
         repeats = False
     mode = ReduceMode.Auto if repeats else ReduceMode.NoConflicts
     old, checks = wrap(type(base), concrete(operation, base._node)), not is_checked
-    rebind(
-        base,
-        writes.updated(
-            operation,
-            combine,
-            old,
-            values,
-            index,
-            active,
-            mode,
-            checked=checks,
-            wraps=checks,
-            ordered=ordered,
-        ),
-    )
+    options = {"checked": checks, "wraps": checks, "ordered": ordered}
+    rebind(base, writes.updated(operation, combine, old, values, index, active, mode, **options))
     count_operation(base)

@@ -1,7 +1,8 @@
-"""What a matrix product multiplies, and how the products are added up.
+"""Matrix products: fused as broadcast products and sums, in a GPU's tiles, or by BLAS.
 
-The derivatives of a product of matrices are such products too. Tracing through it would miss BLAS,
-and in reverse would store a part of the result for every few terms of each sum.
+`MatrixProduct` chooses among those. The derivatives are matrix products too, since tracing through
+a product would miss BLAS, and in reverse would store a part of the result for every few terms of
+each sum. Start at `multiply`.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class MatrixProduct:
 
     @property
     def has_vector(self) -> bool:
-        """If so, it is a sum like any other."""
+        """Whether a factor is a vector or is empty, so that the product is an ordinary sum."""
         return not self._of_matrices or 1 in self.shape[-2:] or not prod(self.shape) * self._length
 
     @property
@@ -103,6 +104,7 @@ class MatrixProduct:
         return not self._is_small or min(*self.shape[-2:], self._length) >= _LEAST_CARD_SIDE
 
     def sum(self, products: Strided) -> Strided:
+        """Adds up the elementwise products of `rows` and `columns`."""
         op = ops.OR if products.base._dtype is BOOL else ops.ADD
         if self.has_vector:
             return folds.reduce(products, op, [self.axis])
@@ -117,7 +119,7 @@ class MatrixProduct:
         return min(*self.shape[-2:], self._length) >= _LEAST_TILED and not self._is_small
 
     def _tiled(self) -> Strided:
-        """A long inner axis is cut into parts, if there would otherwise be too few tasks."""
+        """The product in a GPU's shared tiles. A long inner axis is split, if tasks are too few."""
         *batch, rows, columns = self.shape
         tasks = prod(batch) * -(-rows // TILE_SIDE) * -(-columns // TILE_SIDE)
         parts = max(min(_ENOUGH_TASKS // tasks, self._length // _SHORT_SUM), 1)
@@ -127,7 +129,7 @@ class MatrixProduct:
         return Strided(folds.reduce_axis(flat, ops.ADD, parts, rows * columns), self.shape)
 
     def computed(self) -> Strided:
-        """See `multiply`."""
+        """The product by the fastest method, without the derivative that `multiply` adds."""
         cls = type(self.rows.base)
         if self.suits_blas(cls._dtype):
             if cls._family.device.gpu:

@@ -8,7 +8,7 @@ that go before it, and once for each digit of the key otherwise. Start at `_on_d
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from tracejit._ops.nd import folds, host
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, INT32, INT64, UINT64, HostArray
+from tracejit.ir.dtypes import BOOL, INT64, UINT64, HostArray
 from tracejit.ir.reductions import ReduceMode
 
 _LONGEST_COUNTED = 256  # So many comparisons cost an element about as much as the radix passes do.
@@ -31,6 +31,7 @@ _DIGIT_BITS = 4  # With more, the table of counts costs what the fewer passes sa
 _TILE_BITS = 6
 _TILE = 1 << _TILE_BITS  # Elements whose digits' bits share a word.
 _STEPS_TOGETHER = 4  # A search's steps are rounded up to a multiple, so that sizes share kernels.
+_read = partial(reads.read_unchecked, "sort")
 
 
 def sort(x: Strided, axis: int, descending: bool = False) -> Strided:
@@ -79,7 +80,7 @@ def reordered(x: Strided, order: Strided, axis: int) -> Strided:
     strides = tuple([stride * (one != axis) for one, stride in enumerate(x.strides)])
     starts = Strided(x.base, x.shape, strides, x.offset).positions().flat()
     index = starts + order.flat() * argument(type(starts), x.strides[axis])
-    return Strided(reads.read("sort", type(x.base), x.base, index, checked=False), x.shape)
+    return Strided(_read(x.base, index), x.shape)
 
 
 def _flipped(x: Strided, axis: int) -> Strided:
@@ -91,7 +92,7 @@ def _on_device(x: Strided, axis: int, descending: bool, wants_indices: bool) -> 
     last, family = len(x.shape) - 1, x.base._family
     x = x.move_axis(axis, last)
     shape = (x.size // x.shape[last], x.shape[last])
-    counter = family[INT32 if 2 * x.size <= INT32.highest else INT64]
+    counter = family.counter(2 * x.size)
     columns = [x.flat()]
     evaluation.eval(columns)
     if wants_indices:
@@ -108,7 +109,7 @@ def _on_device(x: Strided, axis: int, descending: bool, wants_indices: bool) -> 
     return Strided(flat, x.shape).move_axis(last, axis)
 
 
-def _key(values: Any, descending: bool) -> Any:
+def _key(values: FlatBase, descending: bool) -> FlatBase:
     """Unsigned integers with the same order. Computing them again is cheaper than moving them."""
     key = folds.ordered_bits(values)
     highest = key._dtype.highest
@@ -116,30 +117,26 @@ def _key(values: Any, descending: bool) -> Any:
     return key ^ argument(type(key), highest if descending else 0)
 
 
-def _placed(columns: Sequence[Any], places: Any) -> list[Any]:
-    def scattered(x: Any) -> Any:
+def _placed(columns: Sequence[FlatBase], places: FlatBase) -> list[FlatBase]:
+    """Each column with its elements moved to `places`, which is a permutation. It evaluates."""
+
+    def scattered(x: FlatBase) -> FlatBase:
         cls, mode = type(x), ReduceMode.NoConflicts
-        return wrap(
-            cls,
-            writes.updated(
-                "sort", None, empty(cls, len(x)), [x], places, True, mode, checked=False
-            ),
-        )
+        target = empty(cls, len(x))
+        node = writes.updated("sort", None, target, [x], places, True, mode, checked=False)
+        return wrap(cls, node)
 
     results = [scattered(x) for x in columns]
     evaluation.eval(results)
     return results
 
 
-def _read(source: Any, index: FlatBase, active: Any = True) -> Any:
-    return reads.read("sort", type(source), source, index, active, checked=False)
-
-
-def _coordinates(counter: Any, shape: g.Shape) -> list[Any]:
+def _coordinates(counter: type[FlatBase], shape: g.Shape) -> list[FlatBase]:
     return [coordinate(counter, shape, axis).flat() for axis in range(len(shape))]
 
 
-def _places_by_counting(keys: Any, counter: Any, shape: g.Shape) -> Any:
+def _places_by_counting(keys: FlatBase, counter: type[FlatBase], shape: g.Shape) -> FlatBase:
+    """Where each element goes in a stable sort of its row, by comparing it with all the others."""
     rows, length = shape
     pairs = (rows, length, length)
     own = Strided(keys, pairs, (length, 0, 1)).flat()
@@ -151,8 +148,8 @@ def _places_by_counting(keys: Any, counter: Any, shape: g.Shape) -> Any:
 
 
 def _places_by_digit(
-    values: Any, descending: bool, shift: int, counter: Any, shape: g.Shape
-) -> Any:
+    values: FlatBase, descending: bool, shift: int, counter: type[FlatBase], shape: g.Shape
+) -> FlatBase:
     """Where each element goes in a stable sort of its row by one digit.
 
     A tile's digits are stored as one word for each bit. Population counts of those give both how
@@ -163,14 +160,14 @@ def _places_by_digit(
     tiles, digits = -(-length // _TILE), 1 << _DIGIT_BITS
     row_length, row_tiles = argument(counter, length), argument(counter, tiles)
 
-    def digit_of(elements: Any) -> Any:
+    def digit_of(elements: FlatBase) -> FlatBase:
         key = _key(elements, descending)
         return cast(counter, (key >> argument(type(key), shift)) & (digits - 1))
 
-    def bit_at(position: Any) -> Any:
+    def bit_at(position: FlatBase) -> FlatBase:
         return word(1) << cast(word, position)
 
-    def members(tile: Any, digit: Any, end: Any) -> Any:
+    def members(tile: FlatBase, digit: FlatBase, end: FlatBase) -> FlatBase:
         """How many of a tile's first elements have that digit."""
         found = bit_at(end) - 1  # A shift past the width gives 0, and so every bit.
         for bit, plane in enumerate(planes):
@@ -205,7 +202,7 @@ def precedes(a: FlatBase, b: FlatBase, or_equals: bool = False) -> FlatBase:
     return (a <= b) | (b != b) if or_equals else ~(a >= b) & (a == a)
 
 
-def bisect(columns: Sequence[FlatBase], size: int, is_before: Callable[..., Any]) -> FlatBase:
+def bisect(columns: Sequence[FlatBase], size: int, is_before: Callable[..., FlatBase]) -> FlatBase:
     """For each of `size` lanes, how many leading entries pass a test that no later one passes.
 
     The test is given an element of each column. The result is int64, and lazy.
@@ -213,7 +210,7 @@ def bisect(columns: Sequence[FlatBase], size: int, is_before: Callable[..., Any]
     length, family = len(columns[0]), columns[0]._family
     if not length or not size:
         return zeros(family[INT64], size)
-    counter = family[INT32 if length <= INT32.highest else INT64]
+    counter = family.counter(length)
     low, steps = zeros(counter, size), (length - 1).bit_length()
     for _ in range(steps + -steps % _STEPS_TOGETHER):
         middle = low + argument(counter, length // 2)
@@ -222,6 +219,6 @@ def bisect(columns: Sequence[FlatBase], size: int, is_before: Callable[..., Any]
     return cast(family[INT64], low + cast(counter, is_before(*[_read(x, low) for x in columns])))
 
 
-def search(ordered: Any, values: Any, right: bool) -> Any:
+def search(ordered: FlatBase, values: FlatBase, right: bool) -> FlatBase:
     """Where in a sorted flat array each value would go: before its equals, or to their `right`."""
     return bisect([ordered], len(values), lambda found: precedes(found, values, right))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat.base import A, FlatBase, record, wrap
+from tracejit._ops.flat.base import A, FlatBase, iota, record, wrap
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.gradients import detached
@@ -122,7 +122,7 @@ class Strided:
 
     def positions(self) -> Strided:
         """An int64 array of the same shape, which holds each element's index in the base."""
-        indices = record(self.base._family[INT64], g.IOTA, self.base._node.shape, (), INT64)
+        indices = iota(self.base._family[INT64], self.base._size)
         return Strided(indices, self.shape, self.strides, self.offset)
 
     def broadcast_to(self, shape: Shape) -> Strided:
@@ -212,7 +212,7 @@ def broadcast_value(operation: str, value: Strided, shape: Shape) -> FlatBase:
 def coordinate(cls: Any, shape: Shape, axis: int) -> Strided:
     """An array of the integer class `cls`, in which each element holds its index along `axis`."""
     strides = tuple([int(other == axis) for other in range(len(shape))])
-    return Strided(record(cls, g.IOTA, (shape[axis],), (), cls._dtype), shape, strides)
+    return Strided(iota(cls, shape[axis]), shape, strides)
 
 
 def interleave(real: A, imag: FlatBase, size: int) -> A:

@@ -1,6 +1,7 @@
-"""Adding, dropping, moving and cutting axes. Each result shares its argument's base.
+"""Functions that rearrange an array, with their axes as users name them.
 
-Arrays that are made of several others, or of one many times over.
+Those up to `split` add, drop, move or cut axes, and return views of their argument's base. The rest
+join, repeat or roll arrays, and return new ones.
 """
 
 from __future__ import annotations
@@ -28,19 +29,19 @@ from tracejit.ir.reductions import ReduceMode
 _ADDED: dict[int, list[Shape]] = {1: [(0,)], 2: [(0, 1), (0,)], 3: [(0, 1, 2), (0, 2), (2,)]}
 
 
-def transpose(x: Strided, axes: Any = None) -> Strided:
+def transpose(x: Strided, axes: object = None) -> Strided:
     order = axes_of("transpose", axes, len(x.shape))
     if len(order) != len(x.shape):
         raise AxisError(f"transpose(): axes is {axes}. It must name all {len(x.shape)} axes.")
     return x.permute(order[::-1] if axes is None else order)
 
 
-def swapaxes(x: Strided, axis1: Any, axis2: Any) -> Strided:
+def swapaxes(x: Strided, axis1: object, axis2: object) -> Strided:
     a, b = (axis_of("swapaxes", axis, len(x.shape)) for axis in (axis1, axis2))
     return x.permute([{a: b, b: a}.get(axis, axis) for axis in range(len(x.shape))])
 
 
-def moveaxis(x: Strided, source: Any, destination: Any) -> Strided:
+def moveaxis(x: Strided, source: object, destination: object) -> Strided:
     moved, places = (
         axes_of("moveaxis", integers("moveaxis", name, axes), len(x.shape))
         for name, axes in (("source", source), ("destination", destination))
@@ -56,7 +57,7 @@ def moveaxis(x: Strided, source: Any, destination: Any) -> Strided:
     return x.permute(order)
 
 
-def squeeze(x: Strided, axis: Any) -> Strided:
+def squeeze(x: Strided, axis: object) -> Strided:
     named = axes_of("squeeze", axis, len(x.shape))
     dropped = [one for one in named if x.shape[one] == 1]
     if axis is not None and len(dropped) < len(named):
@@ -66,7 +67,7 @@ def squeeze(x: Strided, axis: Any) -> Strided:
     return x.permute([one for one in range(len(x.shape)) if one not in dropped])
 
 
-def expand_dims(x: Strided, axis: Any) -> Strided:
+def expand_dims(x: Strided, axis: object) -> Strided:
     added = integers("expand_dims", "axis", axis)
     shape, strides = list(x.shape), list(x.strides)
     for place in sorted(axes_of("expand_dims", added, len(shape) + len(added))):
@@ -76,7 +77,7 @@ def expand_dims(x: Strided, axis: Any) -> Strided:
 
 
 def at_least(x: Strided, ndim: int) -> Strided:
-    """With up to three axes. A vector becomes a row, and a matrix gets a last axis."""
+    """A view with at least `ndim` axes, up to 3. A vector becomes a row, a matrix gains a last."""
     return expand_dims(x, _ADDED[ndim][len(x.shape)]) if len(x.shape) < ndim else x
 
 
@@ -89,8 +90,8 @@ def flip(x: Strided, axes: Collection[int]) -> Strided:
     return Key("flip", x, key).view
 
 
-def split(operation: str, x: Strided, cuts: Any, axis: Any) -> list[Strided]:
-    """So many sections, or those between some indices. Only `split` needs equal ones."""
+def split(operation: str, x: Strided, cuts: Any, axis: object) -> list[Strided]:
+    """Views of `cuts` sections, or of those between the indices in it. `split` needs equal ones."""
     axis = axis_of(operation, axis, len(x.shape))
     if not getattr(cuts, "ndim", hasattr(cuts, "__iter__")):
         is_whole = isinstance(cuts, float) and cuts.is_integer()
@@ -122,7 +123,9 @@ def completed_shape(old: Shape, given: Shape, shrink: bool = False) -> Shape:
     return shape
 
 
-def arranged(operation: str, pieces: Sequence[Strided], axis: Any = 0) -> tuple[list[Strided], int]:
+def arranged(
+    operation: str, pieces: Sequence[Strided], axis: object = 0
+) -> tuple[list[Strided], int]:
     """The views that one of the joining functions puts end to end, and along which axis."""
     if not pieces:
         raise SizeError(f"{operation}(): the sequence is empty. Pass at least one array.")
@@ -183,8 +186,8 @@ def repeated(operation: str, x: Strided, counts: Sequence[int], each: bool) -> S
     return Strided(view.flat(), shape)
 
 
-def sources_of_repeats(counts: Any) -> FlatBase:
-    """For elements that are repeated so often, the index of each copy. It evaluates at once."""
+def sources_of_repeats(counts: FlatBase) -> FlatBase:
+    """For elements that are repeated `counts` times, each copy's source. It evaluates at once."""
     ends, least = cumsum(counts), reduce.min(counts)
     evaluation.eval(ends, least)
     if int(least) < 0:

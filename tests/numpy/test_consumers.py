@@ -34,6 +34,21 @@ def test_einops_whichever_is_imported_first(first):
 
 
 @on_cpu
+@pytest.mark.parametrize("first", ["einops._backends", "tracejit.numpy"])
+def test_an_einops_with_other_private_names_still_imports(first, tmp_path):
+    (tmp_path / "einops").mkdir()
+    for name in ("__init__", "_backends"):
+        (tmp_path / "einops" / f"{name}.py").touch()
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import {first}
+        import einops._backends, tracejit.numpy as xp
+        assert xp.arange(3).tolist() == [0, 1, 2]
+    """)
+
+
+@on_cpu
 def test_xarray_rolls_and_pandas_masks():
     xarray, pandas = pytest.importorskip("xarray"), pytest.importorskip("pandas")
     x = xp.asarray(VALUES)

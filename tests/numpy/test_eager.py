@@ -91,6 +91,18 @@ def test_operators_promote_and_compute_as_kernels_do(symbol):
         alike(lambda a, b: tuple([apply(a[i], b[-i]) for i in range(2)]), a, b, note=note)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float32", "complex64"])
+@pytest.mark.parametrize("two", [2, 2.0], ids=["int", "float"])
+def test_a_square_has_the_type_of_a_power(dtype, two):
+    x = np.array([0, 3, 100]).astype(dtype)
+    expected = np.power(x, two)
+    for square in (lambda x: x**two, lambda x: xp.pow(x, two), lambda x: np.power(x, two)):
+        (found,) = outcome(square, x)
+        assert found.dtype == expected.dtype
+        assert_allclose(found, expected)
+        alike(square, x)
+
+
 @pytest.mark.parametrize("source", ["float64", "int64", "complex64"])
 def test_conversions_and_assignments_saturate_as_kernels_do(source):
     def assigned(target, values):

@@ -1,11 +1,11 @@
-"""`x.view(dtype)`. A base has one type, so a view as another has its own: see `Origin`."""
+"""`x.view(dtype)`. A base has one type, so a view as another gets its own base: see `Origin`."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import weakref
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from numpy.typing import DTypeLike
 
@@ -21,6 +21,9 @@ from tracejit.numpy.indexing import set_item
 from tracejit.numpy.promotion import PARTS, Dtype, as_dtype
 from tracejit.runtime.settings import JitFlag, flag
 
+if TYPE_CHECKING:
+    from tracejit.numpy.methods import Reinterpreted
+
 
 class Origin:
     """Keeps `base` equal to the bytes of `source`, read as another type, for all views of it.
@@ -29,7 +32,7 @@ class Origin:
     back to the source. Both are lazy.
     """
 
-    public: ClassVar[Any]  # The class of those views, which needs `ndarray`.
+    public: ClassVar[type[Reinterpreted]]  # The class of those views. Set by `methods`.
 
     def __init__(self, source: Array, part: DType) -> None:
         self.source, self._part = source, part
@@ -37,7 +40,7 @@ class Origin:
         self._version = weakref.ref(source._view.base._node)
         self._is_recorded = flag(JitFlag.FreezingScope)
 
-    def array(self, view: Strided, dtype: Dtype) -> Any:
+    def array(self, view: Strided, dtype: Dtype) -> Array:
         """An array with the layout of `view`, over `base`."""
         array = object.__new__(self.public)
         array._host = array._pin = None
@@ -49,13 +52,14 @@ class Origin:
         return array
 
     def renew(self) -> None:
+        """Brings `base` up to date, if the source has been written to."""
         if self._version() is not self.source._view.base._node:
             self._adopt(_as_part(self.source, self._part, [self.source, self.base]))
 
     def _adopt(self, flat: FlatBase) -> None:
         self.base._node, self._version = flat._node, weakref.ref(self.source._view.base._node)
 
-    def write(self, operation: str, x: Array, key: Any, value: Array) -> None:
+    def write(self, operation: str, x: Array, key: object, value: Array) -> None:
         """`x[key] = value`, for one of the views. If it raises, nothing has changed."""
         if flag(JitFlag.FreezingScope) and not self._is_recorded:
             raise ValueError(
@@ -75,8 +79,8 @@ class Origin:
             self._adopt(flat)
 
 
-def _as_part(x: Array, part: DType, inputs: Any) -> Any:
-    """The bytes of `x` as a flat array of that type, which has no derivative by `inputs`."""
+def _as_part(x: Array, part: DType, inputs: object) -> FlatBase:
+    """The bytes of `x` as a flat array of `part`. A derivative by `inputs` is refused."""
     flat = _reinterpreted(as_reals(x).flat(), part)
     if part is PARTS[x.dtype]:
         return flat
@@ -87,7 +91,7 @@ def _as_part(x: Array, part: DType, inputs: Any) -> Any:
     return refused(make(Strided(flat, flat.shape)), inputs, message)._stored()
 
 
-def view(x: Any, dtype: DTypeLike | None = None) -> Any:
+def view(x: Array, dtype: DTypeLike | None = None) -> Array:
     """A view of the same bytes as another type. One of another width changes the last extent.
 
     A view of booleans as numbers is read-only.
@@ -114,14 +118,14 @@ def view(x: Any, dtype: DTypeLike | None = None) -> Any:
     ):
         return viewing(x, Strided(own.base, shape, (*own.strides[:-1], step), own.offset), dtype)
     # Going back and forth between two types must not make a chain of views.
-    is_all = x._origin is not None and as_reals(x).is_whole
-    origin = Origin(x._origin.source if is_all else x, part)
+    source = x._origin.source if x._origin is not None and as_reals(x).is_whole else x
+    origin = Origin(source, part)
     result = origin.array(Strided(origin.base, shape, row_major(shape, step)), dtype)
     return copied(result) if x._is_scalar else result
 
 
 def _reinterpreted(flat: FlatBase, dtype: DType) -> FlatBase:
-    """Both kinds of device keep the lowest byte first."""
+    """The bytes of `flat` as `dtype`, of any width. Both devices are little-endian."""
     family, size, own = flat._family, len(flat), flat._dtype
     if own is dtype:
         return flat

@@ -87,7 +87,7 @@ class ArrayState(Shaped):
     _signature: object  # Caches `recipes.signature`, or is None.
     _is_boxed: bool  # Even with no dimensions, it is an array and not a scalar.
     _is_locked: bool  # It is read-only, since a write could not reach the array that it stands for.
-    _origin: Any = None  # The `bits.Origin` of a view as another dtype.
+    _origin: Origin | None = None  # Of a view as another dtype.
     # These are usually unset. See `eager.indexing`.
     _source: HostArray  # The host view that was indexed to give this array.
     _key: object  # The key that it was indexed with.
@@ -157,6 +157,7 @@ class ArrayState(Shaped):
 
 # Every `ArrayState` is an `ndarray`. This name lets the modules below `methods` say so.
 if TYPE_CHECKING:
+    from tracejit.numpy.bits import Origin
     from tracejit.numpy.methods import ndarray
 
     Array: TypeAlias = ndarray
@@ -233,7 +234,7 @@ def made_from(x: Array, view: Strided) -> Array:
 
 
 def viewing(x: Array, view: Strided, dtype: Dtype | None = None) -> Array:
-    """Another view of the elements of `x`. Of a scalar, which never changes, it is a copy."""
+    """The array over another `view` of the base of `x`. Of a scalar, it is a copy."""
     dtype = x.dtype if dtype is None else dtype
     is_scalar = not x._is_boxed and not x._view.shape
     if is_scalar:
@@ -260,7 +261,7 @@ def parts(x: Array) -> list[Strided]:
 
 
 def flat_parts(x: Array) -> list[Any]:
-    """The elements of each part, in row-major order."""
+    """The elements of the real part and of any imaginary part, each in row-major order."""
     view = x._view
     if x.dtype.kind != "c":
         return [view.flat()]
@@ -408,7 +409,7 @@ def to_numpy(x: Array, lasting: bool = False) -> HostArray:
 
 
 def as_numpy_type(reals: HostArray, dtype: Dtype) -> HostArray:
-    """Undoes `as_reals`, on the host."""
+    """Undoes `as_reals` for NumPy's array: a last axis of pairs becomes a complex `dtype`."""
     if dtype.kind != "c":
         return reals
     reals = reals if reals.strides[-1] == reals.itemsize else np.array(reals, order="C")

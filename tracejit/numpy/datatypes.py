@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import e, inf, nan, pi
 from typing import Any
@@ -26,10 +27,10 @@ from numpy import (
     uint32,
     uint64,
 )
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat.arguments import shown
-from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped
 from tracejit.numpy.core import Array, asarray, boxed, converted, copied, in_order, moved
 from tracejit.numpy.hosted import on_behalf_of
 from tracejit.numpy.promotion import (
@@ -37,6 +38,7 @@ from tracejit.numpy.promotion import (
     FAMILIES,
     PARTS,
     Dtype,
+    OperandType,
     as_dtype,
     device_name,
     family_on,
@@ -55,6 +57,8 @@ __all__ = [
 bool = bool_
 newaxis = None
 
+Kind = DTypeLike | tuple[DTypeLike, ...]  # A string may also name a kind, as 'integral' does.
+
 _KINDS = {
     "bool": "b",
     "signed integer": "i",
@@ -67,7 +71,7 @@ _KINDS = {
 
 
 def _type_of(operation: str, given: object) -> Dtype:
-    """Of an array, or the type itself."""
+    """The dtype of an array, or the dtype that `given` names."""
     if isinstance(given, ArrayBase | Shaped):
         return asarray(given).dtype
     return as_dtype(operation, given.dtype if isinstance(given, np.ndarray | np.generic) else given)
@@ -81,7 +85,7 @@ def astype(
     *,
     copy: builtins.bool = True,
     device: str | None = None,
-) -> Any:
+) -> Array:
     """The values in another type. With `copy=False`, it is `x` itself if nothing changes."""
     x = asarray(x)
     if x.ndim and order == "K" and copy and device is None:
@@ -97,12 +101,12 @@ def astype(
 
 
 @with_recipes()
-def _cast(x: Array, dtype: Any) -> Array:
+def _cast(x: Array, dtype: DTypeLike) -> Array:
     result = converted(x, as_dtype("astype", dtype))
     return in_order("astype", x, "K", copy=True) if result is x else result
 
 
-def _require_quiet(operation: str, settings: dict[str, Any]) -> None:
+def _require_quiet(operation: str, settings: Mapping[str, object]) -> None:
     for name, setting in settings.items():
         if isinstance(setting, str) and setting in ("raise", "call"):
             raise ValueError(
@@ -111,14 +115,14 @@ def _require_quiet(operation: str, settings: dict[str, Any]) -> None:
             )
 
 
-def errstate(**settings: Any) -> Any:
-    """NumPy's, for what runs on the host. Kernels never warn, and cannot be made to raise."""
+def errstate(**settings: Any) -> np.errstate:
+    """NumPy's `errstate`, for what runs on the host. Kernels never warn, and cannot raise."""
     _require_quiet("errstate", settings)
     return np.errstate(**settings)
 
 
 def seterr(all: Any = None, **settings: Any) -> Any:
-    """The same for good. It returns the old settings."""
+    """NumPy's `seterr`, with the limits of `errstate`. It returns the old settings."""
     _require_quiet("seterr", {"all": all, **settings})
     try:
         return np.seterr(all, **settings)
@@ -126,24 +130,26 @@ def seterr(all: Any = None, **settings: Any) -> Any:
         raise type(error)(f"seterr(): {error}. Pass settings such as divide='ignore'.") from None
 
 
-def can_cast(from_: Any, to: Any, /, casting: Any = "safe") -> builtins.bool:
+def can_cast(
+    from_: ArrayLike | DTypeLike, to: DTypeLike, /, casting: Any = "safe"
+) -> builtins.bool:
     """Whether NumPy's rule of that name allows the conversion."""
     types = _type_of("can_cast", from_), as_dtype("can_cast", to)
     with on_behalf_of("can_cast", "Name one of NumPy's rules, such as 'safe'."):
         return np.can_cast(*types, casting)
 
 
-def result_type(*arrays_and_dtypes: Any) -> Dtype:
+def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> Dtype:
     """The type that these arrays, types and Python numbers promote to."""
     if not arrays_and_dtypes:
         raise ValueError("result_type(): got nothing. Pass at least one array or type.")
-    kinds: list[Any] = [
+    kinds: list[OperandType] = [
         type(x) if type(x) in DEFAULTS else _type_of("result_type", x) for x in arrays_and_dtypes
     ]
     return promote(*kinds)
 
 
-def isdtype(dtype: DTypeLike, kind: Any) -> builtins.bool:
+def isdtype(dtype: DTypeLike, kind: Kind) -> builtins.bool:
     """Whether a type is of a kind: a type, a name such as 'integral', or any in a tuple of them."""
     found = as_dtype("isdtype", dtype)
     if isinstance(kind, tuple):
@@ -181,13 +187,13 @@ class IntegerLimits:
     dtype: Dtype
 
 
-def finfo(type: Any, /) -> FloatLimits:
+def finfo(type: ArrayLike | DTypeLike, /) -> FloatLimits:
     """The limits of a float type, or of a complex one's parts, as Python numbers."""
     found = _type_of("finfo", type)
     if found.kind not in "fc":
         raise ValueError(f"finfo(): {found} is not a float type. For integers, use iinfo().")
     limits = np.finfo(found)
-    values: dict[str, Any] = {
+    values = {
         name: np.asarray(getattr(limits, name)).item()
         for name in FloatLimits.__dataclass_fields__
         if name != "dtype"
@@ -195,7 +201,7 @@ def finfo(type: Any, /) -> FloatLimits:
     return FloatLimits(**values, dtype=limits.dtype)
 
 
-def iinfo(type: Any, /) -> IntegerLimits:
+def iinfo(type: ArrayLike | DTypeLike, /) -> IntegerLimits:
     """The limits of an integer type."""
     found = _type_of("iinfo", type)
     if found.kind not in "iu":
@@ -207,7 +213,7 @@ def iinfo(type: Any, /) -> IntegerLimits:
 class NamespaceInfo:
     """What the namespace can do. Every device has the same types."""
 
-    def capabilities(self) -> dict[str, Any]:
+    def capabilities(self) -> dict[str, int]:
         # Only NumPy limits the rank, when it is handed the values.
         rank = 32 if np.lib.NumpyVersion(np.__version__).major < 2 else 64
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": rank}
@@ -216,7 +222,7 @@ class NamespaceInfo:
         return device_name(family_on("default_device", None))
 
     def devices(self) -> list[str]:
-        """Those that this machine can use."""
+        """The names of the devices that this machine can use."""
         return [name for name, family in FAMILIES.items() if not family.device.obstacle()]
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, Dtype]:
@@ -228,7 +234,7 @@ class NamespaceInfo:
             "indexing": DEFAULTS[int],
         }
 
-    def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, Dtype]:
+    def dtypes(self, *, device: str | None = None, kind: Kind | None = None) -> dict[str, Dtype]:
         """The standard's types, by name. It does not have float16."""
         family_on("dtypes", device)
         standard = [found for found in PARTS if found != float16]

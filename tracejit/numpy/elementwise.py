@@ -1,4 +1,8 @@
-"""Elementwise functions: promotion and broadcasting around the `formulas`."""
+"""Elementwise functions: promotion and broadcasting around the `formulas`.
+
+Start at `_function`, which makes each of the `FUNCTIONS`. A call takes the first of three paths
+that accepts it: `eager` for small operands, a recipe for familiar ones, and `_compute` for all.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,10 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import reads
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, Shaped
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -35,6 +39,7 @@ from tracejit.numpy.core import (
     host_only,
     integer,
     make,
+    operand_types,
     parts,
     promoted,
     require_shape,
@@ -49,6 +54,7 @@ from tracejit.numpy.promotion import (
     PARTS,
     REAL_SCALARS,
     Dtype,
+    OperandType,
     as_dtype,
     floating,
     promote,
@@ -72,6 +78,7 @@ _BINARY |= {"maximum", "minimum", "fmax", "fmin"}
 
 
 def _working_type(name: str, dtype: Dtype) -> Dtype:
+    """The dtype in which the function `name` computes operands that promote to `dtype`."""
     if name.startswith("logical"):
         return DEFAULTS[bool]
     if name in _IN_FLOATS and dtype.kind in "biu":
@@ -79,8 +86,10 @@ def _working_type(name: str, dtype: Dtype) -> Dtype:
     return np.dtype("int8") if dtype.kind == "b" and name in _COUNT_BOOLEANS else dtype
 
 
-def _operand_types(name: str, kinds: Sequence[Any], dtype: Dtype | None = None) -> list[Dtype]:
-    """Those that the formula gets, for operands of these types or classes of Python's numbers."""
+def _operand_types(
+    name: str, kinds: Sequence[OperandType], dtype: Dtype | None = None
+) -> list[Dtype]:
+    """The dtype that each operand is converted to. In complex arithmetic, a real one stays real."""
     dtype = _working_type(name, promote(*kinds)) if dtype is None else dtype
     if dtype.kind == "c" and name in _TAKE_REALS_AS_THEY_ARE and promote(*kinds).kind == "c":
         return [dtype if promote(kind).kind == "c" else PARTS[dtype].numpy for kind in kinds]
@@ -98,13 +107,11 @@ def lifted(operation: str, formula: Callable[..., Any], arrays: Sequence[Array])
     return make(frame.result(result))
 
 
-def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Array:
+def _compute(name: str, operands: Sequence[object], dtype: DTypeLike | None = None) -> Array:
+    """The general path: checks, promotes and broadcasts the operands, and traces the formula."""
     items, family = gathered(name, operands)
     if name in _COMPARISONS and (exact := _compare_integers(name, items)) is not None:
         return exact
-    if name == "pow" and type(items[1]) in (int, float) and items[1] == 2:
-        square = as_type(name, items[0], _working_type(name, common_type(items)), family)
-        return _compute("square", [square], dtype)
     dtype = None if dtype is None else as_dtype(name, dtype)
     if dtype is not None and not np.can_cast(common_type(items), dtype, "same_kind"):
         raise OperandError(
@@ -115,9 +122,7 @@ def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Array:
     formula = (COMPLEX if dtype.kind == "c" else REAL).get(name)
     if formula is None:
         raise OperandError(f"{name}(): this has no meaning for {dtype}. Use real or imag first.")
-    types = _operand_types(
-        name, [x.dtype if isinstance(x, Array) else type(x) for x in items], dtype
-    )
+    types = _operand_types(name, operand_types(items), dtype)
     arrays = [as_type(name, x, wanted, family) for x, wanted in zip(items, types, strict=True)]
     if name == "pow" and dtype.kind == "i" and common_type(items[1:]).kind == "i":
         arrays[1] = _natural(operands[1], arrays[1]) if arrays[0].size else arrays[1]
@@ -125,7 +130,7 @@ def _compute(name: str, operands: Sequence[Any], dtype: Any = None) -> Array:
 
 
 def _natural(given: Any, exponent: Array) -> Array:
-    """The exponent of an integer, which must not be negative. `given` is what it was made from."""
+    """Checks that an integer `exponent` is not negative. `given` is what the user passed for it."""
     problem = "an integer cannot be raised to a negative power"
     way_out = "Convert the base to a float type first."
     if isinstance(given, ArrayBase | Shaped | Elements):
@@ -162,13 +167,14 @@ def _compare_integers(name: str, items: list[Any]) -> Array | None:
     return lifted(name, compare, items)
 
 
-def _number_type(name: str, operands: Sequence[Any]) -> Dtype | None:
+def _number_type(name: str, operands: Sequence[object]) -> Dtype | None:
+    """The dtype in which a recipe takes the Python numbers among the operands, if there is one."""
     dtype = common_type(operands)
     return None if dtype.kind == "c" else _working_type(name, dtype)
 
 
-def _with_own_scalars(operands: Sequence[Any]) -> Sequence[Any]:
-    """Recipes take those, and not NumPy's."""
+def _with_own_scalars(operands: Sequence[Any]) -> Sequence[object]:
+    """Two operands, with NumPy's scalar replaced by ours, which recipes take."""
     a, b = operands
     if type(a) in REAL_SCALARS and isinstance(b, Array) and is_eager(b._family):
         return host_only(a), b
@@ -177,8 +183,14 @@ def _with_own_scalars(operands: Sequence[Any]) -> Sequence[Any]:
     return operands
 
 
-def _with_options(name: str, function: Any, operands: Any, named: Any, options: Any) -> Array:
-    """For those of NumPy's options that we lack, such as `casting=`."""
+def _with_options(
+    name: str,
+    function: Callable[..., Array],
+    operands: Sequence[object],
+    named: dict[str, object],
+    options: dict[str, object],
+) -> Array:
+    """A call with `options` that we lack, such as `casting=`. NumPy runs it if they matter."""
     if name == "sinc" and not operands and "x" in options:  # NumPy's is no ufunc, and has a name.
         operands = (options.pop("x"),)
     if not operands or all(
@@ -193,6 +205,16 @@ def _with_options(name: str, function: Any, operands: Any, named: Any, options: 
     return ufunc(first, *rest, **named, **options)  # See `interop`.
 
 
+def _squared(x: object, two: float, out: object, dtype: DTypeLike | None, where: object) -> Array:
+    """`x ** 2`, as a product in the dtype that `pow` would give."""
+    if not isinstance(x, Array) or x.dtype.kind not in ("iufc" if type(two) is int else "fc"):
+        items, family = gathered("pow", (x, two))
+        x = as_type("pow", items[0], common_type(items), family)
+    if out is None and dtype is None and x.dtype.kind == "f":
+        return x * x  # The operator has the shortest path.
+    return FUNCTIONS["square"](x, out=out, dtype=dtype, where=where)
+
+
 class Ufunc(Protocol):
     """An elementwise function. Like NumPy's, a binary one also has `reduce`, `at` and so on."""
 
@@ -203,19 +225,19 @@ class Ufunc(Protocol):
 def _function(name: str) -> Any:
     arity = 1 + (name in _BINARY)
 
-    def lazy(*operands: Any) -> Array:
+    def lazy(*operands: object) -> Array:
         return _compute(name, operands)
 
     recipes = Recipes(lazy, arity, partial(_number_type, name))
     apply, at_once = recipes.applier(), applier(name, partial(_operand_types, name), lazy)
 
     def function(
-        *operands: object,
+        *operands: Any,
         out: object = None,
-        dtype: Any = None,
-        where: Array | bool = True,
-        **options: Any,
-    ) -> Any:
+        dtype: DTypeLike | None = None,
+        where: object = True,
+        **options: object,
+    ) -> Array:
         if options:
             named = {"out": out, "dtype": dtype, "where": where}
             return _with_options(name, function, operands, named, options)
@@ -226,28 +248,24 @@ def _function(name: str) -> Any:
                 return function(*operands[:-1], out=operands[-1], dtype=dtype, where=where)
             raise TypeError(f"{name}(): got {len(operands)} operands. Pass {arity}.")
         if name == "pow" and type(operands[1]) in (int, float) and operands[1] == 2:
-            if isinstance(x := operands[0], Array) and x.dtype.kind == "f":
-                if out is None and dtype is None:
-                    return x * x
-                return FUNCTIONS["multiply"](x, x, out=out, dtype=dtype, where=where)
-            if isinstance(x, Array) and x.dtype.kind != "b":
-                return FUNCTIONS["square"](x, out=out, dtype=dtype, where=where)
+            return _squared(operands[0], operands[1], out, dtype, where)
+        if dtype is not None:
             result = extended(_compute(name, operands, dtype), operands)
-        elif dtype is not None:
-            result = extended(_compute(name, operands, dtype), operands)
-        elif (result := at_once(operands)) is None:
+        elif (found := at_once(operands)) is not None:
+            result = found
+        else:
             result = apply(*(_with_own_scalars(operands) if arity > 1 else operands))
         return result if out is None else store(name, out, result, where)
 
-    function._recipes = {} if name == "pow" else recipes.known  # type: ignore[attr-defined]
-    vars(function).update(nin=arity, nout=1)
+    # Operators look recipes up themselves. One of `pow` would take any exponent, and miss squares.
+    vars(function).update(nin=arity, nout=1, _recipes={} if name == "pow" else recipes.known)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The elementwise `{name}`, with NumPy's promotion and broadcasting."
     return function
 
 
 def store(operation: str, out: object, result: Array, mask: object = True) -> Array:
-    """For `out=`, with its `where=`, and for the in-place operators."""
+    """Writes `result` to `out` where `mask` holds, for `out=` and `+=`. Returns `out`."""
     if not isinstance(out, Array):
         raise OperandError(
             f"{operation}(): out must be a tracejit array. Convert it with asarray()."
@@ -258,7 +276,7 @@ def store(operation: str, out: object, result: Array, mask: object = True) -> Ar
             "hold. Make a new array, as in x = x + y."
         )
     if mask is not True:
-        result = where(mask, converted(result, out.dtype), out)
+        result = _choose(mask, converted(result, out.dtype), out)
     if result.ndim > out.ndim:
         raise SizeError(
             f"{operation}(): the result has the shape {result.shape}, and cannot go into an array "
@@ -269,10 +287,10 @@ def store(operation: str, out: object, result: Array, mask: object = True) -> Ar
     return out
 
 
-def _through_numpy(name: str, method: str) -> Callable[..., Any]:
-    """One of the methods of NumPy's function. It comes back to `interop`, which has them."""
+def _through_numpy(name: str, method: str) -> Callable[..., object]:
+    """A method such as `add.reduce`. It calls NumPy's, which dispatches back to `interop`."""
 
-    def call(x: Any, *arguments: Any, **options: Any) -> Any:
+    def call(x: Any, *arguments: Any, **options: object) -> object:
         is_outer = method == "outer" and len(arguments) == 1 and not options
         if is_outer and all([isinstance(y, Array) for y in (x, *arguments)]):
             return FUNCTIONS[name](x[(..., *[None] * arguments[0].ndim)], arguments[0])
@@ -293,26 +311,27 @@ for _name in _BINARY:
         setattr(FUNCTIONS[_name], _method, _through_numpy(_name, _method))
 
 
-def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+def where(condition: ArrayLike, x1: ArrayLike | None = None, x2: ArrayLike | None = None, /) -> Any:
     """`x1` where the condition holds, and `x2` elsewhere. With neither, this is `nonzero`."""
     if x1 is None and x2 is None:
         return indexing.nonzero(condition)
     return _choose(condition, x1, x2)
 
 
-def _choices_type(operands: Sequence[Any]) -> Dtype | None:
+def _choices_type(operands: Sequence[object]) -> Dtype | None:
+    """`_number_type` for `where`."""
     dtype = common_type(operands[1:])
     return dtype if isinstance(operands[0], Array) and dtype.kind != "c" else None
 
 
 @eager.at_once(eager.where, 3)
 @with_recipes(3, _choices_type)
-def _choose(condition: Any, x1: Any, x2: Any) -> Array:
+def _choose(condition: object, x1: object, x2: object) -> Array:
     (mask, *choices), family = gathered("where", (condition, x1, x2))
     arrays = [as_type("where", mask, DEFAULTS[bool], family)]
     arrays += [as_type("where", x, common_type(choices), family) for x in choices]
 
-    def choose(mask: FlatBase, a: object, b: Any) -> Any:
+    def choose(mask: FlatBase, a: object, b: Any) -> FlatBase | Complex:
         if isinstance(a, Complex):
             return Complex(select(mask, a.real, b.real), select(mask, a.imag, b.imag))
         return select(mask, a, b)
@@ -320,7 +339,13 @@ def _choose(condition: Any, x1: Any, x2: Any) -> Array:
     return lifted("where", choose, arrays)
 
 
-def clip(x: ArrayLike, /, min: Any = None, max: Any = None, out: Any = None) -> Any:
+def clip(
+    x: ArrayLike,
+    /,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+    out: Array | None = None,
+) -> Array:
     """`x`, limited to a range. An end that is None sets no limit."""
     x = copied(asarray(x))
     for name, end in (("maximum", min), ("minimum", max)):
@@ -330,13 +355,13 @@ def clip(x: ArrayLike, /, min: Any = None, max: Any = None, out: Any = None) -> 
     return x if out is None else store("clip", out, x)
 
 
-def real(x: Any, /) -> Any:
+def real(x: ArrayLike, /) -> Array:
     """A view of the real parts."""
     x = asarray(x)
     return viewing(x, x._view, PARTS[x.dtype].numpy)
 
 
-def imag(x: Any, /) -> Any:
+def imag(x: ArrayLike, /) -> Array:
     """A view of the imaginary parts, or read-only zeros."""
     x = asarray(x)
     if x.dtype.kind != "c":
@@ -346,23 +371,21 @@ def imag(x: Any, /) -> Any:
     return viewing(x, parts(x)[1], PARTS[x.dtype].numpy)
 
 
-def conj(x: Any, /) -> Any:
+def conj(x: ArrayLike, /) -> Array:
     """The complex conjugate."""
     x = asarray(x)
-    return (
-        lifted("conj", lambda z: Complex(z.real, -z.imag), [x])
-        if x.dtype.kind == "c"
-        else copied(x)
-    )
+    if x.dtype.kind != "c":
+        return copied(x)
+    return lifted("conj", lambda z: Complex(z.real, -z.imag), [x])
 
 
-def angle(x: ArrayLike, /) -> Any:
+def angle(x: ArrayLike, /) -> Array:
     """The argument of a complex number, in radians."""
     x = asarray(x)
     return FUNCTIONS["atan2"](imag(x), real(x))
 
 
-def round(x: ArrayLike, /, decimals: int = 0) -> Any:
+def round(x: ArrayLike, /, decimals: int = 0) -> Array:
     """The nearest multiple of `10**-decimals`. Ties go to the even one."""
     x, decimals = asarray(x), integer("round", "decimals", decimals)
     if decimals == 0 or (decimals > 0 and x.dtype.kind in "biu"):
@@ -374,10 +397,16 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Any:
     )
 
 
-def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+def isclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Array:
     """Where `abs(a - b) <= atol + rtol * abs(b)`, or the two are the same infinity."""
-    a, b = promoted("isclose", a, b)
-    rtol, atol = gathered("isclose", (a, rtol, atol))[0][1:]
-    a, b = (converted(x, promote(a.dtype, float)) for x in (a, b))
-    close = (abs(a - b) <= atol + rtol * abs(b)) & FUNCTIONS["isfinite"](b) | (a == b)
-    return close | (a != a) & (b != b) if equal_nan else close
+    x, y = promoted("isclose", a, b)
+    _, relative, absolute = gathered("isclose", (x, rtol, atol))[0]
+    x, y = (converted(z, promote(x.dtype, float)) for z in (x, y))
+    close = (abs(x - y) <= absolute + relative * abs(y)) & FUNCTIONS["isfinite"](y) | (x == y)
+    return close | (x != x) & (y != y) if equal_nan else close

@@ -1,7 +1,8 @@
-"""Running one of NumPy's functions on host values, so that it seems to have taken our arrays.
+"""Runs one of NumPy's functions on the host, as if it took our arrays. Start at `in_numpy`.
 
-What it may write is given as a copy, and assigned back. All else is read-only, so a write that we
-did not expect raises. A result that is a view of an argument becomes a view of our array.
+An argument that the function may write to is passed as a copy, and assigned back. All others are
+read-only, so an unexpected write raises. A result that is a view of an argument becomes a view of
+our array.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,11 @@ _WRITERS = {
     "putmask": "a", "shuffle": "x",
 }  # fmt: skip
 _WRITING_METHODS = ("partition",)
-_OUT_OF_METHODS = {"at": 0, "reduce": 3, "accumulate": 3, "reduceat": 4}  # Of a ufunc: its place.
+# For each method of a ufunc, the position of the argument that it writes to.
+_OUT_OF_METHODS = {"at": 0, "reduce": 3, "accumulate": 3, "reduceat": 4}
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Iterable[object]) -> Iterator[object]:
     """What nested lists and tuples hold."""
     for item in tree:
         if isinstance(item, list | tuple):
@@ -44,7 +46,8 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield item
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def _mapped(function: Callable[[object], object], tree: Any) -> object:
+    """Nested lists, tuples and named tuples, with `function` applied to their leaves."""
     if type(tree) in (list, tuple):
         return type(tree)([_mapped(function, item) for item in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
@@ -70,7 +73,7 @@ def _laid_out_alike(x: Array) -> HostArray:
 
 
 def _view_of(x: Array, values: HostArray, result: HostArray) -> Array | None:
-    """The view of `x` that `result` is of its values, or None."""
+    """If `result` is a view of `values`, the host values of `x`, the same view of `x`."""
     unit = PARTS[x.dtype].size
     if result.dtype not in (x.dtype, PARTS[x.dtype].numpy) or not np.may_share_memory(
         values, result
@@ -84,27 +87,27 @@ def _view_of(x: Array, values: HostArray, result: HostArray) -> Array | None:
     return viewing(x, view, result.dtype)
 
 
-def _tracked(tree: Any) -> list[FlatBase]:
+def _tracked(tree: object) -> list[FlatBase]:
     """The flat arrays that have derivatives, as they are before any write."""
     return [+x for x in trees.leaves(tree) if trees.is_tracked(x)] if trees.is_tracked(tree) else []
 
 
 def _is_discrete(result: object) -> bool:
-    """Whether it can have no derivative. None may stand for a file that has been written."""
+    """Whether a result can have no derivative. None is not, as it may mean a written file."""
     if isinstance(result, np.ndarray | np.generic):
         return result.dtype.kind not in "fcOV"
     return isinstance(result, int | str | np.dtype)
 
 
 def _on_host(
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    options: dict[str, Any],
-    written: Sequence[Any],
+    function: Callable[..., object],
+    arguments: Sequence[object],
+    options: Mapping[str, object],
+    written: Sequence[object],
     device: str,
     wraps: bool = True,
-) -> Any:
-    """`written` has the arguments that the function may change, whether or not they are ours."""
+) -> object:
+    """`in_numpy`, given the `written` arguments: all that may change, ours or not."""
     given: dict[int, tuple[Array, HostArray]] = {}
     targets = [x for x in written if isinstance(x, Array)]
     name, sources = function.__name__, _tracked([arguments, options])
@@ -123,7 +126,7 @@ def _on_host(
         given[id(x)] = x, np.array(escapes.unwatched(to_numpy)(x))
 
     @escapes.unwatched
-    def to_host(x: object) -> Any:
+    def to_host(x: object) -> object:
         if inspect.isfunction(x):
             return without_derivatives(name, x)
         if isinstance(x, Array) and x._is_scalar and id(x) not in given:
@@ -134,7 +137,7 @@ def _on_host(
             given[id(x)] = x, _laid_out_alike(x)
         return given[id(x)][1] if isinstance(x, Array) else x
 
-    def from_host(result: Any) -> Any:
+    def from_host(result: Any) -> object:
         is_plain = type(result) is np.ndarray or isinstance(result, np.generic)
         if not is_plain or result.dtype not in PARTS or any(result is x for x in written):
             is_from_write = result is None and any(x is not None for x in written)
@@ -164,11 +167,11 @@ def _on_host(
     return _mapped(from_host, results) if wraps else results
 
 
-def without_derivatives(operation: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that NumPy calls back, and of whose results it keeps only the values."""
+def without_derivatives(operation: str, function: Callable[..., object]) -> Callable[..., object]:
+    """Wraps a callback of NumPy's, so that it raises where a derivative would be dropped."""
 
     @functools.wraps(function, updated=())
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         if trees.is_tracked(result := function(*arguments, **options)):
             raise OperandError(
                 f"{operation}(): the function gave a tracked array, and NumPy would drop its "
@@ -180,7 +183,7 @@ def without_derivatives(operation: str, function: Callable[..., Any]) -> Callabl
 
 
 @functools.lru_cache(1024)
-def _place_of_out(function: Any) -> int | None:
+def _place_of_out(function: Callable[..., object]) -> int | None:
     """Where `out` comes among the positional arguments, if that is known."""
     with contextlib.suppress(TypeError, ValueError):
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
@@ -189,7 +192,10 @@ def _place_of_out(function: Any) -> int | None:
     return None
 
 
-def _written(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+def _written(
+    function: Callable[..., object], arguments: Sequence[object], options: Mapping[str, object]
+) -> list[object]:
+    """The arguments that this call of NumPy's function may write to."""
     written, name = list(leaves([options.get("out")])), function.__name__
     owner = getattr(function, "__self__", None)
     if isinstance(function, np.ufunc):
@@ -204,20 +210,20 @@ def _written(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -
     return written
 
 
-def device_of(operation: str, values: Iterable[Any]) -> str:
-    """That of the arrays among them, or else the default. It raises if they are on two."""
+def device_of(operation: str, values: Iterable[object]) -> str:
+    """The device of the arrays among `values`, or the default. Two devices are an error."""
     family = gathered(operation, [x for x in values if isinstance(x, Shaped | ArrayBase)])[1]
     return device_name(family)
 
 
 def in_numpy(
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    options: dict[str, Any],
+    function: Callable[..., object],
+    arguments: Sequence[object],
+    options: Mapping[str, object],
     device: str | None = None,
     wraps: bool = True,
 ) -> Any:
-    """Calls one of NumPy's functions. Unless it `wraps` them, the results stay NumPy's."""
+    """Calls NumPy's `function`. Its results become arrays on `device`, unless `wraps` is False."""
     try:
         device = device or device_of(function.__name__, leaves([*arguments, *options.values()]))
     except RecursionError:

@@ -1,6 +1,7 @@
-"""`x[key]`, `x[key] = value` and `x.at[key]`.
+"""`x[key]`, `x[key] = value` and `x.at[key]`. Start at `get_item`, `set_item` and `At`.
 
-`at[...].multiply` on complex arrays. See `nd.grouping`.
+Keys and values are converted here, and `nd.indexing` traces the access. `eager.indexing` takes the
+accesses to a few elements first.
 """
 
 from __future__ import annotations
@@ -10,14 +11,12 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tracejit._ops.flat import reads, writes
 from tracejit._ops.flat.arguments import as_integer, require_short
-from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped, describe
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.formulas import COMPLEX, Complex
-from tracejit._ops.nd import indexing
 from tracejit._ops.nd import indexing as nd
 from tracejit._ops.nd.grouping import grouped
 from tracejit._ops.nd.indexing import Key
@@ -48,43 +47,10 @@ from tracejit.numpy.pins import MOST
 from tracejit.runtime.recorder import count_part, recordings
 from tracejit.runtime.unasked import before_part
 
-_OPERATION = "at.multiply"
-_multiply = COMPLEX["multiply"]
-
-
-def multiply_at(x: Array, key: Sequence[Strided | slice], value: Array, distinct: bool) -> Array:
-    """Multiplies `x[key]` in place, and returns `x`. The key is as `nd.keys` takes it."""
-    applied = Key(_OPERATION, x._view, key)
-    if not applied.arrays:
-        view = make(applied.view, x.dtype)
-        factors = Complex(*[broadcast_value(_OPERATION, p, view.shape) for p in parts(value)])
-        new = _multiply(Complex(*flat_parts(view)), factors)
-        result = from_parts([Strided(flat, view.shape) for flat in new])
-        indexing.assign(_OPERATION, as_reals(view), as_reals(result))
-        return x
-    shape, index, active, _ = applied.selection()
-    factors = Complex(*[broadcast_value(_OPERATION, part, shape) for part in parts(value)])
-    if not prod(shape):
-        return x
-    if not (distinct or applied.is_distinct):
-        index, active, factors = grouped(
-            index if active is True else select(active, index, -1), factors
-        )
-    base, mode = x._view.base, ReduceMode.NoConflicts
-    places = (index, index + 1)
-    old = [reads.read(_OPERATION, type(base), base, x, active, checked=False) for x in places]
-    new = _multiply(Complex(*old), factors)
-    for place, flat in zip(places, new, strict=True):
-        base._node = writes.updated(
-            _OPERATION, None, base, [flat], place, active, mode, checked=False
-        )
-    return x
-
-
 _PLAIN = frozenset({int, slice, type(None), type(...)})
 _HOST_ARRAYS = (np.ndarray, list, tuple, range)
 _ARRAYS = (Shaped, ArrayBase, *_HOST_ARRAYS, bool, np.bool_)
-# For booleans, and for other types.
+# The operation of each update: for booleans, and for other types.
 _COMBINE = {
     "add": (ops.OR, ops.ADD),
     "multiply": (ops.AND, ops.MUL),
@@ -93,7 +59,8 @@ _COMBINE = {
 }
 
 
-def _item(operation: str, x: Array, item: object) -> Any:
+def _item(operation: str, x: Array, item: object) -> object:
+    """One item of a key for `x`, as `nd.indexing` takes it: an array becomes a `Strided`."""
     if item is None or item is ... or type(item) in (int, slice):
         return item
     if isinstance(item, Array) and item._family is x._family and item.dtype.kind in "biu":
@@ -115,30 +82,30 @@ def _item(operation: str, x: Array, item: object) -> Any:
 
 
 def _key(operation: str, x: Array, key: object) -> list[Any]:
-    """Indices that are on the host are checked at once, so that a bad one spoils nothing."""
+    """The items of a key. Host indices are checked at once, so that a bad one spoils nothing."""
     given = key if isinstance(key, tuple) else (key,)
     if _PLAIN.issuperset(map(type, given)):
         return list(given)
-    items = [_item(operation, x, item) for item in given]
+    items: list[Any] = [_item(operation, x, item) for item in given]
     for own, item in zip(given, items, strict=True):
-        if isinstance(own, _HOST_ARRAYS) and item.size and not indexing.is_mask(item):
-            axis = indexing.axis_of(operation, x.shape, items, item)
+        if isinstance(own, _HOST_ARRAYS) and item.size and not nd.is_mask(item):
+            axis = nd.axis_of(operation, x.shape, items, item)
             for index in (int(np.min(own)), int(np.max(own))):
                 if not -x.shape[axis] <= index < x.shape[axis]:
-                    raise indexing.out_of_range(operation, index, axis, x.shape[axis])
+                    raise nd.out_of_range(operation, index, axis, x.shape[axis])
     return items
 
 
 def _is_small(view: Strided) -> bool:
-    """Comparing a size that is symbolic would tie the recording to its side of the limit."""
+    """It reads a symbolic size's present value, since a comparison would add a guard."""
     return prod([getattr(extent, "value", extent) for extent in view.shape]) <= MOST
 
 
 @reader
-def get_item(x: Array, key: Any, operation: str, view: Strided | None = None) -> Any:
-    """The caller may have found the `view` that a basic key gives."""
-    items: Sequence[Any] = key if type(key) is tuple else (key,)
-    if view is None and (view := indexing.basic_view(x._view, items)) is None:
+def get_item(x: Array, key: object, operation: str, view: Strided | None = None) -> Array:
+    """`x[key]`. The caller may pass the `view` that a basic key gives, if it has found that."""
+    items: Sequence[object] = key if type(key) is tuple else (key,)
+    if view is None and (view := nd.basic_view(x._view, items)) is None:
         items = _key(operation, x, _with_integers(x, key))
         found = nd.read(operation, parts(x), items)
         if (view := found[0]).base is not x._view.base:
@@ -158,8 +125,8 @@ def get_item(x: Array, key: Any, operation: str, view: Strided | None = None) ->
     return boxed(result)
 
 
-def _with_integers(x: Array, key: object) -> Any:
-    """Reads the integer scalars of a key that gives a view, as `x[x.sum(1).argmax()]` must."""
+def _with_integers(x: Array, key: object) -> object:
+    """The key with ints for its lazy scalars, where NumPy gives a view: `x[x.sum(1).argmax()]`."""
     items = key if isinstance(key, tuple) else (key,)
     arrays = [item for item in items if isinstance(item, _ARRAYS)]
     if not arrays or not all(
@@ -172,6 +139,7 @@ def _with_integers(x: Array, key: object) -> Any:
 
 
 def _value(operation: str, x: Array, value: object) -> Array:
+    """The value to assign to `x`, as an array of its dtype and on its device."""
     if isinstance(value, Array) and value._family is x._family and value.dtype == x.dtype:
         return value
     if isinstance(value, np.floating) and x.dtype.kind in "iu":
@@ -189,25 +157,23 @@ def _value(operation: str, x: Array, value: object) -> Array:
 def _write(
     operation: str, x: Array, items: list[Any], value: Array, combine: ops.Op | None, distinct: bool
 ) -> None:
+    """Assigns `value` to `x[items]`, or with `combine`, accumulates it there."""
     if x.dtype.kind == "c":  # Both parts go in one pass, so one value wins whole.
-        if (
-            combine is None
-            and Strided in map(type, items)
-            and not any(map(indexing.is_mask, items))
-        ):
+        if combine is None and Strided in map(type, items) and not any(map(nd.is_mask, items)):
             return nd.write_pairs(operation, x._view, items, parts(value), distinct)
-        items = [*indexing.expanded(operation, x.shape, items), slice(None)]
+        items = [*nd.expanded(operation, x.shape, items), slice(None)]
     return nd.write(operation, as_reals(x), items, as_reals(value), combine, distinct)
 
 
 @writer
-def set_item(x: Array, key: Any, value: Any, operation: str) -> None:
+def set_item(x: Array, key: object, value: object, operation: str) -> None:
     if x._is_locked:
         raise ValueError(
             f"{operation}(): this array is read-only, as are windows, the imaginary part of real "
             "numbers and a view() of booleans as another type. Change a copy() of it."
         )
-    if (type(key) is int or isinstance(key, np.integer)) and may_be_swapped(x, value):
+    is_row = type(key) is int or isinstance(key, np.integer)
+    if is_row and isinstance(value, Array) and may_be_swapped(x, value):
         return assign_row(get_item(x, (key, ...), operation), value)
     if x._origin is not None:
         return x._origin.write(operation, x, key, _value(operation, x, value))
@@ -220,6 +186,41 @@ def set_item(x: Array, key: Any, value: Any, operation: str) -> None:
     _write(operation, x, items, value, None, False)
 
 
+def _multiply_complex(
+    x: Array, key: Sequence[Strided | slice], value: Array, distinct: bool
+) -> Array:
+    """Multiplies `x[key]` in place, and returns `x`. No atomic multiplies both parts at once.
+
+    So the factors for a repeated index are multiplied together first, unless all are `distinct`.
+    """
+    operation, multiply = "at.multiply", COMPLEX["multiply"]
+    applied = Key(operation, x._view, key)
+    if not applied.arrays:
+        view = make(applied.view, x.dtype)
+        factors = Complex(*[broadcast_value(operation, p, view.shape) for p in parts(value)])
+        new = multiply(Complex(*flat_parts(view)), factors)
+        result = from_parts([Strided(flat, view.shape) for flat in new])
+        nd.assign(operation, as_reals(view), as_reals(result))
+        return x
+    shape, index, active, _ = applied.selection()
+    factors = Complex(*[broadcast_value(operation, part, shape) for part in parts(value)])
+    if not prod(shape):
+        return x
+    if not (distinct or applied.is_distinct):
+        index, active, factors = grouped(
+            index if active is True else select(active, index, -1), factors
+        )
+    base, mode = x._view.base, ReduceMode.NoConflicts
+    places = (index, index + 1)
+    old = [reads.read(operation, type(base), base, x, active, checked=False) for x in places]
+    new = multiply(Complex(*old), factors)
+    for place, flat in zip(places, new, strict=True):
+        base._node = writes.updated(
+            operation, None, base, [flat], place, active, mode, checked=False
+        )
+    return x
+
+
 class At:
     """`x.at[key]`: updates that give a new array, and leave `x` as it is.
 
@@ -228,63 +229,63 @@ class At:
     there are none, which makes the update faster.
     """
 
-    def __init__(self, x: Array, key: Any = ...) -> None:
+    def __init__(self, x: Array, key: object = ...) -> None:
         self._x, self._key = x, key
 
-    def __getitem__(self, key: Any) -> At:
+    def __getitem__(self, key: object) -> At:
         return At(self._x, key)
 
-    def get(self, *, unique_indices: bool = False, indices_are_sorted: bool = False) -> Any:
+    def get(self, *, unique_indices: bool = False, indices_are_sorted: bool = False) -> Array:
         return copied(get_item(self._x, self._key, "at.get"))
 
-    def _update(self, name: str, value: Any, distinct: bool, negates: bool = False) -> Array:
+    def _update(self, name: str, value: ArrayLike, distinct: bool, negates: bool = False) -> Array:
         operation, x = f"at.{'subtract' if negates else name}", copied(self._x)
         value = _value(operation, x, value)
         value = -value if negates else value
         if x.dtype.kind == "c" and name in ("min", "max"):
             raise TypeError(f"{operation}(): complex numbers have no order. Use real or abs().")
         if x.dtype.kind == "c" and name == "multiply":
-            return multiply_at(x, _key(operation, x, self._key), value, distinct)
+            return _multiply_complex(x, _key(operation, x, self._key), value, distinct)
         combine = _COMBINE[name][x.dtype.kind != "b"] if name in _COMBINE else None
         _write(operation, x, _key(operation, x, self._key), value, combine, distinct)
         return x
 
     def set(
-        self, value: Array | int, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("set", value, unique_indices)
 
     def add(
-        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("add", value, unique_indices)
 
     def subtract(
-        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("add", value, unique_indices, negates=True)
 
     def multiply(
-        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("multiply", value, unique_indices)
 
     def min(
-        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("min", value, unique_indices)
 
     def max(
-        self, value: Any, *, unique_indices: bool = False, indices_are_sorted: bool = False
-    ) -> Any:
+        self, value: ArrayLike, *, unique_indices: bool = False, indices_are_sorted: bool = False
+    ) -> Array:
         return self._update("max", value, unique_indices)
 
 
 @eager.at_once(eager.nonzero, computes=True)
-def nonzero(x: ArrayLike, /) -> tuple[Any, ...]:
+def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     """For each axis, the coordinates of the elements that are not zero. It evaluates at once."""
     x = asarray(x)
     if not x.ndim:
         raise ValueError("nonzero(): the array has no dimensions. Use reshape(x, (1,)) first.")
-    found = indexing.nonzero(converted(x, np.dtype(bool))._view)
+    found = nd.nonzero(converted(x, np.dtype(bool))._view)
     return tuple([make(Strided(flat, (len(flat),))) for flat in found])

@@ -1,9 +1,11 @@
-"""How NumPy's own functions, and DLPack, take our arrays.
+"""How other libraries take our arrays: NumPy's dispatch protocols, DLPack, pandas and einops.
 
-A call goes to our function of the same name, and stays lazy. If there is none, or it refuses the
-arguments with a `TypeError` or a `NotImplementedError`, NumPy's runs on the host: see `fallback`.
+Start at `array_ufunc` and `array_function`. NumPy's call goes to our function of the same name,
+and stays lazy. If there is none, or it refuses the arguments with a `TypeError` or a
+`NotImplementedError`, NumPy's runs on the host: see `fallback`.
 
-What two libraries need, that know only NumPy's own class as an array.
+pandas and einops have no public protocol for this, so their hooks use private names. If those
+change, a hook does nothing, and the library treats our arrays as it does any unknown class.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -61,44 +63,48 @@ _REFLECTED = {
     np.add: "__radd__", np.subtract: "__rsub__", np.multiply: "__rmul__", np.divide: "__rtruediv__",
     np.less: "__gt__", np.less_equal: "__ge__", np.greater: "__lt__", np.greater_equal: "__le__",
 }  # fmt: skip
+_EINOPS = "einops._backends"
+_PANDAS_MASK_TESTS = ("is_bool_indexer", "check_bool_indexer")
+# For each ufunc, the method of `x.at[key]` that does its `at`.
 _UPDATES = {
     "add": "add", "subtract": "subtract", "multiply": "multiply", "minimum": "min", "maximum": "max"
 }  # fmt: skip
 
 
-def _ours(name: str, module: str = "numpy") -> Any:
+def _ours(name: str, module: str = "numpy") -> Callable[..., Array] | None:
     """Our function of that name, or None."""
     found = vars(import_module(f"tracejit.{module}")).get(name)
     return found if inspect.isfunction(found) else None
 
 
-def _are_plain(values: Iterable[Any]) -> bool:
-    """A subclass of NumPy's array, such as a masked one, means more than its values."""
+def _are_plain(values: Iterable[object]) -> bool:
+    """Whether none is of a subclass of NumPy's array, which means more than its values."""
     return all(type(x) is np.ndarray or not isinstance(x, np.ndarray) for x in values)
 
 
-def _update_at(name: str, x: object, key: Any, value: Array | float) -> None:
+def _update_at(name: str, x: object, key: object, value: object) -> None:
+    """`ufunc.at(x, key, value)`, for the ufunc of that name."""
     dtype = common_type(gathered(f"{name}.at", (x, value))[0])
     if not isinstance(x, Array) or (dtype != x.dtype and dtype.kind + x.dtype.kind != "ff"):
         raise NotImplementedError  # NumPy converts each result, where `at` converts the value.
-    target: Any = x
-    target[...] = getattr(target.at[key], _UPDATES[name])(value)
+    x[...] = getattr(x.at[key], _UPDATES[name])(value)
 
 
 def _lazily(
-    name: str, method: str, operands: tuple[Any, ...], options: dict[str, Any], device: str
-) -> Any:
+    name: str, method: str, operands: Sequence[Any], options: dict[str, Any], device: str
+) -> Array | None:
+    """Traces a ufunc's `method`, or raises `NotImplementedError`. It uses `options` up."""
     (out,), mask = options.pop("out", (None,)), options.pop("where", True)
     function = _ours(name)
     if method == "at" and name in _UPDATES:
-        return _update_at(name, *operands)
+        _update_at(name, *operands)
+        return None
     if name in _FOLDS.get(method, ()) and np.ndim(operands[0]):
         options = {"axis": 0, "out": out, **options} | ({} if mask is True else {"where": mask})
         if options.get("dtype") is None:
             options.pop("dtype", None)
-        if (method == "accumulate" and options["axis"] is None) or options.get(
-            "initial", 0
-        ) is None:
+        has_no_axis = method == "accumulate" and options["axis"] is None
+        if has_no_axis or options.get("initial", 0) is None:
             raise NotImplementedError
         return _FOLDS[method][name](*operands, **options)
     if method == "outer" and name != "matmul":
@@ -106,19 +112,14 @@ def _lazily(
         operands = (first[(..., *[None] * second.ndim)], second)
     elif method != "__call__":
         raise NotImplementedError
-    if (
-        options.keys() - {"dtype"}
-        or function is None
-        or not (out is None or isinstance(out, Array))
-    ):
+    if function is None or options.keys() - {"dtype"} or not isinstance(out, Array | None):
         raise NotImplementedError
     result = function(*operands, **options)
-    if out is None:
-        return result
-    return store(name, out, result, mask)
+    return result if out is None else store(name, out, result, mask)
 
 
-def array_ufunc(x: Array, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+def array_ufunc(x: Array, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> Any:
+    """`ndarray.__array_ufunc__`."""
     if method == "__call__" and not options and ufunc in _REFLECTED:
         first, second = operands  # NumPy's operators come here, as for `np.float64(2) * x`.
         if second is x and type(first) in NUMPY_SCALARS:
@@ -137,12 +138,19 @@ def array_ufunc(x: Array, ufunc: Any, method: str, *operands: Any, **options: An
     )
 
 
-def _is_idle(option: str, value: Any) -> bool:
+def _is_idle(option: str, value: object) -> bool:
     """Whether an option that we may lack asks for what we do anyway."""
     return option in ("out", "device") and value is None
 
 
-def array_function(x: Array, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+def array_function(
+    x: Array,
+    function: Callable[..., object],
+    types: Iterable[type],
+    arguments: Iterable[object],
+    options: Mapping[str, object],
+) -> Any:
+    """`ndarray.__array_function__`."""
     if not all(issubclass(kind, (*_OURS, np.ndarray)) for kind in types):
         return NotImplemented
     name, module = function.__name__, function.__module__
@@ -155,10 +163,11 @@ def array_function(x: Array, function: Any, types: Any, arguments: Any, options:
             named.setdefault("device", device)  # `x` came as `like=`.
         with contextlib.suppress(TypeError, NotImplementedError):
             return ours(*arguments, **named)
-    return in_numpy(function, arguments, options, device)
+    return in_numpy(function, tuple(arguments), options, device)
 
 
 def unshareable(x: Array) -> str | None:
+    """Why DLPack cannot share the memory of `x`, or None if it can."""
     view, is_complex = x._view, x.dtype.kind == "c"
     if min(view.strides, default=0) < 0:  # PyTorch ends the process when it is given that.
         return "has a negative stride"
@@ -168,6 +177,7 @@ def unshareable(x: Array) -> str | None:
 
 
 def placement(x: Array, compact: bool) -> Placement:
+    """Where the elements of `x` are for DLPack. A `compact` placement is of a row-major copy."""
     node = x._view.base._node
     is_partial = node.op is not g.BUFFER and as_reals(x).size != node.shape[0]
     if compact or is_partial or not x.size:
@@ -176,7 +186,7 @@ def placement(x: Array, compact: bool) -> Placement:
     return exporting().Placement(view.base, x.shape, x.dtype.kind == "c", view.strides, view.offset)
 
 
-def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Any:
+def from_dlpack(x: object, /, *, device: str | None = None, copy: bool | None = None) -> Array:
     """A copy of another library's array, on the same kind of device by default.
 
     It also takes one that has only a `__cuda_array_interface__`.
@@ -195,39 +205,46 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     return boxed(from_pairs(flat, shape) if is_complex else make(Strided(flat, shape)))
 
 
-_EINOPS = "einops._backends"
+# pandas and einops.
 
 
 def kind_for_pandas(x: Array) -> str:
-    """`x._typ`. Without it, pandas would take a mask for the labels True and False.
+    """`x._typ`, by which pandas tells arrays. Without it, a mask would be taken for labels.
 
-    Only its test for masks gets an answer, since the rest would then expect more of the array.
+    Only pandas' tests for masks get an answer, since its other code would then expect more of `x`.
     """
-    frame: Any = sys._getframe()
+    frame = sys._getframe()
     for _ in range(5):
-        if (frame := frame.f_back) is None:
+        if frame.f_back is None:
             break
-        if frame.f_code.co_name in ("is_bool_indexer", "check_bool_indexer"):
+        frame = frame.f_back
+        if frame.f_code.co_name in _PANDAS_MASK_TESTS:
             return "extension"
     raise AttributeError("An ndarray has no '_typ'.")
 
 
 def _add_backend(backends: ModuleType) -> None:
-    class Backend(backends.NumpyBackend):  # type: ignore[name-defined, misc]
-        framework_name = "tracejit.numpy"
+    """Gives einops a back end that is its NumPy one, with our module in place of NumPy's."""
+    with contextlib.suppress(AttributeError, TypeError):
 
-        def __init__(self) -> None:
-            self.np = sys.modules[self.framework_name]
+        class Backend(backends.NumpyBackend):  # type: ignore[name-defined, misc]
+            framework_name = "tracejit.numpy"
 
-    vars(backends)["TracejitBackend"] = Backend  # It finds its subclasses, while they live.
+            def __init__(self, *arguments: object, **options: object) -> None:
+                super().__init__(*arguments, **options)
+                self.np = sys.modules[self.framework_name]
+
+        vars(backends)["TracejitBackend"] = Backend  # einops finds subclasses, while they live.
 
 
 class _EinopsFinder:
-    """Adds the back end once einops is imported."""
+    """An import hook that adds the back end once einops is imported."""
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path, target) if name == _EINOPS else None
-        if spec is not None:
+        if spec is not None and hasattr(spec.loader, "exec_module"):
             load = spec.loader.exec_module
 
             def load_and_add(module: ModuleType) -> None:
@@ -239,6 +256,7 @@ class _EinopsFinder:
 
 
 def introduce_to_einops() -> None:
+    """Adds the back end now or when einops is imported, and does not import einops."""
     if _EINOPS in sys.modules:
         _add_backend(sys.modules[_EINOPS])
     else:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from types import GenericAlias
+from types import GenericAlias, ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.arguments import shown
-from tracejit._ops.flat.base import ArrayBase, Shaped
+from tracejit._ops.flat.arguments import Axes, ShapeLike, shown
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.nd.strided import Strided
@@ -39,10 +39,10 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.eager import operators
 from tracejit.numpy.eager.indexing import view_of
-from tracejit.numpy.eager.operators import scalar_class
+from tracejit.numpy.eager.operators import Method, scalar_class
 from tracejit.numpy.elementwise import FUNCTIONS, store
 from tracejit.numpy.hosted import on_behalf_of
-from tracejit.numpy.pins import held, small_values
+from tracejit.numpy.pins import HostValues, held, small_values
 from tracejit.numpy.promotion import family_on
 from tracejit.numpy.spelling import hosted
 from tracejit.runtime.recorder import need_values
@@ -50,34 +50,33 @@ from tracejit.runtime.settings import tracers
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _OPERANDS = (Shaped, ArrayBase, int, float, complex, np.ndarray, np.generic, list, tuple, range)
-Method = Callable[..., Any]
 
 
-def _namespace() -> Any:
+def _namespace() -> ModuleType:
     return import_module("tracejit.numpy")
 
 
-def _method(name: str) -> Method:
-    """The function of that name, which may live in a module that needs this one."""
+def _method(name: str) -> Callable[..., Array]:
+    """The public function `name` as a method. It is found late, as it may need this module."""
 
-    def method(*arguments: Any, **options: Any) -> Any:
+    def method(*arguments: object, **options: object) -> Array:
         return getattr(sys.modules["tracejit.numpy"], name)(*arguments, **options)
 
     method.__name__, method.__doc__ = name, f"See `tracejit.numpy.{name}`."
     return method
 
 
-def _hosted(name: str) -> Method:
+def _hosted(name: str) -> Callable[..., Any]:
     """NumPy's method of that name."""
     return hosted(getattr(np.ndarray, name))
 
 
 def _operator(name: str) -> tuple[Method, Method, Method]:
-    """The plain, reflected and in-place forms."""
+    """The plain, reflected and in-place operators for the function `name`."""
     function = FUNCTIONS.get(name) or _method(name)
     find = getattr(function, "_recipes", {}).get
 
-    def plain(self: Any, other: Any) -> Any:
+    def plain(self: Array, other: Any) -> Array:
         kind = type(other)
         recipe = find((self._signature, other._signature if kind is ndarray else kind))
         if recipe is not None and (result := recipe(self, other)) is not None:
@@ -90,7 +89,7 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
             return _namespace().atleast_2d(self) @ other  # That is what `*` means for one.
         return function(self, other) if isinstance(other, _OPERANDS) else NotImplemented
 
-    def reflected(self: Any, other: Any) -> Any:
+    def reflected(self: Array, other: object) -> Array:
         recipe = find((type(other), self._signature))
         if recipe is not None and (result := recipe(other, self)) is not None:
             return result
@@ -101,7 +100,7 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
             return _namespace().matmul(other, _namespace().atleast_2d(self))
         return function(other, self)
 
-    def in_place(self: Any, other: Any) -> Any:
+    def in_place(self: Array, other: object) -> Array:
         result = function(self, other)
         if name == "matmul" and result.shape != self.shape:
             raise SizeError(
@@ -110,7 +109,7 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
             )
         return result if self._is_scalar else store(name, self, result)
 
-    def locked(self: Any, other: Any) -> Any:
+    def locked(self: Array, other: object) -> Array:
         is_ready = isinstance(other, _OPERANDS)  # Another library's may wait for a thread of ours.
         return update(self, other if is_ready else asarray(other, device=self.device))
 
@@ -122,13 +121,13 @@ def _operator(name: str) -> tuple[Method, Method, Method]:
     )
 
 
-def _values(x: Array) -> Any:
-    """NumPy's, to read at once."""
+def _values(x: Array) -> HostValues:
+    """The values of `x` on the host, to be read at once and not kept."""
     return to_numpy(x) if (values := small_values(x, computes=True)) is None else values
 
 
-def _spread(arguments: tuple[Any, ...]) -> Any:
-    """For methods that take `f(2, 3)` as well as `f((2, 3))`."""
+def _spread(arguments: tuple[object, ...]) -> object:
+    """The one shape or list of axes, for methods that take `f(2, 3)` as well as `f((2, 3))`."""
     return arguments[0] if len(arguments) == 1 else arguments
 
 
@@ -138,7 +137,7 @@ class ndarray(ArrayState, Exportable):
     __slots__ = ("_shown",)
     __module__ = "tracejit.numpy"
 
-    def __new__(cls, shape: Any, dtype: DTypeLike = float, *, order: str = "C") -> Any:
+    def __new__(cls, shape: ShapeLike, dtype: DTypeLike = float, *, order: str = "C") -> ndarray:
         """The same as `empty`."""
         return _namespace().empty(shape, dtype, order)
 
@@ -155,7 +154,7 @@ class ndarray(ArrayState, Exportable):
     __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
-    __eq__, __ne__ = _operator("equal")[0], _operator("not_equal")[0]
+    __eq__, __ne__ = _operator("equal")[0], _operator("not_equal")[0]  # type: ignore[assignment]
     __lt__, __le__ = _operator("less")[0], _operator("less_equal")[0]
     __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
     __neg__, __pos__ = FUNCTIONS["negative"], FUNCTIONS["positive"]
@@ -167,25 +166,27 @@ class ndarray(ArrayState, Exportable):
     mean, var, std, argmin, argmax = map(_method, ("mean", "var", "std", "argmin", "argmax"))
     cumsum, cumprod, clip, round, dot = map(_method, ("cumsum", "cumprod", "clip", "round", "dot"))
     ravel, squeeze, swapaxes = map(_method, ("ravel", "squeeze", "swapaxes"))
-    nonzero, take, repeat, argsort = map(_method, ("nonzero", "take", "repeat", "argsort"))
+    take, repeat, argsort = map(_method, ("take", "repeat", "argsort"))
     diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))
     choose, compress, put, tofile = map(_hosted, ("choose", "compress", "put", "tofile"))
     partition, argpartition, tobytes = map(_hosted, ("partition", "argpartition", "tobytes"))
     __class_getitem__: Any = classmethod(GenericAlias)
     _typ = property(interop.kind_for_pandas)
     conj = conjugate = elementwise.conj
+    nonzero = indexing.nonzero
     view = bits.view
     __copy__ = copied
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self, other: object) -> ndarray:
+        # A shortcut to what `elementwise` does with squares, for loops over elements.
         is_square = type(other) is int and other == 2 and self.dtype.kind == "f"
         return self * self if is_square else self._power(other)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Any) -> ndarray:
         is_taken = type(other) is ndarray or isinstance(other, _OPERANDS)
         return matmul(self, other) if is_taken else NotImplemented
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: object) -> tuple[ndarray, ndarray]:
         return (self // other, self % other) if isinstance(other, _OPERANDS) else NotImplemented
 
     def __rdivmod__(self, other: Any) -> Any:
@@ -199,13 +200,13 @@ class ndarray(ArrayState, Exportable):
             raise TypeError("An array can change, so it has no hash. Use tuple(x.tolist()).")
         return hash(self.item())
 
-    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+    def reshape(self, *shape: ShapeLike, order: str = "C", copy: bool | None = None) -> ndarray:
         return _namespace().reshape(self, _spread(shape), order, copy=copy)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Axes) -> ndarray:
         return _namespace().transpose(self, _spread(axes) if axes else None)
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> ndarray:
         if order != "C":
             return in_order("copy", self, order, copy=True)
         return boxed(copied(self)) if self._is_boxed and not self.ndim else copied(self)
@@ -219,7 +220,7 @@ class ndarray(ArrayState, Exportable):
         copy: bool = True,
         *,
         device: str | None = None,
-    ) -> Any:
+    ) -> ndarray:
         """See `tracejit.numpy.astype`."""
         if casting != "unsafe" and not datatypes.can_cast(self, dtype, casting):
             raise TypeError(
@@ -228,16 +229,16 @@ class ndarray(ArrayState, Exportable):
             )
         return datatypes.astype(self, dtype, order, copy=copy, device=device)
 
-    def flatten(self, order: str = "C") -> Any:
+    def flatten(self, order: str = "C") -> ndarray:
         return copied(self.ravel(order))
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ArrayLike) -> None:
         self[...] = value
 
-    def sort(self, axis: int = -1, kind: str | None = None, **options: Any) -> None:
+    def sort(self, axis: int = -1, kind: str | None = None, **options: object) -> None:
         self[...] = _namespace().sort(self, axis, kind, **options)
 
-    def to_device(self, device: str, /, *, stream: Any = None) -> Any:
+    def to_device(self, device: str, /, *, stream: object = None) -> ndarray:
         """The same values on 'cpu' or 'cuda'."""
         if stream is not None:
             raise ValueError("to_device(): tracejit has one stream of its own. Leave stream= out.")
@@ -249,7 +250,7 @@ class ndarray(ArrayState, Exportable):
         return self._host.shape if view is None else view.shape
 
     @shape.setter
-    def shape(self, shape: Any) -> None:
+    def shape(self, shape: ShapeLike) -> None:
         need_values("an assignment to an array's shape")
         wanted = completed_shape(self.shape, integers("shape", "the shape", shape))
         if (view := self._require_array("shape")._view.reshape(wanted)) is None:
@@ -271,8 +272,8 @@ class ndarray(ArrayState, Exportable):
         if write is not None:
             self.flags.writeable = write
 
-    def resize(self, *shape: Any, refcheck: bool = True) -> None:
-        """Cuts it short or adds zeros. Views of it keep the old elements."""
+    def resize(self, *shape: ShapeLike, refcheck: bool = True) -> None:
+        """Cuts the array short or adds zeros, in place. Its views keep the old elements."""
         need_values("resize()")
         resized = _namespace().zeros(_spread(shape), self.dtype, device=self.device)
         count = min(self._require_array("resize").size, resized.size)
@@ -288,41 +289,41 @@ class ndarray(ArrayState, Exportable):
         return coordinates.Flat(self)
 
     @flat.setter
-    def flat(self, value: Any) -> None:
+    def flat(self, value: ArrayLike) -> None:
         self.flat[:] = value
 
     @property
-    def T(self) -> Any:
+    def T(self) -> ndarray:
         if not tracers and type(host := held(self)) is np.ndarray:
             return view_of(self, host, host.T)
         view = self._view
         return viewing(self, Strided(view.base, view.shape[::-1], view.strides[::-1], view.offset))
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> ndarray:
         if self.ndim < 2:
             raise ValueError(f"mT: the shape is {self.shape}, which is not that of any matrix.")
         return viewing(self, self._view.move_axis(self.ndim - 1, self.ndim - 2))
 
     @property
-    def real(self) -> Any:
+    def real(self) -> ndarray:
         return elementwise.real(self)
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: ArrayLike) -> None:
         self._require_array("real").real[...] = value
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> ndarray:
         return elementwise.imag(self)
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: ArrayLike) -> None:
         if self.dtype.kind != "c":
             raise TypeError(f"imag: an array of {self.dtype} has none to set. Use astype() first.")
         self._require_array("imag").imag[...] = value
 
-    def _require_array(self, name: str) -> Any:
+    def _require_array(self, name: str) -> ndarray:
         if self._is_scalar:
             raise AttributeError(
                 f"{name}: a scalar cannot change. Make an array of it with array()."
@@ -342,15 +343,15 @@ class ndarray(ArrayState, Exportable):
             raise TypeError("len(): this array has no dimensions. Use size.")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[ndarray]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return isinstance(value, _OPERANDS) and bool((self == value).any())
 
-    def item(self, *position: Any) -> Any:
+    def item(self, *position: ShapeLike) -> Any:
         """The only element, or the one at a position, as a Python number."""
-        source: Any = self.reshape(-1) if len(position) == 1 else self
+        source = self.reshape(-1) if len(position) == 1 else self
         chosen = source[position] if position else self
         if chosen.size != 1:
             raise ValueError(
@@ -396,7 +397,7 @@ class ndarray(ArrayState, Exportable):
         with on_behalf_of("format", "Format one element, as in f'{x[0]:.3f}'."):
             return format(values, specification)
 
-    def __deepcopy__(self, memo: Memo) -> Any:
+    def __deepcopy__(self, memo: Memo) -> ndarray:
         """As in NumPy, it shares no elements with another array that is copied along with it."""
         base = self._view.base.__copy__()
         # A tracked view stays one, since its gradient is kept for its base.
@@ -406,7 +407,7 @@ class ndarray(ArrayState, Exportable):
         twin._is_boxed = self._is_boxed
         return twin
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., ndarray], tuple[int, HostArray, str]]:
         return from_pickle, (VERSION, np.array(to_numpy(self)), self.device)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
@@ -419,7 +420,7 @@ class ndarray(ArrayState, Exportable):
 
     _placement, _unshareable = interop.placement, interop.unshareable
 
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
             raise ValueError(
                 f"There is no version {shown(api_version)} here. Use one of {API_VERSIONS}."
@@ -428,7 +429,7 @@ class ndarray(ArrayState, Exportable):
 
 
 def _may_repeat(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """False only if a view shows each of its elements once."""
+    """Whether a view with this layout may show one element twice. True may be a false alarm."""
     span = 0
     for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
         if extent > 1 and stride <= span:
@@ -442,6 +443,8 @@ class Reinterpreted(ndarray):
 
     __slots__ = ("_origin",)
 
+    _origin: bits.Origin
+
     @property
     def _view(self) -> Strided:
         self._origin.renew()
@@ -449,7 +452,7 @@ class Reinterpreted(ndarray):
 
 
 def from_pickle(version: int, values: HostArray, device: str) -> Array:
-    """Stored arrays name this, for ever. One from a GPU opens on the CPU where there is none."""
+    """Pickles name this, for ever. Without a GPU, an array from one opens on the CPU."""
     check_version("array", version, VERSION)
     return asarray(values, device="cpu" if family_on("load", device).device.obstacle() else device)
 

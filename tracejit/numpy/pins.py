@@ -1,14 +1,16 @@
-"""An array's elements as NumPy sees them, for work that is too small to repay a kernel.
+"""Host views: an array's elements as NumPy sees them, for work too small to repay a kernel.
 
-Besides its view of a base, an array may have a `_host`, which is NumPy's view of the same elements.
-Its `_pin` says for how long that is true:
+Besides its view of a base, an array may cache a `_host`: NumPy's view of the same elements.
+Its `_pin` is the guard on that cache. (It has nothing to do with CUDA's pinned memory.) A pin is:
 
-- `HOST_ONLY`: NumPy has made them, and only this array has them. There is no base yet.
-- A `Pin`: until the base gets other data or a derivative. The views of one array share a pin.
-- None: there is no such view.
+- `HOST_ONLY`: NumPy has made the elements, and only this array has them. There is no base yet.
+- Another `Pin`, which *holds* until the base gets other data or a derivative. Views share one.
+- None: there is no host view.
 
 Nothing tells a pin that it has stopped holding, so each use tests it. A node's value never changes
-for anyone who could see it: memory is only written if just the base has its node.
+for anyone who could see it: memory is only written if just the base refers to its node.
+
+Start at `small_values` for reads, `owned` for writes, and `strided_of` for the way into the graph.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from sys import getrefcount
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -45,24 +47,26 @@ from tracejit.runtime.settings import (
 )
 
 if TYPE_CHECKING:
-    from tracejit.numpy.core import Array
+    from tracejit.numpy.core import Array, ArrayState
 
-# Elements. Tracing and launching a statement takes as long as NumPy does for so many.
-MOST = 3 * 2**14
-
+T = TypeVar("T")
 HostValues: TypeAlias = HostArray | np.generic  # NumPy's array, or its scalar.
+
+# The most elements of a small array. NumPy does so many in the time of a trace and a launch.
+MOST = 3 * 2**14
 
 _CPU = FAMILIES["cpu"]
 _TRACING = WATCHING | int(JitFlag.FreezingScope | JitFlag.SymbolicScope)
 _HAS_OUR_RULES = int(np.__version__.split(".")[0]) >= 2  # NumPy 1 promotes by values.
 
-# In here NumPy does not warn. It raises `RuntimeError` while another thread is in it.
+# Here NumPy does not warn. Its `run` raises `RuntimeError` while another thread is in it.
 SILENCE = contextvars.Context()
 if _HAS_OUR_RULES:
     SILENCE.run(np.seterr, "ignore")
 
 
-def quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+def quietly(function: Callable[..., T], *arguments: object) -> T:
+    """Calls `function` with NumPy's floating-point warnings off."""
     return SILENCE.copy().run(function, *arguments)
 
 
@@ -77,7 +81,7 @@ def is_eager(family: Family = _CPU) -> bool:
 
 @contextmanager
 def lazily() -> Iterator[None]:
-    """In here this thread traces every operation, and evaluates none unasked."""
+    """A context in which this thread traces every operation, and evaluates nothing unasked."""
     token = object()
     try:
         tracers.add(token)
@@ -88,7 +92,7 @@ def lazily() -> Iterator[None]:
 
 
 class _Unplaced:
-    """The base of views of a loose array, until one of them needs a real one."""
+    """Stands in for the base of a host-only array's views, until one of them needs a real base."""
 
     def __init__(self) -> None:
         buffer = Buffer()
@@ -104,11 +108,14 @@ def _references() -> int:
     return getrefcount(node)
 
 
-HELD_BY_BASE = _references()  # What a node counts that is in a local variable too.
+HELD_BY_BASE = _references()  # `getrefcount` of a node that has a base and one local name.
 
 
 class Pin:
-    """It holds while `base` has this `data` and no derivative. `root` owns all the elements."""
+    """Guards a host view. It holds while the node of `base` has this `data` and no derivative.
+
+    `root` is NumPy's view of all of the base, or None for a scalar that is in no buffer.
+    """
 
     __slots__ = ("base", "data", "root")
 
@@ -119,8 +126,8 @@ class Pin:
 HOST_ONLY = Pin(None)  # Known by its identity.
 
 
-def pin_of(x: Array, values: HostArray) -> Pin:
-    """For an array that has just had this host view, of which another view is to be made."""
+def pin_of(x: ArrayState, values: HostArray) -> Pin:
+    """The pin for a new view of `values`, which was the host view of `x` a moment ago."""
     with scopes.lock:
         if x._pin is HOST_ONLY:
             x._pin = Pin(values)
@@ -131,11 +138,11 @@ def pin_of(x: Array, values: HostArray) -> Pin:
         return x._pin
 
 
-def strided_of(x: Any) -> Strided:
+def strided_of(x: ArrayState) -> Strided:
     """Gives an array that has only a host view its view of a base."""
     with scopes.lock:
         if x._strided is None:
-            if is_recording():  # It gave all the arrays that it can reach their bases.
+            if is_recording():  # A recording starts by giving bases to the arrays in its reach.
                 raise Unrecordable(
                     "an ndarray in a place that it cannot follow (return that from state_fn)"
                 )
@@ -156,7 +163,7 @@ def _uploaded(values: HostArray) -> Node:
     return make_node(BUFFER, part, reals.shape, (), CPU.upload(reals, part))
 
 
-def _of_scalar(x: Array) -> Strided:
+def _of_scalar(x: ArrayState) -> Strided:
     value = x._host
     if value.dtype.kind == "c":
         node = _uploaded(np.array(value))
@@ -166,10 +173,10 @@ def _of_scalar(x: Array) -> Strided:
     return Strided(x._pin.base, ())
 
 
-def _of_array(x: Array) -> Strided:
+def _of_array(x: ArrayState) -> Strided:
     values = x._host
     if (pin := pin_of(x, values)).base is _UNPLACED:
-        counted = _UNPLACED._node  # That tells a thread which is writing to do so again.
+        counted = _UNPLACED._node  # The extra reference makes a concurrent write start over.
         pin.base = _flat(_uploaded(pin.root))
         del counted
     unit, offset = pin.base._dtype.size, 0
@@ -187,7 +194,7 @@ def _address(values: HostArray) -> int:
 
 
 def held(x: Array) -> Any:
-    """The host view, if its pin holds."""
+    """The host view of `x` if its pin holds, and otherwise None."""
     pin = x._pin
     if pin is HOST_ONLY or (
         pin and (node := pin.base._node).data is pin.data and node.entry is None
@@ -197,7 +204,7 @@ def held(x: Array) -> Any:
 
 
 def owned(x: Array) -> Any:
-    """The host view, if it may be written to as it is. The caller holds the lock."""
+    """The host view of `x` if nothing else would see a write to it, or None. Hold the lock."""
     if (pin := x._pin) is HOST_ONLY:
         return x._host
     if pin is None or pin.root is None or (node := pin.base._node).data is not pin.data:
@@ -207,9 +214,10 @@ def owned(x: Array) -> Any:
 
 
 def small_values(x: Array, computes: bool = False, most: int = MOST) -> Any:
-    """NumPy's view of a small array that is not tracked, if this thread is eager. Or else None.
+    """NumPy's view of `x`, not to be written to, or None if `x` is not for eager execution.
 
-    A lazy array has none either, unless this `computes` it. The view must not be written to.
+    It is None if `x` is tracked or has over `most` elements, or if this thread is not eager. A lazy
+    array is evaluated if `computes` is set, and otherwise gives None too.
     """
     if (pin := x._pin) is not None and not tracers:  # The usual case, quickly.
         values = x._host
@@ -231,11 +239,11 @@ def small_values(x: Array, computes: bool = False, most: int = MOST) -> Any:
         if node.shape[0] > view.size and not unasked.is_worth_storing(view.base, view.size):
             return _computed_alone(x)
         unasked.store(CPU, node, "work that is too small for a kernel")
-    return pinned(x)
+    return _pinned(x)
 
 
-def _computed_alone(x: Any) -> Any:
-    """The values of a small part of a lazy array."""
+def _computed_alone(x: Array) -> HostValues | None:
+    """Evaluates a small view of a lazy array, and leaves the rest of its base lazy."""
     view, step = x._view, 1 + (x.dtype.kind == "c")
     reals = Strided(view.base, (*view.shape, step), (*view.strides, 1), view.offset)
     node = reals.flat()._node
@@ -246,6 +254,7 @@ def _computed_alone(x: Any) -> Any:
 
 
 def _may_be_pinned(x: Array) -> bool:
+    """Whether `x` is an untracked CPU array with a shape that NumPy allows."""
     view = x._view
     is_plain = x._origin is None and view.base._family is _CPU and view.base._node.entry is None
     return (
@@ -255,7 +264,8 @@ def _may_be_pinned(x: Array) -> bool:
     )
 
 
-def _constant(x: Array, node: Node) -> Any:
+def _constant(x: Array, node: Node) -> HostValues:
+    """The values of an array whose base is the scalar `node`."""
     value = np.frombuffer(node.data, node.dtype.numpy)[0]
     value = x.dtype.type(complex(value, value)) if x.dtype.kind == "c" else value
     if not x._is_scalar:
@@ -265,6 +275,7 @@ def _constant(x: Array, node: Node) -> Any:
 
 
 def _laid_out(x: Array, root: HostArray) -> HostArray:
+    """The view of `root` that `x` is of its base."""
     view, unit = x._view, root.itemsize
     if 0 in view.shape:
         return np.ndarray(view.shape, x.dtype, root)
@@ -272,8 +283,8 @@ def _laid_out(x: Array, root: HostArray) -> HostArray:
     return np.ndarray(view.shape, x.dtype, root, view.offset * unit, strides)
 
 
-def pinned(x: Array) -> Any:
-    """NumPy's view of an array of any size that is in memory and is not tracked. Or else None."""
+def _pinned(x: Array) -> HostValues | None:
+    """Gives `x`, of any size, a host view and returns that. None if `x` is lazy or tracked."""
     with scopes.lock:
         if (values := held(x)) is not None or not _may_be_pinned(x):
             return values
@@ -290,9 +301,9 @@ def pinned(x: Array) -> Any:
 
 
 def in_memory(x: Array, count: int, is_write: bool = False) -> Any:
-    """`pinned`, for an array of which `count` elements, a few, are about to be read or written.
+    """The host view of `x`, or None, when a few (`count`) elements are to be read or written.
 
-    It is stored first, if that pays. The caller of a write holds the lock.
+    A lazy array is evaluated first, if that pays. The caller of a write holds the lock.
     """
     if not is_eager():
         return None
@@ -305,11 +316,12 @@ def in_memory(x: Array, count: int, is_write: bool = False) -> Any:
             is_due = is_write and base._node.op is not g.SCATTER
             if is_due or unasked.is_worth_storing(base, count):
                 _store(base)
-        values = pinned(x)
+        values = _pinned(x)
     return _writable(x, count) if is_write and values is not None else values
 
 
 def _store(base: FlatBase) -> None:
+    """Puts the elements of `base` in a buffer. Constants and ranges need no kernel for that."""
     node = base._node
     if node.operands:
         return unasked.store(CPU, node, "a loop over the parts of an array")
@@ -326,8 +338,8 @@ def _store(base: FlatBase) -> None:
     return None
 
 
-def _writable(x: Array, count: int) -> Any:
-    """Gives the base a node and memory that nothing else can see, if that pays."""
+def _writable(x: Array, count: int) -> HostValues | None:
+    """The host view of `x` in memory that nothing else can see. None if a copy would not pay."""
     if (pin := x._pin) is None:
         return None
     if (base := pin.base) is _UNPLACED:
@@ -340,6 +352,6 @@ def _writable(x: Array, count: int) -> Any:
             return None
         strided_of(x)
         base._node = _uploaded(pin.root)
-    elif node.__weakref__ is not None:  # Something takes that node for these values.
+    elif node.__weakref__ is not None:  # A weak reference takes that node for the old values.
         base._node = make_node(BUFFER, node.dtype, node.shape, (), node.data)
-    return pinned(x)
+    return _pinned(x)

@@ -6,8 +6,8 @@ The functions of this module share their state with those of `numpy.random`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,10 +19,15 @@ from tracejit.runtime.recorder import need_values
 
 __all__ = ["Generator", "RandomState", "default_rng"]
 
+C = TypeVar("C", bound=type)
+
 _OF_STATE = ("seed", "get_state", "set_state", "get_bit_generator", "set_bit_generator")
 
 
-def _draw(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
+def _draw(
+    function: Callable[..., object], arguments: Sequence[object], options: Mapping[str, object]
+) -> Any:
+    """Calls NumPy's `function`, unless a trace would repeat the one draw."""
     name = function.__name__
     need_values("a draw from NumPy's generator")
     if (scope := scopes.thread.scope) is not None:
@@ -33,12 +38,12 @@ def _draw(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
     return in_numpy(function, arguments, options, wraps=name not in _OF_STATE)
 
 
-def _delegating(cls: type) -> Any:
-    """Gives a subclass the methods of its `_plain` twin, which only sees NumPy's arrays."""
+def _delegating(cls: C) -> C:
+    """Overrides each inherited method to call `self._plain`, which only sees NumPy's arrays."""
 
-    def method(name: str, original: Any) -> Any:
+    def method(name: str, original: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(original, updated=())
-        def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        def call(self: Generator | RandomState, *arguments: object, **options: object) -> object:
             return _draw(getattr(self._plain, name), arguments, options)
 
         return call
@@ -53,11 +58,11 @@ def _delegating(cls: type) -> Any:
 class Generator(np.random.Generator):
     """NumPy's `Generator`."""
 
-    def __init__(self, bit_generator: Any) -> None:
+    def __init__(self, bit_generator: np.random.BitGenerator) -> None:
         super().__init__(bit_generator)
         self._plain = np.random.Generator(bit_generator)
 
-    def spawn(self, n_children: int) -> list[Any]:
+    def spawn(self, n_children: int) -> list[np.random.Generator]:
         """So many independent generators."""
         return [Generator(x.bit_generator) for x in self._plain.spawn(n_children)]
 
@@ -69,18 +74,18 @@ class Generator(np.random.Generator):
 class RandomState(np.random.RandomState):
     """NumPy's `RandomState`."""
 
-    def __init__(self, seed: Any = None) -> None:
+    def __init__(self, seed: object = None) -> None:
         self._plain = in_numpy(np.random.RandomState, (seed,), {})
         super().__init__(self._plain._bit_generator)
 
     def __reduce__(self) -> Any:
         return RandomState, (self._plain._bit_generator,), self._plain.get_state(legacy=False)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Mapping[str, object]) -> None:
         self._plain.set_state(state)
 
 
-def default_rng(seed: Any = None) -> Generator:
+def default_rng(seed: object = None) -> Generator:
     """A `Generator` with NumPy's default kind of state. Given a generator, it shares its state."""
     if isinstance(seed, Generator):
         return seed
@@ -95,7 +100,7 @@ def __getattr__(name: str) -> Any:
         return function
 
     @functools.wraps(function, updated=())
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         return _draw(function, arguments, options)
 
     call.__module__, call.__qualname__ = __name__, name

@@ -1,8 +1,9 @@
-"""Repeats a function on operands like earlier ones. This is tracing's hot path.
+"""Specialises a function to operands like earlier ones. This is tracing's hot path.
 
 Promotion, broadcasting and checks depend only on the operands' types and layouts, and on the other
 arguments. So a function that keeps being called alike is traced once on placeholders, and the
-`Function` is written out as a *recipe*: Python code that just makes its nodes.
+`Function` is written out as a *recipe*: generated Python that tests a few guards and then makes
+the nodes. If a guard fails it returns None, and the function itself runs. Start at `Recipes`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import wrap
@@ -28,54 +29,55 @@ from tracejit.runtime.recorder import recordings
 from tracejit.runtime.settings import JitFlag, thread, ticks
 from tracejit.runtime.unasked import LONGEST_CHAIN, checkpoint
 
-F = TypeVar("F", bound=Callable[..., Any])
-Recipe = Callable[..., Any]  # From the operands, the result, or None to take the general path.
-NumberType = Callable[[Sequence[Any]], Dtype | None]
+F = TypeVar("F", bound=Callable[..., Array])
+Recipe = Callable[..., Array | None]  # Maps the operands to the result, or to None to decline.
+Key = tuple[object, ...]  # The keywords, each operand's signature or class, and the options.
+NumberType = Callable[[Sequence[object]], Dtype | None]
 
 _MOST_SIGNATURES = 1024  # For each function.
-_FEW = 16  # Recipes.
+_FEW = 16  # With more recipes than this, a function is slower to get new ones.
 _MOST_STEPS = 200
 _NUMBERS = (int, float)
 _PLAIN = frozenset({int, bool, str, type, type(None), *map(type, PARTS)})
-_DECIDING = int(JitFlag.FastMath | JitFlag.Deterministic)
+_DECIDING = int(JitFlag.FastMath | JitFlag.Deterministic)  # These change what is traced.
 _SIMPLIFIED = g.SCALARS | {g.INTERLEAVE}  # A view of one of these needs no node.
 
 
 @functools.lru_cache(4096)
-def _token(*layout: Any) -> object:
-    """It hashes faster than what it stands for."""
+def _token(*layout: object) -> object:
+    """One object for each layout, which hashes faster than the layout does."""
     return object()
 
 
 def signature(x: Array) -> object:
-    """Arrays with one signature differ only in their values and their offsets."""
+    """A token, cached on `x`, that arrays share if they differ only in values and offset."""
     view = x._view
-    cls: Any = type(view.base)
+    cls: type = type(view.base)
     token = _token(cls, x.dtype, view.shape, view.strides, view.base._node.shape)
     x._signature = token
     return token
 
 
 class Recipes:
-    """Those of one function. Its general path teaches them, so errors are only raised there.
+    """The recipes of one function. They only repeat calls that succeeded, and so never raise.
 
     The first `arity` arguments are its operands. If `number_type` gives the type in which it takes
     the Python numbers among them, one recipe serves all of their values.
     """
 
     def __init__(
-        self, function: Callable[..., Any], arity: int, number_type: NumberType | None = None
+        self, function: Callable[..., Array], arity: int, number_type: NumberType | None = None
     ) -> None:
         self._function, self._arity, self._number_type = function, arity, number_type
-        self.known: dict[tuple[Any, ...], Recipe] = {}
-        self._calls: dict[tuple[Any, ...], int] = {}
+        self.known: dict[Key, Recipe] = {}
+        self._calls: dict[Key, int] = {}
 
-    def applier(self) -> Callable[..., Any]:
-        """The function, by way of its recipes. A key has each operand's signature, or its class."""
+    def applier(self) -> Callable[..., Array]:
+        """A wrapper of the function, which uses a recipe when it has one."""
         arity, find, takes_numbers = self._arity, self.known.get, self._number_type is not None
 
-        def apply(*args: Any, **kwargs: Any) -> Array:
-            key: tuple[Any, ...] = (*kwargs,) if kwargs else ()
+        def apply(*args: object, **kwargs: object) -> Array:
+            key: Key = (*kwargs,) if kwargs else ()
             if opened or recordings or len(args) < arity:
                 return self._general(None, args, kwargs)
             for x in (operands := args[:arity]):
@@ -99,13 +101,14 @@ class Recipes:
 
         return apply
 
-    def _general(self, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Array:
+    def _general(self, key: Key | None, args: Sequence[object], kwargs: dict[str, object]) -> Array:
+        """Calls the function itself. With a `key`, the call counts towards a recipe."""
         result = self._function(*args, **kwargs)
         if key is not None:
             self._count(key, args, kwargs)
         return extended(result, args[: self._arity]) if isinstance(result, Array) else result
 
-    def _count(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def _count(self, key: Key, args: Sequence[object], kwargs: dict[str, object]) -> None:
         if len(self._calls) >= _MOST_SIGNATURES:
             self._calls.clear()
             self.known.clear()
@@ -117,9 +120,10 @@ class Recipes:
             if recipe is not None:
                 self.known[key] = recipe
 
-    def _learn(self, operands: Sequence[Any], function: Callable[..., Any]) -> Recipe | None:
+    def _learn(self, operands: Sequence[object], function: Callable[..., Array]) -> Recipe | None:
+        """The recipe for operands like these, or None if the call cannot be repeated."""
         arrays = [x for x in operands if isinstance(x, Array)]
-        models = list(operands)
+        models = arrays
         if len(arrays) < len(operands):
             dtype = self._number_type(operands) if arrays and self._number_type else None
             if dtype is None:
@@ -134,7 +138,7 @@ class Recipes:
 
 
 def with_recipes(arity: int = 1, number_type: NumberType | None = None) -> Callable[[F], F]:
-    """For a function that gives a new array, reads no values, and has no effects."""
+    """Decorates a function that gives a new array, reads no values, and has no effects."""
 
     def decorate(function: F) -> F:
         return cast(F, functools.wraps(function)(Recipes(function, arity, number_type).applier()))
@@ -145,7 +149,9 @@ def with_recipes(arity: int = 1, number_type: NumberType | None = None) -> Calla
 class _Trace:
     """One call on placeholders, which are laid out as the `models` are."""
 
-    def __init__(self, function: Callable[..., Any], models: list[Any], is_tracked: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Array], models: list[Array], is_tracked: bool
+    ) -> None:
         self.arrays = [self._stand_in(x, is_tracked) for x in models]
         parameters = [x._view.base._node for x in self.arrays]
         with tracking.in_grad_mode(tracking.EVERYTHING), pins.lazily():
@@ -156,7 +162,7 @@ class _Trace:
         self.follows_tape = all(_is_tracked_as_usual(x) for x in builder.slots if x.operands)
 
     @staticmethod
-    def _stand_in(x: Any, is_tracked: bool) -> Array:
+    def _stand_in(x: Array, is_tracked: bool) -> Array:
         cls, view = type(x._view.base), x._view
         node = placeholder(cls._dtype, view.base._node.shape)
         if is_tracked and node.dtype.is_float:
@@ -165,7 +171,7 @@ class _Trace:
 
     @property
     def can_be_repeated(self) -> bool:
-        """An access names the user's line, and a view shares its operand's handle."""
+        """Not a gather or scatter, which names the user's line, nor a view of an operand."""
         steps = self.function.steps
         return (
             len(steps) <= _MOST_STEPS
@@ -175,6 +181,7 @@ class _Trace:
 
 
 def _is_tracked_as_usual(node: Node) -> bool:
+    """Whether the node has the tape entry that `tracking.track` would give it."""
     sources = tuple([x.entry for x in node.operands])
     if not any(sources) or not node.dtype.is_float or node.op in tracking.PIECEWISE_CONSTANT:
         return node.entry is None
@@ -182,9 +189,9 @@ def _is_tracked_as_usual(node: Node) -> bool:
 
 
 class _RecipeWriter(Writer):
-    """In the code, operand k is `xk`, and the node in slot k is `nk`."""
+    """Writes a trace as Python, in which operand k is `xk`, and the node in slot k is `nk`."""
 
-    def __init__(self, trace: _Trace, operands: Sequence[Any], follows_tape: bool) -> None:
+    def __init__(self, trace: _Trace, operands: Sequence[object], follows_tape: bool) -> None:
         super().__init__()
         self._trace, self._steps, self._follows_tape = trace, trace.function.steps, follows_tape
         self._arrays = [slot for slot, x in enumerate(operands) if isinstance(x, Array)]
@@ -216,7 +223,7 @@ class _RecipeWriter(Writer):
         self.lines.append(f"if {condition}: return None")
 
     def _read_array(self, slot: int) -> None:
-        """It gives up wherever the general path would look at what the operand is made from."""
+        """Reads an operand's node, with guards for all that the function would treat specially."""
         c, function, node = self.constant, self._trace.function, f"n{slot}"
         users = {step.op for step in self._steps if slot in step.operands}
         self.lines += [

@@ -1,15 +1,16 @@
-"""Lets our functions be called as NumPy's are: with its names, its order and all its options.
+"""Makes a module of ours a drop-in for NumPy's: all of its names, and all of their signatures.
 
-NumPy's names that have no function of ours. Start at `mirror`.
+- `accept_numpys_calls` lets our functions take NumPy's parameter names, order and options.
+- `mirror` supplies the names that we lack. Types, constants and classes are NumPy's own.
 
-A function runs in NumPy, through `fallback`. Types, constants and classes are NumPy's own.
+Whatever we cannot do runs in NumPy, through `fallback`.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from types import ModuleType
 from typing import Any
@@ -18,15 +19,21 @@ import numpy as np
 
 from tracejit.numpy.fallback import in_numpy, without_derivatives
 
-# For each of NumPy's parameters that we have under another name and in another place, ours.
+# Our names for those of NumPy's parameters that we have under another name and in another place.
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
-# What these ask for makes no difference to our arrays.
+# Options that make no difference to our arrays.
 _IDLE = frozenset({"subok", "like", "overwrite_input", "optimize"})
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+_MIRRORED_MODULES = ("emath",)
+# `from numpy import *` would import these too, which takes long.
+_UNLISTED = ("core", "f2py", "test")
+
+Function = Callable[..., object]
 
 
 def accept_numpys_calls(variables: dict[str, Any], module: ModuleType) -> None:
-    """Replaces each function in our module's `__all__` that NumPy's module has too."""
+    """Wraps each function in the `__all__` of our module's `variables` that `module` has too."""
     for name in variables["__all__"]:
         ours = variables[name]
         if inspect.isfunction(ours) and not hasattr(ours, "nin") and hasattr(module, name):
@@ -34,9 +41,11 @@ def accept_numpys_calls(variables: dict[str, Any], module: ModuleType) -> None:
             function.__module__, function.__qualname__ = variables["__name__"], name  # For pickle.
 
 
-def _accepting(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting(ours: Function, theirs: Function) -> Function:
+    """`ours`, except that a call which only `theirs` takes is respelled, or run in NumPy."""
+
     @functools.wraps(ours)
-    def function(*arguments: Any, **options: Any) -> Any:
+    def function(*arguments: object, **options: object) -> object:
         try:
             return ours(*arguments, **options)
         except NotImplementedError:
@@ -55,14 +64,15 @@ def _accepting(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable
 
 
 @functools.cache
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+def _signature(function: Function) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
     except ValueError:  # An old NumPy's built-in function.
         return None
 
 
-def _fits(function: Callable[..., Any], arguments: Any, options: Any) -> bool:
+def _fits(function: Function, arguments: Sequence[object], options: Mapping[str, object]) -> bool:
+    """Whether the call binds to the function's signature. An unknown signature takes all."""
     try:
         if (signature := _signature(function)) is not None:
             signature.bind(*arguments, **options)
@@ -71,8 +81,10 @@ def _fits(function: Callable[..., Any], arguments: Any, options: Any) -> bool:
     return True
 
 
-def _respelled(ours: Any, theirs: Any, arguments: Any, options: Any) -> tuple[Any, Any] | None:
-    """A call of NumPy's function as one of ours, if we have all that it asks for."""
+def _respelled(
+    ours: Function, theirs: Function, arguments: Sequence[object], options: Mapping[str, object]
+) -> tuple[list[object], dict[str, object]] | None:
+    """The arguments of a call of `theirs`, for `ours`. None if it has options that we lack."""
     own, signature = _signature(ours), _signature(theirs)
     if own is None or signature is None or not _fits(theirs, arguments, options):
         return None
@@ -96,17 +108,11 @@ def _respelled(ours: Any, theirs: Any, arguments: Any, options: Any) -> tuple[An
     return (positional, named) if is_whole and _fits(ours, positional, named) else None
 
 
-_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
-_MIRRORED_MODULES = ("emath",)
-# `from numpy import *` would import these too, which takes long.
-_UNLISTED = ("core", "f2py", "test")
-
-
-def hosted(function: Callable[..., Any]) -> Any:
+def hosted(function: Function) -> Callable[..., Any]:
     """One of NumPy's functions, as one that takes and gives our arrays."""
 
     @functools.wraps(function, updated=())
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         return in_numpy(function, arguments, options)
 
     if isinstance(function, np.ufunc):
@@ -121,14 +127,14 @@ class _Subscripted:
     def __init__(self, original: Any) -> None:
         self._get = hosted(original.__getitem__)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         return self._get(key)
 
 
 class vectorize:
     """NumPy's `vectorize`. It calls the function for each element, on the host."""
 
-    def __init__(self, pyfunc: Any = None, *arguments: Any, **options: Any) -> None:
+    def __init__(self, pyfunc: Function | None = None, *arguments: Any, **options: Any) -> None:
         self._settings, self._call = (arguments, options), None
         if pyfunc is not None:
             inner = np.vectorize(without_derivatives("vectorize", pyfunc), *arguments, **options)
@@ -142,6 +148,7 @@ class vectorize:
 
 
 def _counterpart(name: str, value: Any) -> Any:
+    """What stands for NumPy's `value` in our module."""
     if value is np.vectorize:
         return vectorize
     if value is np.r_ or value is np.c_:
@@ -153,8 +160,8 @@ def _counterpart(name: str, value: Any) -> Any:
     return hosted(value) if runs_in_numpy(value) else value
 
 
-def runs_in_numpy(value: Any) -> bool:
-    """Whether it is one of NumPy's functions, and no class or other object."""
+def runs_in_numpy(value: object) -> bool:
+    """Whether `value` is a function or a ufunc, and not a class or another object."""
     return inspect.isroutine(value) or isinstance(value, np.ufunc | type(np.sum))
 
 
@@ -162,7 +169,7 @@ def mirror(name: str, module: ModuleType) -> Callable[[str], Any]:
     """The `__getattr__` for our module of that name, which stands for one of NumPy's."""
 
     @functools.cache
-    def find(attribute: str) -> Any:
+    def find(attribute: str) -> object:
         if attribute.startswith("_") and attribute != "__version__":
             raise AttributeError(f"{name} has no {attribute!r}.")
         try:

@@ -1,6 +1,6 @@
-"""Work that is too small to repay a kernel is done at once, by NumPy, on the views of `pins`.
+"""Eager execution: NumPy computes what is too small for a kernel, on host views (see `pins`).
 
-Each function here stands in front of a lazy one, and hands over whatever it does not take: large,
-lazy or tracked operands, unusual options, and all that raises. So errors are only made there.
-Elements get the same bits either way. Sums and products of many may be rounded differently.
+Each function here wraps a lazy one, and falls back to it for large, lazy or tracked operands, for
+unusual options, and whenever NumPy raises. So only the lazy function reports errors. Elementwise
+results have the same bits either way. Long sums and products may be rounded differently.
 """

@@ -1,9 +1,8 @@
-"""Elementwise functions. NumPy computes those for which it gives our bits, `kernels` the rest.
+"""Elementwise functions of small operands, with the bits of the lazy ones. Start at `applier`.
 
-Elementwise functions whose bits are ours and not NumPy's, such as `exp`, on small operands.
-
-Each has one kernel for each type, which is launched directly. Operands are copied to memory that
-all of them share, so that nothing is traced, allocated or broadcast.
+NumPy computes those for which it gives the same bits. Each of the rest, such as `exp`, has a cached
+kernel that is launched directly. Operands are copied into staging buffers that all those kernels
+share, so that nothing is traced, allocated or broadcast.
 """
 
 from __future__ import annotations
@@ -22,20 +21,44 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import BUFFER, Shape, make_node
 from tracejit.numpy.core import Array, host_only, make
-from tracejit.numpy.eager.operands import PYTHON_NUMBERS, REFUSALS, is_small_together, operands
-from tracejit.numpy.pins import MOST, SILENCE, lazily, small_values
-from tracejit.numpy.promotion import FAMILIES, NUMPY_NAMES, PARTS, Dtype
+from tracejit.numpy.eager.operands import (
+    PYTHON_NUMBERS,
+    REFUSALS,
+    HostOperand,
+    is_small_together,
+    operands,
+)
+from tracejit.numpy.pins import MOST, SILENCE, HostValues, lazily, small_values
+from tracejit.numpy.promotion import FAMILIES, NUMPY_NAMES, PARTS, Dtype, OperandType
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.device import Buffer
 from tracejit.runtime.evaluate import evaluate, lock
 from tracejit.runtime.settings import JitFlag, process, thread, tracers
 
 _FAST_MATH = int(JitFlag.FastMath)
-_WIDEST = 16  # Bytes.
+_WIDEST = 16  # Bytes of an element.
+_ANY_KIND = {"add", "equal", "isfinite", "isinf", "isnan", "negative", "not_equal", "subtract"}
+_REAL = _ANY_KIND | {
+    "abs", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "greater", "greater_equal", "less", "less_equal",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "multiply", "square",
+}  # fmt: skip
+_EXTREMES = {"fmax", "fmin", "maximum", "minimum"}
+_BOOLEANS = _REAL | _EXTREMES | {"floor_divide", "fmod", "pow", "remainder"}
+_INTEGERS = _BOOLEANS | {"positive", "sign"}
+_FLOATS = _REAL | {
+    "ceil", "copysign", "divide", "floor", "positive", "reciprocal", "rint", "round", "signbit",
+    "sqrt", "trunc",
+}  # fmt: skip
+# By the `dtype.kind` that the operands are computed in, the functions that NumPy computes.
+_BY_NUMPY = {
+    "b": _BOOLEANS, "i": _INTEGERS, "u": _INTEGERS, "f": _FLOATS, "c": _ANY_KIND | {"positive"}
+}  # fmt: skip
 
 
 @functools.cache
 def _memory(place: int) -> Buffer:
+    """The staging buffer for the operand at that position."""
     buffer = CPU.allocate(MOST * _WIDEST)
     _elements(buffer, np.dtype(np.uint8), MOST * _WIDEST)[:] = 0
     buffer.shared = True
@@ -48,11 +71,11 @@ def _elements(buffer: Buffer, dtype: Dtype, count: int) -> HostArray:
 
 
 class _Launch:
-    """One function of arrays of one size and these types."""
+    """The kernels of `function`, for operands of one size and these dtypes in staging buffers."""
 
     shape: Shape | None = None
 
-    def __init__(self, function: Callable[..., Any], dtypes: Sequence[Dtype], size: int) -> None:
+    def __init__(self, function: Callable[..., Array], dtypes: Sequence[Dtype], size: int) -> None:
         self.inputs = [_elements(_memory(n), dtype, size) for n, dtype in enumerate(dtypes)]
         arrays = []
         for place, dtype in enumerate(dtypes):
@@ -63,7 +86,7 @@ class _Launch:
             arrays.append(make(Strided(flat, (size,), (step,)), dtype))
         with lazily():
             result = function(*arrays)
-        self.calls: list[tuple[Any, list[Buffer], Any]] = []
+        self.calls: list[tuple[Callable[..., object], list[Buffer], object]] = []
         node = result._view.base._node
         evaluate(CPU, [node], self._note)
         if node.op is not BUFFER:
@@ -79,6 +102,7 @@ class _Launch:
         self.shape = shape
 
     def _note(self, launch: Any, frame: Any) -> None:
+        """Keeps a launch as a call that can be repeated."""
         if (call := launch.as_call(frame)) is None:
             raise TypeError("It checks its operands.")
         places, scratch, arguments = call
@@ -87,12 +111,17 @@ class _Launch:
 
 
 @functools.lru_cache(128)
-def _launch(function: Any, dtypes: tuple[Dtype, ...], size: int, *_: object) -> _Launch:
+def _launch(
+    function: Callable[..., Array], dtypes: tuple[Dtype, ...], size: int, *_: object
+) -> _Launch:
+    """The last arguments are settings that change the kernel, and only enter the cache key."""
     return _Launch(function, dtypes, size)
 
 
-def launched(function: Callable[..., Any], dtypes: tuple[Dtype, ...], *values: Any) -> Any:
-    """What a lazy function gives for NumPy's operands, once they have been given these types."""
+def _launched(
+    function: Callable[..., Array], dtypes: tuple[Dtype, ...], *values: HostOperand
+) -> HostValues:
+    """Runs the lazy `function` on NumPy's operands, converted to `dtypes`."""
     shape = getattr(values[0], "shape", ())
     for value in values[1:]:
         if (other := getattr(value, "shape", ())) and other != shape:
@@ -118,67 +147,15 @@ def launched(function: Callable[..., Any], dtypes: tuple[Dtype, ...], *values: A
         return found.copy()
 
 
-def _transposed(values: Sequence[Any], shape: tuple[int, ...]) -> Any:
+def _transposed(values: Sequence[HostOperand], shape: Shape) -> HostArray | None:
     """An operand whose layout the result takes, unless that is row-major."""
-    full = [x for x in values if getattr(x, "shape", None) == shape]
-    return (
-        None if not full or any(x.flags.c_contiguous or 0 in x.strides for x in full) else full[0]
-    )
+    full = [x for x in values if isinstance(x, np.ndarray) and x.shape == shape]
+    is_row_major = not full or any(x.flags.c_contiguous or 0 in x.strides for x in full)
+    return None if is_row_major else full[0]
 
 
-# For each kind of type that the operands are computed in, what NumPy computes.
-_REAL = """
-    abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
-    equal greater greater_equal isfinite isinf isnan less less_equal logical_and logical_not
-    logical_or logical_xor multiply negative not_equal positive square subtract
-""".split()  # noqa: SIM905
-_INTEGERS = {
-    *_REAL,
-    "floor_divide",
-    "fmax",
-    "fmin",
-    "fmod",
-    "maximum",
-    "minimum",
-    "pow",
-    "remainder",
-    "sign",
-}
-_FLOATS = {
-    *_REAL,
-    "ceil",
-    "copysign",
-    "divide",
-    "floor",
-    "reciprocal",
-    "rint",
-    "round",
-    "signbit",
-    "sqrt",
-    "trunc",
-}
-_COMPLEX = {
-    "add",
-    "equal",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "negative",
-    "not_equal",
-    "positive",
-    "subtract",
-}
-_BY_NUMPY = {
-    "b": _INTEGERS - {"sign", "positive"},
-    "i": _INTEGERS,
-    "u": _INTEGERS,
-    "f": _FLOATS,
-    "c": _COMPLEX,
-}
-
-
-def _extreme(name: str, a: Any, b: Any) -> Any:
-    """NumPy may give either zero, where the negative one is the smaller to us."""
+def _extreme(name: str, a: HostOperand, b: HostOperand) -> HostValues:
+    """A minimum or maximum in which -0.0 is less than 0.0. NumPy may give either zero."""
     found = getattr(np, name)(a, b)
     if np.count_nonzero(found) < found.size and (ties := np.equal(a, b)).any():
         a, b = np.asarray(a, found.dtype), np.asarray(b, found.dtype)
@@ -187,26 +164,26 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
 
 
 def applier(
-    name: str, types: Callable[[Sequence[Any]], list[Dtype]], lazy: Callable[..., Any]
-) -> Callable[[Sequence[Any]], Any]:
-    """What gives the result for some operands, or None.
+    name: str, types: Callable[[Sequence[OperandType]], list[Dtype]], lazy: Callable[..., Array]
+) -> Callable[[Sequence[object]], Array | None]:
+    """The eager form of `lazy`, which maps operands to the result, or to None if it declines.
 
-    From their types, or the classes of Python's numbers, `types` gives those that `lazy` takes.
+    `types` maps the operands' types to the dtypes that they are computed in.
     """
-    known: dict[tuple[Any, ...], Callable[..., Any]] = {}
+    known: dict[tuple[OperandType, ...], Callable[..., HostValues]] = {}
 
-    def choose(kinds: tuple[Any, ...]) -> Callable[..., Any]:
+    def choose(kinds: tuple[OperandType, ...]) -> Callable[..., HostValues]:
         dtypes = types(kinds)
         kind = dtypes[0].kind if len(set(dtypes)) == 1 else ""
         if name in _BY_NUMPY.get(kind, ()):
             return getattr(np, NUMPY_NAMES.get(name, name))
-        if kind == "f" and name in ("maximum", "minimum", "fmax", "fmin"):
+        if kind == "f" and name in _EXTREMES:
             return partial(_extreme, name)
-        return partial(launched, lazy, tuple(dtypes))
+        return partial(_launched, lazy, tuple(dtypes))
 
-    def apply(given: Sequence[Any]) -> Array | None:
-        values: Any
-        kinds: tuple[Any, ...]
+    def apply(given: Sequence[object]) -> Array | None:
+        values: Sequence[Any] | None
+        kinds: tuple[OperandType, ...]
         if len(given) == 1 and isinstance(x := given[0], Array):  # The usual case, quickly.
             one = x._host if type(x) is Array.scalar and not tracers else small_values(x)
             if one is None:

@@ -1,10 +1,12 @@
 """`x[key]` and `x[key] = value`, for a few elements of an array of any size.
 
-Makes `x[i], x[j] = x[j], x[i]` exchange two rows, as every `shuffle` expects of a sequence.
+Start at `reader` and `writer`. Each inlines the usual case, and leaves the rest to `_read` or
+`_write`, which may first evaluate the array.
 
-Rows are views, so the first assignment overwrites what the second is about to read. When one of
-the last two rows that were read is assigned to the other, the old values are therefore kept. They
-are used only if the very next write copies that row back, which would otherwise change nothing.
+The last section makes `x[i], x[j] = x[j], x[i]` swap two rows, as every `shuffle` expects of a
+sequence. Rows are views, so the first assignment overwrites what the second is about to read. When
+one of the last two rows that were read is assigned to the other, the old values are therefore kept.
+They are used only if the very next write copies that row back, which would otherwise do nothing.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ import numpy as np
 
 from tracejit._ops.flat.scopes import lock
 from tracejit._ops.nd.indexing import basic_view
+from tracejit.ir.dtypes import HostArray
 from tracejit.numpy.core import Array, cast_on_host, copied, host_only
 from tracejit.numpy.eager.operands import (
     NUMPY_SCALARS,
@@ -45,72 +48,19 @@ from tracejit.numpy.pins import (
 )
 from tracejit.runtime.settings import tracers
 
-
-class _Recent(threading.local):
-    """The rows are held weakly, so that they keep no array alive."""
-
-    rows: tuple[Any, Any] = (None, None)
-
-
-_recent = _Recent()
-
-
-def note_row(row: Array) -> None:
-    """`row` has just been read with an integer key."""
-    _recent.rows = _recent.rows[1], weakref.ref(row)
-
-
-def _place(x: Array) -> tuple[Any, ...]:
-    view = x._view
-    return id(view.base), view.shape, view.strides, view.offset, x.dtype
-
-
-def _partner(value: Array) -> Array | None:
-    """If `value` is one of the last two rows that were read, the other."""
-    first, second = _recent.rows
-    first, second = first and first(), second and second()
-    return second if first is value else first if second is value else None
-
-
-def is_noted(value: Array) -> bool:
-    """Whether it may be one of two rows that are being exchanged."""
-    return _partner(value) is not None or hasattr(value, "_displaced")
-
-
-def may_be_swapped(x: Array, value: object) -> bool:
-    """Whether assigning `value` to a row of `x` could be one half of an exchange."""
-    return isinstance(value, Array) and is_noted(value) and value._view.base is x._view.base
-
-
-def assign_row(target: Any, value: Array) -> None:
-    """`target[...] = value`, for two rows of one array."""
-    if hasattr(value, "_displaced"):
-        old, place, version = value._displaced
-        del value._displaced
-        if place == _place(target) and version() is target._view.base._node:
-            target[...] = old
-            return
-    partner = _partner(value)
-    if partner is None or _place(partner) != _place(target):
-        target[...] = value
-        return
-    old = copied(target)
-    target[...] = value
-    partner._displaced = old, _place(value), weakref.ref(target._view.base._node)
-
-
-Lazy = Callable[..., Any]
+Get = Callable[..., Array]  # Of the array, the key and the operation's name.
+Set = Callable[..., None]  # Of the array, the key, the value and the operation's name.
 
 _INTEGERS = frozenset({int, *[x for x in NUMPY_SCALARS if np.dtype(x).kind in "iu"]})
 _BASIC = _INTEGERS | {slice, type(None), type(...)}
-_assign: Any = setitem
+_assign: Callable[..., None] = setitem
 _MOST_MASKED = 4 * MOST  # A mask's kernels are launched at once, and their sizes are always new.
 _NOTHING = np.zeros(1, np.uint8)
 _new, _run, _host_array = object.__new__, SILENCE.run, np.ndarray
 
 
-def view_of(x: Any, host: Any, values: Any) -> Any:
-    """The array of NumPy's view of `host`, which is the host view of `x`."""
+def view_of(x: Array, host: HostArray, values: HostArray) -> Array:
+    """The view of `x` that NumPy's `values` is of `host`, the host view of `x`."""
     view = _new(type(x))
     view._host = values
     view._pin = x._pin if x._pin is not HOST_ONLY and x._host is host else pin_of(x, host)
@@ -122,8 +72,8 @@ def view_of(x: Any, host: Any, values: Any) -> Any:
     return view
 
 
-def _basic(key: object) -> Any:
-    """The key with NumPy's integers for ours, as a tuple. None if it has other arrays."""
+def _basic(key: object) -> tuple[object, ...] | None:
+    """A basic key as a tuple, with NumPy's scalars in place of ours. None for any other key."""
     items = []
     for item in key if type(key) is tuple else (key,):
         item = item._host if type(item) is Array.scalar else item
@@ -133,16 +83,18 @@ def _basic(key: object) -> Any:
     return tuple(items)
 
 
-def reader(lazy: Lazy) -> Lazy:
-    def get_item(self: Any, key: Any, operation: str = "getitem") -> Any:
-        """A hot path, in which `host_only` and `view_of` are written out."""
+def reader(lazy: Get) -> Get:
+    """Decorates the lazy `__getitem__`."""
+
+    def get_item(self: Array, key: Any, operation: str = "getitem") -> Array:
+        """A hot path, in which `held`, `host_only` and `view_of` are inlined."""
         pin, host, items = self._pin, self._host, key
         if tracers or pin is None or type(host) is not _host_array:
             return _read(self, key, operation, lazy)
         if pin is not HOST_ONLY:
             node = pin.base._node
             if node.data is not pin.data or node.entry is not None:
-                node = None  # Or it would count as a name.
+                del node  # The reference would keep the array from being updated in place.
                 return _read(self, key, operation, lazy)
         if type(key) is tuple:
             for item in key:
@@ -182,8 +134,8 @@ def reader(lazy: Lazy) -> Lazy:
     return get_item
 
 
-def _taken(x: Array, host: Any, key: Array, operation: str, lazy: Lazy) -> Array:
-    """The usual key with an array, quickly: a mask of all the elements, or indices of a vector."""
+def _taken(x: Array, host: HostArray, key: Array, operation: str, lazy: Get) -> Array:
+    """`x[key]` for an array key. It is quick for a mask of all axes, or indices of a vector."""
     index = small_values(key)
     if (
         index is not None
@@ -197,7 +149,7 @@ def _taken(x: Array, host: Any, key: Array, operation: str, lazy: Lazy) -> Array
     return _read(x, key, operation, lazy)
 
 
-def _selection(x: Array, key: object) -> tuple[Any, int, bool] | None:
+def _selection(x: Array, key: object) -> tuple[tuple[Any, ...], int, bool] | None:
     """NumPy's key, a bound on how many elements it selects, and whether it has arrays.
 
     None if that is not small, or an item has no values at hand.
@@ -224,11 +176,12 @@ def _is_mask(key: object) -> bool:
     return type(key) is Array.public and key.dtype.kind == "b"
 
 
-def _count(shape: tuple[int, ...], items: list[Any], arrays: list[Any]) -> int:
+def _count(shape: tuple[int, ...], items: list[Any], arrays: list[HostArray]) -> int:
+    """A bound on how many elements a key selects. `arrays` has the arrays among its `items`."""
     if len(items) == 1 == len(arrays):
         taken = arrays[0].ndim if arrays[0].dtype.kind == "b" else 1
         return arrays[0].size * prod(shape[taken:])
-    plain: list[Any] = []  # This key selects what goes with each element of the arrays.
+    plain: list[int] = []  # This key selects what goes with each element of the arrays.
     for item in items:
         is_mask = type(item) is _host_array and item.dtype.kind == "b"
         plain += [0] * item.ndim if is_mask else [0] if type(item) is _host_array else [item]
@@ -238,7 +191,8 @@ def _count(shape: tuple[int, ...], items: list[Any], arrays: list[Any]) -> int:
     return count * (np.broadcast(*indices).size if indices else 1) * max(masks, default=1)
 
 
-def _read(x: Any, key: object, operation: str, lazy: Lazy) -> Any:
+def _read(x: Array, key: object, operation: str, lazy: Get) -> Array:
+    """`x[key]` for any key: by NumPy if few elements are selected, and otherwise by `lazy`."""
     if x._pin is None and not tracers:
         view = basic_view(x._view, key if type(key) is tuple else (key,))
         if view is not None and view.size > MOST:  # As usual for a large array.
@@ -259,15 +213,17 @@ def _read(x: Any, key: object, operation: str, lazy: Lazy) -> Any:
         return lazy(x, key, operation)
     if has_arrays or type(values) is not _host_array:
         return result(values)
-    view = view_of(x, host, values)
+    found = view_of(x, host, values)
     if len(items) == 1 and type(items[0]) in _INTEGERS:
-        note_row(view)
-    return view
+        note_row(found)
+    return found
 
 
-def writer(lazy: Lazy) -> Lazy:
-    def set_item(self: Any, key: Any, value: Any, operation: str = "setitem") -> None:
-        """A hot path."""
+def writer(lazy: Set) -> Set:
+    """Decorates the lazy `__setitem__`."""
+
+    def set_item(self: Array, key: Any, value: Any, operation: str = "setitem") -> None:
+        """A hot path, in which `owned` is inlined."""
         pin, host, items = self._pin, self._host, key
         if tracers or pin is None:
             return _write(self, key, value, operation, lazy)
@@ -315,16 +271,16 @@ def writer(lazy: Lazy) -> Lazy:
                     node is None or (pin.base._node is node and getrefcount(node) == HELD_BY_BASE)
                 ):
                     return None
-        node = None  # Or it would count as a name.
+        del node  # The reference would keep the array from being updated in place.
         return _write(self, key, value, operation, lazy)
 
     return set_item
 
 
 def _copied(x: Array, items: object, value: Array) -> bool:
-    """For a basic key and a view of the same type."""
+    """`_wrote`, for a basic key and a value of the same dtype."""
     is_row = type(items) is not slice and (type(items) is not tuple or len(items) == 1)
-    if (given := small_values(value)) is None or (is_row and is_noted(value)):
+    if (given := small_values(value)) is None or (is_row and _is_noted(value)):
         return False
     with lock:
         if (host := owned(x)) is None:
@@ -336,12 +292,13 @@ def _copied(x: Array, items: object, value: Array) -> bool:
     return True
 
 
-def _write(x: Array, key: Any, value: Any, operation: str, lazy: Lazy) -> None:
+def _write(x: Array, key: object, value: object, operation: str, lazy: Set) -> None:
     if not _wrote(x, key, value):
         lazy(x, key, value, operation)
 
 
 def _wrote(x: Array, key: object, value: object) -> bool:
+    """Tries `x[key] = value` in NumPy, and says whether that was done."""
     most = _MOST_MASKED if _is_mask(key) else MOST
     if isinstance(value, Array) and value.size > most:
         return False
@@ -349,7 +306,7 @@ def _wrote(x: Array, key: object, value: object) -> bool:
         return False  # That is a choice between two values, which fuses.
     if not is_eager(x._family) or x._is_scalar or x._is_locked:
         return False
-    if isinstance(key, int | np.integer) and may_be_swapped(x, value):
+    if isinstance(key, int | np.integer) and isinstance(value, Array) and may_be_swapped(x, value):
         return False
     if (selection := _selection(x, key)) is None or (given := _given(x, value, most)) is None:
         return False
@@ -364,8 +321,8 @@ def _wrote(x: Array, key: object, value: object) -> bool:
     return True
 
 
-def _given(x: Array, value: object, most: int) -> Any:
-    """The value as NumPy's, in a type from which it converts as we do. Or else None."""
+def _given(x: Array, value: object, most: int) -> object:
+    """The value to assign to `x`, in a form that NumPy converts as we do. None if it has none."""
     given = operand(value, True, most)
     if given is None or type(given) in PYTHON_NUMBERS:
         return given
@@ -378,3 +335,60 @@ def _given(x: Array, value: object, most: int) -> Any:
     if isinstance(value, np.floating) and x.dtype.kind in "iu":  # One that does not fit raises.
         return float(value)
     return quietly(cast_on_host, given, x.dtype)
+
+
+# Swapping rows.
+
+
+class _Recent(threading.local):
+    """The last two rows that this thread has read, held weakly so that no array stays alive."""
+
+    rows: tuple[weakref.ref[Array] | None, weakref.ref[Array] | None] = (None, None)
+
+
+_recent = _Recent()
+
+
+def note_row(row: Array) -> None:
+    """Notes that `row` has just been read with an integer key."""
+    _recent.rows = _recent.rows[1], weakref.ref(row)
+
+
+def _place(x: Array) -> object:
+    """A value that is equal for two views of the same elements."""
+    view = x._view
+    return id(view.base), view.shape, view.strides, view.offset, x.dtype
+
+
+def _partner(value: Array) -> Array | None:
+    """If `value` is one of the last two rows that were read, the other."""
+    older, newer = _recent.rows
+    first, second = older() if older else None, newer() if newer else None
+    return second if first is value else first if second is value else None
+
+
+def _is_noted(value: Array) -> bool:
+    """Whether `value` may be one of two rows that are being swapped."""
+    return _partner(value) is not None or hasattr(value, "_displaced")
+
+
+def may_be_swapped(x: Array, value: Array) -> bool:
+    """Whether assigning `value` to a row of `x` could be one half of a swap."""
+    return _is_noted(value) and value._view.base is x._view.base
+
+
+def assign_row(target: Array, value: Array) -> None:
+    """`target[...] = value`, for two rows of one array."""
+    if hasattr(value, "_displaced"):
+        old, place, version = value._displaced
+        del value._displaced
+        if place == _place(target) and version() is target._view.base._node:
+            target[...] = old
+            return
+    partner = _partner(value)
+    if partner is None or _place(partner) != _place(target):
+        target[...] = value
+        return
+    old = copied(target)
+    target[...] = value
+    partner._displaced = old, _place(value), weakref.ref(target._view.base._node)

@@ -1,14 +1,17 @@
-"""Between the arguments and results of a call, and NumPy's."""
+"""Converts the arguments of an eager call to NumPy's values, and its result back."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tracejit.numpy.core import Array, host_only
-from tracejit.numpy.pins import MOST, is_eager, small_values
+from tracejit.numpy.pins import MOST, HostValues, is_eager, small_values
 from tracejit.numpy.promotion import PARTS, REAL_SCALARS, family_on
+
+HostOperand: TypeAlias = HostValues | complex  # NumPy's array or scalar, or a Python number.
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 NUMPY_SCALARS = frozenset({dtype.type for dtype in PARTS})
@@ -18,7 +21,10 @@ REFUSALS = (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError, At
 
 
 def operand(value: Any, computes: bool = False, most: int = MOST) -> Any:
-    """What NumPy should get for it, or None."""
+    """The value as NumPy's array or a number, or None if it has no small form on the host.
+
+    `computes` and `most` are as for `small_values`.
+    """
     kind = type(value)
     if kind is Array.public or kind is Array.scalar:
         return small_values(value, computes, most)
@@ -31,8 +37,8 @@ def operand(value: Any, computes: bool = False, most: int = MOST) -> Any:
     return value if is_plain else None
 
 
-def operands(values: Any, computes: bool = False, most: int = MOST) -> list[Any] | None:
-    """`operand` for each, if all have one. Nothing is computed unless all are small."""
+def operands(values: Sequence[Any], computes: bool = False, most: int = MOST) -> list[Any] | None:
+    """`operand` of each value, or None if any has none. Nothing is evaluated if one is large."""
     found, is_ours = [], False
     if computes and len(values) > 1 and any([getattr(x, "size", 0) > most for x in values]):
         return None
@@ -47,8 +53,8 @@ def operands(values: Any, computes: bool = False, most: int = MOST) -> list[Any]
     return found if is_ours or is_eager(family_on("asarray", None)) else None
 
 
-def result(values: Any) -> Any:
-    """The array of what NumPy has just computed."""
+def result(values: HostValues) -> Array:
+    """The array for a result of NumPy's. A view is copied, and a 0-d array becomes a scalar."""
     if type(values) is not np.ndarray:
         return host_only(values)
     if not values.ndim:
@@ -56,8 +62,8 @@ def result(values: Any) -> Any:
     return host_only(values if values.base is None else values.copy("K"))
 
 
-def is_small_together(*values: Any) -> bool:
-    """Whether they are still small once they have been broadcast."""
+def is_small_together(*values: HostOperand) -> bool:
+    """Whether the values broadcast to a small shape."""
     size = 1
     for value in values:
         if type(value) is np.ndarray:

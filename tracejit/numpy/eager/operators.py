@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,30 +17,37 @@ from tracejit.numpy.eager.operands import REAL_NUMBERS, REFUSALS
 from tracejit.numpy.pins import HOST_ONLY, MOST, SILENCE, owned, small_values
 from tracejit.runtime.settings import tracers
 
-Method = Callable[[Any, Any], Any]
+T = TypeVar("T")
+Method = Callable[[Array, object], Array]
 
-# For real operands, NumPy's operators give our bits. Each is under the name of its function.
-OPERATORS = {
+# By the name of its function, each operator for which NumPy gives our bits with real operands.
+_OPERATORS = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv",
     "floor_divide": "floordiv", "remainder": "mod", "bitwise_and": "and", "bitwise_or": "or",
     "bitwise_xor": "xor", "bitwise_left_shift": "lshift", "bitwise_right_shift": "rshift",
     "equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt",
     "greater_equal": "ge",
 }  # fmt: skip
-FOR_INTEGERS = ("floor_divide", "remainder")  # For floats, they differ from the standard's.
-_PARTWISE = ("add", "subtract")  # These do for two complex operands too.
+_FOR_INTEGERS = ("floor_divide", "remainder")  # For floats, they differ from the standard's.
+_PARTWISE = ("add", "subtract")  # These give our bits for two complex operands too.
+# What an array of the scalar class has in place of these slots.
+_IMPLIED = {
+    "_pin": HOST_ONLY, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
+    "_is_locked": False,
+}  # fmt: skip
+_MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _WIDE, _NARROW = np.dtype("complex128"), np.dtype("complex64")
 _new, _run, _host_array = object.__new__, SILENCE.run, np.ndarray
 
 
 def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
-    """The method for the function of that name."""
-    if name not in OPERATORS:
+    """The operator for the function `name`: eager for small operands, and otherwise `lazy`."""
+    if name not in _OPERATORS:
         return lazy
-    function = getattr(operator, f"__{OPERATORS[name]}__")
-    is_for_integers, is_partwise = name in FOR_INTEGERS, name in _PARTWISE
+    function = getattr(operator, f"__{_OPERATORS[name]}__")
+    is_for_integers, is_partwise = name in _FOR_INTEGERS, name in _PARTWISE
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Array, other: Any) -> Array:
         pin, a, dtype = self._pin, self._host, self.dtype
         if tracers or pin is None:
             return lazy(self, other)
@@ -87,13 +94,13 @@ def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
 
 
 def in_place(name: str, lazy: Method) -> Method:
-    """The same for `+=` and its kin."""
-    function = getattr(operator, f"__i{OPERATORS.get(name)}__", None)
-    if function is None or name in FOR_INTEGERS:
+    """`binary` for `+=` and its kin."""
+    function = getattr(operator, f"__i{_OPERATORS.get(name)}__", None)
+    if function is None or name in _FOR_INTEGERS:
         return lazy
     is_partwise = name in _PARTWISE
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Array, other: Any) -> Array:
         target, dtype = self._host, self.dtype
         if tracers or type(target) is not _host_array or target.size > MOST:
             return lazy(self, other)
@@ -118,16 +125,14 @@ def in_place(name: str, lazy: Method) -> Method:
     return method
 
 
-_IMPLIED = {
-    "_pin": HOST_ONLY, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
-    "_is_locked": False,
-}  # fmt: skip
-_MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+def scalar_class(ndarray: type[Array]) -> type[Array]:
+    """The subclass for real host-only scalars, which loops over elements make in great numbers.
 
-
-def scalar_class(ndarray: Any) -> type:
-    """The class for them. Users see no difference, so it has the same name."""
-    members: dict[str, Any] = {"__slots__": (), "__module__": ndarray.__module__}
+    An instance stores only its `_host`, and properties imply the other slots. Assigning to one of
+    those, as giving it a base does, turns the instance into a plain `ndarray`. Users see no
+    difference, so the class has the same name.
+    """
+    members: dict[str, object] = {"__slots__": (), "__module__": ndarray.__module__}
     members |= {name: _implied(ndarray, name, value) for name, value in _IMPLIED.items()}
     members["dtype"] = property(operator.attrgetter("_host.dtype"))
     members["__hash__"] = ndarray.__hash__
@@ -137,7 +142,7 @@ def scalar_class(ndarray: Any) -> type:
         )
     for short in ("neg", "abs", "invert"):
         members[f"__{short}__"] = _unary(getattr(operator, short), getattr(ndarray, f"__{short}__"))
-    for name, short in OPERATORS.items():
+    for name, short in _OPERATORS.items():
         own, mirror = f"__{short}__", f"__{_MIRRORS.get(short, 'r' + short)}__"
         members[own] = _operator(ndarray, name, own, mirror, reflected=False)
         if short not in _MIRRORS:
@@ -146,8 +151,10 @@ def scalar_class(ndarray: Any) -> type:
     return type(ndarray.__name__, (ndarray,), members)
 
 
-def _implied(ndarray: type[Array], name: str, value: Any) -> property:
-    def change(self: Any, new: Any) -> None:
+def _implied(ndarray: type[Array], name: str, value: object) -> property:
+    """A property that reads as `value`. Setting it first makes the scalar a plain `ndarray`."""
+
+    def change(self: Array, new: object) -> None:
         with lock:
             if type(self) is not ndarray:
                 for each, implied in (_IMPLIED | {"dtype": self.dtype}).items():
@@ -158,18 +165,20 @@ def _implied(ndarray: type[Array], name: str, value: Any) -> property:
     return property(lambda self: value, change)
 
 
-def _conversion(kind: Callable[[Any], Any], general: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def method(self: Any) -> Any:
+def _conversion(convert: Callable[..., T], general: Callable[[Array], T]) -> Callable[[Array], T]:
+    def method(self: Array) -> T:
         try:
-            return general(self) if tracers else kind(self._host)
+            return general(self) if tracers else convert(self._host)
         except TypeError:
             return general(self)
 
     return method
 
 
-def _unary(function: Callable[[Any], Any], general: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def method(self: Any) -> Any:
+def _unary(
+    function: Callable[[np.generic], np.generic], general: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
+    def method(self: Array) -> Array:
         try:
             return general(self) if tracers else host_only(_run(function, self._host))
         except REFUSALS:
@@ -179,10 +188,11 @@ def _unary(function: Callable[[Any], Any], general: Callable[[Any], Any]) -> Cal
 
 
 def _operator(ndarray: type[Array], name: str, own: str, mirror: str, reflected: bool) -> Method:
-    function, is_for_integers = getattr(operator, f"__{OPERATORS[name]}__"), name in FOR_INTEGERS
+    """A scalar's method `own`. With an array, it calls that array's method `mirror`."""
+    function, is_for_integers = getattr(operator, f"__{_OPERATORS[name]}__"), name in _FOR_INTEGERS
     general, mirrored = getattr(ndarray, own), getattr(ndarray, mirror)
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Array, other: Any) -> Array:
         """A hot path."""
         cls = type(self)
         if tracers or cls is ndarray:

@@ -198,7 +198,7 @@ def test_the_interface_needs_no_wait_from_its_consumer(neighbour):
 
 
 def test_copies_that_pile_up_behind_the_interface_warn(monkeypatch):
-    monkeypatch.setattr(exporting, "_MUCH_SHOWN", 10 * ROW.nbytes)
+    monkeypatch.setattr(exporting, "_MANY_BYTES", 10 * ROW.nbytes)
     x = Float(ROW)
     assert len({x.__cuda_array_interface__["data"] for _ in range(10)}) == 10
     with pytest.warns(RuntimeWarning, match="piling up.*from_dlpack"):

@@ -65,6 +65,7 @@ def test_construction():
         (Array3f(A.T, flip_axes=True), A),
         (Array3f(TensorXf(A)), A),
         (Array3f(TensorXf(A.T), flip_axes=True), A),
+        (Array3f(xp.asarray(A.T), flip_axes=True), A),
         (Array3f(xp.asarray(A)), A),
         (Array3i(Array3f(A * 9)), (A * 9).astype(int)),
         (ArrayXf(A), A),

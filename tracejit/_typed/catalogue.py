@@ -8,7 +8,6 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from tracejit._ops.flat.base import FLAT, Dynamic, Form, TypeModule
 from tracejit._ops.flat.traits import python_type
@@ -59,7 +58,7 @@ def populate(name: str, device: Device, *extras: str) -> None:
     members = vars(module)
     members["__all__"] = sorted([*_LISTED, *factories, *extras])
 
-    def made(wanted: str) -> Any:
+    def made(wanted: str) -> type:
         if wanted in factories:
             home, factory = factories[wanted]
             return getattr(import_module(home), factory)(module, wanted)
@@ -72,18 +71,18 @@ def populate(name: str, device: Device, *extras: str) -> None:
     class LazyModule(ModuleType):
         """Making every class at once would double the time that `import tracejit` takes."""
 
-        def __getattr__(self, wanted: str) -> Any:
+        def __getattr__(self, wanted: str) -> type:
             return members.setdefault(wanted, made(wanted))
 
         def __dir__(self) -> list[str]:
             return members["__all__"]
 
-        def __reduce__(self) -> tuple[Any, ...]:
+        def __reduce__(self) -> tuple[object, ...]:
             """Picklers that send a function's globals only know plain modules."""
             return import_module, (name,)
 
         @property
-        def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        def __dict__(self) -> dict[str, object]:  # type: ignore[override]
             """Programs look for array types in `vars(module)`, so that makes the rest."""
             members.update({one: made(one) for one in _LISTED if one not in members})
             return members

@@ -1,6 +1,6 @@
 """The types of `tracejit.cuda.ad` or `tracejit.llvm.ad`, as `tracejit.auto` has chosen."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracejit import llvm
 from tracejit.auto.choice import look_up
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = llvm.ad.__all__
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     return look_up(__name__, __all__, name)
 
 

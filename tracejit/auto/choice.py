@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
 
 # Looking for a GPU would add this to `vars(tracejit)`, perhaps while a program walks through that.
 import tracejit.codegen_ptx  # noqa: F401
@@ -26,8 +25,8 @@ def set_backend(backend: JitBackend | str, /) -> None:
     _chosen = name
 
 
-def look_up(module: str, public: list[str], name: str) -> Any:
-    """A name of a module in `tracejit.auto`. The first one asked for decides the back end."""
+def look_up(module: str, public: list[str], name: str) -> object:
+    """The attribute `name` of `tracejit.auto` or its `ad`. The first call decides the back end."""
     global _chosen
     if name not in public:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")

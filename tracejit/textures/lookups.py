@@ -1,13 +1,14 @@
-"""A lookup as a function of flat arrays, which is what makes it a composite.
+"""A texture lookup as a function of flat arrays, so that it can be traced once as a composite.
 
-Separable filters on flat arrays: which texels a position reads, and with what weights.
+The filters are separable: an `Axis` holds the texels that a coordinate reads and their weights, and
+`filtered` blends along one axis after another. Start at `look_up`.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracejit._ops.flat import reads
 from tracejit._ops.flat.arithmetic import clip, floor, fma, maximum, minimum
@@ -21,8 +22,10 @@ NEAREST, LINEAR, CUBIC = 1, 2, 4  # The texels that each reads along an axis.
 
 
 class Axis(NamedTuple):
-    offsets: list[Any]  # Of the texels that are read, in the flat storage.
-    weights: list[list[Any]]  # Theirs, for the value and then for each derivative.
+    """What a lookup reads along one axis of the texture."""
+
+    offsets: list[FlatBase]  # Of the texels that are read, in the flat storage.
+    weights: list[list[FlatBase]]  # Theirs, for the value and then for each derivative.
 
 
 def wrapped(mode: WrapMode, cell: FlatBase, size: int, steps: range) -> list[FlatBase]:
@@ -45,7 +48,7 @@ def wrapped(mode: WrapMode, cell: FlatBase, size: int, steps: range) -> list[Fla
     return cells if mode is WrapMode.Repeat else [minimum(x, period - 1 - x) for x in cells]
 
 
-def _spline(t: FlatBase, size: int, order: int) -> list[list[Any]]:
+def _spline(t: FlatBase, size: int, order: int) -> list[list[FlatBase]]:
     """The four uniform cubic B-splines at `t`, and their derivatives by the position."""
     s = 1 - t
     rows = [[u * u * u * (1 / 6), fma(u * u, fma(u, 0.5, -1), 2 / 3)] for u in (s, t)]
@@ -73,8 +76,11 @@ def axis_for(
     return Axis(offsets, [[1 - t, t]] if taps == LINEAR else _spline(t, size, order))
 
 
-def linear_axis(mode: WrapMode, x: Any, size: int, stride: int) -> Axis:
-    """Clamps the weights in place of the texels. Those are then neighbours, and load together."""
+def linear_axis(mode: WrapMode, x: FlatBase, size: int, stride: int) -> Axis:
+    """`axis_for` with linear filtering.
+
+    It clamps the weights in place of the texels, which so stay neighbours and load together.
+    """
     if mode is not WrapMode.Clamp or size < 2:
         return axis_for(mode, x, size, stride, LINEAR)
     position = fma(x, float(size), -0.5)
@@ -93,10 +99,10 @@ def corners(axes: Sequence[Axis]) -> list[FlatBase]:
 
 
 def filtered(
-    axes: Sequence[Axis], texel: Callable[[Any], list[Any]], order: int = 0
-) -> dict[tuple[int, ...], list[Any]]:
+    axes: Sequence[Axis], texel: Callable[[FlatBase], list[FlatBase]], order: int = 0
+) -> dict[tuple[int, ...], list[FlatBase]]:
     """The channels of each derivative up to `order`, by how often it is taken along each axis."""
-    results: dict[tuple[int, ...], list[list[Any]]] = {(): list(map(texel, corners(axes)))}
+    results: dict[tuple[int, ...], list[list[FlatBase]]] = {(): list(map(texel, corners(axes)))}
     for axis in axes:
         results = {
             (*taken, times): _contracted(texels, weights)
@@ -106,7 +112,7 @@ def filtered(
     return {taken: channels for taken, (channels,) in results.items()}
 
 
-def _contracted(texels: list[list[Any]], weights: list[FlatBase]) -> list[list[Any]]:
+def _contracted(texels: list[list[FlatBase]], weights: list[FlatBase]) -> list[list[FlatBase]]:
     """The weighted sum of each run of `len(weights)` texels."""
     sums = []
     for start in range(0, len(texels), len(weights)):
@@ -118,26 +124,29 @@ def _contracted(texels: list[list[Any]], weights: list[FlatBase]) -> list[list[A
 
 
 class Lookup(NamedTuple):
+    """All that decides the graph of a lookup, apart from the types of its arrays."""
+
     operation: str
     wrap_mode: WrapMode
     sizes: tuple[int, ...]  # In the order of a position's coordinates.
     channels: int
-    taps: int
+    taps: int  # `NEAREST`, `LINEAR` or `CUBIC`.
     order: int | None  # The highest derivative by the position. With None, no texels are blended.
     is_masked: bool
 
 
 def is_alpha(channel: int) -> bool:
+    """Whether a channel of an sRGB texture is stored as linear."""
     return channel % 4 == 3
 
 
 def derivatives(lookup: Lookup) -> list[tuple[int, ...]]:
-    """For each that it gives, how often it is taken along each axis."""
+    """For each derivative that a lookup gives, how often it is taken along each axis."""
     counts = itertools.product(range((order := lookup.order or 0) + 1), repeat=len(lookup.sizes))
     return [taken for taken in counts if sum(taken) <= order]
 
 
-def look_up(lookup: Lookup, arrays: Sequence[Any]) -> list[Any]:
+def look_up(lookup: Lookup, arrays: Sequence[FlatBase]) -> list[FlatBase]:
     """The channels of each of the `derivatives`, or of each texel.
 
     The arrays are the texels, the mask, the coordinates, and for sRGB the table that decodes it.

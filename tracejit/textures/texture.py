@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from math import prod
+from types import ModuleType
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -21,8 +22,10 @@ from tracejit._ops.flat.base import (
     FLAT,
     TENSOR,
     ArrayBase,
+    ArrayLike,
     FlatBase,
     Form,
+    Nested,
     TypeModule,
     describe,
     require_member,
@@ -35,9 +38,11 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import width
 from tracejit._transforms.capture.composites import composite
 from tracejit._typed.arrays.access import sole_writers
+from tracejit._typed.arrays.events import Event
 from tracejit._typed.arrays.pickling import restore
 from tracejit._typed.nested.core import NestedBase
-from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from tracejit._typed.tensors.tensor import Tensor
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType, HostArray
 from tracejit.ir.reductions import ReduceMode
 from tracejit.textures import lookups
 from tracejit.textures.lookups import CUBIC, LINEAR, NEAREST, Lookup, derivatives, is_alpha, look_up
@@ -49,11 +54,12 @@ _MOST_TEXELS, _LONGEST_AXIS = 2**31 - 1, 2**30 - 1
 
 
 def _is_shape(value: object) -> bool:
-    """Texels always have an axis for their channels, so a list of them is nested."""
+    """Whether a constructor's first argument is a shape. A list of texels would be nested."""
     return isinstance(value, list | tuple) and not any(isinstance(x, Sized) for x in value)
 
 
-def _srgb_table() -> Any:
+def _srgb_table() -> HostArray:
+    """The linear value of each 8-bit sRGB code."""
     x = np.arange(256) / 255
     return np.where(x <= 0.04045, x / 12.92, ((x + 0.055) / 1.055) ** 2.4)
 
@@ -90,7 +96,7 @@ class Texture:
                 f"{describe(self)}(): pass a tensor or a NumPy array, or else a list of extents "
                 "and the number of channels."
             )
-        start: Any = self._from_shape if is_blank else self._from_tensor
+        start: Callable[..., None] = self._from_shape if is_blank else self._from_tensor
         bound_arguments(describe(self), start, args, options)
         start(*args, **options)
 
@@ -111,7 +117,7 @@ class Texture:
 
     def _from_tensor(
         self,
-        tensor: Any,
+        tensor: ArrayLike,
         use_accel: bool = True,
         migrate: bool = True,
         filter_mode: FilterMode = FilterMode.Linear,
@@ -131,9 +137,10 @@ class Texture:
         precisions = (FLOAT32, FLOAT64) if srgb else ()
         self._decoded = {x.name: self._module[FLAT][x](_srgb_table()) for x in precisions}
 
-    def _checked(self, operation: str, tensor: Any) -> Any:
-        tensor = self._module[TENSOR][self._dtype](tensor)
-        shape = tensor.shape
+    def _checked(self, operation: str, tensor: ArrayLike) -> Tensor:
+        """A copy of the texels as a tensor of the texture's type. It raises for a wrong shape."""
+        texels = self._module[TENSOR][self._dtype](tensor)
+        shape = texels.shape
         if len(shape) != self._dimension + 1 or 0 in shape:
             raise SizeError(
                 f"{operation}(): a {describe(self)} needs {self._dimension} extents and then the "
@@ -145,10 +152,10 @@ class Texture:
                 f"{operation}(): the shape {shape} is too large. Use fewer than 2**31 texels, and "
                 "fewer than 2**30 along each axis."
             )
-        return tensor
+        return texels
 
     def __copy__(self) -> Self:
-        """It has a tensor of its own, since `write` and `set_value` change that in place."""
+        """A texture with a tensor of its own, which `write` and `set_value` change in place."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _tensor=self._tensor.__copy__())
         return twin
@@ -195,7 +202,7 @@ class Texture:
         """The flat array of that tensor."""
         return self._tensor.array
 
-    def set_tensor(self, tensor: Any, migrate: bool = False) -> None:
+    def set_tensor(self, tensor: ArrayLike, migrate: bool = False) -> None:
         """Replaces the texels with a copy of these. The shape may change."""
         tensor = self._checked("set_tensor", tensor)
         if tensor.shape == self.shape:
@@ -203,7 +210,7 @@ class Texture:
         else:
             self._tensor = tensor
 
-    def set_value(self, value: Any, migrate: bool = False) -> None:
+    def set_value(self, value: ArrayLike, migrate: bool = False) -> None:
         """Replaces the texels with a copy of a flat array, in row-major order."""
         flat = self._module[FLAT][self._dtype](value)
         if len(flat) != prod(self.shape):
@@ -213,7 +220,7 @@ class Texture:
             )
         self._tensor.array = flat
 
-    def set_value_with_event(self, value: Any, event: Any, migrate: bool = False) -> None:
+    def set_value_with_event(self, value: ArrayLike, event: Event, migrate: bool = False) -> None:
         """`set_value(value)`, and then `event.record()`."""
         if not callable(getattr(type(event), "record", None)):
             raise OperandError(f"set_value_with_event(): got a {describe(event)}. Pass an Event.")
@@ -225,7 +232,7 @@ class Texture:
         self._checked("update_inplace", self._tensor)
 
     @classmethod
-    def from_native_handle(cls, handle: int, *args: Any, **options: Any) -> NoReturn:
+    def from_native_handle(cls, handle: int, *args: object, **options: object) -> NoReturn:
         raise NotImplementedError(
             "from_native_handle(): textures are not shared with graphics APIs. Copy the texels "
             f"into a tensor, and pass that to {cls.__name__}()."
@@ -241,21 +248,26 @@ class Texture:
     unmap = map
 
     def _vector(self, dtype: DType, items: Sequence[Any]) -> NestedBase:
+        """Flat arrays as the vector that users get. In `tracejit.scalar`, it holds numbers."""
         form = Form("Array", (len(items),)) if len(items) <= 4 else ANY_LENGTH
         items = items if self._module.is_traced else [item.item() for item in items]
         return self._module[form][dtype](*items)
 
-    def _coordinates(self, operation: str, pos: Any, dtype: DType) -> list[FlatBase]:
+    def _coordinates(self, operation: str, pos: ArrayLike, dtype: DType) -> list[FlatBase]:
         """A position as a flat array for each axis."""
         vector = self._module[Form("Array", (self._dimension,))][dtype]
-        if type(pos) is vector and self._module.is_traced:
+        if isinstance(pos, Nested) and type(pos) is vector and self._module.is_traced:
             return pos._items
         return [self._module[FLAT][dtype](x) for x in convert(operation, vector, pos)]
 
     def _lookup(
-        self, operation: str, pos: object, active: Any, taps: int, order: int | None
-    ) -> tuple[Lookup, list[list[Any]], Callable[[list[Any]], Any]]:
-        """With the channels of each texel or derivative, and what makes a vector of results."""
+        self, operation: str, pos: ArrayLike, active: ArrayLike | None, taps: int, order: int | None
+    ) -> tuple[Lookup, list[list[FlatBase]], Callable[[list[FlatBase]], NestedBase]]:
+        """Traces a lookup.
+
+        Returns its description, the channels of each texel or derivative, and a function that makes
+        a vector of such arrays in the position's precision.
+        """
         parts = pos if isinstance(pos, list | tuple) else [pos]
         given = {x._dtype for x in parts if isinstance(x, ArrayBase) and x._dtype.is_float}
         precision = max(given, key=lambda dtype: dtype.bits, default=FLOAT32)
@@ -274,20 +286,20 @@ class Texture:
         """The extents, in the order of a position's coordinates."""
         return self.shape[-2::-1]
 
-    def eval(self, pos: Any, active: Any = True) -> Any:
+    def eval(self, pos: ArrayLike, active: ArrayLike | None = True) -> Any:
         """The filtered channels at `pos`, as an `Array1f` to `Array4f`, or an `ArrayXf`."""
         taps = NEAREST if self._filter_mode is FilterMode.Nearest else LINEAR
         _, (channels,), vector = self._lookup("eval", pos, active, taps, 0)
         return vector(channels)
 
-    def eval_fetch(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
+    def eval_fetch(self, pos: ArrayLike, active: ArrayLike | None = True) -> tuple[Any, ...]:
         """The 2, 4 or 8 texels that linear filtering would blend. Along x they vary fastest."""
         _, texels, vector = self._lookup("eval_fetch", pos, active, LINEAR, None)
         return tuple(map(vector, texels))
 
     def _cubic(
-        self, operation: str, pos: ArrayBase, active: FlatBase | bool, order: int
-    ) -> tuple[Any, ...]:
+        self, operation: str, pos: ArrayLike, active: ArrayLike | None, order: int
+    ) -> tuple[object, ...]:
         """The value, and for each channel the derivatives up to `order`."""
         lookup, found, vector = self._lookup(operation, pos, active, CUBIC, order)
         by_counts = dict(zip(derivatives(lookup), found, strict=True))
@@ -299,37 +311,42 @@ class Texture:
         def gradient(channel: int, *taken: int) -> NestedBase:
             return vector([along(*taken, direction)[channel] for direction in directions])
 
-        results = [vector(along())]
+        value = vector(along())
+        results: list[object] = [value]
         if order >= 1:
             results.append([gradient(channel) for channel in channels])
         if order >= 2:
-            matrix = self._module[Form("Matrix", (self._dimension,) * 2)][results[0]._dtype]
+            matrix = self._module[Form("Matrix", (self._dimension,) * 2)][value._dtype]
             rows = [[gradient(channel, row) for row in directions] for channel in channels]
             results.append(list(map(matrix._of, rows)))
         return tuple(results)
 
-    def eval_cubic(self, pos: Any, active: Any = True, force_nonaccel: bool = False) -> Any:
+    def eval_cubic(
+        self, pos: ArrayLike, active: ArrayLike | None = True, force_nonaccel: bool = False
+    ) -> Any:
         """The cubic B-spline that has the texels as its coefficients. It smooths them a little."""
         return self._cubic("eval_cubic", pos, active, 0)[0]
 
     eval_cubic_helper = eval_cubic
 
-    def eval_cubic_grad(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
+    def eval_cubic_grad(self, pos: ArrayLike, active: ArrayLike | None = True) -> tuple[Any, ...]:
         """`eval_cubic`, and a list with each channel's gradient by `pos`."""
         return self._cubic("eval_cubic_grad", pos, active, 1)
 
-    def eval_cubic_hessian(self, pos: Any, active: Any = True) -> tuple[Any, ...]:
+    def eval_cubic_hessian(
+        self, pos: ArrayLike, active: ArrayLike | None = True
+    ) -> tuple[Any, ...]:
         """`eval_cubic_grad`, and a list with each channel's matrix of second derivatives."""
         return self._cubic("eval_cubic_hessian", pos, active, 2)
 
-    def wrap(self, pos: Any) -> Any:
+    def wrap(self, pos: ArrayLike) -> Any:
         """The texel that integer coordinates stand for, by the wrap mode."""
         cells = zip(self._coordinates("wrap", pos, INT32), self._sizes, strict=True)
         return self._vector(
             INT32, [lookups.wrapped(self._wrap_mode, *cell, range(1))[0] for cell in cells]
         )
 
-    def write(self, pos: Any, value: Sequence[Any], active: Any = True) -> None:
+    def write(self, pos: ArrayLike, value: Any, active: ArrayLike | None = True) -> None:
         """Scatters a value for each channel to the texel at integer coordinates."""
         if not self._writable:
             raise RuntimeError("write(): this texture is read-only. Make it with writable=True.")
@@ -339,7 +356,8 @@ class Texture:
                 f"write(): the texture has {self.channel_count()} channels, and there are "
                 f"{len(value)} values. Pass a list with one for each."
             )
-        offset, stride, inside = 0, 1, True
+        offset: ArrayLike = 0
+        stride, inside = 1, True
         for x, size in zip(self._coordinates("write", pos, INT64), self._sizes, strict=True):
             offset, inside = x * stride + offset, (x >= 0) & (x < size) & inside
             stride *= size
@@ -353,6 +371,7 @@ class Texture:
         writes.write("write", None, self.value(), values, offset, active, ReduceMode.Auto)
 
     def _encoded(self, channel: int, value: FlatBase | float) -> FlatBase:
+        """One channel's value as it is stored."""
         flat = self._module[FLAT]
         if self._dtype is not UINT8:
             return convert("write", flat[self._dtype], value)
@@ -361,7 +380,7 @@ class Texture:
         return cast(flat[UINT8], fma(x, 255, 0.5))  # The cast saturates.
 
 
-def texture_type(types: Any, name: str) -> type[Texture]:
+def texture_type(types: ModuleType, name: str) -> type[Texture]:
     """The class of one type module with a name such as `Texture2f16`."""
     kind = name.removeprefix("Texture")
     members = {

@@ -1,21 +1,22 @@
-"""`gather` and the scatters, as users call them.
+"""`gather` and the scatters, for flat arrays, nested ones and structures. Start at `gather`.
 
-Keeps a vector or a structure whole when several lanes scatter to one index.
-
-Its parts are written one by one, so only one of those lanes may write at all. Outside symbolic code
-that is the last. Inside, lanes run in no promised order, so any may count as the last: the first to
-come claims the index until the outermost region ends, and the others stay away.
+A vector or a structure is scattered leaf by leaf. So that it arrives whole when several lanes have
+one index, `sole_writers` lets only one of them write. Outside symbolic code that is the last lane.
+Inside, lanes run in no promised order: the first to come claims the index until the outermost
+region ends, and the others are masked off.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from tracejit._ops.flat import reads, scopes, writes
 from tracejit._ops.flat.arguments import listed, require_few, shown
 from tracejit._ops.flat.base import (
     ArrayBase,
+    ArrayLike,
     Dynamic,
     Family,
     FlatBase,
@@ -36,19 +37,19 @@ from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import width
 from tracejit._ops.flat.reads import read_broadcasting, read_each, read_rows
-from tracejit._ops.flat.trees import children_of, is_tracked, leaves, map_leaves, pairs
+from tracejit._ops.flat.trees import PyTree, children_of, is_tracked, leaves, map_leaves, pairs
 from tracejit._ops.flat.writes import write, write_each
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT64
-from tracejit.ir.graph import Node
+from tracejit.ir.graph import Node, Shape
 from tracejit.ir.reductions import COMBINE, DISTINCT, ReduceMode, ReduceOp
 
-if TYPE_CHECKING:
-    from tracejit._typed.nested.core import NestedBase
+T = TypeVar("T")
 
 
 def lane_numbers(operation: str, scope: scopes.Scope, *arrays: FlatBase) -> FlatBase:
+    """0, 1, 2, ... as `UInt64`, for the lanes of a symbolic scope and of these arrays."""
     shape = common_shape(operation, scope.mask, *[x._node for x in arrays])
     lane = record(scope.construct.family[UINT64], g.IOTA, shape, (), UINT64)
     lane._node.stamp = scope.mask.stamp  # As part of the body, it widens if the region does.
@@ -57,14 +58,14 @@ def lane_numbers(operation: str, scope: scopes.Scope, *arrays: FlatBase) -> Flat
 
 def running_lanes(
     operation: str, family: Family, count: int, index: object, active: object
-) -> list[Any]:
-    """An index for each lane, of `count` or more, and a mask that the scope has narrowed."""
-    index, active = reads.as_address(operation, family, index), as_mask(operation, family, active)
-    shape = common_shape(operation, index._node, active._node, zeros(family[BOOL], count)._node)
+) -> tuple[FlatBase, FlatBase]:
+    """`index` broadcast to at least `count` lanes, and `active` restricted by the scope's mask."""
+    address, mask = reads.as_address(operation, family, index), as_mask(operation, family, active)
+    shape = common_shape(operation, address._node, mask._node, zeros(family[BOOL], count)._node)
     if (scope := scopes.thread.scope) is not None:
-        active = wrap(type(active), scope.restrict(active._node, shape))
-        shape = active.shape
-    return [full(type(index), index, shape), active]
+        mask = wrap(type(mask), scope.restrict(mask._node, shape))
+        shape = mask.shape
+    return full(type(address), address, shape), mask
 
 
 def _are_distinct(index: Node) -> bool:
@@ -83,12 +84,12 @@ def _are_distinct(index: Node) -> bool:
 
 
 def sole_writers(
-    operation: str, part: FlatBase, size: int, value: Any, index: Any, active: Any
-) -> tuple[Any, Any]:
-    """The index, and those of the `active` lanes that are to write: one at most for each place.
+    operation: str, part: FlatBase, size: int, value: PyTree, index: ArrayLike, active: ArrayLike
+) -> tuple[ArrayLike, ArrayLike]:
+    """The index and mask for a scatter of `value` in which at most one lane writes to each element.
 
-    `part` is a flat array of a target that has `size` places. A lane with a bad index stays on, for
-    the scatter itself to report.
+    The target has `size` elements, and `part` is one of its flat arrays. A lane with a bad index
+    stays active, for the scatter itself to report.
     """
     family, scope = part._family, scopes.symbolic_scope()
     count = width(value)
@@ -104,24 +105,21 @@ def sole_writers(
     if target.owners is None:
         target.owners = zeros(scope.construct.family[UINT64], size)
         scopes.take_over(scope, target.owners, target.owners._node)
-    active = as_mask(operation, family, active)
-    name = lane_numbers(operation, scope, index, active) + 1
-    found = writes.compare_swap(operation, target.owners, 0, name, index, active, checked=False)
+    mask = as_mask(operation, family, active)
+    lane = lane_numbers(operation, scope, index, mask) + 1  # 0 stands for an unclaimed element.
+    owner = writes.compare_swap(operation, target.owners, 0, lane, index, mask, checked=False)
     if not is_tracked(value, part):
         scope.root.targets[id(target.owners)].is_read = False  # Not by anything with a derivative.
-    return index, active & ((found == 0) | (found == name))
-
-
-T = TypeVar("T")
+    return index, mask & ((owner == 0) | (owner == lane))
 
 
 def gather(
     dtype: type[T],
-    source: Any,
-    index: Any,
+    source: PyTree,
+    index: ArrayLike,
     active: Any = True,
     mode: ReduceMode = ReduceMode.Auto,
-    shape: tuple[int, ...] | None = None,
+    shape: Sequence[int] | None = None,
 ) -> T:
     """`source[index]` where `active` holds, and zero elsewhere.
 
@@ -134,6 +132,7 @@ def gather(
     """
     require_member("gather", ReduceMode, mode)
     shape = None if shape is None else tuple(listed("gather", "shape", shape))
+    result: PyTree
     if type(source) is dtype and isinstance(source, FlatBase):
         result = read_broadcasting("gather", type(source), source, index, active)
     elif children_of(source) is None:
@@ -150,7 +149,7 @@ def gather(
     return result  # type: ignore[return-value]
 
 
-def _require_source(dtype: Any, source: Any) -> None:
+def _require_source(dtype: type[ArrayBase], source: ArrayBase) -> None:
     require_type("gather", dtype)
     if source._dtype is not dtype._dtype:
         raise OperandError(
@@ -160,8 +159,12 @@ def _require_source(dtype: Any, source: Any) -> None:
     require_device("gather", dtype._family, source)
 
 
-def _from_flat(dtype: Any, source: Any, index: Any, active: Any, shape: Any) -> Any:
-    _require_source(dtype, require_array("gather", "the source", source))
+def _from_flat(
+    dtype: Any, source: object, index: ArrayLike, active: Any, shape: Shape | None
+) -> ArrayBase:
+    """`gather` from a flat array: of elements, or for a nested `dtype`, of rows."""
+    source = require_array("gather", "the source", source)
+    _require_source(dtype, source)
     if not issubclass(dtype, Nested):
         require_type("gather", dtype, FlatBase)
         return read_broadcasting("gather", dtype, source, index, active)
@@ -178,7 +181,7 @@ def _from_flat(dtype: Any, source: Any, index: Any, active: Any, shape: Any) -> 
     return _grouped(dtype, columns if dtype._family.is_traced else [x.item() for x in columns])
 
 
-def _grouped(cls: Any, columns: list[FlatBase | float]) -> NestedBase:
+def _grouped(cls: type[Nested], columns: list[FlatBase | float]) -> Nested:
     """A nested array of these leaves, in row-major order."""
     if len(cls._dims) == 1:
         return cls._of(columns)
@@ -187,7 +190,8 @@ def _grouped(cls: Any, columns: list[FlatBase | float]) -> NestedBase:
     return cls._of([_grouped(cls._value, columns[start : start + step]) for start in starts])
 
 
-def _from_tree(dtype: Any, source: Any, index: FlatBase | int, active: FlatBase | bool) -> Any:
+def _from_tree(dtype: Any, source: PyTree, index: ArrayLike, active: Any) -> PyTree:
+    """`gather` from each leaf of a nested array or a structure."""
     if isinstance(source, Nested):
         _require_source(dtype, source)
         source = source if type(source) is dtype else convert("gather", dtype, source)
@@ -199,45 +203,39 @@ def _from_tree(dtype: Any, source: Any, index: FlatBase | int, active: FlatBase 
             "Name the source's own type, or convert it to an array first, as in Float(values)."
         )
 
-    def read(array: FlatBase) -> Any:
+    def read(array: FlatBase) -> FlatBase:
         cls = type(require_array("gather", "the source", array))
         return read_broadcasting("gather", cls, array, index, active)
 
     return map_leaves(read, source)
 
 
-def _whole(operation: str, target: object, value: Any, index: Any, active: Any) -> tuple[Any, Any]:
-    """An index and a mask with which the parts of one element all come from the same lane."""
-    parts = leaves(target)
-    row = len(leaves(value)) if isinstance(target, FlatBase) else 1
-    if len(parts) * row < 2 or not parts[0]._family.is_traced:
-        return index, active
-    return sole_writers(
-        operation, parts[0], max(x._size for x in parts) // row, value, index, active
-    )
-
-
 def _scatter_tree(
     operation: str,
     combine: ops.Op | None,
-    target: Any,
+    target: PyTree,
     value: Any,
     index: Any,
-    active: Any,
+    active: ArrayLike,
     mode: ReduceMode,
 ) -> None:
+    """The body of all the scatters. `combine` joins old and new values, and None overwrites."""
     if isinstance(target, FlatBase) and not isinstance(value, Nested):
         return write(operation, combine, target, [value], index, active, mode)
-    is_alike = type(value) is type(target) and isinstance(target, Nested) and len(target._dims) == 1
-    is_alike = is_alike and target._family.is_traced and not target._family.is_algebra
-    if is_alike and combine and len(value) == len(target) > 0:
-        return write_each(operation, combine, target._items, value._items, index, active, mode)
-    if not leaves(target):
+    if combine and isinstance(target, Nested) and type(value) is type(target):
+        family = target._family
+        is_vector = len(target._dims) == 1 and family.is_traced and not family.is_algebra
+        if is_vector and len(value._items) == len(target._items) > 0:
+            return write_each(operation, combine, target._items, value._items, index, active, mode)
+    if not (parts := leaves(target)):
         require_array(operation, "the target", None if isinstance(target, Nested) else target)
     # The target changes leaf by leaf, and these may be among its leaves.
     value, index, active = copy((value, index, active))
     if combine is None and require_member(operation, ReduceMode, mode) not in DISTINCT:
-        index, active = _whole(operation, target, value, index, active)
+        row = len(leaves(value)) if isinstance(target, FlatBase) else 1
+        if len(parts) * row > 1 and parts[0]._family.is_traced:
+            size = max(x._size for x in parts) // row
+            index, active = sole_writers(operation, parts[0], size, value, index, active)
     stack = [(target, value)]
     while stack:
         target, value = stack.pop()
@@ -255,7 +253,11 @@ def _scatter_tree(
 
 
 def scatter(
-    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+    target: PyTree,
+    value: PyTree,
+    index: ArrayLike,
+    active: ArrayLike = True,
+    mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """`target[index] = value` where `active` holds. Of lanes with one index, any one wins.
 
@@ -266,7 +268,11 @@ def scatter(
 
 
 def scatter_add(
-    target: Any, value: Any, index: Any, active: Any = True, mode: ReduceMode = ReduceMode.Auto
+    target: PyTree,
+    value: PyTree,
+    index: ArrayLike,
+    active: ArrayLike = True,
+    mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """`target[index] += value` where `active` holds. Lanes with one index all count."""
     _scatter_tree("scatter_add", ops.ADD, target, value, index, active, mode)
@@ -274,10 +280,10 @@ def scatter_add(
 
 def scatter_reduce(
     op: ReduceOp,
-    target: Any,
-    value: Any,
-    index: Any,
-    active: Any = True,
+    target: PyTree,
+    value: PyTree,
+    index: ArrayLike,
+    active: ArrayLike = True,
     mode: ReduceMode = ReduceMode.Auto,
 ) -> None:
     """`target[index] = op(target[index], value)` where `active` holds, in some order."""

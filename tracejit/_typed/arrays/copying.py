@@ -1,13 +1,10 @@
-"""What `copy.deepcopy` does to arrays, and to their derivatives.
+"""Copies of arrays that get other derivatives than the original: `deepcopy` and `replace_grad`.
 
-The copy of an input is an input of its own, so training a copy of a model leaves the original
+The deep copy of an input is an input of its own, so training a copy of a model leaves the original
 alone. The copy of a computed array depends on the copies of the inputs that the same call of
 `deepcopy` meets, in any order, and otherwise on the inputs themselves. The argument of a function
-that is being differentiated counts as computed, so there a copy is the identity.
-
-Names for values. A label stays with a value and its copies, and never changes a kernel.
-
-`replace_grad`: the values of one array, with the derivative of another.
+that is being differentiated counts as computed, so there a copy is the identity. Start at
+`deep_copy`.
 """
 
 from __future__ import annotations
@@ -31,51 +28,15 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import detached, map_stored, widened
 from tracejit._ops.flat.scopes import births
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._ops.flat.trees import children_of, map_pairs
+from tracejit._ops.flat.trees import PyTree, map_pairs
+from tracejit._typed.arrays.labels import label_node
+from tracejit._typed.arrays.labels import labelled_nodes as labelled_nodes
+from tracejit._typed.arrays.labels import node_label as node_label
+from tracejit._typed.arrays.labels import set_label as set_label
 from tracejit.ir import ops
 from tracejit.ir.graph import SINGLE, Node
-from tracejit.runtime.interrupts import WeakTable
 
-_labels = WeakTable[Node, str]()
-node_label, labelled_nodes = _labels.find, _labels.pairs
-
-
-def label_node(node: Node, label: str | None) -> None:
-    """None removes the label."""
-    if label is None:
-        _labels.pop(id(node), None)
-    else:
-        _labels.put(node, label)
-
-
-def label_of(array: object) -> str | None:
-    """None for a nested array, whose components have the labels."""
-    array = array._stored() if isinstance(array, Shaped) else array
-    return node_label(array._node) if isinstance(array, FlatBase) else None
-
-
-def set_label(*args: Any, **kwargs: Any) -> None:
-    """Labels one array or structure, as `set_label(x, "x")`, or several, as `set_label(x=x, y=y)`.
-
-    The parts of a structure get its label with their own index or name, as in `ray_origin_0`.
-    """
-    if args and (len(args) != 2 or kwargs or not isinstance(args[1], str | None)):
-        given = ", ".join([*map(describe, args), *[f"{key}=" for key in kwargs]])
-        raise OperandError(
-            f"set_label(): got ({given}). Pass an array and a string, or else only keywords."
-        )
-    stack, seen = [args] if args else [(x, name) for name, x in kwargs.items()], set()
-    while stack:
-        value, label = stack.pop()
-        value = value._stored() if isinstance(value, Shaped) else value
-        if isinstance(value, FlatBase):
-            label_node(value._node, label)
-        elif id(value) not in seen:
-            seen.add(id(value))
-            stack += [(x, label and f"{label}_{key}") for key, x in children_of(value) or ()]
-
-
-Memo = dict[Any, Any]
+Memo = dict[Any, Any]  # That of `deepcopy`, in which a `_TapeCopy` is kept as well.
 ARGUMENT = "argument"  # The `data` of a tape entry that a caller's derivative starts or ends at.
 
 
@@ -85,17 +46,18 @@ def as_argument(node: Node) -> Node:
     return node
 
 
-def _is_first(entry: TapeEntry) -> bool:
-    """Whether a copy of a history starts here. It must not lead around an argument."""
+def _starts_history(entry: TapeEntry) -> bool:
+    """Whether copying the tape stops at this entry: it has no sources, or is an argument."""
     return entry.data is ARGUMENT or not any(entry.sources)
 
 
 def _is_input(entry: TapeEntry) -> bool:
+    """Whether the entry is one that `enable_grad` made, and so depends on nothing."""
     is_bare = entry.op is ops.CAST and entry.data is None and not entry.is_cut
     return is_bare and not any(entry.sources)
 
 
-class _Twins:
+class _TapeCopy:
     """The copies of tracked nodes and their entries, for one call of `deepcopy`."""
 
     def __init__(self) -> None:
@@ -106,6 +68,7 @@ class _Twins:
         self._waiting: list[FlatBase] | None = []
 
     def add(self, array: FlatBase, can_wait: bool) -> None:
+        """Rebinds a tracked array to the copy of its node. With `can_wait`, that may be later."""
         entry = array._node.entry
         if self._waiting is not None and can_wait and not _is_input(entry):
             self._waiting.append(array)
@@ -120,18 +83,22 @@ class _Twins:
             self._entries[entry].sources = (None,)
 
     def _copy_history(self, last: TapeEntry) -> None:
-        """The copy of a first entry depends on that entry, until `add` meets it as an input."""
+        """Copies `last` and the entries that it depends on.
+
+        The copy of an entry that starts the history depends on the original, until `add` meets that
+        as an input.
+        """
         stack, found = [last], set()
         while stack:
             if (entry := stack.pop()) not in found and entry not in self._entries:
                 found.add(entry)
-                stack += () if _is_first(entry) else filter(None, entry.sources)
+                stack += () if _starts_history(entry) else filter(None, entry.sources)
         for entry in sorted(found, key=lambda entry: entry.serial):
             self._entries[entry] = self._copy(entry)
 
     def _copy(self, entry: TapeEntry) -> TapeEntry:
         like: Any = entry  # It has a node's type and shape.
-        if _is_first(entry):
+        if _starts_history(entry):
             return tracking.make_entry(ops.CAST, like, entry.family, (entry,))
         sources = tuple([x and self._entries[x] for x in entry.sources])
         saved = tuple([x and self._node(x) for x in entry.saved])
@@ -150,15 +117,16 @@ class _Twins:
 
 
 def separate(array: FlatBase, memo: Memo, can_wait: bool = True) -> None:
-    """Gives a new handle of an original's node the derivative of a deep copy.
+    """Gives `array`, a new handle of the original's node, the derivative of a deep copy.
 
-    If it `can_wait`, the handle may be rebound later, so nothing must be computed from it yet. In
-    a loop or a branch, where state is no input in one mode, a copy is the identity in both.
+    With `can_wait`, the handle may be rebound later, so nothing must be computed from it yet. In a
+    loop or a branch the copy stays the identity: symbolic loop state is never an input, and the
+    evaluated mode must agree with that.
     """
     if array._node.entry is not None and scopes.thread.scope is None:
-        if _Twins not in memo:
-            memo[_Twins] = _Twins()
-        memo[_Twins].add(array, can_wait)
+        if _TapeCopy not in memo:
+            memo[_TapeCopy] = _TapeCopy()
+        memo[_TapeCopy].add(array, can_wait)
 
 
 def deep_copy(array: Any, memo: Memo) -> Any:
@@ -177,18 +145,20 @@ def deep_copy(array: Any, memo: Memo) -> Any:
 
 
 class _Identity(Rule):
+    """Passes derivatives through unchanged."""
+
     key = ()
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase]) -> list[Any]:
+    def forward(self, saved: list[FlatBase], tangents: list[Any]) -> list[Any]:
         return tangents
 
     def backward(
-        self, saved: list[FlatBase], cotangents: list[FlatBase], wanted: list[bool]
-    ) -> list[FlatBase]:
+        self, saved: list[FlatBase], cotangents: list[Any], wanted: list[bool]
+    ) -> list[Any]:
         return cotangents
 
 
-def _replace_flat(value: Any, other: FlatBase) -> FlatBase:
+def _replace_flat(value: FlatBase, other: FlatBase) -> FlatBase:
     if SINGLE not in (value.shape, other.shape) and value.shape != other.shape:
         raise SizeError(
             f"replace_grad(): the sizes {len(value)} and {len(other)} do not match. Sizes must be "
@@ -202,7 +172,8 @@ def _replace_flat(value: Any, other: FlatBase) -> FlatBase:
     return wrap(type(value), node)
 
 
-def _replace(value: object, other: object) -> Any:
+def _replace(value: object, other: object) -> object:
+    """`replace_grad` for one pair of matching arrays, or of plain values."""
     if not isinstance(value, ArrayBase | Shaped) and not isinstance(other, ArrayBase | Shaped):
         return value
     if not all(isinstance(x, (ArrayBase, Shaped, *NUMBERS)) for x in (value, other)):
@@ -223,6 +194,6 @@ def _replace(value: object, other: object) -> Any:
     return value._each("replace_grad", _replace_flat, [value, other])
 
 
-def replace_grad(a: Any, b: Any, /) -> Any:
+def replace_grad(a: PyTree, b: PyTree, /) -> Any:
     """The values of `a`, with the derivatives of `b`."""
     return map_pairs("replace_grad", _replace, a, b)

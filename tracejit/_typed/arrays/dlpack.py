@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Memory(NamedTuple):
     device: tuple[int, int]
     owner: object
 
-    def interface(self, is_writable: bool) -> dict[str, Any]:
+    def interface(self, is_writable: bool) -> dict[str, object]:
         """What NumPy's array interface and CUDA's have in common."""
         return {
             "version": 3,
@@ -80,12 +80,13 @@ class Memory(NamedTuple):
         }
 
     def as_numpy(self, is_writable: bool = False) -> HostArray:
-        """Only the host's may be read."""
+        """A NumPy array over the memory. Unless that is the host's, it must never be read."""
         interface = self.interface(is_writable)
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
 
 def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
+    """The structures inside a capsule: its tensor, and from version 1 on, the header round it."""
     name = _name_of(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
         return _Tensor.from_address(_pointer_of(capsule, name)), None
@@ -97,8 +98,8 @@ def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
     return header.tensor, header
 
 
-def pack(memory: Memory, is_copy: bool, max_version: tuple[int, int] | None) -> Any:
-    """A capsule. Unless it `is_copy`, it is read-only, which only version 1 can say."""
+def pack(memory: Memory, is_copy: bool, max_version: tuple[int, int] | None) -> object:
+    """A capsule for the memory. Only a copy is writable, though only version 1 can say so."""
     if max_version is not None and max_version[0] >= VERSION[0] and _NUMPY_HAS_VERSIONS:
         capsule = memory.as_numpy(is_writable=is_copy).__dlpack__(max_version=VERSION)
     else:
@@ -112,7 +113,8 @@ def pack(memory: Memory, is_copy: bool, max_version: tuple[int, int] | None) -> 
     return capsule
 
 
-def unpack(capsule: Any) -> Memory:
+def unpack(capsule: object) -> Memory:
+    """The memory that a capsule describes. The capsule stays its owner."""
     tensor, _ = _opened(capsule)
     kind = _KINDS.get(tensor.code, f"DLPack's type {tensor.code} of width ")
     name = "bool" if (tensor.code, tensor.bits) == (_BOOL, 8) else f"{kind}{tensor.bits}"

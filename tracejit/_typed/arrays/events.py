@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar
 
 from tracejit._ops.flat.base import describe
 from tracejit._ops.flat.errors import OperandError
 from tracejit.runtime.cuda import CUDA
-from tracejit.runtime.device import Device
+from tracejit.runtime.device import Device, Moment
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import JitFlag, flag
+
+if TYPE_CHECKING:
+    from tracejit.runtime.cuda.driver import KeptEvent
 
 
 class Event:
@@ -19,46 +23,47 @@ class Event:
     _device: ClassVar[Device]
 
     def __init__(self, enable_timing: bool = True) -> None:
-        self._is_timed, self._is_recorded = bool(enable_timing), False
-        self._moment: Any = None
+        self._is_timed = bool(enable_timing)
+        self._moment: Moment | None = None  # Until it is recorded.
+        self._cuda_event: KeptEvent | None = None
         if self._device is CUDA:
-            from tracejit.runtime.cuda.driver import KeptEvent
+            from tracejit.runtime.cuda import driver
 
-            self._moment = KeptEvent(CUDA.card)
+            self._cuda_event = driver.KeptEvent(CUDA.card)
 
-    def _surveyed(self) -> tuple[Any, ...]:
-        """Recording it does not make a frozen function's next call another kind of call."""
+    def _surveyed(self) -> tuple[()]:
+        """None of its state is part of a frozen function's key, so `record` causes no new trace."""
         return ()
 
     @property
     def handle(self) -> int:
         """The driver's `CUevent`, valid while this object lives. It is 0 on the CPU."""
-        return self._moment.handle if self._device is CUDA else 0
+        return 0 if self._cuda_event is None else self._cuda_event.handle
 
     def record(self) -> None:
         """Moves the event to the end of what has been launched so far."""
         need_values("an Event")
-        if self._device is CUDA:
-            self._moment.record()
-        else:
+        if self._cuda_event is None:
             self._moment = self._device.mark()
-        self._is_recorded = True
+        else:
+            self._cuda_event.record()
+            self._moment = self._cuda_event
 
     def query(self) -> bool:
         """Whether all that was launched before `record` has finished. It never waits."""
         need_values("an Event")
-        return not self._is_recorded or self._moment.has_passed()
+        return self._moment is None or self._moment.has_passed()
 
     def wait(self) -> None:
         """Returns once `query` would be true."""
         need_values("an Event")
-        if self._device is CUDA and self._is_recorded:
+        if self._cuda_event is not None and self._moment is not None:
             if flag(JitFlag.ForbidSynchronization):
                 raise RuntimeError(
                     "Event: this would wait for the GPU, and JitFlag.ForbidSynchronization is on. "
                     "Use query(), or turn the flag off."
                 )
-            self._moment.wait()
+            self._cuda_event.wait()
 
     def elapsed_time(self, end_event: Event) -> float:
         """The milliseconds from this event to the other. It waits for both."""
@@ -67,18 +72,21 @@ class Event:
                 f"elapsed_time(): the end is a {type(end_event).__module__}.{describe(end_event)}. "
                 f"Pass a {type(self).__module__}.Event."
             )
-        for name, event in (("start", self), ("end", end_event)):
-            if not event._is_timed:
-                raise RuntimeError(
-                    f"elapsed_time(): the {name} event keeps no time. Make it with "
-                    "enable_timing=True."
-                )
-            if not event._is_recorded:
-                raise RuntimeError(
-                    f"elapsed_time(): the {name} event has no place yet. Call its record() first."
-                )
-            event.wait()
-        return end_event._moment.milliseconds_since(self._moment)
+        start = self._awaited("start")
+        return end_event._awaited("end").milliseconds_since(start)
+
+    def _awaited(self, role: str) -> Moment:
+        """Waits for one end of `elapsed_time`, and returns where it was recorded."""
+        if not self._is_timed:
+            raise RuntimeError(
+                f"elapsed_time(): the {role} event keeps no time. Make it with enable_timing=True."
+            )
+        if self._moment is None:
+            raise RuntimeError(
+                f"elapsed_time(): the {role} event has no place yet. Call its record() first."
+            )
+        self.wait()
+        return self._moment
 
 
 @functools.cache
@@ -88,6 +96,6 @@ def _class_for(device: Device) -> type[Event]:
     return type("Event", (Event,), members)
 
 
-def event_type(types: Any, name: str) -> type[Event]:
+def event_type(types: ModuleType, name: str) -> type[Event]:
     """The class for one type module, which shares it with its `ad` module."""
     return _class_for(types.Float._family.device)

@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import escapes
-from tracejit._ops.flat.base import FLAT, TYPE_MODULES, describe, wrap
+from tracejit._ops.flat.base import FLAT, TYPE_MODULES, FlatBase, describe, wrap
 from tracejit._ops.flat.convert import host_view, upload
 from tracejit._ops.flat.errors import RangeError
 from tracejit._ops.nd.strided import row_major
@@ -32,15 +33,19 @@ from tracejit.runtime.lines import PACKAGE, user_location
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import JitFlag, flag
 
-_NO_ORDER, _DEFAULT_STREAM = -1, 1
-_MANY_SHOWN, _MUCH_SHOWN = 8, 2**28  # Copies and bytes. An array that keeps more of both warns.
-_warned: dict[Any, Any] = {}
+if TYPE_CHECKING:
+    from tracejit._typed.arrays.methods import Exportable
+
+_NO_ORDER, _DEFAULT_STREAM = -1, 1  # Values of DLPack's `stream`.
+# An array warns once it keeps more copies and more bytes than these for `cuda_interface`.
+_MANY_COPIES, _MANY_BYTES = 8, 2**28
+_warned: dict[str | tuple[str, type[Warning], int], int] = {}
 
 
 class Placement(NamedTuple):
     """Where an array's elements are in a flat one. A complex element takes two of those."""
 
-    flat: Any
+    flat: FlatBase
     shape: Shape
     is_complex: bool = False
     strides: tuple[int, ...] | None = None  # None stands for row-major order.
@@ -51,18 +56,19 @@ class Placement(NamedTuple):
         return self.flat._family.device
 
     def renewed(self) -> Placement:
-        """Over a node of its own. Whatever is pending is then computed straight into the copy."""
+        """The same elements in a new node. Whatever is pending is computed straight into that."""
         node = self.flat._node
         copy = make_node(ops.CAST, node.dtype, node.shape, (node,), node.dtype)
         return self._replace(flat=wrap(type(self.flat), copy))
 
     def on_host(self) -> Placement:
-        """Likewise, but on the CPU."""
+        """The same elements in a new array on the CPU."""
         cls = TYPE_MODULES["tracejit.llvm"][FLAT][self.flat._dtype]
         return self._replace(flat=upload(cls, host_view(self.flat)))
 
 
 def device_of(device: Device) -> tuple[int, int]:
+    """DLPack's name for a device: its kind and its number."""
     return (dlpack.CUDA, CUDA.index) if device is CUDA else dlpack.HOST
 
 
@@ -89,20 +95,23 @@ class Parcel:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.memory.device
 
-    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, **_: Any) -> Any:
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: tuple[int, int] | None = None, **_: object
+    ) -> object:
         if self.memory.device != dlpack.HOST and stream != _NO_ORDER:
             CUDA.card.order(CUDA.card.stream, stream or _DEFAULT_STREAM)
         return dlpack.pack(self.memory, self.is_copy, max_version)
 
 
 def may_have_fault(device: Device) -> bool:
-    """A consumer would never hear of a bad index that a GPU has yet to report."""
+    """Whether a GPU may yet report a bad index. A consumer would never hear of it."""
     if device.journal is None or not flag(JitFlag.BoundsCheck):
         return False
     return any(entry.sites for entry in device.journal.entries[:])
 
 
-def _shared(array: Any) -> Parcel:
+def _shared(array: Exportable) -> Parcel:
+    """The array's own memory, evaluated."""
     need_values("an array that is given to another library")
     placement = array._placement(compact=False)
     escapes.check_read([placement.flat])
@@ -111,7 +120,7 @@ def _shared(array: Any) -> Parcel:
 
 
 def copies(arrays: Sequence[Any], on_host: bool = False) -> list[Parcel]:
-    """In row-major order. They are evaluated together, so that they share kernels."""
+    """A row-major copy of each `Exportable`. They are evaluated together, and so share kernels."""
     need_values("an array that is given to another library")
     placements = [array._placement(compact=True) for array in arrays]
     escapes.check_read([x.flat for x in placements])
@@ -122,12 +131,14 @@ def copies(arrays: Sequence[Any], on_host: bool = False) -> list[Parcel]:
 
 
 def to_torch(arrays: Sequence[Any]) -> list[Any]:
+    """Independent PyTorch tensors, on the CPU if PyTorch has no GPU."""
     torch = import_module("torch")
     on_host = any(x._family.device is CUDA for x in arrays) and not torch.cuda.is_available()
     return [torch.from_dlpack(parcel) for parcel in copies(arrays, on_host)]
 
 
 def to_jax(arrays: Sequence[Any]) -> list[Any]:
+    """Independent JAX arrays, on the CPU if JAX has no GPU."""
     jax = import_module("jax")
     on_host = any(x._family.device is CUDA for x in arrays) and jax.default_backend() != "gpu"
     parcels = copies(arrays, on_host)
@@ -138,8 +149,8 @@ def to_jax(arrays: Sequence[Any]) -> list[Any]:
     return [jax.numpy.from_dlpack(parcel) for parcel in parcels]
 
 
-def narrowed(values: HostArray, dtype: Any) -> HostArray:
-    """In the type that JAX has for them. It would wrap integers around, and say nothing."""
+def narrowed(values: HostArray, dtype: DTypeLike) -> HostArray:
+    """The values in JAX's `dtype` for them. It raises where JAX would silently wrap an integer."""
     result = values.astype(dtype, copy=False)
     if result is not values and values.dtype.kind in "iu" and (lost := result != values).any():
         raise RangeError(
@@ -149,8 +160,12 @@ def narrowed(values: HostArray, dtype: Any) -> HostArray:
     return result
 
 
-def _needs_copy(array: Any) -> bool:
-    """PyTorch drops the read-only flag, and JAX takes no gaps. Their requests are like NumPy's."""
+def _needs_copy(array: Exportable) -> bool:
+    """Whether the library that called `__dlpack__` cannot be given the array's own memory.
+
+    PyTorch drops the read-only flag, and JAX takes no gaps. Their requests look like NumPy's, so
+    only the stack tells them apart.
+    """
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
@@ -171,7 +186,14 @@ def _check_stream(stream: object, device: tuple[int, int]) -> None:
         )
 
 
-def to_dlpack(array: Any, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+def to_dlpack(
+    array: Exportable,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    """The capsule that `array.__dlpack__` returns for these arguments."""
     own = device_of(array._family.device)
     wanted = own if dl_device is None else tuple(dl_device)
     if wanted not in (own, dlpack.HOST):
@@ -191,7 +213,7 @@ def to_dlpack(array: Any, stream: Any, max_version: Any, dl_device: Any, copy: b
     return parcel.__dlpack__(stream=stream, max_version=max_version)
 
 
-def cuda_interface(array: Any) -> dict[str, Any]:
+def cuda_interface(array: Any) -> dict[str, object]:
     """Describes a new, writable copy, which is complete and lasts as long as the array object.
 
     The protocol does not say who is asking, or when they have finished. PyTorch refuses read-only
@@ -202,7 +224,7 @@ def cuda_interface(array: Any) -> dict[str, Any]:
     evaluate.wait(CUDA)
     array._shown = shown = [*getattr(array, "_shown", ()), memory]
     size = prod(memory.shape) * np.dtype(memory.type_name).itemsize
-    if len(shown) > _MANY_SHOWN and len(shown) * size > _MUCH_SHOWN:
+    if len(shown) > _MANY_COPIES and len(shown) * size > _MANY_BYTES:
         text = (
             f"This {describe(array)} keeps a copy for every use of its __cuda_array_interface__, "
             "and they are piling up. Use the other library's from_dlpack(), which frees them."

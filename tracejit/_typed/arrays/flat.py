@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import indexing, scopes
-from tracejit._ops.flat.arithmetic import power
 from tracejit._ops.flat.base import (
     ArrayBase,
+    ArrayLike,
     Compound,
     FlatBase,
     Nested,
     describe,
+    rebind,
     require_type,
     wrap,
 )
@@ -33,11 +35,9 @@ from tracejit._ops.flat.convert import (
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.reduce import dot
 from tracejit._ops.flat.scopes import births, opened
-from tracejit._typed.arrays import operators
 from tracejit._typed.arrays.methods import CommonMethods, exporting
-from tracejit._typed.arrays.operators import binary, forms
+from tracejit._typed.arrays.operators import binary, define_operators
 from tracejit.ir import graph as g
-from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, HostArray
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ _PRINTED_AT_EACH_END = 3
 
 
 class VarState(IntEnum):
+    """The values of an array's `state`."""
+
     Invalid = 0
     Literal = 1
     Undefined = 2
@@ -76,7 +78,7 @@ class FlatArray(FlatBase, CommonMethods):
 
     __slots__ = ("_shown",)
 
-    def __init__(self, *values: Any) -> None:
+    def __init__(self, *values: ArrayLike | Iterable[ArrayLike]) -> None:
         cls = type(self)
         require_type(cls.__name__, cls)
         if opened:
@@ -90,28 +92,15 @@ class FlatArray(FlatBase, CommonMethods):
             value = move(cls, as_flat(cls.__name__, value))
         self._node = convert(cls.__name__, cls, value)._node
 
-    __add__, __radd__, __iadd__ = forms("add", ops.ADD)
-    __sub__, __rsub__, __isub__ = forms("sub", ops.SUB)
-    __mul__, __rmul__, __imul__ = forms("mul", ops.MUL)
-    __truediv__, __rtruediv__, __itruediv__ = forms("truediv", ops.DIV)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = forms("floordiv", ops.QUOTIENT)
-    __mod__, __rmod__, __imod__ = forms("mod", ops.REMAINDER)
-    __lshift__, __rlshift__, __ilshift__ = forms("lshift", ops.SHL)
-    __rshift__, __rrshift__, __irshift__ = forms("rshift", ops.SHR)
-    __and__, __rand__, __iand__ = forms("and", ops.AND)
-    __or__, __ror__, __ior__ = forms("or", ops.OR)
-    __xor__, __rxor__, __ixor__ = forms("xor", ops.XOR)
-    __eq__, __ne__ = binary("eq", ops.EQ), binary("ne", ops.NE)
-    __lt__, __le__ = binary("lt", ops.LT), binary("le", ops.LE)
-    __gt__, __ge__ = binary("gt", ops.GT), binary("ge", ops.GE)
-    __pow__, __ipow__ = power, operators.in_place(power)
-    __hash__ = object.__hash__
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
-    def __matmul__(self, other: Any) -> Any:
+    def _assign(self, value: FlatBase) -> None:
+        rebind(self, value._node)
+
+    def __matmul__(self, other: object) -> Any:
         return _product(self, other, reflected=False)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: object) -> Any:
         return _product(self, other, reflected=True)
 
     def __copy__(self) -> Self:
@@ -142,7 +131,7 @@ class FlatArray(FlatBase, CommonMethods):
     def __repr__(self, limit: int = MOST_PRINTED) -> str:
         return printed(partial(as_text, self), self.shape, limit)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         converts = dtype is not None and np.dtype(dtype) != self._dtype.numpy
         if copy is False and (converts or self._family.device.gpu):
             place = f"as {dtype}" if converts else "from the host"
@@ -164,8 +153,6 @@ class FlatArray(FlatBase, CommonMethods):
     def numpy(self) -> HostArray:
         """A copy that is independent and writable. `np.asarray(x)` shares a CPU's memory."""
         return host_copy(self)
-
-    to_numpy = numpy
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -199,6 +186,9 @@ class FlatArray(FlatBase, CommonMethods):
         return _STATES.get(self._node.op, VarState.Unevaluated)
 
 
+define_operators(FlatArray, binary, partial(binary, in_place=True))
+
+
 def _product(array: FlatBase, other: object, reflected: bool) -> Any:
     """`array @ other`, as in NumPy, except that a number scales."""
     if isinstance(other, Compound):
@@ -211,9 +201,14 @@ def _product(array: FlatBase, other: object, reflected: bool) -> Any:
     return result.array if ndim == 2 else result
 
 
+def number_texts(values: HostArray) -> list[str]:
+    """The text of each element of an array with one axis."""
+    return list(map("{:g}".format if values.dtype.kind == "f" else str, values.tolist()))
+
+
 def as_text(array: FlatBase, start: int, count: int) -> list[str]:
-    values = constant_view(array, start, count).tolist()
-    return list(map("{:g}".format if array._dtype.is_float else str, values))
+    """The text of `count` elements, from `start` on. Only those are read."""
+    return number_texts(constant_view(array, start, count))
 
 
 def printed(
@@ -223,7 +218,11 @@ def printed(
     offset: int = 0,
     depth: int = 1,
 ) -> str:
-    """Elements in row-major order, as nested lists. Only those that are shown are `read`."""
+    """An array of that shape as nested lists, with each axis `abridged` to `limit`.
+
+    `read(start, count)` gives the text of elements in row-major order, and is only asked for those
+    that are shown. `offset` and `depth` are for the recursion.
+    """
     if not shape:
         return read(offset, 1)[0]
     size, inner = shape[0], shape[1:]
@@ -238,6 +237,7 @@ def printed(
 
 
 def abridged(read: Callable[[int, int], list[str]], size: int, limit: int) -> list[str]:
+    """`read(0, size)`, or if that is more than `limit` items, both ends and a note between them."""
     if size <= max(limit, 2 * _PRINTED_AT_EACH_END):
         return read(0, size)
     end = _PRINTED_AT_EACH_END

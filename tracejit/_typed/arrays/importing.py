@@ -37,13 +37,16 @@ from tracejit.runtime.recorder import need_values
 if TYPE_CHECKING:
     from tracejit._typed.tensors.core import TensorBase
 
-# For each type, what holds its parts.
+# For the name of each element type, the real type that its memory is read as.
 _PARTS = BY_NAME | {"complex64": FLOAT32, "complex128": FLOAT64, "bfloat16": UINT16}
 _ON_THE_HOST, _ON_A_GPU = (dlpack.CPU, dlpack.PINNED), (dlpack.CUDA, dlpack.MANAGED)
 
 
 def typed_family(is_on_gpu: bool) -> Family:
-    """The differentiable flat types that users know. On a GPU, `tracejit.numpy` has others."""
+    """The flat classes of `tracejit.cuda.ad` or `tracejit.llvm.ad`.
+
+    On a GPU these are not the ones inside `tracejit.numpy`, which never approximate.
+    """
     return TYPE_MODULES["tracejit.cuda.ad" if is_on_gpu else "tracejit.llvm.ad"][FLAT]
 
 
@@ -55,8 +58,8 @@ def home_of(value: Any) -> Family:
     return typed_family(is_on_gpu)
 
 
-def _settled(operation: str, value: object) -> Any:
-    """A PyTorch tensor may mean something other than what its memory holds."""
+def _materialised(operation: str, value: object) -> object:
+    """The value, except that a PyTorch tensor's lazy conjugation, negation or zeros are stored."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
@@ -70,14 +73,15 @@ def _settled(operation: str, value: object) -> Any:
 
 
 def _selecting_its_gpu(value: object) -> contextlib.AbstractContextManager[object]:
-    """PyTorch exports only from the GPU that it has selected."""
+    """Selects the GPU of a PyTorch tensor, since PyTorch exports from no other."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return contextlib.nullcontext()
     return torch.cuda.device_of(value)
 
 
-def _unpacked(value: Any, **options: Any) -> Memory:
+def _unpacked(value: Any, **options: object) -> Memory:
+    """The memory behind `value.__dlpack__(**options)`, in the newest version that it knows."""
     try:
         capsule = value.__dlpack__(max_version=dlpack.VERSION, **options)
     except TypeError:  # It is from before version 1.
@@ -88,6 +92,7 @@ def _unpacked(value: Any, **options: Any) -> Memory:
 
 
 def _by_dlpack(value: Any, family: Family) -> Memory:
+    """The value's own memory if `family` can read it there, and otherwise a copy on the host."""
     kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else dlpack.HOST
     if kind in _ON_THE_HOST:
         return _unpacked(value)
@@ -117,6 +122,7 @@ def _by_cuda_interface(value: Any) -> Memory:
 
 
 def _memory_of(value: Any, family: Family) -> Memory:
+    """The value's memory, by DLPack, CUDA's array interface or NumPy's, whichever works."""
     if not hasattr(value, "__dlpack__"):
         return _by_cuda_interface(value)
     try:
@@ -139,8 +145,11 @@ def _in_parts(memory: Memory) -> Memory:
     return memory._replace(shape=shape, strides=strides, type_name=part.name)
 
 
-def _from_gpu(memory: Memory, family: Family) -> Any:
-    """Kernels rely on the alignment of our own buffers, so all that the elements span is copied."""
+def _from_gpu(memory: Memory, family: Family) -> FlatBase:
+    """A row-major copy of a GPU's memory.
+
+    Kernels rely on the alignment of our own buffers, so all that the elements span is copied first.
+    """
     cls = TYPE_MODULES["tracejit.cuda"][FLAT][BY_NAME[memory.type_name]]
     size, count = cls._dtype.size, prod(memory.shape)
     axes = [x for x in zip(memory.shape, memory.strides or (), strict=True) if x[0] > 1]
@@ -175,7 +184,7 @@ def copy_in(operation: str, value: object, family: Family) -> Placement:
     """A row-major copy in a flat family. It keeps its type, except that bfloat16 is widened."""
     need_values("an array of another library")
     try:
-        memory = _memory_of(_settled(operation, value), family)
+        memory = _memory_of(_materialised(operation, value), family)
         if memory.type_name not in _PARTS:
             raise OperandError(
                 f"{operation}(): this {describe(value)} holds {memory.type_name}, which tracejit "
@@ -192,7 +201,7 @@ def copy_in(operation: str, value: object, family: Family) -> Placement:
     return Placement(flat, memory.shape, memory.type_name.startswith("complex"))
 
 
-def as_tensor(operation: str, value: Any, cls: type[ArrayBase]) -> TensorBase:
+def as_tensor(operation: str, value: object, cls: type[ArrayBase]) -> TensorBase:
     """A copy for the constructor of `cls`. Complex numbers get a first axis for their parts."""
     family = cls._family.flat
     flat, shape, is_complex, *_ = copy_in(operation, value, family)

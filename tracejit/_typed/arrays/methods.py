@@ -1,4 +1,4 @@
-"""The methods that every typed array class has in the same words."""
+"""The methods that all typed arrays share. `tracejit.numpy` has those of `Exportable` too."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import numpy as np
 
 from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.arithmetic import power
-from tracejit._ops.flat.base import require_integer
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, require_integer
 from tracejit._ops.flat.create import zeros_like
 from tracejit._ops.flat.elementwise import apply
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import unwatched
 from tracejit._ops.flat.gradients import grad, set_grad
-from tracejit._typed.arrays.copying import deep_copy, label_of, set_label
+from tracejit._typed.arrays.copying import deep_copy
+from tracejit._typed.arrays.labels import label_of, set_label
+from tracejit._typed.arrays.operators import in_place
 from tracejit._typed.arrays.pickling import reduced
 from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
@@ -27,22 +29,30 @@ if TYPE_CHECKING:
 
 
 def exporting() -> Any:
+    """The module of that name, which `import tracejit` does not load."""
     return import_module("tracejit._typed.arrays.exporting")
 
 
 class Exportable:
-    """What other libraries know an array by. Its class has a slot `_shown`, for `exporting`."""
+    """The protocols and methods that give an array to other libraries.
+
+    A subclass needs the slot `_shown`, where `exporting.cuda_interface` keeps its copies alive.
+    """
 
     __slots__ = ()
 
     _family: Any  # Of the class, or in `tracejit.numpy` of each array.
 
+    if TYPE_CHECKING:
+
+        def item(self) -> Any: ...
+
     def _placement(self, compact: bool) -> Placement:
-        """A `compact` one is all of its flat array, in row-major order."""
+        """Where the elements are. With `compact`, they fill a flat array in row-major order."""
         raise NotImplementedError
 
     def _unshareable(self) -> str | None:
-        """What keeps its memory from being shared, if anything does."""
+        """Why its memory cannot be shared, as words for an error message. None if it can."""
         return None
 
     def __dlpack__(
@@ -67,19 +77,19 @@ class Exportable:
         return exporting().device_of(self._family.device)
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         if not self._family.device.gpu:
             raise AttributeError("An array on the CPU has no __cuda_array_interface__. Use DLPack.")
         return exporting().cuda_interface(self)
 
-    # Or `math` would call `__float__`, which `grad` refuses.
+    # Without these two, `math` would call `__float__`, which `grad` refuses.
 
     @unwatched
-    def __floor__(self: Any) -> int:
+    def __floor__(self) -> int:
         return math.floor(self.item())
 
     @unwatched
-    def __ceil__(self: Any) -> int:
+    def __ceil__(self) -> int:
         return math.ceil(self.item())
 
     def jax(self) -> Any:
@@ -95,22 +105,35 @@ class Exportable:
         return np.asarray(self).data.toreadonly()
 
 
-class CommonMethods(Exportable):
+class CommonMethods(ArrayBase, Exportable):
+    """What flat arrays, nested ones and tensors do in the same way."""
+
     __slots__ = ()
 
-    def item(self) -> Any:
+    if TYPE_CHECKING:  # `define_operators` adds these, beside those that `ArrayBase` declares.
+        __rlshift__ = __rrshift__ = ArrayBase.__add__
+
+        def __hash__(self) -> int: ...
+
+    def _assign(self, value: Any) -> None:
+        """Changes the array in place. `value` has its type, and nothing else refers to that."""
         raise NotImplementedError
 
     def numpy(self) -> HostArray:
         raise NotImplementedError
 
+    def to_numpy(self) -> HostArray:
+        """The same as `numpy`."""
+        return self.numpy()
+
     @property
     def real(self) -> Any:
-        """Only complex numbers and quaternions have another real part than themselves."""
+        """The array itself, unless it is a complex number or a quaternion."""
         return self
 
     @property
     def imag(self) -> Any:
+        """Zeros, unless the array is a complex number or a quaternion."""
         return zeros_like(self)
 
     @property
@@ -119,7 +142,7 @@ class CommonMethods(Exportable):
         return grad(self)
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: ArrayLike) -> None:
         set_grad(self, value)
 
     @property
@@ -131,7 +154,9 @@ class CommonMethods(Exportable):
     def label(self, text: str | None) -> None:
         set_label(self, text)
 
-    def __rpow__(self, base: Any) -> Any:
+    __pow__, __ipow__ = power, in_place(power)
+
+    def __rpow__(self, base: ArrayLike) -> Any:
         return power(base, self)
 
     def __neg__(self) -> Self:

@@ -1,22 +1,23 @@
-"""Python's operators on arrays. This is tracing's hot path, so the usual cases are written out.
+"""Python's operators on typed arrays. Start at `define_operators`, which gives a class its set.
 
+`binary` makes those of flat arrays. That is tracing's hot path, so its usual cases are written out.
 Each operator rounds its own result. Only `fma` and `multiply_add` fuse a product with a sum.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, common_shape, rebind, record, wrap
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, common_shape, record, wrap
 from tracejit._ops.flat.convert import convert, encode
 from tracejit._ops.flat.elementwise import (
     OPERANDS,
     apply,
-    approximates,
     family_of,
+    fast_form,
     promoted_type,
     select,
 )
@@ -30,20 +31,56 @@ from tracejit.ir.ops import MULADD, Op
 from tracejit.runtime.settings import JitFlag, thread, ticks
 from tracejit.runtime.unasked import checkpoint
 
-Method = Callable[[Any, Any], Any]
+if TYPE_CHECKING:
+    from tracejit._typed.arrays.flat import FlatArray
+    from tracejit._typed.arrays.methods import CommonMethods
+
+Array = TypeVar("Array", bound="CommonMethods")
+Target = TypeVar("Target")
+Result = TypeVar("Result")
+P = ParamSpec("P")
+Method = Callable[[Array, object], Any]  # Promotion decides the class of its result.
+
+# By the name of the method, without its underscores.
+_OPERATORS = {
+    "add": ops.ADD, "sub": ops.SUB, "mul": ops.MUL, "truediv": ops.DIV,
+    "floordiv": ops.QUOTIENT, "mod": ops.REMAINDER, "lshift": ops.SHL, "rshift": ops.SHR,
+    "and": ops.AND, "or": ops.OR, "xor": ops.XOR,
+    "eq": ops.EQ, "ne": ops.NE, "lt": ops.LT, "le": ops.LE, "gt": ops.GT, "ge": ops.GE,
+}  # fmt: skip
 
 _FAST_MATH = int(JitFlag.FastMath)
 _new = object.__new__
 
 
-def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method:
-    """The method for an operator."""
+def define_operators(
+    cls: type[Array],
+    make: Callable[[str, Op, bool], Method[Array]],
+    make_in_place: Callable[[str, Op], Method[Array]] | None = None,
+    names: Iterable[str] = tuple(_OPERATORS),
+) -> None:
+    """Gives a class the binary operators of these `names`, with their reflected and in-place forms.
+
+    `make(name, op, reflected)` returns one method. Without `make_in_place`, `x += y` computes
+    `x + y` and assigns the result.
+    """
+    for name in names:
+        op = _OPERATORS[name]
+        setattr(cls, f"__{name}__", method := make(name, op, False))
+        if not op.compares:
+            update = make_in_place(name, op) if make_in_place else in_place(method)
+            setattr(cls, f"__r{name}__", make(name, op, True))
+            setattr(cls, f"__i{name}__", update)
+
+
+def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -> Method[FlatArray]:
+    """The method of flat arrays for one operator."""
     accepts = frozenset(op.accepts)
     # For each type of Python number, the array types that it adapts to.
     adapts = {int: accepts - {BOOL}, float: accepts & set(FLOATS)}
-    is_plain, fast = not (in_place or op.compares), ops.FAST.get(op)
+    is_plain, has_fast_form = not (in_place or op.compares), op in ops.FAST
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: FlatArray, other: Any) -> object:
         cls = type(self)
         a = self._node
         node = Node()
@@ -66,10 +103,11 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             except (OverflowError, struct.error):
                 b.data = encode(name, dtype, other)
         else:
-            return mixed(name, op, self, other, reflected, in_place)
+            found = promoting(name, op, self, other, reflected)
+            return _assigned(self, found) if in_place else found
         node.data = node.entry = None
         node.stamp = 0
-        node.op = fast if fast and approximates(cls) else op
+        node.op = fast_form(op, cls) if has_fast_form else op
         node.operands = (b, a) if reflected else (a, b)
         if is_plain:
             result = _new(cls)
@@ -90,7 +128,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             checkpoint(cls._family.device, node)
         return result
 
-    def locked(self: Any, other: Any) -> Any:
+    def locked(self: FlatArray, other: object) -> object:
         with lock:
             if self._node.op is MEMORY:
                 await_release(self)
@@ -99,42 +137,50 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
     return locked if in_place else method
 
 
-def atomic(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that changes its array, so that no other thread's change is lost meanwhile."""
+def atomic(
+    method: Callable[Concatenate[Target, P], Result],
+) -> Callable[Concatenate[Target, P], Result]:
+    """Decorates a method that changes its array, so that no other thread's change is lost."""
 
     @wraps(method)
-    def locked(self: Any, *operands: Any) -> Any:
+    def locked(self: Target, /, *operands: P.args, **options: P.kwargs) -> Result:
         with lock:
             for array in leaves(self):
                 await_release(array)
-            return method(self, *operands)
+            return method(self, *operands, **options)
 
     return locked
 
 
-def mixed(name: str, op: Op, self: Any, other: object, reflected: bool, in_place: bool) -> Any:
-    """An operator of a flat array or a tensor. Only the first can be changed in place."""
-    if isinstance(other, Nested) or not isinstance(other, OPERANDS):
-        return NotImplemented
-    result = operate(name, op, other, self) if reflected else operate(name, op, self, other)
-    return _assign(self, result) if in_place else result
+def in_place(function: Method[Array]) -> Method[Array]:
+    """The in-place form of an operator's method."""
+    return atomic(lambda self, other: _assigned(self, function(self, other)))
 
 
-def operate(name: str, op: Op, a: Any, b: Any) -> ArrayBase:
-    """An operator on any operands."""
-    return (_with_mask if op is ops.AND or op is ops.OR else apply)(name, op, a, b)
-
-
-def _assign(array: FlatBase, result: Any) -> FlatBase:
-    """An in-place operator changes the object, unless promotion has changed the type."""
-    if result._dtype is not array._dtype or result._family is not array._family:
+def _assigned(array: CommonMethods, result: object) -> object:
+    """What an in-place operator returns: the array, changed, unless promotion gave another type."""
+    if not isinstance(result, ArrayBase):
         return result
-    rebind(array, result._node)
+    if result._family is not array._family or result._dtype is not array._dtype:
+        return result
+    array._assign(result)
     return array
 
 
-def _with_mask(name: str, op: Op, x: Any, mask: Any) -> ArrayBase:
-    """In `x & mask` and `x | mask`, the mask stands for all bits or none."""
+def promoting(name: str, op: Op, self: ArrayBase, other: object, reflected: bool) -> Any:
+    """The general case of a flat array's or a tensor's operator. It defers to nested arrays."""
+    if isinstance(other, Nested) or not isinstance(other, OPERANDS):
+        return NotImplemented
+    return operate(name, op, other, self) if reflected else operate(name, op, self, other)
+
+
+def operate(name: str, op: Op, a: object, b: object) -> ArrayBase:
+    """An operator on any operands, after promotion."""
+    return (_with_mask if op is ops.AND or op is ops.OR else apply)(name, op, a, b)
+
+
+def _with_mask(name: str, op: Op, x: Any, mask: object) -> ArrayBase:
+    """`x & mask` or `x | mask`. Beside a number, a boolean stands for all bits or none."""
     family = family_of(name, x, mask)
     is_numeric = isinstance(x, ArrayBase) and x._dtype is not BOOL
     if family is None or not is_numeric or promoted_type(name, [mask]) is not BOOL:
@@ -162,12 +208,3 @@ def multiply_add(a: Any, b: Any, c: Any, op: Op = MULADD) -> Any:
                 shape = common_shape("multiply_add", x, y, z)
             return record(cls, op, shape, (x, y, z))
     return a * b + c if op is MULADD else a * b - c
-
-
-def forms(name: str, op: Op) -> tuple[Method, Method, Method]:
-    """The plain, reflected and in-place methods of an operator."""
-    return binary(name, op), binary(name, op, reflected=True), binary(name, op, in_place=True)
-
-
-def in_place(function: Method) -> Method:
-    return atomic(lambda self, other: _assign(self, function(self, other)))

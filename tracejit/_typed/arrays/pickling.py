@@ -23,7 +23,8 @@ from tracejit.runtime.cuda import CUDA
 VERSION = 1
 
 
-def check_version(what: str, found: Any, newest: int) -> None:
+def check_version(what: str, found: object, newest: int) -> None:
+    """Raises unless the version that was `found` in a pickle is from 1 to `newest`."""
     if found not in range(1, newest + 1):
         raise pickle.UnpicklingError(
             f"This {what} was saved in version {found} of the format, and this tracejit reads "
@@ -31,8 +32,8 @@ def check_version(what: str, found: Any, newest: int) -> None:
         )
 
 
-def reduced(array: Any) -> tuple[Any, ...]:
-    """For `__reduce__`. A class is stored as its description, since not all have a name."""
+def reduced(array: Any) -> tuple[object, ...]:
+    """The `__reduce__` of typed arrays. A class is stored by description, as some have no name."""
     family, cls = array._family, type(array)
     description = (family.module.name, *family.form, array._dtype.name)
     contents = list(array._items) if isinstance(array, Nested) else array.numpy()
@@ -46,7 +47,7 @@ def _on_cpu(module: str) -> ModuleType:
 
 
 def from_pickle(version: int, *stored: Any) -> ArrayBase:
-    """An array from a GPU opens on the CPU where there is none."""
+    """Rebuilds what `reduced` stored. Without a GPU, an array from one opens on the CPU."""
     check_version("array", version, VERSION)
     (name, kind, dims, dtype), contents, subclass = stored
     import_module(name)
@@ -62,9 +63,9 @@ from_pickle.__module__, from_pickle.__qualname__ = "tracejit", "_from_pickle"
 
 
 def restore(holder: object, state: object) -> None:
-    """The `__setstate__` of a type module's class that holds arrays.
+    """The `__setstate__` of a type module's class that holds arrays, such as a texture.
 
-    If those have come from a GPU and opened on the CPU, it becomes the CPU's class too.
+    If the arrays have come from a GPU and opened on the CPU, `holder` gets the CPU's class too.
     """
     parts = state if isinstance(state, tuple) else (state,)  # With slots, there are two.
     attributes = {name: value for part in parts if part for name, value in part.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,7 +23,8 @@ from tracejit._typed.arrays.flat import abridged
 from tracejit._typed.arrays.operators import multiply_add
 from tracejit._typed.nested import indexing
 from tracejit._typed.nested.array import Component, NestedArray
-from tracejit._typed.nested.core import NestedBase, promoted_class, related
+from tracejit._typed.nested.conversion import is_lanes
+from tracejit._typed.nested.core import promoted_class, related
 from tracejit._typed.nested.matrices import refuse_ordering
 from tracejit._typed.nested.products import entrywise
 from tracejit.ir import ops
@@ -32,38 +33,35 @@ from tracejit.ir.ops import Op
 from tracejit.ir.reductions import DISTINCT, ReduceMode
 from tracejit.runtime.faults import ScopeError
 
-_HAIR = {FLOAT32: 2.0**-40, FLOAT64: 2.0**-200}  # The cube of its reciprocal must be finite.
+# How far `_off_real_line` steps aside. The cube of its reciprocal must be finite.
+_NUDGE = {FLOAT32: 2.0**-40, FLOAT64: 2.0**-200}
 _ANALYTIC = frozenset({
     ops.SQRT, ops.EXP, ops.EXP2, ops.LOG, ops.LOG2, ops.SIN, ops.COS, ops.TAN, ops.ASIN, ops.ACOS,
     ops.ATAN, ops.SINH, ops.COSH, ops.TANH, ops.ASINH, ops.ACOSH, ops.ATANH,
 })  # fmt: skip
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, NUMBERS) or (isinstance(value, FlatBase) and value._family.is_traced)
-
-
 class Algebra(NestedArray[Component]):
-    """What the two have in common."""
+    """The base class of `Complex` and `Quaternion`."""
 
     __slots__ = ()
 
-    _units: tuple[str, ...]
+    _units: tuple[str, ...]  # What is printed after each component.
 
-    def _times(self, other: Any) -> Any:
+    def _times(self, other: Self) -> Self:
         raise NotImplementedError
 
-    def _over(self, other: Any) -> Any:
+    def _over(self, other: Self) -> Self:
         raise NotImplementedError
 
-    def _function(self, op: Op, *others: Any) -> Any:
-        """One of `_ANALYTIC`, or `POW`."""
+    def _function(self, op: Op, *others: Self) -> Self:
+        """The result of `op`: one of `_ANALYTIC`, or `POW` with the exponent in `others`."""
         raise NotImplementedError
 
     def _modulus(self) -> FlatBase | float:
         return norm(self)
 
-    def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> Any:
+    def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> object:
         refuse_ordering(operation, op, self)
         if op is ops.ABS:
             return self._modulus()
@@ -72,7 +70,8 @@ class Algebra(NestedArray[Component]):
         cls = promoted_class(operation, values)
         check_accepts(operation, ops.DIV, cls)
         # A real factor only scales, where its zeros would turn infinities into NaN.
-        if any(map(_is_real, values if op is ops.MUL else values[1:] if op is ops.DIV else ())):
+        factors = values if op is ops.MUL else values[1:] if op is ops.DIV else ()
+        if any(isinstance(x, NUMBERS) or is_lanes(x) for x in factors):
             return entrywise(operation, op, values)
         first, *rest = [x if type(x) is cls else convert(operation, cls, x) for x in values]
         if op is ops.MUL:
@@ -91,7 +90,13 @@ class Algebra(NestedArray[Component]):
         return "[" + ",\n ".join(listed) + "]"
 
     def _scatter(
-        self, operation: str, combine: Op | None, target: Any, index: Any, active: Any, mode: Any
+        self,
+        operation: str,
+        combine: Op | None,
+        target: object,
+        index: object,
+        active: object,
+        mode: ReduceMode,
     ) -> None:
         if combine is ops.MUL and isinstance(self, Complex):
             return _multiply_at(operation, self, target, index, active, mode)
@@ -104,8 +109,12 @@ class Algebra(NestedArray[Component]):
 
 
 def _multiply_at(
-    operation: str, value: Any, target: Any, index: Any, active: Any, mode: ReduceMode
+    operation: str, value: Any, target: Any, index: object, active: object, mode: ReduceMode
 ) -> None:
+    """`target[index] *= value` for complex numbers, which no atomic operation can do.
+
+    Lanes with one index are multiplied together first. Each element is then read and written once.
+    """
     from tracejit._ops import formulas
     from tracejit._ops.nd.grouping import grouped
 
@@ -157,14 +166,14 @@ class Complex(Algebra[Component]):
     def _modulus(self) -> FlatBase | float:
         return self._made([hypot(*self._items), 0])._items[0]
 
-    def _times(self, other: NestedBase) -> Any:
+    def _times(self, other: Self) -> Self:
         (a, b), (c, d) = self._items, other._items
         return self._made([multiply_add(a, c, b * d, ops.MULSUB), multiply_add(a, d, b * c)])
 
-    def _over(self, other: Any) -> Any:
+    def _over(self, other: Self) -> Self:
         return self._function(ops.DIV, other)
 
-    def _function(self, op: Op, *others: NestedBase) -> Any:
+    def _function(self, op: Op, *others: Self) -> Self:
         operands = (self, *others)
         if not self._family.is_traced:
             found = op.evaluate([np.array([complex(*x._items)]) for x in operands], self._dtype)
@@ -190,7 +199,7 @@ class Quaternion(Algebra[Component]):
         """A copy of x, y and z, as a vector."""
         return self.xyz
 
-    def _times(self, other: NestedBase) -> Any:
+    def _times(self, other: Self) -> Self:
         (*u, s), (*v, t) = self._items, other._items
         items = []
         for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
@@ -199,11 +208,11 @@ class Quaternion(Algebra[Component]):
         along = multiply_add(u[2], v[2], multiply_add(u[1], v[1], u[0] * v[0]))
         return self._made([*items, multiply_add(s, t, along, ops.MULSUB)])
 
-    def _over(self, other: Any) -> Any:
+    def _over(self, other: Self) -> Self:
         x, y, z, w = other._items
         return self * type(self)(-x, -y, -z, w) * rcp(squared_norm(other))
 
-    def _function(self, op: Op, *others: Any) -> Any:
+    def _function(self, op: Op, *others: Self) -> Self:
         """A quaternion and 1 span a copy of the complex plane, and the function stays in it."""
         if op is ops.POW:
             return exp(log(self) * others[0])
@@ -215,11 +224,13 @@ class Quaternion(Algebra[Component]):
         result = type(self)(x, y, z, real)
         if not is_tracked(self):
             return result
-        return replace_grad(result, select((length == 0) & (imag == 0), self._beside(op), result))
+        return replace_grad(
+            result, select((length == 0) & (imag == 0), self._off_real_line(op), result)
+        )
 
-    def _beside(self, op: Op) -> NestedBase:
-        """The function a hair off the real line, where the length of the axis has derivatives."""
+    def _off_real_line(self, op: Op) -> Self:
+        """`_function` just off the real line, where the length of the axis has derivatives."""
         wide = self._family[working_type(self._dtype)](self)
-        length = sqrt(squared_norm(wide.imag) + _HAIR[wide._dtype] ** 2)
+        length = sqrt(squared_norm(wide.imag) + _NUDGE[wide._dtype] ** 2)
         real, imag = related(wide, "Complex", 2)(wide.real, length)._function(op)
         return type(self)(*(wide.imag * (imag / length)), real)

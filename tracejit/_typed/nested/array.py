@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import evaluation
 from tracejit._ops.flat.arguments import plain_array
-from tracejit._ops.flat.arithmetic import power
-from tracejit._ops.flat.base import ArrayBase, Dynamic, Nested, Shaped, describe, require_type
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    ArrayLike,
+    Dynamic,
+    Shaped,
+    describe,
+    require_type,
+)
 from tracejit._ops.flat.convert import adopted, host_view, is_foreign
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.elementwise import OPERANDS
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
+from tracejit._ops.nd import views
 from tracejit._ops.nd.strided import interleave
-from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, printed
+from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, number_texts, printed
 from tracejit._typed.arrays.methods import CommonMethods, exporting
-from tracejit._typed.arrays.operators import Method, atomic, operate
+from tracejit._typed.arrays.operators import Method, define_operators, in_place, operate
 from tracejit._typed.nested import indexing
 from tracejit._typed.nested.conversion import components
-from tracejit._typed.nested.core import NestedBase, assign
+from tracejit._typed.nested.core import NestedBase
 from tracejit._typed.nested.products import product
-from tracejit._typed.tensors.core import tensor_of, view_of
-from tracejit._typed.tensors.tensor import matmul
+from tracejit._typed.tensors.core import TensorBase, tensor_of, view_of
+from tracejit._typed.tensors.tensor import matmul_operator
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, HostArray, working_type
 
@@ -38,8 +46,10 @@ Component = TypeVar("Component")
 _OPERANDS = (*OPERANDS, complex)
 
 
-def operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
-    def method(self: Any, other: Any) -> Any:
+def operator(name: str, op: ops.Op, reflected: bool = False) -> Method[CommonMethods]:
+    """The general method of nested arrays for one operator."""
+
+    def method(self: CommonMethods, other: object) -> object:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
         return operate(name, op, other, self) if reflected else operate(name, op, self, other)
@@ -47,36 +57,14 @@ def operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
     return method
 
 
-def in_place(function: Method) -> Method:
-    """It changes the object, unless promotion has changed the type."""
-
-    def method(self: Any, other: Any) -> Any:
-        result = function(self, other)
-        if not isinstance(result, Nested) or result._family is not self._family:
-            return result
-        if result._dtype is not self._dtype:
-            return result
-        assign(self, result)
-        return self
-
-    return atomic(method)
-
-
-def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:
-    return operator(name, op), operator(name, op, True), in_place(operator(name, op))
-
-
-def _at(a: object, b: object) -> ArrayBase:
-    return matmul(a, b) if isinstance(a, OPERANDS) and isinstance(b, OPERANDS) else NotImplemented
-
-
-def _flipped(cls: type[NestedBase], value: object) -> Any:
+def _flipped(cls: type[NestedBase], value: Any) -> object:
+    """The argument of `cls(value, flip_axes=True)`, with its axes reversed."""
     if is_foreign(value) and cls._family.form.kind != "Complex":
         value = adopted(cls.__name__, cls, value)
-    if isinstance(value, Shaped) and hasattr(value, "_family"):
-        x = view_of("flip_axes", value)
-        return tensor_of(x.permute(range(len(x.shape))[::-1]))
-    return (value if isinstance(value, Shaped) else plain_array(cls.__name__, value)).T  # type: ignore[union-attr]
+    if isinstance(value, TensorBase):
+        return tensor_of(views.transpose(value._view))
+    array: Any = value if isinstance(value, Shaped) else plain_array(cls.__name__, value)
+    return array.T
 
 
 class NestedArray(NestedBase, CommonMethods, Generic[Component]):
@@ -88,35 +76,17 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
 
     __slots__ = ("_shown",)
 
-    def __init__(self, *values: Any, flip_axes: bool = False) -> None:
+    def __init__(self, *values: ArrayLike | Iterable[ArrayLike], flip_axes: bool = False) -> None:
         cls = type(self)
         require_type(cls.__name__, cls)
-        value = values[0] if len(values) == 1 else values
         if not values and self._dims[0] != Dynamic:
-            blank = self._value
-            self._items = [blank() for _ in range(self._dims[0])]
+            self._items = [self._value() for _ in range(self._dims[0])]
         else:
-            self._items = components(
-                cls.__name__, cls, _flipped(cls, value) if flip_axes else value, True
-            )
+            value: object = values[0] if len(values) == 1 else values
+            value = _flipped(cls, value) if flip_axes else value
+            self._items = components(cls.__name__, cls, value, explicit=True)
 
-    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
-    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
-    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
-    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
-    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
-    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
-    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
-    __and__, __rand__, __iand__ = _forms("and", ops.AND)
-    __or__, __ror__, __ior__ = _forms("or", ops.OR)
-    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
-    __eq__, __ne__ = operator("eq", ops.EQ), operator("ne", ops.NE)
-    __lt__, __le__ = operator("lt", ops.LT), operator("le", ops.LE)
-    __gt__, __ge__ = operator("gt", ops.GT), operator("ge", ops.GE)
-    __pow__, __ipow__ = power, in_place(power)
-    __matmul__, __imatmul__ = _at, in_place(_at)
-    __hash__ = object.__hash__
+    __matmul__, __imatmul__ = matmul_operator, in_place(matmul_operator)
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
     x: Component = indexing.named(0, "x")
@@ -125,24 +95,21 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
     w: Component = indexing.named(3, "w")
 
     def __getattr__(self, name: str) -> Any:
-        """Swizzles of up to four components are properties, since those can be assigned."""
+        """A swizzle of five or more components. Shorter ones are properties, to be assignable."""
         if name and not name.strip(indexing.NAMES):
             return indexing.swizzled(self, name)
         return object.__getattribute__(self, name)
 
-    def _matmul(self, a: Any, b: Any) -> ArrayBase:
+    def _matmul(self, a: object, b: object) -> ArrayBase:
         return product("matmul", a, b)
 
-    def __rmatmul__(self, other: Any) -> Any:
-        return _at(other, self)
+    def __rmatmul__(self, other: object) -> Any:
+        return matmul_operator(other, self)
 
     def __copy__(self) -> Self:
         return copy(self)
 
     __pos__ = __copy__
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def __iter__(self) -> Iterator[Component]:
         return iter(self._items)
@@ -154,13 +121,14 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
         raise OperandError(f"bool(): a {describe(self)} has no one truth value. {way_out}.")
 
     def _lane(self, lane: int) -> list[str]:
-        """The text of each element, in row-major order."""
+        """The text of each element of one lane, in row-major order."""
         if self._family.is_traced:
             return [as_text(x, lane if len(x) > 1 else 0, 1)[0] for x in leaves(self)]
-        numbers = np.ravel(self._plain()).tolist()
-        return list(map("{:g}".format if self._dtype.is_float else str, numbers))
+        return number_texts(np.ravel(self._plain()))
 
     def _printed(self, shape: tuple[int, ...], lanes: int | None, limit: int) -> str:
+        """The text of `lanes` values of that shape, or with None, of a scalar array's one."""
+
         def read(start: int, count: int) -> list[str]:
             lane, start = divmod(start, prod(shape) or 1)
             return self._lane(lane)[start : start + count] if count else []
@@ -178,7 +146,7 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
         evaluation.eval(self)
         return self._printed(shape[:-1], shape[-1], limit)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError(
                 f"asarray(): the components of a {describe(self)} lie apart, so it must be "
@@ -208,10 +176,6 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
                 row[:] = host_view(leaf)
         return result
 
-    def to_numpy(self) -> HostArray:
-        """The same as `numpy`."""
-        return self.numpy()
-
     def item(self) -> Any:
         """The only element, as a Python number."""
         if prod(self.shape) != 1:
@@ -240,6 +204,8 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
         states = {leaf.state for leaf in leaves(self)}
         return VarState.Mixed if len(states) > 1 else states.pop() if states else VarState.Invalid
 
+
+define_operators(NestedArray, operator)
 
 for _length in (2, 3, 4):
     for _name in map("".join, itertools.product(indexing.NAMES, repeat=_length)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from struct import Struct
-from typing import Any
 
 from tracejit._ops.flat.base import ANY_LENGTH, FLAT, Dynamic, Family, Form
 from tracejit._ops.flat.traits import python_type
@@ -17,6 +16,13 @@ from tracejit._typed.nested.vectors import Vector
 from tracejit._typed.tensors.tensor import Tensor
 from tracejit.ir.dtypes import DTYPES, DType
 
+_BASES: dict[str, type] = {
+    "Flat": FlatArray,
+    "Tensor": Tensor,
+    "Matrix": Matrix,
+    "Complex": Complex,
+    "Quaternion": Quaternion,
+}
 _FLAT_NAMES = "Bool Int8 UInt8 Int16 UInt16 Int UInt Int64 UInt64 Float16 Float Float64"
 _ALL_SUFFIXES = "b i8 u8 i16 u16 i u i64 u64 f16 f f64"
 _NAMES = dict(zip(DTYPES, _FLAT_NAMES.split(), strict=True))
@@ -24,6 +30,7 @@ _SUFFIXES = dict(zip(DTYPES, _ALL_SUFFIXES.split(), strict=True))
 
 
 def class_name(form: Form, dtype: DType) -> str:
+    """Such as `Float`, `Array3f` or `TensorXu`."""
     kind, dims = form
     if kind == "Flat":
         return _NAMES[dtype]
@@ -34,6 +41,7 @@ def class_name(form: Form, dtype: DType) -> str:
 
 
 def _meta(family: Family, dtype: DType) -> str:
+    """The text of a class's `__meta__`, which lists its properties."""
     kind, dims = family.form
     facts = [f"type={dtype}"]
     if family.is_traced:
@@ -48,12 +56,12 @@ def _meta(family: Family, dtype: DType) -> str:
 
 
 def make_class(family: Family, dtype: DType) -> type:
+    """A new class for one element type of a family. `Family` asks once, and keeps it."""
     (kind, dims), module = family.form, family.module
     if family.form == COOPERATIVE and not module.is_traced:
         return module[ANY_LENGTH][dtype]
-    bases = {"Flat": FlatArray, "Tensor": Tensor, "Matrix": Matrix, "Complex": Complex}
-    base = bases.get(kind, Quaternion if kind == "Quaternion" else NestedArray)
-    members: dict[str, Any] = {
+    base = _BASES.get(kind, NestedArray)
+    members: dict[str, object] = {
         "__slots__": (),
         "__module__": module.name,
         "__doc__": base.__doc__,

@@ -7,22 +7,24 @@ the size of a matrix, and does not stretch a single component.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tracejit._ops.flat.arguments import listed, plain_array, require_plain
-from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.base import Dynamic, FlatBase, Nested, Shaped, describe, wrap
 from tracejit._ops.flat.convert import NUMBERS, adopted, convert, is_foreign, rounded
 from tracejit._ops.flat.errors import OperandError
 
-if TYPE_CHECKING:
-    from tracejit._typed.nested.core import NestedBase
+
+def is_lanes(value: object) -> bool:
+    """Whether it is a traced flat array. Those of `tracejit.scalar` count as components."""
+    return isinstance(value, FlatBase) and value._family.is_traced
 
 
-def component(operation: str, cls: Any, value: Any, explicit: bool = False) -> Any:
-    """A new component for the class."""
+def component(operation: str, cls: type[Nested], value: Any, explicit: bool = False) -> Any:
+    """`value` as a new component for an array of the class `cls`."""
     inner = cls._value
     if len(cls._dims) > 1:
         return inner._of(components(operation, inner, value, explicit))
@@ -45,13 +47,12 @@ def component(operation: str, cls: Any, value: Any, explicit: bool = False) -> A
 
 
 def components(
-    operation: str, cls: type[NestedBase], value: object, explicit: bool = False
-) -> list[Any]:
+    operation: str, cls: type[Nested], value: object, explicit: bool = False
+) -> list[object]:
     """The new components of `cls(value)`."""
     if isinstance(value, Nested):
         return _from_nested(operation, cls, value, explicit)
-    is_lanes = isinstance(value, FlatBase) and value._family.is_traced and cls._family.is_traced
-    if is_lanes or isinstance(value, NUMBERS):
+    if (is_lanes(value) and cls._family.is_traced) or isinstance(value, NUMBERS):
         return _repeated(operation, cls, value, explicit)
     if isinstance(value, FlatBase):
         return _unpacked(operation, cls, list(value), explicit)  # type: ignore[call-overload]
@@ -69,8 +70,8 @@ def components(
     )
 
 
-def _repeated(operation: str, cls: type[NestedBase], value: Any, explicit: bool) -> list[Any]:
-    """In an algebra, a scalar is that multiple of the identity."""
+def _repeated(operation: str, cls: type[Nested], value: object, explicit: bool) -> list[object]:
+    """Components that all are `value`. In an algebra, those of that multiple of the identity."""
     kind, size = cls._family.form.kind, abs(cls._dims[0])
     if not cls._family.is_algebra:
         if len(cls._dims) == 1 and cls._family.is_traced:
@@ -84,7 +85,10 @@ def _repeated(operation: str, cls: type[NestedBase], value: Any, explicit: bool)
     return [component(operation, cls, item, explicit) for item in items]
 
 
-def _unpacked(operation: str, cls: type[NestedBase], items: list[Any], explicit: bool) -> list[Any]:
+def _unpacked(
+    operation: str, cls: type[Nested], items: Sequence[object], explicit: bool
+) -> list[object]:
+    """A component from each item. A matrix may also have an item for each entry."""
     size = cls._dims[0]
     if cls._family.form.kind == "Matrix" and len(items) == size * size:
         items = [items[start : start + size] for start in range(0, len(items), size)]
@@ -96,16 +100,17 @@ def _unpacked(operation: str, cls: type[NestedBase], items: list[Any], explicit:
     return [component(operation, cls, item, explicit) for item in items]
 
 
-def _from_nested(operation: str, cls: type[NestedBase], value: Any, explicit: bool) -> list[Any]:
+def _from_nested(operation: str, cls: type[Nested], value: Nested, explicit: bool) -> list[object]:
     dims, items = cls._dims, value._items
     theirs = (len(items), *value._dims[1:])
     is_matrix = cls._family.form.kind == "Matrix"
     if is_matrix and value._family.form.kind == "Matrix":
         if explicit and theirs[0] != dims[0]:
             kept = range(min(theirs[0], dims[0]))
+            every = range(dims[0])
             items = [
-                [value[i, j] if i in kept and j in kept else int(i == j) for j in range(dims[0])]
-                for i in range(dims[0])
+                [items[i][j] if i in kept and j in kept else int(i == j) for j in every]
+                for i in every
             ]
         items = [list(row) for row in items]  # So that a row is never taken for one entry.
     elif len(theirs) < len(dims):
@@ -121,10 +126,8 @@ def _from_nested(operation: str, cls: type[NestedBase], value: Any, explicit: bo
     return _unpacked(operation, cls, items, explicit)
 
 
-def _from_axes(
-    operation: str, cls: type[NestedBase], value: Any, explicit: bool
-) -> list[ArrayBase | float]:
-    """A NumPy array or a tensor, with the components along its first axes and the lanes last."""
+def _from_axes(operation: str, cls: type[Nested], value: Any, explicit: bool) -> list[object]:
+    """The components along the first axes of a NumPy array or a tensor, whose lanes are last."""
     if "complex" in str(getattr(value, "dtype", "")):
         if cls._family.form.kind != "Complex":
             raise OperandError(
@@ -147,5 +150,6 @@ def _from_axes(
     return [component(operation, cls, value[i], explicit) for i in range(shape[0])]
 
 
-def _number(value: object) -> Any:
+def _number(value: object) -> object:
+    """A NumPy array with no axes as a scalar, and anything else as it is."""
     return value[()] if isinstance(value, np.ndarray) else value

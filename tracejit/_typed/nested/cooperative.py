@@ -1,25 +1,26 @@
-"""The vector that goes through a network: one of any length, in a form of its own."""
+"""`CoopVec`: the vector of any length that goes through a network."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Form, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Form, Nested, Shaped, describe
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import children_of, require_shallow
 from tracejit._typed.nested.array import Component
+from tracejit._typed.nested.conversion import is_lanes
 from tracejit._typed.nested.vectors import Vector
 from tracejit.ir.ops import Op
 
 COOPERATIVE = Form("CoopVec", (Dynamic,))
 
 
-def _flattened(value: object) -> list[Any]:
+def _flattened(value: object) -> list[object]:
     """The flat traced arrays and the numbers in a value. A tensor gives its rows."""
-    if isinstance(value, NUMBERS) or (isinstance(value, FlatBase) and value._family.is_traced):
+    if isinstance(value, NUMBERS) or is_lanes(value):
         return [value]
     if isinstance(value, Shaped):
         tensor: Any = value if isinstance(value, ArrayBase) else value._as_tensor("CoopVec")
@@ -41,8 +42,8 @@ def _flattened(value: object) -> list[Any]:
     return [part for item in items for part in _flattened(item)]
 
 
-def _component_class(parts: Sequence[FlatBase | int]) -> type[FlatBase]:
-    """That of the first array, and from the `ad` module if any of them is."""
+def _component_class(parts: Sequence[object]) -> type[FlatBase]:
+    """The class of the first array among the parts, from the `ad` module if any array is."""
     arrays = [x for x in parts if isinstance(x, FlatBase)]
     if not arrays:
         raise OperandError(
@@ -89,7 +90,7 @@ class CoopVec(Vector[Component]):
     __iadd__, __isub__ = Vector.__add__, Vector.__sub__
     __imul__, __itruediv__ = Vector.__mul__, Vector.__truediv__
 
-    def _apply(self, operation: str, op: Op, values: Sequence[ArrayBase | float]) -> Self:
+    def _apply(self, operation: str, op: Op, values: Sequence[object]) -> Nested:
         """A flat array of floats adapts to a vector of floats, as a number does."""
         if self._dtype.is_float:
             values = [
@@ -105,5 +106,5 @@ class CoopVec(Vector[Component]):
 
 
 def vector_of(items: list[Any]) -> CoopVec[Any]:
-    """It takes over new flat arrays of one class."""
+    """A `CoopVec` that takes over new flat arrays of one class, with no copy or check."""
     return items[0]._family.module[COOPERATIVE][items[0]._dtype]._of(items)

@@ -1,12 +1,16 @@
-"""What the shared functions do with a nested array: each goes component by component."""
+"""`NestedBase`: how the functions in `_ops` act on a nested array, component by component.
+
+The components are flat arrays, nested arrays, or in `tracejit.scalar` Python numbers. Numbers are
+computed by NumPy, and always rounded to the element type.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +23,6 @@ from tracejit._ops.flat.base import (
     Nested,
     describe,
     plain,
-    rebind,
     require_size,
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, encode, rounded
@@ -41,35 +44,39 @@ from tracejit._typed.arrays.operators import multiply_add
 from tracejit._typed.nested.conversion import component, components
 from tracejit._typed.tensors.core import checked_shape
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, DType
+from tracejit.ir.dtypes import BOOL, DType, Number
 from tracejit.ir.graph import Fold, Shape
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import ReduceMode, identity
+
+if TYPE_CHECKING:
+    from tracejit._typed.nested.array import NestedArray
+
+N = TypeVar("N", bound=Nested)
 
 # Scalar arrays of a fixed size divide as Python does.
 _FLOORED = {ops.QUOTIENT: np.floor_divide, ops.REMAINDER: np.remainder}
 
 
-def related(like: Any, kind: str, *dims: int) -> Any:
-    """The class of that form with the module and the element type of an array or a class."""
+def related(like: ArrayBase | type[ArrayBase], kind: str, *dims: int) -> type[NestedArray[Any]]:
+    """The class of that kind and those extents, with the module and the element type of `like`."""
     return like._family.module[Form(kind, dims)][like._dtype]
 
 
-def promoted_class(
-    operation: str, values: Sequence[Any], typed: Sequence[ArrayBase | float] = ()
-) -> Any:
-    """The class of a result. If only some values decide its element type, those are `typed`."""
+def promoted_class(operation: str, values: Sequence[object], typed: Sequence[object] = ()) -> Any:
+    """The class that the values promote to. If `typed` is given, it alone decides the dtype."""
     family = family_of(operation, *values)
     assert family is not None
     return family[promoted_type(operation, typed or values)]
 
 
-def _holds_numbers(cls: Any) -> bool:
+def _holds_numbers(cls: type[Nested]) -> bool:
+    """Whether the components are Python numbers."""
     return len(cls._dims) == 1 and not cls._family.is_traced
 
 
-def _column(operation: str, cls: Any, value: Any) -> list[Any]:
-    """The components that an operand has as a `cls`. They may be its own, so are only to read."""
+def _column(operation: str, cls: type[Nested], value: object) -> list[object]:
+    """The components of `value` as a `cls`. They may be its own, so must not be changed."""
     if type(value) is cls:
         return value._items
     if type(value) is cls._value and not cls._family.is_algebra:
@@ -77,8 +84,8 @@ def _column(operation: str, cls: Any, value: Any) -> list[Any]:
     return components(operation, cls, value)
 
 
-def _rows(operation: str, columns: Sequence[list[Any]]) -> Any:
-    """The first components of all the operands, then their second ones, and so on."""
+def _rows(operation: str, columns: Sequence[list[Any]]) -> Iterator[tuple[Any, ...]]:
+    """`zip(*columns)`, except that a column of one component broadcasts."""
     sizes = set(map(len, columns))
     if len(sizes) > 1:
         if len(sizes - {1}) > 1:
@@ -91,13 +98,13 @@ def _rows(operation: str, columns: Sequence[list[Any]]) -> Any:
     return zip(*columns, strict=True)
 
 
-def _filled_out(cls: Any, items: list[Any]) -> NestedBase:
-    """When every operand was a single component, the one result stands for all."""
+def _filled_out(cls: type[N], items: list[object]) -> N:
+    """A `cls` of the items. A single one, as from operands that all broadcast, is repeated."""
     size = cls._dims[0]
     return cls._of(items if size in (len(items), Dynamic) else copy(items * size))
 
 
-def elementwise(operation: str, op: Op, cls: Any, values: Sequence[Any]) -> Any:
+def elementwise(operation: str, op: Op, cls: type[ArrayBase], values: Sequence[object]) -> Any:
     """The operation on each component, after converting the values to `cls`."""
     if not issubclass(cls, Nested):
         return apply(operation, op, *[convert(operation, cls, value) for value in values])
@@ -118,20 +125,23 @@ def elementwise(operation: str, op: Op, cls: Any, values: Sequence[Any]) -> Any:
     return _filled_out(result, found.tolist())
 
 
-def assign(target: Any, value: Any) -> None:
-    """Changes a nested array in place. `value` is of its class, and nothing else names it."""
-    ours, theirs = target._items, value._items
-    if _holds_numbers(type(target)):
-        ours[:] = theirs
-        return
-    for old, new in zip(ours, theirs, strict=False):
-        rebind(old, new._node) if isinstance(old, FlatBase) else assign(old, new)
-    ours[len(theirs) :] = []
-    ours += theirs[len(ours) :]
-
-
 class NestedBase(Nested):
+    """Implements what `Nested` and `Compound` declare. `NestedArray` adds the public methods."""
+
     __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _assign(self, value: Nested) -> None:
+        ours, theirs = self._items, value._items
+        if _holds_numbers(type(self)):
+            ours[:] = theirs
+            return
+        for old, new in zip(ours, theirs, strict=False):
+            old._assign(new)
+        ours[len(theirs) :] = []
+        ours += theirs[len(ours) :]
 
     @property
     def shape(self) -> Shape:
@@ -151,13 +161,13 @@ class NestedBase(Nested):
 
     @classmethod
     def _made(cls, items: list[Any]) -> Self:
-        """`_of` for computed components, which as Python numbers have yet to be rounded."""
+        """An array that takes over computed components. Python numbers are rounded to its type."""
         if _holds_numbers(cls):
             items = [rounded(cls.__name__, cls._dtype, item) for item in items]
         return cls._of(items)
 
     @classmethod
-    def _converted(cls, operation: str, value: Any) -> Self:
+    def _converted(cls, operation: str, value: object) -> Self:
         return cls._of(components(operation, cls, value))
 
     @classmethod
@@ -172,10 +182,10 @@ class NestedBase(Nested):
             return cls._of([cls._value._each(operation, function, row) for row in rows])
         return cls._of([function(*row) for row in rows])
 
-    def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> Any:
+    def _apply(self, operation: str, op: Op, values: Sequence[object]) -> Any:
         return elementwise(operation, op, promoted_class(operation, values), values)
 
-    def _select(self, condition: object, a: ArrayBase | float, b: ArrayBase | float) -> NestedBase:
+    def _select(self, condition: object, a: object, b: object) -> Nested:
         cls = promoted_class("select", (condition, a, b), (a, b))
         if not issubclass(cls, Nested):
             mask = convert("select", cls._family[BOOL], condition)
@@ -189,12 +199,12 @@ class NestedBase(Nested):
         rows = _rows("select", [masks, _column("select", cls, a), _column("select", cls, b)])
         return _filled_out(cls, [select(*row) for row in rows])
 
-    def _dot(self, operation: str, a: object, b: Any) -> ArrayBase | float:
-        a, b = map(plain, promote(operation, a, b))
-        check_accepts(operation, ops.MUL, type(a))
-        if not a._family.is_traced or not a._items:
-            return reduced(operation, ops.ADD, a * b, 0)
-        return sum_of_products(*zip(*_rows(operation, [a._items, b._items]), strict=True))
+    def _dot(self, operation: str, a: object, b: object) -> ArrayBase | float:
+        x, y = map(plain, promote(operation, a, b))
+        check_accepts(operation, ops.MUL, type(x))
+        if not x._family.is_traced or not x._items:
+            return reduced(operation, ops.ADD, x * y, 0)
+        return sum_of_products(*zip(*_rows(operation, [x._items, y._items]), strict=True))
 
     def _spread(self, operation: str, shape: object) -> Self:
         cls, lanes = type(self), int(self._family.is_traced)
@@ -214,14 +224,15 @@ class NestedBase(Nested):
             return cls._of([item._spread(operation, shape[1:]) for item in items])
         return cls._of([full(cls._value, x, shape[1:]) for x in items] if lanes else list(items))
 
-    def _axes(self, operation: str, axis: Any) -> tuple[int, ...]:
+    def _axes(self, operation: str, axis: object) -> tuple[int, ...]:
+        """The axes that `axis` names. `...`, the default of reductions, is the first."""
         ndim = len(self._dims) + self._family.is_traced
         return axes_of(operation, 0 if axis is ... else axis, ndim)
 
-    def _length(self, operation: str, axis: Any) -> int:
+    def _length(self, operation: str, axis: object) -> int:
         return prod([self.shape[one] for one in self._axes(operation, axis)])
 
-    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Any:
+    def _reduced(self, operation: str, op: Op, axis: object, keepdims: bool) -> Any:
         axes = sorted(self._axes(operation, axis))
         if keepdims and axes and axes[0] < len(self._dims):
             raise OperandError(
@@ -233,7 +244,7 @@ class NestedBase(Nested):
             result = _reduced_along(operation, op, result, one - done)
         return result
 
-    def _scanned(self, operation: str, fold: Fold, axis: Any) -> NestedBase:
+    def _scanned(self, operation: str, fold: Fold, axis: object) -> NestedBase:
         result = copy(self._plain())
         for one in self._axes(operation, axis):
             result = _scanned_along(operation, fold, result, one)
@@ -244,8 +255,8 @@ class NestedBase(Nested):
         operation: str,
         combine: Op | None,
         target: object,
-        index: Any,
-        active: Any,
+        index: object,
+        active: object,
         mode: ReduceMode,
     ) -> None:
         values = self._leaves_for(operation, target)
@@ -266,17 +277,19 @@ class NestedBase(Nested):
 
 
 def sum_of_products(first: Sequence[ArrayBase | float], second: Sequence[ArrayBase | float]) -> Any:
+    """The dot product of two sequences that are not empty, as a chain of multiply-adds."""
     total = first[0] * second[0]
     for i in range(1, len(first)):
         total = multiply_add(first[i], second[i], total)
     return total
 
 
-def _neutral(op: Op, dtype: DType) -> Any:
+def _neutral(op: Op, dtype: DType) -> Number:
+    """What a reduction of no components gives."""
     return rounded("reduce", dtype, 0 if op is ops.ADD else identity(op, dtype))
 
 
-def _combined(operation: str, op: Op, array: Any, a: Any, b: Any) -> Any:
+def _combined(operation: str, op: Op, array: Nested, a: object, b: object) -> object:
     """The operation on two components of an array."""
     if not _holds_numbers(type(array)):
         return apply(operation, op, a, b)
@@ -297,7 +310,7 @@ def _reduced_along(operation: str, op: Op, array: object, axis: int) -> Any:
     return functools.reduce(functools.partial(_combined, operation, op, array), items)
 
 
-def _scanned_along(operation: str, fold: Fold, array: Any, axis: int) -> ArrayBase:
+def _scanned_along(operation: str, fold: Fold, array: FlatBase | Nested, axis: int) -> Any:
     if not isinstance(array, Nested):
         return scanned(operation, array, fold)
     if axis:

@@ -1,12 +1,12 @@
-"""Functions of vectors, matrices and complex numbers.
+"""The public functions of vectors, matrices and complex numbers, and after them those of rotations.
 
-Rotations as unit quaternions, matrices and Euler angles. Matrices act on column vectors.
+A rotation is a unit quaternion, a matrix or three Euler angles. Matrices act on column vectors.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from tracejit._ops.flat.base import (
     SCALAR,
     TYPE_MODULES,
     ArrayBase,
+    ArrayLike,
     Form,
     Nested,
-    Typed,
     describe,
     plain,
     require_size,
@@ -37,45 +37,53 @@ from tracejit._ops.flat.trees import is_tracked
 from tracejit._typed.arrays.constants import epsilon
 from tracejit._typed.arrays.operators import multiply_add
 from tracejit._typed.nested.algebras import Algebra, Complex, Quaternion
+from tracejit._typed.nested.array import NestedArray
 from tracejit._typed.nested.conversion import component
-from tracejit._typed.nested.core import related
+from tracejit._typed.nested.core import NestedBase, related
 from tracejit._typed.nested.matrices import Matrix, determinant
 from tracejit._typed.nested.products import rows_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
+Result = TypeVar("Result", bound=NestedArray[Any])
 
-def require(operation: str, value: object, kind: str, *sizes: int) -> Any:
-    """An array of that kind, with one of those sizes if any are given."""
+# Nearer than this, a small error in a quaternion would swing two of its Euler angles right round.
+_NEAR_POLE = 4e-6
+
+
+def _require(operation: str, value: Any, kind: str, *sizes: int) -> NestedArray[Any]:
+    """Returns `value` if it is an array of that kind, with one of the `sizes` if any are given."""
     if isinstance(value, type):
         raise OperandError(
             f"{operation}(): got the class {value.__name__}. Pass an array, and not its type."
         )
-    require_class(operation, type(value), kind, *sizes)
+    _require_class(operation, type(value), kind, *sizes)
     return value
 
 
-def require_class(operation: str, cls: Any, kind: str, *sizes: int) -> Any:
+def _require_class(operation: str, cls: object, kind: str, *sizes: int) -> None:
+    """Raises unless `cls` is a class of that kind, with one of the `sizes` if any are given."""
     if not isinstance(cls, type):
         raise OperandError(f"{operation}(): dtype is a {describe(cls)}. Pass a type.")
-    array: Any = cls if issubclass(cls, Nested) and hasattr(cls, "_dims") else None
-    if not array or array._family.form.kind != kind or (sizes and array._dims[0] not in sizes):
+    form = cls._family.form if issubclass(cls, Nested) and hasattr(cls, "_dims") else None
+    if form is None or form.kind != kind or (sizes and form.dims[0] not in sizes):
         wanted = " or ".join(f"{kind}{size}f" for size in sizes) or kind.lower()
         raise OperandError(f"{operation}(): this takes a type like {wanted}, not {cls.__name__}.")
-    return cls
 
 
-def cross(a: Any, b: Any, /) -> Any:
+def cross(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The cross product of two vectors of three components."""
     if type(a) is not type(b):
         a, b = promote("cross", a, b)
-    if not isinstance(a, Nested) or len(a._items) != 3 or len(b._items) != 3:
+    if not (
+        isinstance(a, NestedBase) and isinstance(b, Nested) and len(a._items) == len(b._items) == 3
+    ):
         raise OperandError(
             f"cross(): this takes vectors of 3 components, not {describe(a)}. Use an Array3f."
         )
     (x, y, z), (u, v, w), op = a._items, b._items, ops.MULSUB
     items = [multiply_add(y, w, z * v, op), multiply_add(z, u, x * w, op)]
-    return a._made([*items, multiply_add(x, v, y * u, op)])  # type: ignore[attr-defined]
+    return a._made([*items, multiply_add(x, v, y * u, op)])
 
 
 def normalize(arg: Any, /) -> Any:
@@ -96,7 +104,7 @@ def normalize(arg: Any, /) -> Any:
     return arg * rsqrt(squared_norm(arg))
 
 
-def unit_angle(a: Any, b: Any, /) -> Any:
+def unit_angle(a: ArrayLike, b: ArrayLike, /) -> Any:
     """The angle between unit vectors. Unlike `acos(dot(a, b))`, it is accurate near 0 and pi."""
     cosine = dot(a, b)
     acute = 2 * asin(0.5 * norm(b - mulsign(a, cosine)))
@@ -116,33 +124,34 @@ def sphdir(theta: Any, phi: Any) -> Any:
     return cls(cos_phi * sin_theta, sin_phi * sin_theta, cos_theta)
 
 
-def det(arg: Any, /) -> Any:
+def det(arg: Nested, /) -> Any:
     """The determinant of a matrix."""
-    return component("det", require("det", arg, "Matrix")._value, determinant(arg))
+    matrix = _require("det", arg, "Matrix")
+    return component("det", matrix._value, determinant(matrix))
 
 
-def diag(arg: Any, /) -> Any:
+def diag(arg: Nested, /) -> Any:
     """The diagonal of a matrix, or the matrix with a vector on its diagonal."""
     if isinstance(arg, Matrix):
         return arg._value([row[i] for i, row in enumerate(rows_of(arg))])
-    every = range(len(require("diag", arg, "Array", 2, 3, 4)))
-    cls = related(arg, "Matrix", len(arg), *arg._dims)
-    return cls([[arg[i] if i == j else 0 for j in every] for i in every])
+    vector = _require("diag", arg, "Array", 2, 3, 4)
+    cls, every = related(vector, "Matrix", len(vector), *vector._dims), range(len(vector))
+    return cls([[vector[i] if i == j else 0 for j in every] for i in every])
 
 
-def trace(arg: Any, /) -> Any:
+def trace(arg: Nested, /) -> Any:
     """The sum of a matrix's diagonal."""
-    return sum(diag(require("trace", arg, "Matrix")))
+    return sum(diag(_require("trace", arg, "Matrix")))
 
 
-def frob(arg: Any, /) -> Any:
+def frob(arg: Nested, /) -> Any:
     """The sum of the squares of a matrix's entries: the square of its Frobenius norm."""
-    return sum(squared_norm(require("frob", arg, "Matrix")))
+    return sum(squared_norm(_require("frob", arg, "Matrix")))
 
 
-def polar_decomp(arg: Any, it: int = 10) -> tuple[Any, Any]:
+def polar_decomp(arg: Result, it: int = 10) -> tuple[Result, Result]:
     """An orthogonal `Q` and a symmetric `P` with `arg = Q @ P`, by `it` scaled Newton steps."""
-    q = require("polar_decomp", arg, "Matrix")
+    q: Any = _require("polar_decomp", arg, "Matrix")
     steps = require_size("polar_decomp", "it", it)
     for _ in range(require_few("polar_decomp", "it", steps, MOST_STEPS)):
         dual = rcp(q).T
@@ -151,17 +160,17 @@ def polar_decomp(arg: Any, it: int = 10) -> tuple[Any, Any]:
     return +q, q.T @ arg
 
 
-def real(arg: Any, /) -> Any:
+def real(arg: ArrayLike, /) -> Any:
     """The real part. Any other array or number is its own."""
     return arg.real if isinstance(arg, Algebra | complex) else arg
 
 
-def imag(arg: Any, /) -> Any:
+def imag(arg: ArrayLike, /) -> Any:
     """The imaginary part, which for a quaternion is a vector. It is zero for any other array."""
     return arg.imag if isinstance(arg, Algebra | complex) else zeros_like(arg)
 
 
-def conj(arg: Any, /) -> Any:
+def conj(arg: ArrayLike, /) -> Any:
     """The conjugate. Any other array or number is its own."""
     if isinstance(arg, Complex):
         return type(arg)(arg.real, -arg.imag)
@@ -170,34 +179,31 @@ def conj(arg: Any, /) -> Any:
     return arg.conjugate() if isinstance(arg, complex) else copy(arg)
 
 
-def arg(z: Any, /) -> Any:
+def arg(z: ArrayLike, /) -> Any:
     """The angle of a complex number, from -pi to pi. That of a real one is 0 or pi."""
     if isinstance(z, Complex | complex):
         return atan2(z.imag, z.real)
     return select(apply("arg", ops.GE, z, 0), zeros_like(z), math.pi)
 
 
-# Nearer than this, a small error in a quaternion would swing two of its Euler angles right round.
-_NEAR_POLE = 4e-6
-
-
-def rotate(dtype: type[Typed], axis: Any, angle: Any) -> Typed:
+def rotate(dtype: type[Result], axis: ArrayLike, angle: ArrayLike) -> Result:
     """The quaternion that turns by `angle` round the unit vector `axis`, by the right-hand rule."""
-    cls = require_class("rotate", dtype, "Quaternion")
+    _require_class("rotate", dtype, "Quaternion")
     sine, cosine = sincos(apply("rotate", ops.MUL, angle, 0.5))
-    return cls(*(related(cls, "Array", 3)(axis) * sine), cosine)
+    return dtype(*(related(dtype, "Array", 3)(axis) * sine), cosine)
 
 
-def quat_apply(q: Any, v: Any, /) -> Any:
+def quat_apply(q: Nested, v: ArrayLike, /) -> Any:
     """The vector `v`, turned by the unit quaternion `q`."""
-    axis, v = promote("quat_apply", require("quat_apply", q, "Quaternion").imag, v)
-    along = axis * (2 * dot(axis, v))
-    return v * (q.w * q.w - squared_norm(axis)) + (cross(axis, v) * (2 * q.w) + along)
+    q = _require("quat_apply", q, "Quaternion")
+    axis, vector = promote("quat_apply", q.imag, v)
+    along = axis * (2 * dot(axis, vector))
+    return vector * (q.w * q.w - squared_norm(axis)) + (cross(axis, vector) * (2 * q.w) + along)
 
 
-def slerp(a: Any, b: Any, t: Any) -> Any:
+def slerp(a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Any:
     """From the rotation `a` at `t = 0` to `b` at `t = 1`, at a steady rate and the shorter way."""
-    a, b = (require("slerp", x, "Quaternion") for x in promote("slerp", a, b))
+    a, b = (_require("slerp", x, "Quaternion") for x in promote("slerp", a, b))
     start, end = a.array, mulsign(b.array, dot(a, b))
     angle = unit_angle(start, end)
     t = promote("slerp", angle, t)[1] if isinstance(t, np.ndarray) else t
@@ -207,10 +213,10 @@ def slerp(a: Any, b: Any, t: Any) -> Any:
     return related(result, "Quaternion", 4)(result)
 
 
-def quat_to_matrix(dtype: type[Typed], q: Any) -> Typed:
+def quat_to_matrix(dtype: type[Result], q: Nested) -> Result:
     """The rotation of a unit quaternion, as a 3 by 3 or a 4 by 4 matrix."""
-    cls = require_class("quat_to_matrix", dtype, "Matrix", 3, 4)
-    x, y, z, w = require("quat_to_matrix", q, "Quaternion")
+    _require_class("quat_to_matrix", dtype, "Matrix", 3, 4)
+    x, y, z, w = _require("quat_to_matrix", q, "Quaternion")
     u, v, t = x + x, y + y, z + z
     xx, yy, zz, wx, wy, wz = x * u, y * v, z * t, w * u, w * v, w * t
     rows = [
@@ -218,12 +224,12 @@ def quat_to_matrix(dtype: type[Typed], q: Any) -> Typed:
         [x * v + wz, 1 - (xx + zz), y * t - wx],
         [x * t - wy, y * t + wx, 1 - (xx + yy)],
     ]
-    return cls(related(cls, "Matrix", 3, 3, *cls._dims[2:])(rows))
+    return dtype(related(dtype, "Matrix", 3, 3, *dtype._dims[2:])(rows))
 
 
-def matrix_to_quat(arg: Any, /) -> Any:
+def matrix_to_quat(arg: Nested, /) -> Any:
     """The unit quaternion of a 3 by 3 rotation, or of the one in a 4 by 4 matrix."""
-    rows = require("matrix_to_quat", arg, "Matrix", 3, 4)
+    rows = _require("matrix_to_quat", arg, "Matrix", 3, 4)
     (a, b, c), (d, e, f), (g, h, i) = (list(rows[row])[:3] for row in range(3))
     cls = related(arg, "Quaternion", 4)
     # Each is the quaternion times four times one of its components, and a large one is chosen.
@@ -235,17 +241,17 @@ def matrix_to_quat(arg: Any, /) -> Any:
     return scaled * rsqrt(squared_norm(scaled))
 
 
-def euler_to_quat(arg: Any, /) -> Any:
+def euler_to_quat(arg: Nested, /) -> Any:
     """The rotation by these three angles: round the x axis first, then y, then z."""
-    (sx, sy, sz), (cx, cy, cz) = sincos(require("euler_to_quat", arg, "Array", 3) * 0.5)
+    (sx, sy, sz), (cx, cy, cz) = sincos(_require("euler_to_quat", arg, "Array", 3) * 0.5)
     cc, cs, sc, ss = cy * cz, cy * sz, sy * cz, sy * sz
     cls = related(arg, "Quaternion", 4)
     return cls(sx * cc - cx * ss, cx * sc + sx * cs, cx * cs - sx * sc, cx * cc + sx * ss)
 
 
-def quat_to_euler(arg: Any, /) -> Any:
+def quat_to_euler(arg: Nested, /) -> Any:
     """The inverse of `euler_to_quat`. Where the angle round y is a right one, that round x is 0."""
-    x, y, z, w = require("quat_to_euler", arg, "Quaternion")
+    x, y, z, w = _require("quat_to_euler", arg, "Quaternion")
     # These are the moduli and angles of two complex numbers, which stay accurate at the poles.
     north, south = hypot(w + y, z - x), hypot(w - y, z + x)
     half_gap, half_sum = atan2(z - x, w + y), atan2(z + x, w - y)
@@ -257,29 +263,30 @@ def quat_to_euler(arg: Any, /) -> Any:
     return related(arg, "Array", 3)(roll, pitch, yaw)
 
 
-def _wrapped(angle: Any) -> Any:
+def _wrapped(angle: Any) -> ArrayBase | float:
+    """An angle from -2 pi to 2 pi, as one from -pi to pi."""
     return select(abs(angle) > math.pi, angle - mulsign(2 * math.pi, angle), angle)
 
 
-def transform_decompose(a: Any, it: int = 10) -> tuple[Any, Any, Any]:
+def transform_decompose(a: Nested, it: int = 10) -> tuple[Any, Any, Any]:
     """An affine 4 by 4 matrix as a symmetric 3 by 3 scale, a quaternion and a translation.
 
     A reflection goes into the scale. `it` is as for `polar_decomp`.
     """
-    require("transform_decompose", a, "Matrix", 4)
+    a = _require("transform_decompose", a, "Matrix", 4)
     rotation, scale = polar_decomp(related(a, "Matrix", 3, 3)(a), it)
     side = det(rotation)
     rotation, scale = (type(x)(mulsign(x.array, side)) for x in (rotation, scale))
     return scale, matrix_to_quat(rotation), related(a, "Array", 3)(a[0, 3], a[1, 3], a[2, 3])
 
 
-def transform_compose(s: Any, q: Any, t: Any, /) -> Any:
+def transform_compose(s: Nested, q: Nested, t: ArrayLike, /) -> Any:
     """The 4 by 4 matrix that scales by the matrix `s`, turns by `q`, and then moves by `t`."""
-    require("transform_compose", s, "Matrix", 3)
-    require("transform_compose", q, "Quaternion")
+    _require("transform_compose", s, "Matrix", 3)
+    _require("transform_compose", q, "Quaternion")
     linear = quat_to_matrix(related(q, "Matrix", 3, 3), q) @ s
-    column, t = promote("transform_compose", linear[0], t)
-    if len(t) != 3:
-        raise SizeError(f"transform_compose(): the translation has {len(t)} components. Give 3.")
-    rows = [[*row, shift] for row, shift in zip(linear, t, strict=True)]
+    column, shifts = promote("transform_compose", linear[0], t)
+    if (count := len(shifts)) != 3:
+        raise SizeError(f"transform_compose(): the translation has {count} components. Give 3.")
+    rows = [[*row, shift] for row, shift in zip(linear, shifts, strict=True)]
     return related(column, "Matrix", 4, 4)([*rows, [0, 0, 0, 1]])

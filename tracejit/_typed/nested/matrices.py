@@ -11,6 +11,7 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.reads import required
 from tracejit._typed.arrays.operators import multiply_add
 from tracejit._typed.nested.array import Component, NestedArray
+from tracejit._typed.nested.core import NestedBase
 from tracejit._typed.nested.products import (
     Rows,
     entrywise,
@@ -26,6 +27,7 @@ _ORDERINGS = (ops.LT, ops.LE, ops.GT, ops.GE)
 
 
 def refuse_ordering(operation: str, op: ops.Op, array: object) -> None:
+    """Raises if `op` is `<` or its kin, which mean nothing for matrices and complex numbers."""
     if op in _ORDERINGS:
         raise OperandError(
             f"{operation}(): values of {describe(array)} have no order. To compare the "
@@ -49,7 +51,7 @@ class Matrix(NestedArray[Component]):
 
     mT = T
 
-    def _apply(self, operation: str, op: ops.Op, values: Sequence[Any]) -> Any:
+    def _apply(self, operation: str, op: ops.Op, values: Sequence[object]) -> object:
         if op is ops.MUL and type(values[1]) is self._value:
             return product(operation, *values)
         refuse_ordering(operation, op, self)
@@ -74,7 +76,7 @@ class Matrix(NestedArray[Component]):
 
 
 def _fractional(operation: str, exponent: FlatBase) -> FlatBase:
-    """A whole power is a product of matrices, and must not be taken entry by entry."""
+    """`exponent`, with a check that no lane is whole: such a power is not taken entry by entry."""
     whole = floor(exponent) if exponent._dtype.is_float else exponent
     problem = "a whole power of a matrix cannot be given as an array"
     way_out = "Pass a Python number, or use .array for the power of each entry."
@@ -86,9 +88,10 @@ class _Minors:
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
-        self.known: dict[tuple[tuple[int, ...], ...], Any] = {}
+        self.known: dict[tuple[tuple[int, ...], ...], object] = {}
 
     def of(self, rows: tuple[int, ...], columns: tuple[int, ...]) -> Any:
+        """The determinant of the entries in those rows and columns."""
         if len(rows) == 1:
             return self.rows[rows[0]][columns[0]]
         if (rows, columns) not in self.known:
@@ -112,18 +115,18 @@ def _without(places: tuple[int, ...], place: int) -> tuple[int, ...]:
     return places[:place] + places[place + 1 :]
 
 
-def determinant(matrix: Any) -> FlatBase | float:
+def determinant(matrix: NestedBase) -> FlatBase | float:
     every = tuple(range(len(matrix)))
     return _Minors(rows_of(matrix)).of(every, every)
 
 
-def inverse(matrix: Any) -> Any:
+def inverse(matrix: NestedBase) -> NestedBase:
     """The adjugate over the determinant."""
     minors, every = _Minors(rows_of(matrix)), tuple(range(len(matrix)))
     scale = rcp(minors.of(every, every))
     scales = (scale, -scale)
 
-    def entry(i: int, j: int) -> Any:
+    def entry(i: int, j: int) -> object:
         return minors.of(_without(every, j), _without(every, i)) * scales[(i + j) % 2]
 
     return from_rows(type(matrix), [[entry(i, j) for j in every] for i in every])

@@ -14,6 +14,7 @@ from tracejit._ops.flat.elementwise import check_accepts, promoted_type, require
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.reduce import dot
 from tracejit._ops.flat.traits import is_matrix_v, is_special_v
+from tracejit._typed.nested.conversion import is_lanes
 from tracejit._typed.nested.core import (
     NestedBase,
     elementwise,
@@ -23,44 +24,45 @@ from tracejit._typed.nested.core import (
 )
 from tracejit.ir import ops
 
-Rows = list[list[Any]]
+Rows = list[list[Any]]  # Of entries, which are flat arrays, vectors or Python numbers.
 
 
-def is_row(matrix: Any, value: Any) -> bool:
-    """Whether the value is a vector. Its entries may be simpler than the matrix's."""
+def is_row(matrix: Nested, value: object) -> bool:
+    """Whether `value` is a vector that fits the matrix. Its entries may be simpler."""
+    size = len(matrix._items)
     if isinstance(value, Nested):
-        return value._dims[1:] in ((), matrix._dims[2:]) and len(value._items) == len(matrix)
-    has_length = isinstance(value, Sized) and getattr(value, "ndim", None) != 0
-    return has_length and not _is_lanes(value) and len(value) == len(matrix)
+        return value._dims[1:] in ((), matrix._dims[2:]) and len(value._items) == size
+    if is_lanes(value) or getattr(value, "ndim", None) == 0:
+        return False
+    return isinstance(value, Sized) and len(value) == size
 
 
-def _is_lanes(value: object) -> bool:
-    return isinstance(value, FlatBase) and value._family.is_traced
-
-
-def is_entry(matrix: Any, value: object) -> bool:
+def is_entry(matrix: Nested, value: object) -> bool:
+    """Whether `value` could be one entry of the matrix, and so scales it."""
     if isinstance(value, Nested):
         return value._dims == matrix._dims[2:] and not is_row(matrix, value)
     return _is_scalar(value)
 
 
 def _is_scalar(value: object) -> bool:
-    """Whether it has one number for each lane."""
-    return _is_lanes(value) or isinstance(value, NUMBERS) or getattr(value, "shape", None) == ()
+    """Whether `value` has one number for each lane."""
+    return is_lanes(value) or isinstance(value, NUMBERS) or getattr(value, "shape", None) == ()
 
 
-def entrywise(operation: str, op: ops.Op, values: Sequence[Any]) -> NestedBase:
-    """A scalar goes with every entry, and not only with the diagonal."""
+def entrywise(operation: str, op: ops.Op, values: Sequence[object]) -> NestedBase:
+    """`op` on each entry of an algebra's values. A scalar meets all, and not only the diagonal."""
     cls = promoted_class(operation, values)
     every = related(cls, "Array", *cls._dims)
     return cls._of(elementwise(operation, op, every, list(map(plain, values)))._items)
 
 
-def rows_of(matrix: NestedBase) -> Rows:
+def rows_of(matrix: Nested) -> Rows:
+    """The matrix's own entries, row by row."""
     return [row._items for row in matrix._items]
 
 
-def from_rows(cls: Any, rows: Rows) -> NestedBase:
+def from_rows(cls: type[NestedBase], rows: Rows) -> NestedBase:
+    """A matrix that takes over computed entries."""
     return cls._of([cls._value._made(row) for row in rows])
 
 
@@ -96,7 +98,7 @@ def product(operation: str, a: Any, b: Any) -> ArrayBase:
     check_accepts(operation, ops.MUL, cls)
     vector = module[Form("Array", dims[1:])][dtype]
 
-    def items(value: Any, wanted: Any) -> list[Any]:
+    def items(value: Any, wanted: type[Nested]) -> list[Any]:
         if wanted is vector and len(dims) > 2:
             value = list(value)  # One item for each entry, even if it could be a whole entry.
         return (value if type(value) is wanted else convert(operation, wanted, value))._items
@@ -111,7 +113,7 @@ def product(operation: str, a: Any, b: Any) -> ArrayBase:
     return vector._made([sum_of_products(line, factors) for line in lines])
 
 
-def _transformed(operation: str, a: Any, b: Any) -> Any:
+def _transformed(operation: str, a: Any, b: Any) -> Nested:
     """The product of a vector and a matrix of any shape, which is NumPy's or a list of rows."""
     is_left = isinstance(a, Nested)
     vector, table = (a, b) if is_left else (b, a)
@@ -136,5 +138,6 @@ def _transformed(operation: str, a: Any, b: Any) -> Any:
 
 
 def _has_rows(value: Any) -> bool:
+    """Whether a NumPy array or a sequence, which is not empty, has a second axis."""
     first = value[0]
     return isinstance(first, Sized) and not _is_scalar(first) and not isinstance(first, FlatBase)

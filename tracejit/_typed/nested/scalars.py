@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from tracejit._typed.arrays.operators import Method
+from tracejit._ops.flat.base import ArrayLike
+from tracejit._typed.arrays.operators import Method, define_operators
 from tracejit._typed.nested import array
 from tracejit._typed.nested.array import Component, NestedArray
 from tracejit.ir import ops
@@ -19,10 +20,10 @@ from tracejit.ir import ops
 _UNUSUAL = (ArithmeticError, struct.error)
 
 
-def _operator(name: str, op: ops.Op, function: Callable[..., Any], reflected: bool) -> Method:
-    general = array.operator(name, op, reflected)
+def _operator(name: str, op: ops.Op, reflected: bool) -> Method[ScalarVector[float]]:
+    function, general = getattr(operator, name), array.operator(name, op, reflected)
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: ScalarVector[float], other: object) -> object:
         cls, a = type(self), self._items
         if type(other) is cls:
             b = other._items
@@ -39,18 +40,13 @@ def _operator(name: str, op: ops.Op, function: Callable[..., Any], reflected: bo
     return method
 
 
-def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:
-    plain, reflected = (_operator(name, op, getattr(operator, name), x) for x in (False, True))
-    return plain, reflected, array.in_place(plain)
-
-
 class ScalarVector(NestedArray[Component]):
     __slots__ = ()
     __doc__ = NestedArray.__doc__
 
     _layout: ClassVar[struct.Struct]  # Of all the components.
 
-    def __init__(self, *values: Any, flip_axes: bool = False) -> None:
+    def __init__(self, *values: ArrayLike | Iterable[ArrayLike], flip_axes: bool = False) -> None:
         if len(values) == self._dims[0] and {float, int}.issuperset(map(type, values)):
             try:
                 self._items = list(self._layout.unpack(self._layout.pack(*values)))
@@ -59,12 +55,10 @@ class ScalarVector(NestedArray[Component]):
                 pass
         super().__init__(*values, flip_axes=flip_axes)
 
-    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
-    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
-    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
-    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
-
     def _dot(self, operation: str, a: Any, b: Any) -> Any:
         if type(a) is not type(b):
             return super()._dot(operation, a, b)
         return self._made([sum(map(operator.mul, a._items, b._items))])._items[0]
+
+
+define_operators(ScalarVector, _operator, names=("add", "sub", "mul", "truediv"))

@@ -1,21 +1,23 @@
-"""Traced vectors of flat arrays. Renderers trace little else, so the usual cases are written out.
+"""Traced vectors of flat arrays: the fast paths of `NestedArray`, with the same results.
 
-Each calls the flat operator's function directly.
+Renderers trace little else, so the usual cases call the flat arrays' operators directly. All others
+fall back on the base class.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, ClassVar, Self
 
-from tracejit._ops.flat.base import MAX_SIZE, Nested, record, wrap
+from tracejit._ops.flat.base import MAX_SIZE, ArrayLike, FlatBase, Nested, record, wrap
 from tracejit._ops.flat.convert import literal
 from tracejit._ops.flat.elementwise import apply, select
 from tracejit._ops.flat.scopes import births, opened
 from tracejit._ops.flat.tracking import copied
-from tracejit._typed.arrays.operators import Method, binary
+from tracejit._typed.arrays.flat import FlatArray
+from tracejit._typed.arrays.operators import Method, binary, define_operators, in_place
 from tracejit._typed.nested import array
 from tracejit._typed.nested.array import Component, NestedArray
 from tracejit._typed.nested.core import NestedBase, sum_of_products
@@ -27,8 +29,8 @@ from tracejit.ir.ops import Op
 _new = object.__new__
 
 
-def _adopted(cls: Any, value: Any) -> NestedBase | None:
-    """A sequence or a scalar vector as a `cls`, if that changes nothing about the operation."""
+def _as_vector(cls: type[Vector[FlatArray]], value: Any) -> NestedBase | None:
+    """A sequence or a scalar vector as a `cls`. None if promotion might choose another class."""
     if isinstance(value, Nested):
         is_alike = value._family.form == cls._family.form and value._dtype is cls._dtype
         value = value._items if is_alike else None
@@ -37,11 +39,11 @@ def _adopted(cls: Any, value: Any) -> NestedBase | None:
     return None
 
 
-def _operator(name: str, op: Op, reflected: bool = False) -> Method:
+def _operator(name: str, op: Op, reflected: bool) -> Method[Vector[FlatArray]]:
     flat, general = binary(name, op, reflected), array.operator(name, op, reflected)
     compares = op.compares
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Vector[FlatArray], other: object) -> object:
         cls, a = type(self), self._items
         if type(other) is cls and len(b := other._items) == len(a):
             if len(a) == 3:
@@ -51,8 +53,8 @@ def _operator(name: str, op: Op, reflected: bool = False) -> Method:
                 for i in range(len(a)):
                     items.append(flat(a[i], b[i]))
         elif type(other) not in cls._scalars:
-            adopted = _adopted(cls, other)
-            return general(self, other) if adopted is None else method(self, adopted)
+            vector = _as_vector(cls, other)
+            return general(self, other) if vector is None else method(self, vector)
         elif len(a) == 3:
             items = [flat(a[0], other), flat(a[1], other), flat(a[2], other)]
         else:
@@ -66,10 +68,10 @@ def _operator(name: str, op: Op, reflected: bool = False) -> Method:
     return method
 
 
-def _in_place(name: str, op: Op) -> Method:
-    flat, general = binary(name, op, in_place=True), array.in_place(array.operator(name, op))
+def _in_place(name: str, op: Op) -> Method[Vector[FlatArray]]:
+    flat, general = binary(name, op, in_place=True), in_place(array.operator(name, op))
 
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Vector[FlatArray], other: Any) -> object:
         cls = type(self)
         if type(other) is cls and len(b := other._items) == len(self._items):
             for item, operand in zip(self._items, b, strict=False):
@@ -86,17 +88,13 @@ def _in_place(name: str, op: Op) -> Method:
     return method
 
 
-def _forms(name: str, op: Op) -> tuple[Method, Method, Method]:
-    return _operator(name, op), _operator(name, op, True), _in_place(name, op)
-
-
 class Vector(NestedArray[Component]):
     __slots__ = ()
     __doc__ = NestedArray.__doc__
 
     _scalars: ClassVar[frozenset[type]]  # The operands that keep the element type as it is.
 
-    def __init__(self, *values: Any, flip_axes: bool = False) -> None:
+    def __init__(self, *values: ArrayLike | Iterable[ArrayLike], flip_axes: bool = False) -> None:
         flat, items = self._value, []
         given: Sequence[Any] = values
         if len(values) == 1:
@@ -118,27 +116,11 @@ class Vector(NestedArray[Component]):
         else:
             super().__init__(*values, flip_axes=flip_axes)
 
-    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
-    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
-    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
-    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
-    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
-    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
-    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
-    __and__, __rand__, __iand__ = _forms("and", ops.AND)
-    __or__, __ror__, __ior__ = _forms("or", ops.OR)
-    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
-    __eq__, __ne__ = _operator("eq", ops.EQ), _operator("ne", ops.NE)
-    __lt__, __le__ = _operator("lt", ops.LT), _operator("le", ops.LE)
-    __gt__, __ge__ = _operator("gt", ops.GT), _operator("ge", ops.GE)
-    __hash__ = object.__hash__
-
     def __neg__(self) -> Self:
         return self._of(list(map(apply, repeat("neg"), repeat(ops.NEG), self._items)))
 
-    def _columns(self, values: Sequence[Any]) -> list[Any] | None:
-        """Each value's components, if all are of this class or adapt to it."""
+    def _columns(self, values: Sequence[object]) -> list[list[object]] | None:
+        """Each value's components, if all are of this class or adapt to it, and otherwise None."""
         cls, size, columns = type(self), len(self._items), []
         for value in values:
             if type(value) is cls and len(value._items) == size:
@@ -149,13 +131,13 @@ class Vector(NestedArray[Component]):
                 return None
         return columns
 
-    def _apply(self, operation: str, op: Op, values: Sequence[Any]) -> Any:
+    def _apply(self, operation: str, op: Op, values: Sequence[object]) -> Nested:
         if self._dtype not in op.accepts or (columns := self._columns(values)) is None:
             return super()._apply(operation, op, values)
         cls = self._family[BOOL] if op.compares else type(self)
         return cls._of(list(map(apply, repeat(operation), repeat(op), *columns)))
 
-    def _select(self, condition: Any, a: Any, b: Any) -> NestedBase:
+    def _select(self, condition: Any, a: Any, b: Any) -> Nested:
         cls = type(self)
         is_usual = type(a) is cls is type(b) and type(condition) is cls._family.flat[BOOL]
         if is_usual and len(a._items) == len(b._items):
@@ -167,12 +149,12 @@ class Vector(NestedArray[Component]):
                 return cls._of(list(map(select, condition._items, *columns)))
         return super()._select(condition, a, b)
 
-    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Any:
+    def _reduced(self, operation: str, op: Op, axis: object, keepdims: bool) -> Any:
         if axis is not ... or keepdims or len(self._items) < 2:
             return super()._reduced(operation, op, axis, keepdims)
         return functools.reduce(functools.partial(apply, operation, op), self._items)
 
-    def _float_components(self) -> list[Any] | None:
+    def _float_components(self) -> list[FlatBase] | None:
         return self._items if self._dtype is FLOAT32 or self._dtype is FLOAT64 else None
 
     def _spread(self, operation: str, shape: object) -> Self:
@@ -186,3 +168,6 @@ class Vector(NestedArray[Component]):
         if type(a) is type(b) and self._dtype is not BOOL and len(a._items) == len(b._items) > 0:
             return sum_of_products(a._items, b._items)
         return super()._dot(operation, a, b)
+
+
+define_operators(Vector, _operator, _in_place)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from tracejit._ops.flat.base import (
     Nested,
     Shaped,
     describe,
+    require_array,
     require_size,
-    require_typed,
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, move
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -34,8 +34,13 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Fold, Shape
 from tracejit.ir.ops import Op
 
+if TYPE_CHECKING:
+    from tracejit._typed.arrays.flat import FlatArray
+
 
 class TensorBase(Compound, Shaped):
+    """Implements what `Compound` and `Shaped` declare. `Tensor` adds the public methods."""
+
     __slots__ = ("_array", "_shape")
 
     _array: Any
@@ -51,10 +56,10 @@ class TensorBase(Compound, Shaped):
 
     @property
     def _view(self) -> Strided:
-        """Its base is the tensor's own handle: writes through it change the tensor."""
+        """The elements as a `Strided` over the tensor's own handle: writing to it changes them."""
         return Strided(self._stored(), self._shape)
 
-    def _stored(self) -> Any:
+    def _stored(self) -> FlatArray:
         if self._array._node.shape[0] != prod(self._shape):
             raise SizeError(
                 f"The .array of this {describe(self)} has grown to {len(self._array)} elements, "
@@ -62,7 +67,7 @@ class TensorBase(Compound, Shaped):
             )
         return self._array
 
-    def _over(self, flat: Any) -> Any:
+    def _over(self, flat: FlatBase) -> TensorBase:
         return make(flat, self._shape)
 
     def _as_flat(self, operation: str) -> FlatBase:
@@ -74,7 +79,7 @@ class TensorBase(Compound, Shaped):
         return self._view.flat()
 
     @classmethod
-    def _converted(cls, operation: str, value: Any) -> Self:
+    def _converted(cls, operation: str, value: object) -> Self:
         return tensor_of(as_view(operation, cls._family.flat[cls._dtype], value))
 
     @classmethod
@@ -86,24 +91,24 @@ class TensorBase(Compound, Shaped):
         flats = [x._stored() if x._shape == shape else x._view.operand(shape) for x in arrays]
         return make(function(*flats), shape)
 
-    def _spread(self, operation: str, shape: Any) -> Self:
+    def _spread(self, operation: str, shape: object) -> Self:
         shape = checked_shape(operation, shape)
         flat = broadcast_value(operation, self._view, shape)
         return tensor_of(Strided(flat, shape, (0,) * len(shape) if len(flat) == 1 else None))
 
-    def _length(self, operation: str, axis: Any) -> int:
+    def _length(self, operation: str, axis: object) -> int:
         return prod([self._shape[one] for one in axes_of(operation, axis, self.ndim)])
 
-    def _places(self, operation: str, counter: DType, axis: Any) -> TensorBase:
+    def _places(self, operation: str, counter: DType, axis: object) -> TensorBase:
         cls = self._family.flat[counter]
         return tensor_of(coordinate(cls, self._shape, axis_of(operation, axis, self.ndim)))
 
-    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Self:
+    def _reduced(self, operation: str, op: Op, axis: object, keepdims: bool) -> Self:
         axes = axes_of(operation, axis, self.ndim)
         result = folds.reduce(self._view, op, axes)
         return make(result.flat(), kept(self._shape, axes) if keepdims else result.shape)
 
-    def _scanned(self, operation: str, fold: Fold, axis: Any) -> Self:
+    def _scanned(self, operation: str, fold: Fold, axis: object) -> Self:
         if axis is None and self.ndim > 1:
             raise SizeError(
                 f"{operation}(): axis is None, and the shape is {self._shape}. Name the axes, or "
@@ -116,22 +121,24 @@ class TensorBase(Compound, Shaped):
 
 
 def make(flat: Any, shape: Shape) -> Any:
-    """The tensor takes `flat` for its own."""
+    """A tensor of that shape, which takes over the handle `flat` with no copy or check."""
     tensor = object.__new__(flat._family.tensors[flat._dtype])
     tensor._array, tensor._shape = flat, shape
     return tensor
 
 
 def tensor_of(x: Strided) -> Any:
+    """A new tensor with the elements of a view."""
     return make(x.flat(), x.shape)
 
 
-def view_of(operation: str, value: Any) -> Strided:
-    """Any typed array. The components of a nested one are copied end to end."""
-    if isinstance(require_typed(operation, "the value", value), TensorBase):
+def view_of(operation: str, value: object) -> Strided:
+    """A typed array as a `Strided`. The components of a nested one are copied end to end."""
+    if isinstance(value, TensorBase):
         return value._view
     if not isinstance(value, Nested):
-        return Strided(value, value.shape)
+        flat = require_array(operation, "the value", value)
+        return Strided(flat, flat.shape)
     cls, shape = value._family.flat[value._dtype], value.shape
     if not value._family.is_traced or not prod(shape):
         return Strided(convert(operation, cls, np.ravel(value._plain())), shape)
@@ -139,15 +146,15 @@ def view_of(operation: str, value: Any) -> Strided:
     return join(operation, rows, 0).reshaped(shape)
 
 
-def like(value: object, x: Strided) -> ArrayBase:
-    """An array of the class of `value` where that can be, and else a tensor."""
+def like(value: object, x: Strided) -> Any:
+    """The elements of `x` in the class of `value` if that can have the shape, or else a tensor."""
     if isinstance(value, Nested) and x.shape[: len(value._dims)] == value.shape[: len(value._dims)]:
         return convert(describe(value), type(value), tensor_of(x))
     return x.flat() if isinstance(value, FlatBase) and len(x.shape) == 1 else tensor_of(x)
 
 
 def as_view(operation: str, cls: type[FlatBase], value: object, moves: bool = False) -> Strided:
-    """Anything of any rank, in the flat type `cls`. If it `moves`, it may be on another device."""
+    """An `ArrayLike` as a `Strided` of the flat class `cls`. With `moves`, from any device."""
     if isinstance(value, NUMBERS):
         return Strided(convert(operation, cls, value), ())
     if isinstance(value, ArrayBase | Shaped):
@@ -170,6 +177,7 @@ def as_view(operation: str, cls: type[FlatBase], value: object, moves: bool = Fa
 
 
 def _from_rows(operation: str, cls: type[FlatBase], rows: Sequence[Any], moves: bool) -> Strided:
+    """`as_view` for a sequence of sequences or arrays."""
     ragged = OperandError(
         f"{operation}(): the rows of this sequence have different shapes. Pad them to one shape."
     )
@@ -191,7 +199,8 @@ def _from_rows(operation: str, cls: type[FlatBase], rows: Sequence[Any], moves: 
     return Strided(convert(operation, cls, np.array(rows, object).ravel().tolist()), shape)
 
 
-def checked_shape(operation: str, given: Any) -> Shape:
+def checked_shape(operation: str, given: object) -> Shape:
+    """A user's shape as a tuple of integers. It raises for one that no array can have."""
     shape = integers(operation, "each extent", given)
     for extent in shape:
         if not 0 <= extent <= MAX_SIZE:

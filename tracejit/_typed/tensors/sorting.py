@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from tracejit._ops.flat import reads
-from tracejit._ops.flat.arguments import require_short
-from tracejit._ops.flat.base import ArrayBase, FlatBase
+from tracejit._ops.flat.arguments import Axes, require_short
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, Shaped
 from tracejit._ops.flat.convert import NUMBERS, argument, cast
 from tracejit._ops.flat.create import arange
 from tracejit._ops.flat.elementwise import takes_untyped
@@ -19,28 +19,31 @@ from tracejit._ops.nd.strided import Strided
 from tracejit._typed.tensors.core import like, make, view_of
 from tracejit.ir.dtypes import INT64, UINT32, UINT64
 
+Array = TypeVar("Array", bound=ArrayBase | Shaped)
+
 
 def _unsigned(indices: FlatBase, length: int) -> FlatBase:
+    """Indices into an axis of that length, as `UInt32` if they fit and else as `UInt64`."""
     return cast(indices._family[UINT32 if length <= UINT32.highest else UINT64], indices)
 
 
 @takes_untyped
-def sort(value: Any, /, axis: int = -1, descending: bool = False) -> Any:
+def sort(value: Array, /, axis: int = -1, descending: bool = False) -> Array:
     """The elements in order along an axis. The sort is stable, and NaN is the largest number."""
     x = view_of("sort", value)
-    return like(value, sorting.sort(x, axis_of("sort", axis, value.ndim), bool(descending)))
+    return like(value, sorting.sort(x, axis_of("sort", axis, len(x.shape)), bool(descending)))
 
 
 @takes_untyped
-def argsort(value: Any, /, axis: int = -1, descending: bool = False) -> Any:
+def argsort(value: ArrayLike, /, axis: int = -1, descending: bool = False) -> Any:
     """The indices along the axis that `sort` takes its elements from, as unsigned integers."""
     x = view_of("argsort", value)
-    axis = axis_of("argsort", axis, value.ndim)
+    axis = axis_of("argsort", axis, len(x.shape))
     order = sorting.argsort(x, axis, bool(descending))
     return like(value, Strided(_unsigned(order.flat(), x.shape[axis]), x.shape))
 
 
-def _median_of_numbers(value: Any, return_index: bool) -> Any:
+def _median_of_numbers(value: Any, return_index: bool) -> object:
     require_short("median", value)
     items = [value] if isinstance(value, NUMBERS) else value
     if not items or not all(isinstance(item, NUMBERS) for item in items):
@@ -52,7 +55,7 @@ def _median_of_numbers(value: Any, return_index: bool) -> Any:
 
 @takes_untyped
 def median(
-    value: Any, /, axis: Any = -1, keepdims: bool = False, return_index: bool = False
+    value: ArrayLike, /, axis: Axes = -1, keepdims: bool = False, return_index: bool = False
 ) -> Any:
     """The middle element in sorted order, or the lower of the two. None means every axis.
 
@@ -61,8 +64,8 @@ def median(
     if isinstance(value, (*NUMBERS, list, tuple, range)):
         return _median_of_numbers(value, return_index)
     x = view_of("median", value)
-    axes = sorted(axes_of("median", axis, value.ndim))
-    others = [one for one in range(value.ndim) if one not in axes]
+    axes = sorted(axes_of("median", axis, len(x.shape)))
+    others = [one for one in range(len(x.shape)) if one not in axes]
     shape, length = tuple([x.shape[one] for one in others]), prod([x.shape[one] for one in axes])
     if not length:
         raise SizeError(f"median(): an axis of the shape {x.shape} is empty, so has no middle.")

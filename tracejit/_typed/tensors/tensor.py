@@ -1,28 +1,35 @@
-"""The tensor classes: operators, methods, and the protocols that NumPy and Python know them by.
-
-The matrix product.
-"""
+"""The tensor classes, with their operators and methods, and `matmul`. Start at `Tensor`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
-from tracejit._ops.flat.arithmetic import power
-from tracejit._ops.flat.base import Compound, describe, rebind, require_type, require_typed
+from numpy.typing import DTypeLike
+
+from tracejit._ops.flat.arguments import ShapeLike
+from tracejit._ops.flat.base import (
+    ArrayLike,
+    Compound,
+    describe,
+    rebind,
+    require_type,
+    require_typed,
+)
 from tracejit._ops.flat.convert import NUMBERS, adopted, cast, convert, is_foreign
 from tracejit._ops.flat.elementwise import OPERANDS, apply, check_accepts, most_nested, promote
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.reduce import dot
+from tracejit._ops.nd import views
 from tracejit._ops.nd.host import host_shape
 from tracejit._ops.nd.products import multiply
 from tracejit._ops.nd.strided import Strided
 from tracejit._typed.arrays import operators
 from tracejit._typed.arrays.flat import MOST_PRINTED, VarState, as_text, printed
 from tracejit._typed.arrays.methods import CommonMethods, exporting
-from tracejit._typed.arrays.operators import Method
+from tracejit._typed.arrays.operators import Method, define_operators, in_place
 from tracejit._typed.tensors import indexing
 from tracejit._typed.tensors.core import TensorBase, as_view, checked_shape, make, tensor_of
 from tracejit._typed.tensors.shapes import swapaxes
@@ -34,6 +41,7 @@ if TYPE_CHECKING:
 
 
 def _operand(name: str, tensor: TensorBase, transposed: bool) -> Strided:
+    """A factor of `matmul` as a view. `name` is the argument that says if it is `transposed`."""
     if transposed and tensor.ndim < 2:
         raise SizeError(
             f"matmul(): {name} is set, and the shape {tensor.shape} has no two axes to exchange. "
@@ -42,68 +50,53 @@ def _operand(name: str, tensor: TensorBase, transposed: bool) -> Strided:
     return tensor._view.move_axis(tensor.ndim - 1, tensor.ndim - 2) if transposed else tensor._view
 
 
-def _turned(name: str, value: Any, transposed: bool) -> Any:
-    if transposed and not hasattr(value, "mT"):
+def _nested_operand(name: str, value: object, transposed: bool) -> object:
+    """`_operand` for a product with a nested array, which takes its factors as they are."""
+    if not transposed:
+        return value
+    if not hasattr(value, "mT"):
         raise SizeError(f"matmul(): {name} is set for a {describe(value)}. Pass a matrix.")
-    return value.mT if transposed else value
+    return value.mT
 
 
-def matmul(A: Any, B: Any, At: bool = False, Bt: bool = False) -> Any:
+def matmul(A: ArrayLike, B: ArrayLike, At: bool = False, Bt: bool = False) -> Any:
     """`A @ B`, as in NumPy, except that a number scales. `At` and `Bt` stand for `A.mT` and `B.mT`.
 
     Float16 is multiplied and added up in float32.
     """
     if (nested := most_nested((A, B))) is not None:
-        return nested._matmul(_turned("At", A, At), _turned("Bt", B, Bt))
+        return nested._matmul(_nested_operand("At", A, At), _nested_operand("Bt", B, Bt))
     if not (At or Bt):
         if isinstance(A, NUMBERS) or isinstance(B, NUMBERS):
             return apply("matmul", ops.MUL, A, B)
         if not isinstance(A, Compound) and not isinstance(B, Compound):
             return dot(A, B)
-    A, B = promote("matmul", A, B)
-    family, dtype = require_typed("matmul", "an operand", A)._family.flat, A._dtype
-    check_accepts("matmul", ops.MUL, type(A))
+    a, b = promote("matmul", A, B)
+    family, dtype = require_typed("matmul", "an operand", a)._family.flat, a._dtype
+    check_accepts("matmul", ops.MUL, type(a))
     wide = family.tensors[working_type(dtype)]
-    a, b = (
-        _operand(n, convert("matmul", wide, x), t) for n, x, t in (("At", A, At), ("Bt", B, Bt))
-    )
-    result = multiply(a, b)
+    left = _operand("At", convert("matmul", wide, a), At)
+    right = _operand("Bt", convert("matmul", wide, b), Bt)
+    result = multiply(left, right)
     return tensor_of(Strided(cast(family[dtype], result.flat()), result.shape))
 
 
-def _operator(name: str, op: ops.Op, reflected: bool = False) -> Method:
+def _operator(name: str, op: ops.Op, reflected: bool) -> Method[Tensor]:
+    """The method for one operator. Tensors of one shape and numbers go straight to flat arrays."""
     of_flats = operators.binary(name, op, reflected)
 
-    def method(self: Any, other: Any) -> Any:
-        kind = type(other)
-        if kind is type(self) and other._shape == self._shape:
+    def method(self: Tensor, other: object) -> object:
+        if type(other) is type(self) and other._shape == self._shape:
             return make(of_flats(self._stored(), other._stored()), self._shape)
-        if kind is float or kind is int:
+        if type(other) is float or type(other) is int:
             return make(of_flats(self._stored(), other), self._shape)
-        return operators.mixed(name, op, self, other, reflected, in_place=False)
+        return operators.promoting(name, op, self, other, reflected)
 
     return method
 
 
-def _in_place(function: Method) -> Method:
-    """It changes the object, unless promotion has changed the type."""
-
-    def method(self: Any, other: Any) -> Any:
-        result = function(self, other)
-        if type(result) is not self._family[self._dtype]:
-            return result
-        rebind(self._array, result._array._node)
-        self._shape = result._shape
-        return self
-
-    return operators.atomic(method)
-
-
-def _forms(name: str, op: ops.Op) -> tuple[Method, Method, Method]:
-    return _operator(name, op), _operator(name, op, True), _in_place(_operator(name, op))
-
-
-def _matmul(a: object, b: object) -> TensorBase:
+def matmul_operator(a: object, b: object) -> Any:
+    """`a @ b` for tensors and nested arrays."""
     return matmul(a, b) if isinstance(a, OPERANDS) and isinstance(b, OPERANDS) else NotImplemented
 
 
@@ -116,7 +109,12 @@ class Tensor(TensorBase, CommonMethods):
 
     __slots__ = ("_shown",)
 
-    def __init__(self, array: Any = (), shape: Any = None, flip_axes: bool = False) -> None:
+    def __init__(
+        self,
+        array: ArrayLike | Iterable[ArrayLike] = (),
+        shape: ShapeLike | None = None,
+        flip_axes: bool = False,
+    ) -> None:
         name = describe(self)
         require_type(name, type(self))
         array = adopted(name, type(self), array) if is_foreign(array) else array
@@ -129,30 +127,18 @@ class Tensor(TensorBase, CommonMethods):
                     f"{x.size}. To repeat one value, use full()."
                 )
             x = x.reshaped(shape)
-        x = x.permute(range(len(x.shape))[::-1]) if flip_axes else x
+        x = views.transpose(x) if flip_axes else x
         self._array, self._shape = x.flat(), x.shape
 
-    __add__, __radd__, __iadd__ = _forms("add", ops.ADD)
-    __sub__, __rsub__, __isub__ = _forms("sub", ops.SUB)
-    __mul__, __rmul__, __imul__ = _forms("mul", ops.MUL)
-    __truediv__, __rtruediv__, __itruediv__ = _forms("truediv", ops.DIV)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floordiv", ops.QUOTIENT)
-    __mod__, __rmod__, __imod__ = _forms("mod", ops.REMAINDER)
-    __lshift__, __rlshift__, __ilshift__ = _forms("lshift", ops.SHL)
-    __rshift__, __rrshift__, __irshift__ = _forms("rshift", ops.SHR)
-    __and__, __rand__, __iand__ = _forms("and", ops.AND)
-    __or__, __ror__, __ior__ = _forms("or", ops.OR)
-    __xor__, __rxor__, __ixor__ = _forms("xor", ops.XOR)
-    __eq__, __ne__ = _operator("eq", ops.EQ), _operator("ne", ops.NE)
-    __lt__, __le__ = _operator("lt", ops.LT), _operator("le", ops.LE)
-    __gt__, __ge__ = _operator("gt", ops.GT), _operator("ge", ops.GE)
-    __pow__, __ipow__ = power, _in_place(power)
-    __matmul__, __imatmul__ = _matmul, _in_place(_matmul)
-    __hash__ = object.__hash__
+    __matmul__, __imatmul__ = matmul_operator, in_place(matmul_operator)
     __getitem__, __setitem__ = indexing.get_item, indexing.set_item
 
-    def __rmatmul__(self, other: Any) -> Any:
-        return _matmul(other, self)
+    def __rmatmul__(self, other: object) -> Any:
+        return matmul_operator(other, self)
+
+    def _assign(self, value: TensorBase) -> None:
+        rebind(self._array, value._array._node)
+        self._shape = value._shape
 
     def __copy__(self) -> Self:
         return tensor_of(self._view)
@@ -176,7 +162,7 @@ class Tensor(TensorBase, CommonMethods):
     def __repr__(self, limit: int = MOST_PRINTED) -> str:
         return printed(partial(as_text, self._stored()), self._shape, limit)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return self._stored().__array__(dtype, copy).reshape(host_shape(self._shape))
 
     @property
@@ -196,8 +182,6 @@ class Tensor(TensorBase, CommonMethods):
         """A copy that is independent and writable. `np.asarray(x)` shares a CPU's memory."""
         return self._stored().numpy().reshape(host_shape(self._shape))
 
-    to_numpy = numpy
-
     def item(self) -> Any:
         """The only element, as a Python number."""
         return self._stored().item()
@@ -208,7 +192,7 @@ class Tensor(TensorBase, CommonMethods):
         return self._array
 
     @array.setter
-    def array(self, value: Any) -> None:
+    def array(self, value: ArrayLike) -> None:
         flat = convert("array", type(self._array), value)
         rebind(self._array, make(flat, flat.shape)._spread("array", prod(self._shape))._array._node)
 
@@ -235,3 +219,6 @@ class Tensor(TensorBase, CommonMethods):
                 "as in x[None]."
             )
         return swapaxes(self, -1, -2)
+
+
+define_operators(Tensor, _operator)

@@ -25,7 +25,7 @@ from tracejit._typed.arrays.copying import as_argument
 from tracejit.functional import trees
 from tracejit.functional.mapping import vmap
 from tracejit.functional.trees import Function, Leaf, as_arrays
-from tracejit.numpy import eye, ndarray, zeros_like
+from tracejit.numpy import eye, zeros_like
 from tracejit.numpy.core import Array, asarray
 from tracejit.runtime.faults import ScopeError
 
@@ -251,7 +251,7 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
     return wrapped
 
 
-def _basis_images(linear: Callable[[PyTree], PyTree], tree: PyTree, place: int) -> list[ndarray]:
+def _basis_images(linear: Callable[[PyTree], PyTree], tree: PyTree, place: int) -> list[Array]:
     """Applies `linear` to each basis vector of array number `place` in `tree`, by `vmap`.
 
     The tree's other arrays are zero. Each array of the result gets a first axis over the basis.

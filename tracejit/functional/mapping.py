@@ -16,8 +16,8 @@ from tracejit._transforms.functions.batching import Mapping, batched_slots, mapp
 from tracejit._transforms.functions.tracing import trace, without_effects
 from tracejit.functional import trees
 from tracejit.functional.trees import Function, Layout, Leaf
-from tracejit.numpy import moveaxis, ndarray
-from tracejit.numpy.core import asarray
+from tracejit.numpy import moveaxis
+from tracejit.numpy.core import Array, asarray
 
 
 def _with_axes(
@@ -43,7 +43,7 @@ class _Arguments:
     """The arguments of one call, sorted into those that are mapped and those that are shared."""
 
     def __init__(self, tree: PyTree, axes: PyTree) -> None:
-        self.arrays: list[ndarray] = []  # With the mapped axis moved to the front.
+        self.arrays: list[Array] = []  # With the mapped axis moved to the front.
         self.shared: list[PyTree] = []
         self._models: list[Leaf] = []  # The `arrays`, as they were passed.
         self._axes, self._tree = axes, _with_axes("in_axes", axes, tree, self._note)

@@ -19,7 +19,6 @@ from tracejit._ops.nd.strided import Strided
 from tracejit._transforms.functions.tracing import Parameter
 from tracejit._typed.tensors.core import tensor_of
 from tracejit.ir.graph import Shape
-from tracejit.numpy import ndarray
 from tracejit.numpy.core import Array, as_reals, asarray, from_pairs, gathered, make
 from tracejit.numpy.promotion import Dtype
 
@@ -72,7 +71,7 @@ def family_of(operation: str, arrays: Sequence[Leaf]) -> Family:
     return gathered(operation, arrays)[1]
 
 
-def as_ndarray(x: object) -> ndarray:
+def as_ndarray(x: object) -> Array:
     """`asarray`, except that a flat array of size 1 becomes a scalar."""
     return asarray(x).reshape(()) if isinstance(x, FlatBase) and len(x) == 1 else asarray(x)
 
@@ -125,7 +124,7 @@ class Layout(NamedTuple):
         x = as_ndarray(x)
         return cls(x.dtype, x.shape)
 
-    def over(self, flat: Any, *leading: int) -> ndarray:
+    def over(self, flat: Any, *leading: int) -> Array:
         """The array with the elements of `flat`, and with the `leading` extents in front."""
         shape, flat = (*leading, *self.shape), +flat
         return from_pairs(flat, shape) if self.dtype.kind == "c" else make(Strided(flat, shape))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import BUFFER, Shape
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import as_reals, converted, copied, from_pairs, make
+from tracejit.numpy.core import Array, as_reals, converted, copied, from_pairs, make
 from tracejit.numpy.creation import arange, eye, tril
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
@@ -40,9 +40,6 @@ from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording
 from tracejit.runtime.settings import JitFlag, flag
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 FROM_REALS, TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
 _INVERSES = ("ifft", "irfft", "ihfft")
 _MOST_AXES = 3  # That cuFFT transforms at once.
@@ -56,9 +53,7 @@ class Pass(NamedTuple):
     axis: int
 
 
-def _call(
-    name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arrays: ndarray
-) -> ndarray:
+def _call(name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arrays: Array) -> Array:
     """`nd.card.call` on contiguous copies of arrays that may be complex."""
     operands = [as_reals(x).copy() for x in arrays]
     if dtype.kind != "c":
@@ -66,13 +61,13 @@ def _call(
     return from_pairs(card.call(name, (*shape, 2), run, *operands).base, shape)
 
 
-def can_transform(x: ndarray) -> bool:
+def can_transform(x: Array) -> bool:
     """Whether cuFFT can transform `x` on its device."""
     return Fourier.on(x._family.device) is not None and x.size > 0
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def transform(x: ndarray, passes: Sequence[Pass], norm: str | None, dtype: Dtype) -> ndarray:
+def transform(x: Array, passes: Sequence[Pass], norm: str | None, dtype: Dtype) -> Array:
     """Applies the passes to `x` in turn, and scales by `norm`. `dtype` is the complex type used."""
     groups: list[list[Pass]] = []
     for name, length, axis in passes:
@@ -91,7 +86,7 @@ def transform(x: ndarray, passes: Sequence[Pass], norm: str | None, dtype: Dtype
     return from_pairs(flat, x.shape) if x.dtype.kind == "c" else make(Strided(flat, x.shape))
 
 
-def _transformed(x: ndarray, group: list[Pass], dtype: Dtype) -> ndarray:
+def _transformed(x: Array, group: list[Pass], dtype: Dtype) -> Array:
     """Applies a group of passes in one call of cuFFT, unscaled. Only the first can be real."""
     name, length, first = group[0]
     for _, extent, axis in group:
@@ -123,7 +118,7 @@ def _transformed(x: ndarray, group: list[Pass], dtype: Dtype) -> ndarray:
     return moveaxis(y.conj() if name == "ihfft" else y, ends, axes)
 
 
-def can_factorise(*arrays: ndarray) -> bool:
+def can_factorise(*arrays: Array) -> bool:
     """Whether cuSOLVER can take these operands, of which the first is the matrix to factorise."""
     n = arrays[0].shape[-1]
     return (
@@ -133,13 +128,13 @@ def can_factorise(*arrays: ndarray) -> bool:
     )
 
 
-def _solver(x: ndarray) -> Solver:
+def _solver(x: Array) -> Solver:
     solver = Solver.on(x._family.device)
     assert solver is not None
     return solver
 
 
-def _factorised(operation: str, work: Callable[..., None], a: ndarray) -> ndarray:
+def _factorised(operation: str, work: Callable[..., None], a: Array) -> Array:
     """Runs a factorisation of the `Solver`, and gives the factors transposed.
 
     Each row is a column of the factors, followed by spare elements for the status and the pivots.
@@ -150,16 +145,14 @@ def _factorised(operation: str, work: Callable[..., None], a: ndarray) -> ndarra
     return _call(operation, columns.shape, a.dtype, run, columns)
 
 
-def _spare_ints(factors: ndarray, row: int) -> ndarray:
+def _spare_ints(factors: Array, row: int) -> Array:
     """The integer that cuSOLVER left in spare element number `row` of each column."""
     reals = factors[..., factors.shape[-2] + row].real
     cls = factors._family[INT32 if reals.dtype == np.float32 else INT64]
     return make(Strided(reinterpret_array(cls, reals._view.flat()), reals.shape))
 
 
-def _checked(
-    operation: str, result: ndarray, factors: ndarray, problem: str, advice: str
-) -> ndarray:
+def _checked(operation: str, result: Array, factors: Array, problem: str, advice: str) -> Array:
     """`result`, guarded so that a matrix that could not be factorised raises `LinAlgError`.
 
     Where synchronisation is allowed, the check is made now. Otherwise a kernel reports the failure
@@ -179,7 +172,7 @@ def _checked(
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def solve(operation: str, a: ndarray, b: ndarray | None, advice: str) -> ndarray:
+def solve(operation: str, a: Array, b: Array | None, advice: str) -> Array:
     """The `x` with `a @ x == b`. With no `b`, the inverse."""
     b = eye(a.shape[-1], dtype=inexact(a.dtype), device=a.device) if b is None else b
     dtype, (n, k) = promote(inexact(a.dtype), inexact(b.dtype)), map(int, b.shape[-2:])
@@ -196,7 +189,7 @@ def solve(operation: str, a: ndarray, b: ndarray | None, advice: str) -> ndarray
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def cholesky(a: ndarray, advice: str) -> ndarray:
+def cholesky(a: Array, advice: str) -> Array:
     """The lower factor. Only the lower triangle of `a` and its diagonal's real part are read."""
     a, n = converted(a, inexact(a.dtype)), a.shape[-1]
     if a.dtype.kind == "c":
@@ -206,7 +199,7 @@ def cholesky(a: ndarray, advice: str) -> ndarray:
     return _checked("cholesky", tril(factors[..., :n].mT), factors, problem, advice)
 
 
-def _sign_and_logarithm(operation: str, a: ndarray) -> tuple[ndarray, ndarray]:
+def _sign_and_logarithm(operation: str, a: Array) -> tuple[Array, Array]:
     """The sign of the determinant and the logarithm of its magnitude, in double precision."""
     factors = _factorised(operation, _solver(a).lu, converted(a, inexact(a.dtype)))
     n, is_singular = a.shape[-1], _spare_ints(factors, STATUS_ROW)[..., 0] != 0
@@ -219,12 +212,12 @@ def _sign_and_logarithm(operation: str, a: ndarray) -> tuple[ndarray, ndarray]:
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def slogdet(a: ndarray) -> list[ndarray]:
+def slogdet(a: Array) -> list[Array]:
     sign, logarithm = _sign_and_logarithm("slogdet", a)
     return [converted(sign, inexact(a.dtype)), converted(logarithm, PARTS[inexact(a.dtype)].numpy)]
 
 
 @tracking.in_grad_mode(tracking.NOTHING)
-def det(a: ndarray) -> ndarray:
+def det(a: Array) -> Array:
     sign, logarithm = _sign_and_logarithm("det", a)
     return converted(sign * FUNCTIONS["exp"](logarithm), inexact(a.dtype))

@@ -13,7 +13,7 @@ from itertools import combinations
 from math import prod
 from string import ascii_letters
 from types import EllipsisType
-from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -54,17 +54,13 @@ from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.reductions import sum
 from tracejit.numpy.views import arrays_of
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
-
 # Names an axis: one of einsum's subscripts, a number, or `...` until that is expanded.
 Label = str | int | EllipsisType
 
 
 @eager.product(MOST_AXES)
 @with_recipes(2)
-def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The matrix product. Leading axes broadcast, and a vector is a row or a column as needed."""
     if isinstance(x1, Array) and isinstance(x2, Array) and (found := _dot(x1, x2)) is not None:
         return found
@@ -89,7 +85,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
     return converted(each_part(product.sum, _products(rows, columns, dtype)), dtype)
 
 
-def _dot(a: Array, b: Array) -> ndarray | None:
+def _dot(a: Array, b: Array) -> Array | None:
     """The fast path of `matmul`, for two vectors of one precision, 32 or 64 bits. Else None."""
     cls, shape = type(a._view.base), a._view.shape
     if len(shape) != 1 or b._view.shape != shape or type(b._view.base) is not cls:
@@ -105,7 +101,7 @@ def _dot(a: Array, b: Array) -> ndarray | None:
     return from_pairs(sums, ()) if len(terms) == 2 else make(Strided(sums, ()))
 
 
-def _by_parts(a: ndarray, b: ndarray, dtype: Dtype) -> ndarray:
+def _by_parts(a: Array, b: Array, dtype: Dtype) -> Array:
     """`a @ b` from real products, which have derivatives. BLAS needs each part contiguous."""
     part = promote(PARTS[dtype].numpy, FLOAT32.numpy)
     rows, columns = (
@@ -118,11 +114,11 @@ def _by_parts(a: ndarray, b: ndarray, dtype: Dtype) -> ndarray:
     return converted(from_parts([x._view for x in terms]), dtype)
 
 
-def _products(a: ndarray, b: ndarray, dtype: Dtype) -> ndarray:
+def _products(a: Array, b: Array, dtype: Dtype) -> Array:
     return FUNCTIONS["multiply"](a, b, dtype=np.float32 if dtype == np.float16 else None)
 
 
-def sum_of_products(a: ndarray, b: ndarray, axis: Axes, dtype: Dtype) -> ndarray:
+def sum_of_products(a: Array, b: Array, axis: Axes, dtype: Dtype) -> Array:
     """`sum(a * b, axis)` as `dtype`. Float16 is multiplied and added as float32."""
     products = _products(a, b, dtype)
     return converted(sum(products, axis, products.dtype), dtype)
@@ -131,14 +127,14 @@ def sum_of_products(a: ndarray, b: ndarray, axis: Axes, dtype: Dtype) -> ndarray
 class _Term(NamedTuple):
     """An array with a distinct label for each axis."""
 
-    array: ndarray
+    array: Array
     labels: list[Label]
 
     @property
     def extents(self) -> dict[Label, int]:
         return dict(zip(self.labels, self.array.shape, strict=True))
 
-    def arranged(self, labels: Sequence[Label]) -> ndarray:
+    def arranged(self, labels: Sequence[Label]) -> Array:
         """A view with its axes in the order of `labels`. Any that the term lacks has extent 1."""
         view, extents = self.array._view, self.extents
         strides = dict(zip(self.labels, view.strides, strict=True))
@@ -174,7 +170,7 @@ def _contract(a: _Term, b: _Term, kept: Collection[Label]) -> _Term:
         )
         return _Term(total, [label for label in every if label in kept])
 
-    def matrices(term: _Term, first: list[Label], second: list[Label]) -> ndarray:
+    def matrices(term: _Term, first: list[Label], second: list[Label]) -> Array:
         shape = [prod([extents[label] for label in group]) for group in (batch, first, second)]
         return term.arranged(batch + first + second).reshape(shape)
 
@@ -182,7 +178,7 @@ def _contract(a: _Term, b: _Term, kept: Collection[Label]) -> _Term:
     return _Term(product.reshape([extents[label] for label in labels]), labels)
 
 
-def _over_axes(operation: str, a: ndarray, b: ndarray, own: Axes, other: Axes) -> ndarray:
+def _over_axes(operation: str, a: Array, b: Array, own: Axes, other: Axes) -> Array:
     """Sums products over the axes `own` of `a`, paired with the axes `other` of `b`."""
     own, other = axes_of(operation, own, a.ndim), axes_of(operation, other, b.ndim)
     if [a.shape[axis] for axis in own] != [b.shape[axis] for axis in other]:
@@ -200,7 +196,7 @@ def _over_axes(operation: str, a: ndarray, b: ndarray, own: Axes, other: Axes) -
 
 def tensordot(
     x1: ArrayLike, x2: ArrayLike, /, axes: SupportsIndex | Sequence[ShapeLike] = 2
-) -> ndarray:
+) -> Array:
     """Sums products over two sequences of axes, or the last `axes` of one and the other's first."""
     a, b = arrays_of("tensordot", (x1, x2))
     if not isinstance(axes, tuple | list):
@@ -220,30 +216,30 @@ def tensordot(
 
 
 @eager.product(2)
-def dot(a: ArrayLike, b: ArrayLike, /) -> ndarray:
+def dot(a: ArrayLike, b: ArrayLike, /) -> Array:
     """Sums products over the last axis of `a` and the last but one of `b`, or its only one."""
     a, b = arrays_of("dot", (a, b))
     return _over_axes("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
 
 
-def inner(a: ArrayLike, b: ArrayLike, /) -> ndarray:
+def inner(a: ArrayLike, b: ArrayLike, /) -> Array:
     """Sums products over the last axis of each. Neither is conjugated."""
     a, b = arrays_of("inner", (a, b))
     return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
-def vdot(a: ArrayLike, b: ArrayLike, /) -> ndarray:
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Array:
     """The dot product of the flattened arrays, with the first conjugated."""
     a, b = arrays_of("vdot", (a, b))
     return _over_axes("vdot", conj(a).reshape(-1), b.reshape(-1), 0, 0)
 
 
-def _last(operation: str, x: ndarray, axis: int) -> ndarray:
+def _last(operation: str, x: Array, axis: int) -> Array:
     """`x` with `axis` moved to the end."""
     return make(x._view.move_axis(axis_of(operation, axis, x.ndim), x.ndim - 1), x.dtype)
 
 
-def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ndarray:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """Dot products along an axis, with the first array conjugated. The other axes broadcast."""
     a, b = (_last("vecdot", x, axis) for x in arrays_of("vecdot", (x1, x2)))
     if a.shape[-1] != b.shape[-1]:
@@ -255,13 +251,13 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ndarray:
     return sum_of_products(conj(a) if a.dtype.kind == "c" else a, b, -1, common_type([a, b]))
 
 
-def outer(a: ArrayLike, b: ArrayLike, /) -> ndarray:
+def outer(a: ArrayLike, b: ArrayLike, /) -> Array:
     """The matrix of every product of an element of each."""
     a, b = arrays_of("outer", (a, b))
     return a.reshape(-1)[:, None] * b.reshape(-1)
 
 
-def kron(a: ArrayLike, b: ArrayLike, /) -> ndarray:
+def kron(a: ArrayLike, b: ArrayLike, /) -> Array:
     """The Kronecker product: a block for each element of `a`, which is `b` times that element."""
     a, b = arrays_of("kron", (a, b))
     ndim = max(a.ndim, b.ndim)
@@ -278,7 +274,7 @@ def cross(
     axisb: int = -1,
     axisc: int = -1,
     axis: int | None = None,
-) -> ndarray:
+) -> Array:
     """Cross products of vectors of 3 elements. `axis` sets their axis in all three arrays."""
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis, axis, axis)
     a, b = arrays_of("cross", (a, b))
@@ -298,7 +294,7 @@ def cross(
     return make(result._view.move_axis(ndim - 1, axis_of("cross", axisc, ndim)), result.dtype)
 
 
-def _diagonal(operation: str, x: ndarray, offset: int, axis1: int, axis2: int) -> ndarray:
+def _diagonal(operation: str, x: Array, offset: int, axis1: int, axis2: int) -> Array:
     if x.ndim < 2:
         raise SizeError(
             f"{operation}(): the shape is {x.shape}. Pass a matrix, or a stack of them."
@@ -313,14 +309,14 @@ def _diagonal(operation: str, x: ndarray, offset: int, axis1: int, axis2: int) -
     return viewing(x, Strided(view.base, (*rest.shape, length), strides, view.offset + start))
 
 
-def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ndarray:
+def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """A view of a diagonal, as the last axis. A positive offset is above the main one."""
     return _diagonal("diagonal", asarray(x), offset, axis1, axis2)
 
 
 def trace(
     x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
-) -> ndarray:
+) -> Array:
     """The sum of a `diagonal`."""
     return sum(_diagonal("trace", asarray(x), offset, axis1, axis2), -1, dtype)
 
@@ -385,7 +381,7 @@ def _expanded(labels: list[Label], ndim: int, what: str) -> list[Label]:
     return [*labels[:place], *range(-spare, 0), *labels[place + dots :]]
 
 
-def _extents(arrays: Sequence[ndarray], inputs: Sequence[list[Label]]) -> dict[Label, int]:
+def _extents(arrays: Sequence[Array], inputs: Sequence[list[Label]]) -> dict[Label, int]:
     """The extent of each label, once the operands are broadcast."""
     extents: dict[Label, int] = {}
     for x, labels in zip(arrays, inputs, strict=True):
@@ -419,7 +415,7 @@ def _output(given: list[Label] | None, inputs: Sequence[list[Label]]) -> list[La
     return _expanded(given, len(named) + len(uses) - len(letters), "the output")
 
 
-def _as_term(x: ndarray, labels: list[Label]) -> _Term:
+def _as_term(x: Array, labels: list[Label]) -> _Term:
     """An operand as a term, with a diagonal for a repeated label and no axes of extent 1."""
     view = x._view
     axes: dict[Label, tuple[int, int]] = {}
@@ -448,7 +444,7 @@ def _cheapest_pair(
 
 def einsum(
     *operands: ArrayLike | Sequence[Label], dtype: DTypeLike | None = None, optimize: object = False
-) -> ndarray:
+) -> Array:
     """Sums products over the subscripts that the output lacks, as in `einsum("ij,jk->ik", a, b)`.
 
     With no `->`, the output has those that occur once, in alphabetical order. Operands are

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.nd.axes import axes_of
 from tracejit.numpy import elementwise, reductions
 from tracejit.numpy.core import (
+    Array,
     asarray,
     boxed,
     common_type,
@@ -31,9 +32,6 @@ from tracejit.numpy.reductions import delivered, mask_of
 from tracejit.numpy.views import arrays_of, broadcast_to, expand_dims
 from tracejit.numpy.views import copy as copy_of
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 arccos, arcsin, arctan = FUNCTIONS["acos"], FUNCTIONS["asin"], FUNCTIONS["atan"]
 arccosh, arcsinh, arctanh = FUNCTIONS["acosh"], FUNCTIONS["asinh"], FUNCTIONS["atanh"]
 arctan2, power, mod = FUNCTIONS["atan2"], FUNCTIONS["pow"], FUNCTIONS["remainder"]
@@ -47,7 +45,7 @@ amax, amin = reductions.max, reductions.min
 _isnan = FUNCTIONS["isnan"]
 
 
-def fabs(x: ArrayLike, /, *, out: ndarray | None = None) -> ndarray:
+def fabs(x: ArrayLike, /, *, out: Array | None = None) -> Array:
     """The absolute value of a real number, as a float."""
     x = asarray(x)
     if x.dtype.kind == "c":
@@ -77,7 +75,7 @@ def nan_to_num(
     nan: ArrayLike = 0.0,
     posinf: ArrayLike | None = None,
     neginf: ArrayLike | None = None,
-) -> ndarray:
+) -> Array:
     """Replaces NaN with 0 and infinities with the extreme floats, or with the given numbers."""
     x = asarray(x, copy=copy or (None if copy is None else False))
     if x.dtype.kind not in "fc":
@@ -90,20 +88,20 @@ def nan_to_num(
     return x if x.ndim else x[()]
 
 
-def flatnonzero(x: ArrayLike, /) -> ndarray:
+def flatnonzero(x: ArrayLike, /) -> Array:
     """The indices of the elements that are not zero, in the flattened array."""
     return nonzero(asarray(x).reshape(-1))[0]
 
 
-def argwhere(x: ArrayLike, /) -> ndarray:
+def argwhere(x: ArrayLike, /) -> Array:
     """A row of coordinates for each element that is not zero."""
     x = asarray(x)
     return stack(nonzero(x), 1) if x.ndim else argwhere(x[None])[:, :0]
 
 
 def ptp(
-    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
-) -> ndarray:
+    x: ArrayLike, /, axis: Axes = None, *, out: Array | None = None, keepdims: bool = False
+) -> Array:
     """The largest element less the smallest."""
     x = asarray(x)
     return delivered(
@@ -111,7 +109,7 @@ def ptp(
     )
 
 
-def _aligned(weights: ndarray, x: ndarray, axis: Axes) -> ndarray:
+def _aligned(weights: Array, x: Array, axis: Axes) -> Array:
     """Weights that are given along `axis` alone, reshaped to broadcast against `x`."""
     if axis is None:
         raise TypeError(
@@ -153,7 +151,7 @@ def average(
     return (result, copy_of(broadcast_to(total, result.shape))) if returned else result
 
 
-def _without_nan(name: str, x: ndarray, where: ArrayLike) -> ArrayLike:
+def _without_nan(name: str, x: Array, where: ArrayLike) -> ArrayLike:
     """The mask `where`, with the elements of `x` that are NaN left out too."""
     if x.dtype.kind not in "fc":
         return where
@@ -168,13 +166,13 @@ def nansum(
     *,
     where: ArrayLike = True,
     **options: Any,
-) -> ndarray:
+) -> Array:
     """The sum of the elements that are not NaN. The options are those of `sum`."""
     x = asarray(x)
     return reductions.sum(x, axis, dtype, where=_without_nan("nansum", x, where), **options)
 
 
-def _checked_for_nan(name: str, x: ArrayLike, dtype: DTypeLike | None) -> ndarray:
+def _checked_for_nan(name: str, x: ArrayLike, dtype: DTypeLike | None) -> Array:
     """`x` as an array. If it can hold NaN, then so must `dtype`."""
     x = asarray(x)
     if x.dtype.kind in "fc" and dtype is not None and as_dtype(name, dtype).kind not in "fc":
@@ -192,7 +190,7 @@ def nanmean(
     *,
     where: ArrayLike = True,
     **options: Any,
-) -> ndarray:
+) -> Array:
     """The average of the elements that are not NaN, or NaN. The options are those of `mean`."""
     x = _checked_for_nan("nanmean", x, dtype)
     return reductions.mean(x, axis, dtype, where=_without_nan("nanmean", x, where), **options)
@@ -205,7 +203,7 @@ def _spread(
     dtype: DTypeLike | None,
     where: ArrayLike,
     options: dict[str, Any],
-) -> ndarray:
+) -> Array:
     """`nanvar` or `nanstd`, as `name` says."""
     x, out = _checked_for_nan(name, x, dtype), options.pop("out", None)
     function = reductions.var if name == "nanvar" else reductions.std
@@ -224,7 +222,7 @@ def nanvar(
     *,
     where: ArrayLike = True,
     **options: Any,
-) -> ndarray:
+) -> Array:
     """The variance of the elements that are not NaN, or NaN. The options are those of `var`."""
     return _spread("nanvar", x, axis, dtype, where, options)
 
@@ -237,14 +235,14 @@ def nanstd(
     *,
     where: ArrayLike = True,
     **options: Any,
-) -> ndarray:
+) -> Array:
     """The square root of `nanvar`."""
     return _spread("nanstd", x, axis, dtype, where, options)
 
 
 def _extreme(
-    name: str, x: ArrayLike, axis: Axes, out: ndarray | None, options: dict[str, Any]
-) -> ndarray:
+    name: str, x: ArrayLike, axis: Axes, out: Array | None, options: dict[str, Any]
+) -> Array:
     """`nanmin` or `nanmax`, as `name` says."""
     x, (reduce, neutral) = asarray(x), (amin, np.inf) if name == "nanmin" else (amax, -np.inf)
     if x.dtype.kind != "f":
@@ -257,22 +255,22 @@ def _extreme(
 
 
 def nanmin(
-    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, **options: Any
-) -> ndarray:
+    x: ArrayLike, /, axis: Axes = None, *, out: Array | None = None, **options: Any
+) -> Array:
     """The smallest element that is not NaN, or NaN. The options are those of `min`."""
     return _extreme("nanmin", x, axis, out, options)
 
 
 def nanmax(
-    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, **options: Any
-) -> ndarray:
+    x: ArrayLike, /, axis: Axes = None, *, out: Array | None = None, **options: Any
+) -> Array:
     """The largest element that is not NaN, or NaN. The options are those of `max`."""
     return _extreme("nanmax", x, axis, out, options)
 
 
 def select(
     condlist: Iterable[ArrayLike], choicelist: Iterable[ArrayLike], default: ArrayLike = 0
-) -> ndarray:
+) -> Array:
     """For each element, the choice of the first condition that holds, or else the default."""
     conditions = arrays_of("select", listed("select", "condlist", condlist))
     choices = listed("select", "choicelist", choicelist)
@@ -289,7 +287,7 @@ def select(
     return boxed(result)
 
 
-def polyval(p: ArrayLike, x: ArrayLike) -> ndarray:
+def polyval(p: ArrayLike, x: ArrayLike) -> Array:
     """A polynomial at `x`. Its coefficients go from the highest power to the lowest."""
     coefficients, x = arrays_of("polyval", (p, x))
     if not coefficients.ndim:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,19 +30,16 @@ from tracejit.numpy.promotion import DEFAULTS
 from tracejit.numpy.rearranging import tile
 from tracejit.numpy.views import arrays_of
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 _INDEX = DEFAULTS[int]
 
 
-def _cycled(value: ndarray, size: int) -> ndarray:
+def _cycled(value: Array, size: int) -> Array:
     """The elements of `value`, repeated to fill a vector of `size`, as NumPy assigns to `flat`."""
     return tile(value.reshape(-1), -(-size // value.size))[:size]
 
 
 def _comparison(name: str) -> Callable[[Elements, object], Any]:
-    def compare(self: Elements, other: object) -> ndarray:
+    def compare(self: Elements, other: object) -> Array:
         other = asarray(other) if isinstance(other, Elements) else other
         return getattr(asarray(self), f"__{name}__")(other)
 
@@ -52,9 +49,9 @@ def _comparison(name: str) -> Callable[[Elements, object], Any]:
 class Flat(Elements):
     """`x.flat`: reads, assigns and iterates in row-major order, whatever the layout."""
 
-    base: ndarray
+    base: Array
 
-    def __init__(self, x: ndarray) -> None:
+    def __init__(self, x: Array) -> None:
         self.base, self.index = x, 0
 
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")
@@ -67,13 +64,13 @@ class Flat(Elements):
     def __iter__(self) -> Flat:
         return self
 
-    def __next__(self) -> ndarray:
+    def __next__(self) -> Array:
         if self.index == len(self):
             raise StopIteration
         self.index += 1
         return self.base[tuple(map(int, np.unravel_index(self.index - 1, self.base.shape)))]
 
-    def __getitem__(self, key: object) -> ndarray:
+    def __getitem__(self, key: object) -> Array:
         return copied(self.base.reshape(-1)[key])
 
     def __setitem__(self, key: object, value: ArrayLike) -> None:
@@ -98,11 +95,11 @@ class Flat(Elements):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.array(asarray(self), dtype)
 
-    def copy(self) -> ndarray:
+    def copy(self) -> Array:
         return asarray(self)
 
 
-def fill_diagonal(a: ndarray, val: ArrayLike, wrap: bool = False) -> None:
+def fill_diagonal(a: Array, val: ArrayLike, wrap: bool = False) -> None:
     """Assigns where all the indices are equal. With `wrap`, a tall matrix starts over."""
     if not isinstance(a, Array):
         raise OperandError("fill_diagonal(): this changes a tracejit array. Use asarray() first.")
@@ -113,7 +110,7 @@ def fill_diagonal(a: ndarray, val: ArrayLike, wrap: bool = False) -> None:
     Flat(a)[: end : sum([side**power for power in range(a.ndim)])] = val
 
 
-def ix_(*vectors: ArrayLike) -> tuple[ndarray, ...]:
+def ix_(*vectors: ArrayLike) -> tuple[Array, ...]:
     """Indices that broadcast to every combination. A mask is evaluated at once."""
     found = []
     for axis, x in enumerate(arrays_of("ix_", vectors)):
@@ -124,7 +121,7 @@ def ix_(*vectors: ArrayLike) -> tuple[ndarray, ...]:
     return tuple(found)
 
 
-def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[ndarray, ...]:
+def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[Array, ...]:
     """The coordinates of indices into the flattened array. They are checked as any index is."""
     extents = integers("unravel_index", "the shape", shape)
     if order not in ("C", "F"):
@@ -150,7 +147,7 @@ class Grid:
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
 
-    def _vector(self, item: object) -> ndarray:
+    def _vector(self, item: object) -> Array:
         if not isinstance(item, slice) or item.stop is None:
             name = "ogrid" if self._sparse else "mgrid"
             raise OperandError(f"{name}: got {shown(item)}. Use slices that have a stop.")

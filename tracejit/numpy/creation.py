@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -56,22 +56,19 @@ from tracejit.numpy.interop import from_dlpack as from_dlpack
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.views import arrays_of, with_trailing_axes
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
-
-def variable(value: Any, dtype: Dtype, family: Family) -> ndarray:
+def variable(value: Any, dtype: Dtype, family: Family) -> Array:
     """A number as an array with no dimensions. It is a launch argument, and never compiled in."""
     numbers = [value.real, value.imag] if dtype.kind == "c" else [value]
     return from_parts([Strided(argument(family[PARTS[dtype]], x), ()) for x in numbers])
 
 
-def counter(size: int, family: Family) -> ndarray:
+def counter(size: int, family: Family) -> Array:
     """`arange(size)`, in an integer type that also holds twice the size."""
     return make(coordinate(family[INT32 if 2 * size <= INT32.highest else INT64], (size,), 0))
 
 
-def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> ndarray:
+def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Array:
     """An uninitialised array, to assign to."""
     cls, size = family[PARTS[dtype]], require_shape(operation, shape)
     if dtype.kind == "c":
@@ -93,7 +90,7 @@ def asarray(
     *,
     device: str | None = None,
     copy: bool | None = None,
-) -> ndarray:
+) -> Array:
     """An array with the values of `obj`. Host data is copied; tracejit's own arrays never are."""
     x = core.asarray(obj, dtype, order, device=device, copy=copy)
     return boxed(copied(x)) if x._is_scalar and copy is not False else x
@@ -111,7 +108,7 @@ def array(
     copy: bool | None = True,
     order: str | None = "K",
     ndmin: int = 0,
-) -> ndarray:
+) -> Array:
     """As `asarray`, except that the result is independent of `obj` by default."""
     if copy and order == "K" and not ndmin and type(obj) in (list, tuple):
         order = None  # It is copied anyway, and in row-major order.
@@ -129,7 +126,7 @@ def _new(
     order: str | None,
     device: str | None,
     like: Array | None = None,
-) -> ndarray:
+) -> Array:
     """An array of one number, or for None an uninitialised one. `like` is for order 'A' or 'K'."""
     is_plain = order == "C" or (
         order == "K" and (like is None or like.ndim < 2 or is_contiguous(like, range(like.ndim)))
@@ -158,7 +155,7 @@ def _full(
     order: str | None,
     device: str | None,
     like: Array | None = None,
-) -> ndarray:
+) -> Array:
     """`_new` for any fill value, which may be an array. By default the dtype is the value's."""
     value = host_array(operation, value)[()] if isinstance(value, np.ndarray) else value
     if isinstance(value, np.generic) or type(value) in DEFAULTS:
@@ -181,7 +178,7 @@ def _integer_type(value: int) -> Dtype:
 
 
 def _like(
-    build: Callable[..., ndarray],
+    build: Callable[..., Array],
     operation: str,
     x: ArrayLike,
     value: ArrayLike | None,
@@ -189,7 +186,7 @@ def _like(
     order: str,
     device: str | None,
     shape: ShapeLike | None,
-) -> ndarray:
+) -> Array:
     """Calls `_new` or `_full`, with the shape, dtype, layout and device of `x` as defaults."""
     like = asarray(x) if isinstance(x, ArrayBase | Shaped) else None
     if like is None:
@@ -202,21 +199,21 @@ def _like(
 
 def empty(
     shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> ndarray:
+) -> Array:
     """An array with undefined values. Assigning to it skips the clearing that `zeros` needs."""
     return _new("empty", shape, None, dtype, order, device)
 
 
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> ndarray:
+) -> Array:
     """An array of zeros."""
     return _new("zeros", shape, 0, dtype, order, device)
 
 
 def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None
-) -> ndarray:
+) -> Array:
     """An array of ones."""
     return _new("ones", shape, 1, dtype, order, device)
 
@@ -228,7 +225,7 @@ def full(
     order: str = "C",
     *,
     device: str | None = None,
-) -> ndarray:
+) -> Array:
     """An array of one number, or of an array that broadcasts to the shape."""
     return _full("full", shape, fill_value, dtype, order, device)
 
@@ -241,7 +238,7 @@ def empty_like(
     *,
     device: str | None = None,
     shape: ShapeLike | None = None,
-) -> ndarray:
+) -> Array:
     """`empty`, with the shape, type, layout and device of `x`."""
     return _like(_new, "empty_like", x, None, dtype, order, device, shape)
 
@@ -254,7 +251,7 @@ def zeros_like(
     *,
     device: str | None = None,
     shape: ShapeLike | None = None,
-) -> ndarray:
+) -> Array:
     """`zeros`, with the shape, type, layout and device of `x`."""
     return _like(_new, "zeros_like", x, 0, dtype, order, device, shape)
 
@@ -267,7 +264,7 @@ def ones_like(
     *,
     device: str | None = None,
     shape: ShapeLike | None = None,
-) -> ndarray:
+) -> Array:
     """`ones`, with the shape, type, layout and device of `x`."""
     return _like(_new, "ones_like", x, 1, dtype, order, device, shape)
 
@@ -281,7 +278,7 @@ def full_like(
     *,
     device: str | None = None,
     shape: ShapeLike | None = None,
-) -> ndarray:
+) -> Array:
     """`full`, with the shape, type, layout and device of `x`."""
     return _like(_full, "full_like", x, fill_value, dtype, order, device, shape)
 
@@ -318,7 +315,7 @@ def arange(
     dtype: DTypeLike | None = None,
     *,
     device: str | None = None,
-) -> ndarray:
+) -> Array:
     """Values `step` apart, from `start` to just before `stop`. One number alone is the `stop`."""
     device = device or next((x.device for x in (start, stop, step) if isinstance(x, Array)), None)
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
@@ -362,7 +359,7 @@ def _spaced(
     endpoint: bool,
     axis: int,
     device: str | None,
-) -> tuple[ndarray, ndarray, Dtype]:
+) -> tuple[Array, Array, Dtype]:
     """The values and the step of `linspace` in double precision, and their default dtype."""
     num = integer(operation, "num", num)
     if num < 0:
@@ -419,7 +416,7 @@ def logspace(
     axis: int = 0,
     *,
     device: str | None = None,
-) -> ndarray:
+) -> Array:
     """The number `base`, to the powers that `linspace` gives."""
     given = base if isinstance(base, Array) else host_array("logspace", base)
     if given.ndim:
@@ -429,7 +426,7 @@ def logspace(
     return converted(FUNCTIONS["pow"](base, x), _dtype_or_default("logspace", dtype, natural))
 
 
-def _from_diagonal(operation: str, shape: Shape, k: int, family: Family) -> ndarray:
+def _from_diagonal(operation: str, shape: Shape, k: int, family: Family) -> Array:
     """A matrix of integers that are 0 on diagonal `k`, positive above it and negative below."""
     require_shape(operation, shape)
     rows, columns = shape
@@ -446,19 +443,19 @@ def eye(
     dtype: DTypeLike | None = None,
     *,
     device: str | None = None,
-) -> ndarray:
+) -> Array:
     """Ones on diagonal `k`, and zeros elsewhere. A positive `k` is above the main diagonal."""
     shape = integers("eye", "the shape", (n_rows, n_rows if n_cols is None else n_cols))
     distance = _from_diagonal("eye", shape, k, family_on("eye", device))
     return converted(distance == 0, _dtype_or_default("eye", dtype))
 
 
-def identity(n: int, dtype: DTypeLike | None = None, *, device: str | None = None) -> ndarray:
+def identity(n: int, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """The identity matrix."""
     return eye(n, dtype=dtype, device=device)
 
 
-def _triangle(operation: str, keeps: str, x: ArrayLike, k: int) -> ndarray:
+def _triangle(operation: str, keeps: str, x: ArrayLike, k: int) -> Array:
     x = asarray(x)
     if not x.ndim:
         raise OperandError(f"{operation}(): the array has no dimensions. Pass a matrix.")
@@ -467,18 +464,18 @@ def _triangle(operation: str, keeps: str, x: ArrayLike, k: int) -> ndarray:
 
 
 @eager.at_once(eager.triangle(np.tril))
-def tril(x: ArrayLike, /, k: int = 0) -> ndarray:
+def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """Each matrix with zeros above diagonal `k`."""
     return _triangle("tril", "less_equal", x, k)
 
 
 @eager.at_once(eager.triangle(np.triu))
-def triu(x: ArrayLike, /, k: int = 0) -> ndarray:
+def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """Each matrix with zeros below diagonal `k`."""
     return _triangle("triu", "greater_equal", x, k)
 
 
-def diag(v: ArrayLike, /, k: int = 0) -> ndarray:
+def diag(v: ArrayLike, /, k: int = 0) -> Array:
     """A view of a matrix's diagonal `k`, or the matrix that has a vector there."""
     x, k = asarray(v), integer("diag", "k", k)
     if x.ndim == 2:
@@ -493,7 +490,7 @@ def diag(v: ArrayLike, /, k: int = 0) -> ndarray:
     return where(_from_diagonal("diag", (size, size), k, x._family) == 0, x, zero)
 
 
-def _along(x: ndarray, axis: int, shape: Shape, sparse: bool) -> ndarray:
+def _along(x: Array, axis: int, shape: Shape, sparse: bool) -> Array:
     """A view of a vector that lies along one axis of a grid."""
     x = x[tuple([slice(None) if other == axis else None for other in range(len(shape))])]
     return x if sparse else viewing(x, x._view.broadcast_to(shape))
@@ -501,7 +498,7 @@ def _along(x: ndarray, axis: int, shape: Shape, sparse: bool) -> ndarray:
 
 def meshgrid(
     *arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, copy: bool = True
-) -> list[ndarray]:
+) -> list[Array]:
     """The coordinates of the grid that some vectors span. 'xy' swaps its first two axes."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid(): indexing is {shown(indexing)}. It must be 'xy' or 'ij'.")

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import HostArray
 from tracejit.numpy import card
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import from_pairs, make
+from tracejit.numpy.core import Array, from_pairs, make
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
 from tracejit.numpy.eager.operands import operands, result
 from tracejit.numpy.elementwise import where
@@ -31,9 +31,6 @@ from tracejit.numpy.hosted import Arrays, Derivatives, call, on_behalf_of, refus
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
 _IF_SINGULAR = "Use pinv() for a matrix that has no inverse."
 _IF_DIVERGENT = "Check that every element is finite."
@@ -45,7 +42,7 @@ Rule = Callable[..., Derivatives]  # Takes the input, the outputs, and the tange
 def _by_numpy(
     operation: str,
     function: Callable[..., HostArray | tuple[HostArray, ...]],
-    *arrays: ndarray,
+    *arrays: Array,
     advice: str = _IF_DIVERGENT,
 ) -> Arrays:
     """The results of a function of `np.linalg`, untracked, on the device of its operands."""
@@ -81,7 +78,7 @@ def _by_numpy(
     return found
 
 
-def _with_rules(outputs: Arrays, a: ndarray, forward: Rule, backward: Rule) -> Arrays:
+def _with_rules(outputs: Arrays, a: Array, forward: Rule, backward: Rule) -> Arrays:
     """The `outputs` of a function of `a`, with that JVP and VJP. Neither is ever given None."""
     if not is_tracked(a):
         return outputs
@@ -99,44 +96,44 @@ def _or_zeros(derivatives: Derivatives, arrays: Arrays) -> Arrays:
     return [zeros_like(y) if x is None else x for x, y in zip(derivatives, arrays, strict=True)]
 
 
-def _adjoint(x: ndarray) -> ndarray:
+def _adjoint(x: Array) -> Array:
     return x.mT.conj() if x.dtype.kind == "c" else x.mT
 
 
-def _eye(x: ndarray) -> ndarray:
+def _eye(x: Array) -> Array:
     return eye(x.shape[-1], dtype=bool, device=x.device)
 
 
-def _diagonal(x: ndarray) -> ndarray:
+def _diagonal(x: Array) -> Array:
     return diagonal(x, 0, -2, -1)
 
 
-def _diagonal_matrix(values: ndarray) -> ndarray:
+def _diagonal_matrix(values: Array) -> Array:
     return where(_eye(values), values[..., None], 0)
 
 
-def _hermitian(x: ndarray, upper: bool) -> ndarray:
+def _hermitian(x: Array, upper: bool) -> Array:
     """The Hermitian matrix that has the upper or lower triangle of `x`."""
     half = triu(x, 1) if upper else tril(x, -1)
     return where(_eye(x), x.real, half + _adjoint(half))
 
 
-def _as_read(x: ndarray, upper: bool) -> ndarray:
+def _as_read(x: Array, upper: bool) -> Array:
     """The input to differentiate by. NumPy reads one triangle, so the other gets no gradient."""
     return _hermitian(x, upper) if is_tracked(x) else x
 
 
-def _quotient(x: ndarray, y: ndarray) -> ndarray:
+def _quotient(x: Array, y: Array) -> Array:
     """`x / y` with 0 / 0 = 0, so repeated eigenvalues spoil only results that tell them apart."""
     return x / where((x == 0) & (y == 0), 1, y)
 
 
-def _over_gaps(x: ndarray, values: ndarray) -> ndarray:
+def _over_gaps(x: Array, values: Array) -> Array:
     """`x[i, j] / (values[j] - values[i])`, with zeros on the diagonal."""
     return _quotient(where(_eye(values), 0, x), values[..., None, :] - values[..., None])
 
 
-def inv(operation: str, a: ndarray) -> ndarray:
+def inv(operation: str, a: Array) -> Array:
     if card.can_factorise(a):
         results = [card.solve(operation, a, None, _IF_SINGULAR)]
     else:
@@ -149,7 +146,7 @@ def inv(operation: str, a: ndarray) -> ndarray:
     )[0]
 
 
-def solve(a: ndarray, b: ndarray) -> ndarray:
+def solve(a: Array, b: Array) -> Array:
     """The `x` with `a @ x == b`. `b` is a stack of matrices, with at least as many axes as `a`."""
     if card.can_factorise(a, b):
         results = [card.solve("solve", a, b, _IF_SINGULAR)]
@@ -170,7 +167,7 @@ def solve(a: ndarray, b: ndarray) -> ndarray:
     return with_derivative(results, [a, b], forward, backward, keeps_outputs=True)[0]
 
 
-def _adjugate(a: ndarray, determinant: ndarray) -> ndarray:
+def _adjugate(a: Array, determinant: Array) -> Array:
     """`det(a) * inv(a)`, which is found from the SVD if any of the matrices is singular."""
     if not (determinant == 0).any():
         return determinant[..., None, None] * inv("det", a)
@@ -181,7 +178,7 @@ def _adjugate(a: ndarray, determinant: ndarray) -> ndarray:
     return refused(adjugate, a, message)
 
 
-def det(a: ndarray) -> ndarray:
+def det(a: Array) -> Array:
     return _with_rules(
         [card.det(a)] if card.can_factorise(a) else _by_numpy("det", np.linalg.det, a),
         a,
@@ -190,12 +187,12 @@ def det(a: ndarray) -> ndarray:
     )[0]
 
 
-def slogdet(a: ndarray) -> Arrays:
-    def forward(a: ndarray, sign: ndarray, _: ndarray, da: ndarray) -> Derivatives:
+def slogdet(a: Array) -> Arrays:
+    def forward(a: Array, sign: Array, _: Array, da: Array) -> Derivatives:
         change = (inv("slogdet", a).mT * da).sum((-2, -1))
         return [1j * change.imag * sign if a.dtype.kind == "c" else None, change.real]
 
-    def backward(a: ndarray, sign: ndarray, _: ndarray, gsign: ndarray, glog: ndarray) -> Arrays:
+    def backward(a: Array, sign: Array, _: Array, gsign: Array, glog: Array) -> Arrays:
         weight = glog + 1j * (sign.conj() * gsign).imag if a.dtype.kind == "c" else glog
         return [weight[..., None, None] * _adjoint(inv("slogdet", a))]
 
@@ -204,15 +201,15 @@ def slogdet(a: ndarray) -> Arrays:
     return _with_rules(results, a, forward, backward)
 
 
-def cholesky(a: ndarray) -> ndarray:
-    def lower_half(x: ndarray) -> ndarray:
+def cholesky(a: Array) -> Array:
+    def lower_half(x: Array) -> Array:
         return where(_eye(x), x / 2, tril(x))
 
-    def forward(_: ndarray, factor: ndarray, da: ndarray) -> Arrays:
+    def forward(_: Array, factor: Array, da: Array) -> Arrays:
         inverse = inv("cholesky", factor)
         return [tril(factor @ lower_half(inverse @ da @ _adjoint(inverse)))]
 
-    def backward(_: ndarray, factor: ndarray, gfactor: ndarray) -> Arrays:
+    def backward(_: Array, factor: Array, gfactor: Array) -> Arrays:
         inverse = inv("cholesky", factor)
         return [_adjoint(inverse) @ lower_half(_adjoint(factor) @ tril(gfactor)) @ inverse]
 
@@ -224,7 +221,7 @@ def cholesky(a: ndarray) -> ndarray:
     return _with_rules(results, _as_read(a, False), forward, backward)[0]
 
 
-def eigh(a: ndarray, upper: bool) -> Arrays:
+def eigh(a: Array, upper: bool) -> Arrays:
     """The eigenvalues and eigenvectors of a Hermitian matrix.
 
     LAPACK picks each complex vector's phase to make one end real, and the derivative keeps it so.
@@ -233,18 +230,18 @@ def eigh(a: ndarray, upper: bool) -> Arrays:
     """
     end = -1 if upper else 0
 
-    def over_end(x: ndarray, v: ndarray) -> ndarray:
+    def over_end(x: Array, v: Array) -> Array:
         is_clear = abs(v[..., end, :]) > float(np.finfo(v.dtype).eps) ** 0.25
         return where(is_clear, x, 0) / where(is_clear, v[..., end, :].real, 1)
 
-    def forward(_: ndarray, w: ndarray, v: ndarray, da: ndarray) -> Arrays:
+    def forward(_: Array, w: Array, v: Array, da: Array) -> Arrays:
         projected = _adjoint(v) @ da @ v
         dv = v @ _over_gaps(projected, w)
         if v.dtype.kind == "c" and v.size:
             dv = dv - 1j * v * over_end(dv[..., end, :].imag, v)[..., None, :]
         return [_diagonal(projected).real, dv]
 
-    def backward(_: ndarray, w: ndarray, v: ndarray, gw: ndarray, gv: ndarray) -> Arrays:
+    def backward(_: Array, w: Array, v: Array, gw: Array, gv: Array) -> Arrays:
         if v.dtype.kind == "c" and v.size:
             gv = gv.at[..., end, :].add(-1j * over_end((v.conj() * gv).sum(-2).imag, v))
         return [v @ (_diagonal_matrix(gw) + _over_gaps(_adjoint(v) @ gv, w)) @ _adjoint(v)]
@@ -253,20 +250,20 @@ def eigh(a: ndarray, upper: bool) -> Arrays:
     return _with_rules(results, _as_read(a, upper), forward, backward)
 
 
-def eigvalsh(a: ndarray, upper: bool) -> ndarray:
+def eigvalsh(a: Array, upper: bool) -> Array:
     if is_tracked(a):
         return eigh(a, upper)[0]
     return _by_numpy("eigvalsh", lambda x: np.linalg.eigvalsh(x, "U" if upper else "L"), a)[0]
 
 
-def qr(a: ndarray, mode: str) -> Arrays:
-    def forward(_: ndarray, q: ndarray, r: ndarray, da: ndarray) -> Arrays:
+def qr(a: Array, mode: str) -> Arrays:
+    def forward(_: Array, q: Array, r: Array, da: Array) -> Arrays:
         divided = da @ inv("qr", r)
         projected = _adjoint(q) @ divided
         factor = where(_eye(r), projected.real, triu(projected + _adjoint(projected)))
         return [divided - q @ factor, triu(factor @ r)]
 
-    def backward(_: ndarray, q: ndarray, r: ndarray, gq: ndarray, gr: ndarray) -> Arrays:
+    def backward(_: Array, q: Array, r: Array, gq: Array, gr: Array) -> Arrays:
         projected = _hermitian(triu(gr) @ _adjoint(r) - _adjoint(q) @ gq, upper=True)
         return [(gq + q @ projected) @ _adjoint(inv("qr", r))]
 
@@ -283,19 +280,19 @@ def qr(a: ndarray, mode: str) -> Arrays:
     return [refused(x, a, message) for x in results]
 
 
-def _thin_svd(operation: str, a: ndarray) -> Arrays:
+def _thin_svd(operation: str, a: Array) -> Arrays:
     """The reduced SVD. For complex vectors, its derivative holds only up to each pair's phase."""
 
-    def twist(x: ndarray, s: ndarray) -> ndarray | int:
+    def twist(x: Array, s: Array) -> Array | int:
         return _diagonal_matrix(1j * _quotient(_diagonal(x).imag, s)) if x.dtype.kind == "c" else 0
 
-    def outside(x: ndarray, basis: ndarray, s: ndarray) -> ndarray:
+    def outside(x: Array, basis: Array, s: Array) -> Array:
         """The part of `x` that the columns of `basis` do not span, over the singular values."""
         if basis.shape[-2] == basis.shape[-1]:
             return zeros_like(x)
         return _quotient(x - basis @ (_adjoint(basis) @ x), s[..., None, :])
 
-    def forward(_: object, u: ndarray, s: ndarray, vh: ndarray, da: ndarray) -> Arrays:
+    def forward(_: object, u: Array, s: Array, vh: Array, da: Array) -> Arrays:
         v = _adjoint(vh)
         projected = _adjoint(u) @ (right := da @ v)
         by_columns, by_rows = projected * s[..., None, :], projected * s[..., None]
@@ -304,7 +301,7 @@ def _thin_svd(operation: str, a: ndarray) -> Arrays:
         return [du + outside(right, u, s), _diagonal(projected).real, _adjoint(dv)]
 
     def backward(
-        _: object, u: ndarray, s: ndarray, vh: ndarray, gu: ndarray, gs: ndarray, gvh: ndarray
+        _: object, u: Array, s: Array, vh: Array, gu: Array, gs: Array, gvh: Array
     ) -> Arrays:
         projected, gv = _adjoint(u) @ gu, _adjoint(gvh)
         left, right = _over_gaps(projected, s * s), _over_gaps(vh @ gv, s * s)
@@ -318,12 +315,12 @@ def _thin_svd(operation: str, a: ndarray) -> Arrays:
     )
 
 
-def singular_values(operation: str, a: ndarray) -> ndarray:
-    def forward(a: ndarray, _: ndarray, da: ndarray) -> Arrays:
+def singular_values(operation: str, a: Array) -> Array:
+    def forward(a: Array, _: Array, da: Array) -> Arrays:
         u, _, vh = _thin_svd(operation, a)
         return [(u.conj() * (da @ _adjoint(vh))).real.sum(-2)]
 
-    def backward(a: ndarray, _: ndarray, gs: ndarray) -> Arrays:
+    def backward(a: Array, _: Array, gs: Array) -> Arrays:
         u, _, vh = _thin_svd(operation, a)
         return [u * gs[..., None, :] @ vh]
 
@@ -331,7 +328,7 @@ def singular_values(operation: str, a: ndarray) -> ndarray:
     return _with_rules(results, a, forward, backward)[0]
 
 
-def svd(a: ndarray, full_matrices: bool) -> Arrays:
+def svd(a: Array, full_matrices: bool) -> Arrays:
     if a.dtype.kind != "c" and (not full_matrices or a.shape[-1] == a.shape[-2]):
         return _thin_svd("svd", a)
     u, s, vh = _by_numpy("svd", lambda x: np.linalg.svd(x, full_matrices), a)
@@ -343,17 +340,17 @@ def svd(a: ndarray, full_matrices: bool) -> Arrays:
     return [refused(u, a, message), s, refused(vh, a, message)]
 
 
-def pinv(a: ndarray, rtol: ndarray, negligible: float) -> ndarray:
+def pinv(a: Array, rtol: Array, negligible: float) -> Array:
     """The pseudo-inverse, whose derivative holds while the rank stays the same.
 
     There is no derivative if `rtol` drops a singular value above `negligible` times the largest.
     """
 
-    def forward(a: ndarray, p: ndarray, da: ndarray) -> Arrays:
+    def forward(a: Array, p: Array, da: Array) -> Arrays:
         left, right = p @ _adjoint(da @ p), _adjoint(p @ da) @ p
         return [left - left @ a @ p + right - p @ (a @ right) - p @ da @ p]
 
-    def backward(a: ndarray, p: ndarray, gp: ndarray) -> Arrays:
+    def backward(a: Array, p: Array, gp: Array) -> Arrays:
         left, right = _adjoint(gp) @ p @ _adjoint(p), _adjoint(p) @ (p @ _adjoint(gp))
         return [left - a @ (p @ left) + right - right @ p @ a - _adjoint(p) @ gp @ _adjoint(p)]
 

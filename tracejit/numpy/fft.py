@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,6 +32,7 @@ from tracejit.ir.graph import Shape
 from tracejit.numpy import card
 from tracejit.numpy.card import FROM_REALS, TO_REALS, Pass
 from tracejit.numpy.core import (
+    Array,
     asarray,
     converted,
     copied,
@@ -47,9 +47,6 @@ from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on
 from tracejit.numpy.rearranging import resized, roll
 from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import along
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift",
@@ -66,7 +63,7 @@ Integers = Sequence[int] | None
 Request = tuple[str, int | None, int]  # A `Pass` as the caller gave it, perhaps with no length.
 
 
-def _transform(operation: str, x: ArrayLike, requests: Sequence[Request], norm: Norm) -> ndarray:
+def _transform(operation: str, x: ArrayLike, requests: Sequence[Request], norm: Norm) -> Array:
     """Applies one-dimensional transforms to `x` in turn, and gives the result its derivative."""
     x = asarray(x)
     if not isinstance(norm, str | None) or norm not in _ADJOINT_NORMS:
@@ -100,10 +97,10 @@ def _transform(operation: str, x: ArrayLike, requests: Sequence[Request], norm: 
     if not x._view.is_tracked:
         return result
 
-    def forward(_: object, __: object, tangents: list[ndarray]) -> list[ndarray]:
+    def forward(_: object, __: object, tangents: list[Array]) -> list[Array]:
         return [_transform(operation, tangents[0], requests, norm)]
 
-    def backward(_: object, __: object, cotangents: list[ndarray], ___: object) -> list[ndarray]:
+    def backward(_: object, __: object, cotangents: list[Array], ___: object) -> list[Array]:
         (y,) = cotangents
         for step, extent in zip(passes[::-1], extents[::-1], strict=True):
             y = _adjoint(operation, y, step, extent, norm)
@@ -113,8 +110,8 @@ def _transform(operation: str, x: ArrayLike, requests: Sequence[Request], norm: 
 
 
 def _by_numpy(
-    operation: str, x: ndarray, passes: list[Pass], norm: Norm, shape: Shape, dtype: Dtype
-) -> ndarray:
+    operation: str, x: Array, passes: list[Pass], norm: Norm, shape: Shape, dtype: Dtype
+) -> Array:
     calls = [(getattr(np.fft, name), (int(n), axis - x.ndim, norm)) for name, n, axis in passes]
 
     def fill(out: HostArray, values: HostArray) -> None:
@@ -129,7 +126,7 @@ def _by_numpy(
     return call(operation, shape, dtype, fill, x)
 
 
-def _adjoint(operation: str, y: ndarray, step: Pass, extent: int, norm: Norm) -> ndarray:
+def _adjoint(operation: str, y: Array, step: Pass, extent: int, norm: Norm) -> Array:
     """The VJP of one pass, for the cotangent `y`. Along its axis, the pass's input had `extent`."""
     name, length, axis = step
     y = _transform(operation, y, [(_ADJOINTS[name], length, axis)], _ADJOINT_NORMS[norm])
@@ -140,7 +137,7 @@ def _adjoint(operation: str, y: ndarray, step: Pass, extent: int, norm: Norm) ->
     return resized(y, axis, extent)
 
 
-def _over_axes(operation: str, x: ArrayLike, s: Integers, axes: Integers, norm: Norm) -> ndarray:
+def _over_axes(operation: str, x: ArrayLike, s: Integers, axes: Integers, norm: Norm) -> Array:
     """The transform that is named `operation`, such as "rfftn", as a pass along each axis."""
     x, name = asarray(x), operation[:-1]
     s = None if s is None else listed(operation, "s", s)
@@ -163,85 +160,81 @@ def _over_axes(operation: str, x: ArrayLike, s: Integers, axes: Integers, norm: 
     return _transform(operation, x, requests if name in TO_REALS else requests[::-1], norm)
 
 
-def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
+def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The discrete Fourier transform along an axis."""
     return _transform("fft", x, [("fft", n, axis)], norm)
 
 
-def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
+def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `fft`."""
     return _transform("ifft", x, [("ifft", n, axis)], norm)
 
 
-def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
+def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The transform of a real signal, at the frequencies that are not negative."""
     return _transform("rfft", x, [("rfft", n, axis)], norm)
 
 
-def irfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> ndarray:
+def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `rfft`. A signal of odd length needs its `n`."""
     return _transform("irfft", x, [("irfft", n, axis)], norm)
 
 
-def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> ndarray:
+def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The real transform of a Hermitian signal, given its first half."""
     return _transform("hfft", x, [("hfft", n, axis)], norm)
 
 
-def ihfft(
-    x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> ndarray:
+def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of `hfft`."""
     return _transform("ihfft", x, [("ihfft", n, axis)], norm)
 
 
 def fftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """`fft` along several axes, or all."""
     return _over_axes("fftn", x, s, axes, norm)
 
 
 def ifftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """The inverse of `fftn`."""
     return _over_axes("ifftn", x, s, axes, norm)
 
 
 def rfftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """`rfft` along the last of the axes, and `fft` along the others."""
     return _over_axes("rfftn", x, s, axes, norm)
 
 
 def irfftn(
     x: ArrayLike, /, s: Integers = None, axes: Integers = None, norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """The inverse of `rfftn`."""
     return _over_axes("irfftn", x, s, axes, norm)
 
 
 def fft2(
     x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """`fftn` along the last two axes."""
     return _over_axes("fft2", x, s, axes, norm)
 
 
 def ifft2(
     x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
-) -> ndarray:
+) -> Array:
     """The inverse of `fft2`."""
     return _over_axes("ifft2", x, s, axes, norm)
 
 
 def _frequencies(
     operation: str, n: int, d: ArrayLike, dtype: DTypeLike | None, device: str | None
-) -> ndarray:
+) -> Array:
     if (as_integer(n) or 0) < 1:
         raise SizeError(f"{operation}(): n is {shown(n)}. Use an integer of at least 1.")
     n, dtype = operator.index(n), as_dtype(operation, float if dtype is None else dtype)
@@ -264,19 +257,19 @@ def _frequencies(
 
 def fftfreq(
     n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
-) -> ndarray:
+) -> Array:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
 def rfftfreq(
     n: int, /, d: ArrayLike = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
-) -> ndarray:
+) -> Array:
     """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
-def _shifted(operation: str, x: ArrayLike, axes: Axes, sign: int) -> ndarray:
+def _shifted(operation: str, x: ArrayLike, axes: Axes, sign: int) -> Array:
     x = asarray(x)
     given = range(x.ndim) if axes is None else integers(operation, "each axis", axes)
     axes = tuple([axis_of(operation, axis, x.ndim) for axis in given])
@@ -284,12 +277,12 @@ def _shifted(operation: str, x: ArrayLike, axes: Axes, sign: int) -> ndarray:
     return roll(x, shifts, axis=axes) if axes else copied(x)
 
 
-def fftshift(x: ArrayLike, /, axes: Axes = None) -> ndarray:
+def fftshift(x: ArrayLike, /, axes: Axes = None) -> Array:
     """Moves the frequency 0 to the middle of some axes, or all."""
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: ArrayLike, /, axes: Axes = None) -> ndarray:
+def ifftshift(x: ArrayLike, /, axes: Axes = None) -> Array:
     """The inverse of `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)
 

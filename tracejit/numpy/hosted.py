@@ -3,15 +3,15 @@
 `call` records a NumPy function as a node, which reads CPU arrays in place and GPU ones from a copy.
 `with_derivative` attaches a JVP and a VJP rule to such a result, and `refused` attaches an error.
 
-Rules work on `ndarray`s, complex ones included. The VJP is the adjoint of the JVP under `Re(vdot(a,
-b))`, so where one multiplies by a matrix, the other takes its conjugate transpose.
+Rules work on `ndarray`s, complex ones included. The VJP is the adjoint of the JVP under
+`Re(vdot(a, b))`, so where one multiplies by a matrix, the other takes its conjugate transpose.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape
 from tracejit.numpy.core import (
+    Array,
     as_numpy_type,
     as_reals,
     converted,
@@ -34,11 +35,8 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.promotion import PARTS, Dtype
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
-Arrays = list["ndarray"]
-Derivatives = Sequence["ndarray | None"]  # None is zero.
+Arrays = list[Array]
+Derivatives = Sequence[Array | None]  # None is zero.
 # From the inputs, the outputs, and the tangents of the inputs, those of the outputs.
 Forward = Callable[[Arrays, Arrays, list[Any]], Derivatives]
 # From the inputs, the outputs, their cotangents, and which inputs are wanted, their cotangents.
@@ -59,8 +57,8 @@ def on_behalf_of(operation: str, advice: str) -> Iterator[None]:
 
 
 def call(
-    name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *arrays: ndarray
-) -> ndarray:
+    name: str, shape: Shape, dtype: Dtype, fill: Callable[..., object], *arrays: Array
+) -> Array:
     """A lazy array that `fill(out, *arrays)` writes, given NumPy's arrays. Any may be complex."""
     cls, types = arrays[0]._family[PARTS[dtype]], [dtype, *[x.dtype for x in arrays]]
 
@@ -85,7 +83,7 @@ def _reals(arrays: Derivatives, dtypes: Sequence[Dtype]) -> list[Strided | None]
     return [None if x is None else as_reals(converted(x, dtype)) for x, dtype in pairs]
 
 
-def _summed_to(x: ndarray | None, shape: Shape) -> ndarray | None:
+def _summed_to(x: Array | None, shape: Shape) -> Array | None:
     """The cotangent of an array of that shape, from that of its broadcast."""
     if x is None or x.shape == shape:
         return x
@@ -95,12 +93,12 @@ def _summed_to(x: ndarray | None, shape: Shape) -> ndarray | None:
 
 
 def with_derivative(
-    outputs: Sequence[ndarray],
-    inputs: Sequence[ndarray],
+    outputs: Sequence[Array],
+    inputs: Sequence[Array],
     forward: Forward,
     backward: Backward,
     keeps_outputs: bool = False,
-) -> list[ndarray]:
+) -> list[Array]:
     """The `outputs`, differentiable in the `inputs` by the rules `forward` and `backward`.
 
     This is `nd.strided.with_derivative` for `ndarray`s. What a rule returns is converted to the
@@ -128,14 +126,14 @@ def with_derivative(
     return _arrays(nd.with_derivative(results, given, pushed, pulled, keeps_outputs), outs)
 
 
-def moving_as(value: ndarray, other: ndarray) -> ndarray:
+def moving_as(value: Array, other: Array) -> Array:
     """The values of `value`, with the derivative of `other`, which broadcasts to its shape."""
     return with_derivative(
         [value], [other], lambda _, __, given: given, lambda _, __, given, ___: given
     )[0]
 
 
-def refused(result: ndarray, sources: PyTree, message: str) -> ndarray:
+def refused(result: Array, sources: PyTree, message: str) -> Array:
     """`result`, whose derivative by any array in `sources` raises an error with `message`."""
     flats = [x for x in leaves(sources) if tracking.counted(x._node.entry)]
     if not flats or result.dtype.kind not in "fc":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +13,7 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.views import arranged, join, joined_shape
 from tracejit.numpy.core import (
+    Array,
     as_reals,
     asarray,
     common_type,
@@ -25,14 +25,7 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.promotion import as_dtype
-from tracejit.numpy.views import (
-    along,
-    arrays_of,
-    broadcast_to,
-)
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
+from tracejit.numpy.views import along, arrays_of, broadcast_to
 
 
 def _join(
@@ -40,7 +33,7 @@ def _join(
     arrays: Iterable[ArrayLike],
     axis: int | None = 0,
     dtype: DTypeLike | None = None,
-) -> ndarray:
+) -> Array:
     """Joins the arrays as NumPy's function `operation` does. An `axis` of None flattens them."""
     pieces = arrays_of(operation, listed(operation, "the sequence of arrays", arrays))
     if axis is None and operation != "stack":
@@ -63,7 +56,7 @@ def _join(
 @eager.at_once(eager.joining(np.concatenate), 0)
 def concat(
     arrays: Iterable[ArrayLike], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
-) -> ndarray:
+) -> Array:
     """The arrays one after another along an axis. If that is None, they are flattened."""
     return _join("concat", arrays, axis, dtype)
 
@@ -74,35 +67,35 @@ concatenate = concat
 @eager.at_once(eager.joining(np.stack), 0)
 def stack(
     arrays: Iterable[ArrayLike], /, axis: int = 0, *, dtype: DTypeLike | None = None
-) -> ndarray:
+) -> Array:
     """Arrays of one shape, side by side along a new axis."""
     return _join("stack", arrays, axis, dtype)
 
 
 @eager.at_once(eager.joining(np.vstack), 0)
-def vstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> ndarray:
+def vstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> Array:
     """Joins along the first axis. A vector is a row."""
     return _join("vstack", arrays, dtype=dtype)
 
 
 @eager.at_once(eager.joining(np.hstack), 0)
-def hstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> ndarray:
+def hstack(arrays: Iterable[ArrayLike], /, *, dtype: DTypeLike | None = None) -> Array:
     """Joins along the second axis, or vectors end to end."""
     return _join("hstack", arrays, dtype=dtype)
 
 
-def dstack(arrays: Iterable[ArrayLike], /) -> ndarray:
+def dstack(arrays: Iterable[ArrayLike], /) -> Array:
     """Joins along the third axis, after `atleast_3d`."""
     return _join("dstack", arrays)
 
 
 @eager.at_once(eager.joining(np.column_stack), 0)
-def column_stack(arrays: Iterable[ArrayLike], /) -> ndarray:
+def column_stack(arrays: Iterable[ArrayLike], /) -> Array:
     """Joins along the second axis. A vector is a column."""
     return _join("column_stack", arrays)
 
 
-def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> ndarray:
+def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Array:
     """A new array with `values` after `x`. Without an axis, both are flattened."""
     return _join("append", (x, values), axis)
 
@@ -114,7 +107,7 @@ def diff(
     axis: int = -1,
     prepend: ArrayLike | None = None,
     append: ArrayLike | None = None,
-) -> ndarray:
+) -> Array:
     """The differences of neighbours, `n` times over. For booleans, whether they differ."""
     x, n = asarray(x), integer("diff", "n", n)
     if n < 0:

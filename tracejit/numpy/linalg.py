@@ -8,7 +8,7 @@ inverses, determinants and Cholesky factors stay on the GPU. See `factorisations
 from __future__ import annotations
 
 from math import inf, prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -24,15 +24,12 @@ from tracejit._ops.nd.strided import broadcast_shapes, coordinate
 from tracejit.ir.dtypes import INT64
 from tracejit.numpy import contractions, factorisations
 from tracejit.numpy.contractions import matmul, tensordot, vecdot
-from tracejit.numpy.core import asarray, converted, copied, integer, make
+from tracejit.numpy.core import Array, asarray, converted, copied, integer, make
 from tracejit.numpy.elementwise import where
 from tracejit.numpy.promotion import DEFAULTS, PARTS, promote
 from tracejit.numpy.reductions import inexact, root_of_squares, squared_magnitude
 from tracejit.numpy.spelling import accept_numpys_calls, mirror, missing
 from tracejit.numpy.views import arrays_of, matrix_transpose
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
 __all__ = [
     "LinAlgError", "cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul",
@@ -42,29 +39,29 @@ __all__ = [
 
 
 class EighResult(NamedTuple):
-    eigenvalues: ndarray
-    eigenvectors: ndarray
+    eigenvalues: Array
+    eigenvectors: Array
 
 
 class QRResult(NamedTuple):
-    Q: ndarray
-    R: ndarray
+    Q: Array
+    R: Array
 
 
 class SlogdetResult(NamedTuple):
-    sign: ndarray
-    logabsdet: ndarray
+    sign: Array
+    logabsdet: Array
 
 
 class SVDResult(NamedTuple):
-    U: ndarray
-    S: ndarray
-    Vh: ndarray
+    U: Array
+    S: Array
+    Vh: Array
 
 
 def _matrices(
     operation: str, x: ArrayLike, square: bool = False, error: type[Exception] = LinAlgError
-) -> ndarray:
+) -> Array:
     """`x` as an array, which must be a matrix or a stack of them."""
     x = asarray(x)
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
@@ -75,14 +72,14 @@ def _matrices(
     return x
 
 
-def cholesky(x: ArrayLike, /, *, upper: bool = False) -> ndarray:
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
     """The lower triangular `L` with `x = L @ conj(L).mT`, or with `upper`, that second factor."""
     x = _matrices("cholesky", x, square=True)
     factor = factorisations.cholesky(x.mT if upper else x)
     return factor.mT if upper else factor
 
 
-def det(x: ArrayLike, /) -> ndarray:
+def det(x: ArrayLike, /) -> Array:
     """The determinant."""
     return factorisations.det(_matrices("det", x, square=True))
 
@@ -93,7 +90,7 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
     return SlogdetResult(*factorisations.slogdet(x))
 
 
-def _hermitian(operation: str, x: ArrayLike, triangle: str) -> tuple[ndarray, bool]:
+def _hermitian(operation: str, x: ArrayLike, triangle: str) -> tuple[Array, bool]:
     """`x` as square matrices, and whether `UPLO` names their upper triangle."""
     if triangle not in ("L", "U", "l", "u"):
         raise ValueError(f"{operation}(): UPLO is {shown(triangle)}. Use 'L' or 'U'.")
@@ -105,17 +102,17 @@ def eigh(x: ArrayLike, /, UPLO: str = "L") -> EighResult:
     return EighResult(*factorisations.eigh(*_hermitian("eigh", x, UPLO)))
 
 
-def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> ndarray:
+def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> Array:
     """A Hermitian matrix's rising eigenvalues. Only its lower or upper triangle is read."""
     return factorisations.eigvalsh(*_hermitian("eigvalsh", x, UPLO))
 
 
-def inv(x: ArrayLike, /) -> ndarray:
+def inv(x: ArrayLike, /) -> Array:
     """The inverse."""
     return factorisations.inv("inv", _matrices("inv", x, square=True))
 
 
-def solve(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The `y` with `x1 @ y == x2`. The second is one vector, or a stack of matrices."""
     a, b = arrays_of("solve", (x1, x2))
     a, columns = _matrices("solve", a, square=True), b[:, None] if b.ndim == 1 else b
@@ -138,7 +135,7 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
     return results[0] if mode == "r" else QRResult(*results)
 
 
-def _singular_values(operation: str, x: ArrayLike) -> ndarray:
+def _singular_values(operation: str, x: ArrayLike) -> Array:
     return factorisations.singular_values(operation, _matrices(operation, x))
 
 
@@ -150,31 +147,31 @@ def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) ->
     return SVDResult(*factorisations.svd(x, full_matrices))
 
 
-def svdvals(x: ArrayLike, /) -> ndarray:
+def svdvals(x: ArrayLike, /) -> Array:
     """The singular values, from the largest."""
     return _singular_values("svdvals", x)
 
 
-def _rounding(x: ndarray) -> float:
+def _rounding(x: Array) -> float:
     """How large a singular value of zero may come out, relative to the largest."""
     return max(x.shape[-2:]) * float(np.finfo(inexact(x.dtype)).eps)
 
 
-def _tolerance(operation: str, x: ndarray, rtol: ArrayLike | None) -> ndarray:
+def _tolerance(operation: str, x: Array, rtol: ArrayLike | None) -> Array:
     """`rtol` or its default, as a real array that broadcasts against the stack of matrices `x`."""
     rtol = arrays_of(operation, (x, _rounding(x) if rtol is None else rtol))[1]
     broadcast_shapes(operation, x.shape[:-2], rtol.shape)
     return converted(rtol, PARTS[promote(inexact(x.dtype), np.dtype("float32"))].numpy)
 
 
-def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> ndarray:
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Array:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero."""
     x = _matrices("pinv", x)
     x = converted(x, inexact(x.dtype))
     return factorisations.pinv(x, _tolerance("pinv", x, rtol), 16 * _rounding(x))
 
 
-def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> ndarray:
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Array:
     """How many singular values are above `rtol` times the largest."""
     x = asarray(x)
     if x.ndim < 2:
@@ -183,7 +180,7 @@ def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> ndarray:
     return (values > values[..., :1] * _tolerance("matrix_rank", x, rtol)[..., None]).sum(-1)
 
 
-def matrix_power(x: ArrayLike, n: int, /) -> ndarray:
+def matrix_power(x: ArrayLike, n: int, /) -> Array:
     """The product of `n` copies of a matrix, or of `-n` copies of its inverse."""
     x, n = _matrices("matrix_power", x, square=True), integer("matrix_power", "n", n)
     if n == 0:
@@ -198,22 +195,22 @@ def matrix_power(x: ArrayLike, n: int, /) -> ndarray:
     return result
 
 
-def diagonal(x: ArrayLike, /, *, offset: int = 0) -> ndarray:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     """A view of a diagonal of the last two axes."""
     return contractions.diagonal(x, offset, -2, -1)
 
 
-def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> ndarray:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """The sum of a diagonal of the last two axes."""
     return contractions.trace(x, offset, -2, -1, dtype)
 
 
-def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> ndarray:
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """Cross products of vectors of 3 elements."""
     return contractions.cross(x1, x2, axis=axis)
 
 
-def outer(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The matrix of every product of an element of each of two vectors."""
     a, b = arrays_of("outer", (x1, x2))
     if (a.ndim, b.ndim) != (1, 1):
@@ -221,17 +218,17 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> ndarray:
     return contractions.outer(a, b)
 
 
-def _widened(x: ndarray) -> ndarray:
+def _widened(x: Array) -> Array:
     return converted(x, promote(inexact(x.dtype), np.dtype("float32")))
 
 
-def _finished(result: ndarray, x: ndarray, axes: tuple[int, ...], keepdims: bool) -> ndarray:
+def _finished(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A norm of `x` over `axes`, in the real dtype of `x`, and with `keepdims` applied."""
     result = converted(result, PARTS[inexact(x.dtype)].numpy)
     return result.reshape(kept(x.shape, axes)) if keepdims else result
 
 
-def _power_norm(sizes: ndarray, axes: tuple[int, ...], order: float) -> ndarray:
+def _power_norm(sizes: Array, axes: tuple[int, ...], order: float) -> Array:
     """`sum(sizes ** order) ** (1 / order)` over `axes`.
 
     Tracked values are rescaled, since the slope is in range even where their powers are not.
@@ -249,8 +246,8 @@ def _power_norm(sizes: ndarray, axes: tuple[int, ...], order: float) -> ndarray:
 
 
 def _vector_norm(
-    operation: str, x: ndarray, axes: tuple[int, ...], order: float | str | None
-) -> ndarray:
+    operation: str, x: Array, axes: tuple[int, ...], order: float | str | None
+) -> Array:
     if isinstance(order, str) or order is None:
         raise ValueError(f"{operation}(): ord is {shown(order)}. For vectors, use a number or inf.")
     if order == 2:
@@ -268,14 +265,14 @@ def _vector_norm(
 
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
-) -> ndarray:
+) -> Array:
     """The `ord`-norm over some axes, or all. For 0, it counts the elements that are not zero."""
     x = asarray(x)
     axes = axes_of("vector_norm", axis, x.ndim)
     return _finished(_vector_norm("vector_norm", _widened(x), axes, ord), x, axes, keepdims)
 
 
-def _matrix_norm(operation: str, x: ndarray, order: Any) -> ndarray:
+def _matrix_norm(operation: str, x: Array, order: Any) -> Array:
     if order in ("fro", "f", None):
         return _vector_norm(operation, x, (-2, -1), 2)
     if order in (2, -2, "nuc"):
@@ -292,7 +289,7 @@ def _matrix_norm(operation: str, x: ndarray, order: Any) -> ndarray:
 
 def matrix_norm(
     x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro"
-) -> ndarray:
+) -> Array:
     """A norm over the last two axes. Those for 2, -2 and 'nuc' need the singular values."""
     x = _matrices("matrix_norm", x, error=SizeError)
     result = _matrix_norm("matrix_norm", _widened(x), ord)
@@ -301,7 +298,7 @@ def matrix_norm(
 
 def norm(
     x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
-) -> ndarray:
+) -> Array:
     """`vector_norm` over one axis, or `matrix_norm` over two. By default, the 2-norm of all."""
     x = asarray(x)
     axes = axes_of("norm", axis, x.ndim)

@@ -7,7 +7,7 @@ so there `pad` copies slices instead.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -44,26 +44,23 @@ from tracejit.numpy.promotion import DEFAULTS
 from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.views import along, arrays_of, broadcast_to, with_axis, with_trailing_axes
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 _MOST_SLICED_AXES = 3  # Each doubles or triples the number of slices.
 _SHORTEST_SLICED_ROW = 16  # Rows under a packet are gathered anyway, and then scattered too.
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "empty")
 _PAD_MODES_OF_NUMPY = ("linear_ramp", "maximum", "mean", "median", "minimum")
 
 
-def _number(value: int, like: ndarray) -> ndarray:
+def _number(value: int, like: Array) -> Array:
     """`value` as a launch argument, with the dtype and device of `like`."""
     return variable(value, like.dtype, like._family)
 
 
-def _lying_along(vector: ndarray, axis: int, ndim: int) -> ndarray:
+def _lying_along(vector: Array, axis: int, ndim: int) -> Array:
     """A view of `vector` that broadcasts along all of `ndim` axes but `axis`."""
     return with_trailing_axes(vector, ndim - axis - 1)
 
 
-def _remapped(operation: str, x: ndarray, sources: dict[int, ndarray]) -> ndarray:
+def _remapped(operation: str, x: Array, sources: dict[int, Array]) -> Array:
     """Gathers from `x`, with a vector of unchecked indices for each axis in `sources`."""
     view = x._view
     shape = tuple([len(sources[i]) if i in sources else n for i, n in enumerate(x.shape)])
@@ -83,9 +80,9 @@ def _remapped(operation: str, x: ndarray, sources: dict[int, ndarray]) -> ndarra
     return from_parts([Strided(flat, shape) for flat in flats])
 
 
-def _as_indices(operation: str, x: ndarray, indices: object) -> ndarray | HostArray:
+def _as_indices(operation: str, x: Array, indices: object) -> Array | HostArray:
     """`indices` as an integer array. Host data stays there, so that a bad index raises at once."""
-    found: ndarray | HostArray
+    found: Array | HostArray
     if isinstance(indices, int | list | tuple | range | np.ndarray | np.generic):
         found = host_array(operation, indices)
         found = found if found.size else found.astype(np.int64)
@@ -96,13 +93,13 @@ def _as_indices(operation: str, x: ndarray, indices: object) -> ndarray | HostAr
     return found.astype(np.int64) if found.dtype.kind == "b" else found
 
 
-def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> ndarray:
+def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """The elements at some indices along an axis, or in the flattened array."""
     x, axis = with_axis("take", x, axis)
     return get_item(x, (*[slice(None)] * axis, _as_indices("take", x, indices)), "take")
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> ndarray:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
     """From each line along an axis, the elements that the same line of `indices` names."""
     x, axis = with_axis("take_along_axis", x, axis)
     indices = indices if isinstance(indices, Array) else host_array("take_along_axis", indices)
@@ -121,7 +118,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
 
 
 @eager.at_once(eager.roll)
-def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> ndarray:
+def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> Array:
     """Moves elements towards the end of some axes, or of the flattened array, and around."""
     x = asarray(x)
     before_shifting(x)
@@ -129,7 +126,7 @@ def roll(x: ArrayLike, /, shift: ShapeLike, axis: Axes = None) -> ndarray:
 
 
 @with_recipes()
-def _roll(x: ndarray, shift: ShapeLike, axis: Axes) -> ndarray:
+def _roll(x: Array, shift: ShapeLike, axis: Axes) -> Array:
     if axis is None:
         return _roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = integers("roll", "shift", shift), integers("roll", "axis", axis)
@@ -143,18 +140,18 @@ def _roll(x: ndarray, shift: ShapeLike, axis: Axes) -> ndarray:
     return each_part(lambda part: rolled(part, totals), x)
 
 
-def _suits_slices(x: ndarray, axes: Collection[int]) -> bool:
+def _suits_slices(x: Array, axes: Collection[int]) -> bool:
     """Whether to pad by copying slices. A large array may never be needed whole, so stays lazy."""
     return not x._family.device.gpu and 0 < x.size < LARGE and len(axes) <= _MOST_SLICED_AXES
 
 
-def _repeated(operation: str, x: ndarray, counts: tuple[int, ...], each: bool) -> ndarray:
+def _repeated(operation: str, x: Array, counts: tuple[int, ...], each: bool) -> Array:
     """Repeats along every axis: each element in turn, or else the whole axis."""
     return each_part(lambda part: repeated(operation, part, counts, each), x)
 
 
 @eager.at_once(eager.tile)
-def tile(x: ArrayLike, repetitions: ShapeLike, /) -> ndarray:
+def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     """Copies of the array side by side: `repetitions` has a count for each of the last axes."""
     x, counts = asarray(x), integers("tile", "repetitions", repetitions)
     x = x[(*[None] * (len(counts) - x.ndim), ...)]
@@ -162,7 +159,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> ndarray:
 
 
 @eager.at_once(eager.repeat)
-def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> ndarray:
+def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Array:
     """Each element `repeats` times in a row. An array of counts is evaluated at once."""
     x, axis = with_axis("repeat", x, axis)
     repeats = _as_indices("repeat", x, repeats)
@@ -189,7 +186,7 @@ def _pairs(name: str, given: Any, ndim: int) -> Any:
         ) from None
 
 
-def _folded(index: ndarray, extent: int, mode: str) -> ndarray:
+def _folded(index: Array, extent: int, mode: str) -> Array:
     """Maps indices that may lie outside an axis of `extent` into it, as `pad`'s `mode` says."""
     if mode in ("constant", "empty", "edge") or extent == 1:
         return FUNCTIONS["minimum"](FUNCTIONS["maximum"](index, 0), _number(extent - 1, index))
@@ -207,7 +204,7 @@ def pad(
     mode: str = "constant",
     *,
     constant_values: ArrayLike | None = None,
-) -> ndarray:
+) -> Array:
     """The array with a border: 'constant', 'edge', 'reflect', 'symmetric', 'wrap' or 'empty'."""
     x, given = asarray(x), host_array("pad", pad_width)
     if mode not in _PAD_MODES:
@@ -232,20 +229,18 @@ def pad(
     return _padded_by_gather(x, widths, mode, ends)
 
 
-def resized(x: ndarray, axis: int, extent: int) -> ndarray:
+def resized(x: Array, axis: int, extent: int) -> Array:
     """`x` with that extent along `axis`: cut short, or padded with zeros at the end."""
     if (missing := int(extent - x.shape[axis])) > 0:
         return pad(x, [(0, missing * (one == axis)) for one in range(x.ndim)])
     return x[along(axis, slice(extent))] if missing else x
 
 
-def _padded_shape(x: ndarray, widths: dict[int, list[int]]) -> Shape:
+def _padded_shape(x: Array, widths: dict[int, list[int]]) -> Shape:
     return tuple([extent + sum(widths.get(axis, ())) for axis, extent in enumerate(x.shape)])
 
 
-def _padded_by_gather(
-    x: ndarray, widths: dict[int, list[int]], mode: str, ends: ndarray
-) -> ndarray:
+def _padded_by_gather(x: Array, widths: dict[int, list[int]], mode: str, ends: Array) -> Array:
     shape, places, sources = _padded_shape(x, widths), {}, {}
     for axis, (before, _) in widths.items():
         index = counter(shape[axis], x._family)
@@ -264,7 +259,7 @@ def _padded_by_gather(
     return result
 
 
-def _borders(x: ndarray, axis: int, before: int, after: int, mode: str) -> list[ndarray]:
+def _borders(x: Array, axis: int, before: int, after: int, mode: str) -> list[Array]:
     """Views of `x` that pad `axis` before and after. Both widths are less than its extent."""
     if mode == "wrap":
         return [x[along(axis, slice(x.shape[axis] - before, None))], x[along(axis, slice(after))]]
@@ -275,14 +270,12 @@ def _borders(x: ndarray, axis: int, before: int, after: int, mode: str) -> list[
     return [first, backwards[along(axis, slice(skip, after + skip))]]
 
 
-def _padded_by_slices(
-    x: ndarray, widths: dict[int, list[int]], mode: str, ends: ndarray
-) -> ndarray:
+def _padded_by_slices(x: Array, widths: dict[int, list[int]], mode: str, ends: Array) -> Array:
     result = undefined("pad", _padded_shape(x, widths), x.dtype, x._family)
     starts = [widths.get(axis, [0])[0] for axis in range(x.ndim)]
     middle = [slice(start, start + extent) for start, extent in zip(starts, x.shape, strict=True)]
     # Borders are cut from these, since reading the result's own would copy all of it.
-    blocks: list[tuple[Sequence[object], ndarray]] = [(middle, x)]
+    blocks: list[tuple[Sequence[object], Array]] = [(middle, x)]
     for axis, (before, after) in widths.items():
         sides = slice(before), slice(before + x.shape[axis], None)
         if mode == "constant":

@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -47,38 +47,35 @@ from tracejit.numpy.promotion import DEFAULTS, Dtype, as_dtype
 from tracejit.numpy.recipes import with_recipes
 from tracejit.numpy.views import along, with_axis
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 _BOOL, _INDEX = DEFAULTS[bool], DEFAULTS[int]
 _ON_BOOLEANS = {ops.ADD: ops.OR, ops.MUL: ops.AND, ops.MIN: ops.AND, ops.MAX: ops.OR}
 _PAIRWISE = {ops.ADD: "add", ops.MUL: "multiply", ops.MIN: "minimum", ops.MAX: "maximum"}
 
 
-def _op_for(op: ops.Op, x: ndarray) -> ops.Op:
+def _op_for(op: ops.Op, x: Array) -> ops.Op:
     return _ON_BOOLEANS[op] if x.dtype.kind == "b" else op
 
 
-def _kept(result: ndarray, x: ndarray, axes: tuple[int, ...], keepdims: bool) -> ndarray:
+def _kept(result: Array, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A reduction of `x` over `axes`, with those put back at extent 1 if `keepdims` is set."""
     if not keepdims:
         return result
     return boxed(viewing(result, result._view.reshaped(kept(x.shape, axes))))
 
 
-def require_real(name: str, x: ndarray) -> None:
+def require_real(name: str, x: Array) -> None:
     if x.dtype.kind == "c":
         raise OperandError(f"{name}(): complex numbers have no order. Use real or abs().")
 
 
-def delivered(name: str, result: ndarray, out: object) -> ndarray:
+def delivered(name: str, result: Array, out: object) -> Array:
     """`result`, or `out` once the result is stored there. Unlike a ufunc's, it cannot broadcast."""
     if isinstance(out, Array) and out.shape != result.shape:
         raise SizeError(f"{name}(): out has the shape {out.shape}. Give it {result.shape}.")
     return result if out is None else store(name, out, result)
 
 
-def mask_of(name: str, x: ndarray, where: ArrayLike) -> ndarray:
+def mask_of(name: str, x: Array, where: ArrayLike) -> Array:
     """The option `where=`, as booleans with the shape of `x`."""
     mask = asarray(gathered(name, (x, where))[0][1], _BOOL, device=x.device)
     if broadcast_shapes(name, mask.shape, x.shape) != x.shape:
@@ -91,14 +88,12 @@ def inexact(dtype: Dtype) -> Dtype:
     return dtype if dtype.kind in "fc" else DEFAULTS[float]
 
 
-def squared_magnitude(x: ndarray) -> ndarray:
+def squared_magnitude(x: Array) -> Array:
     """`abs(x) ** 2`, with no square root."""
     return real(x) ** 2 + imag(x) ** 2 if x.dtype.kind == "c" else real(x) ** 2
 
 
-def root_of_squares(
-    x: ndarray, squares_of: Callable[[ndarray, bool], ndarray], keepdims: bool
-) -> ndarray:
+def root_of_squares(x: Array, squares_of: Callable[[Array, bool], Array], keepdims: bool) -> Array:
     """`sqrt(squares_of(x, keepdims))`, where `squares_of` is a reduction of squares.
 
     Tracked values are rescaled, since the slope is in range even where their squares are not.
@@ -113,12 +108,12 @@ def root_of_squares(
 def _reduce(
     name: str,
     op: ops.Op,
-    x: ndarray,
+    x: Array,
     axis: Axes,
     keepdims: bool,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """Folds `x` along `axis` with `op`, in its own dtype. `name` is the operation, for errors."""
     axes, is_extreme = axes_of(name, axis, x.ndim), op in (ops.MIN, ops.MAX)
     if is_extreme:
@@ -151,7 +146,7 @@ def _reduce(
     return _kept(result, x, axes, keepdims)
 
 
-def _complex_product(x: ndarray, axis: int) -> ndarray:
+def _complex_product(x: Array, axis: int) -> Array:
     """The product along `axis`, by multiplying its two halves together until one row is left."""
     x = make(x._view.move_axis(axis, 0), x.dtype)
     result = None if len(x) else filled("prod", 1, x.shape[1:], x.dtype, x._family)
@@ -163,7 +158,7 @@ def _complex_product(x: ndarray, axis: int) -> ndarray:
     return result
 
 
-def _accumulable(name: str, x: ArrayLike, dtype: DTypeLike | None, out: object = None) -> ndarray:
+def _accumulable(name: str, x: ArrayLike, dtype: DTypeLike | None, out: object = None) -> Array:
     """`x` in the dtype that a sum or product accumulates in: `dtype`, if that is given."""
     x = asarray(x)
     if dtype is None and isinstance(out, Array):
@@ -181,11 +176,11 @@ def sum(
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The sum, as accurate as a pairwise one."""
     x = _accumulable("sum", x, dtype, out)
     return delivered("sum", _reduce("sum", ops.ADD, x, axis, keepdims, initial, where), out)
@@ -199,11 +194,11 @@ def prod(
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The product."""
     x = _accumulable("prod", x, dtype, out)
     return delivered("prod", _reduce("prod", ops.MUL, x, axis, keepdims, initial, where), out)
@@ -216,11 +211,11 @@ def min(
     /,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The smallest element, or NaN if there is one."""
     x = asarray(x)
     return delivered("min", _reduce("min", ops.MIN, x, axis, keepdims, initial, where), out)
@@ -233,11 +228,11 @@ def max(
     /,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The largest element, or NaN if there is one."""
     x = asarray(x)
     return delivered("max", _reduce("max", ops.MAX, x, axis, keepdims, initial, where), out)
@@ -250,10 +245,10 @@ def all(
     /,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """Whether no element is zero."""
     x = converted(asarray(x), _BOOL)
     return delivered("all", _reduce("all", ops.MUL, x, axis, keepdims, where=where), out)
@@ -266,10 +261,10 @@ def any(
     /,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """Whether some element is not zero."""
     x = converted(asarray(x), _BOOL)
     return delivered("any", _reduce("any", ops.ADD, x, axis, keepdims, where=where), out)
@@ -277,16 +272,14 @@ def any(
 
 @eager.at_once(eager.count_nonzero)
 @with_recipes()
-def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> ndarray:
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     x = converted(asarray(x), _BOOL)
     counter = np.int32 if x.size <= INT32.highest else _INDEX
     return converted(sum(x, axis, counter, keepdims=keepdims), _INDEX)
 
 
-def _averaged(
-    name: str, x: ArrayLike, dtype: DTypeLike | None, out: object
-) -> tuple[ndarray, Dtype]:
+def _averaged(name: str, x: ArrayLike, dtype: DTypeLike | None, out: object) -> tuple[Array, Dtype]:
     """`x` in a dtype that its sum fits, and the dtype of its mean."""
     x = asarray(x)
     natural = inexact(x.dtype)
@@ -296,8 +289,8 @@ def _averaged(
 
 
 def _average(
-    name: str, x: ndarray, axis: Axes, keepdims: bool, where: ArrayLike, ddof: float = 0
-) -> ndarray:
+    name: str, x: Array, axis: Axes, keepdims: bool, where: ArrayLike, ddof: float = 0
+) -> Array:
     """The sum along `axis`, divided by the number of its terms less `ddof`."""
     total, cls = _reduce(name, ops.ADD, x, axis, keepdims, where=where), type(x._view.base)
     ddof = ddof if type(ddof) is int else require_number(name, "ddof", ddof)
@@ -316,10 +309,10 @@ def mean(
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The average, which is NaN if there are no elements."""
     wide, dtype = _averaged("mean", x, dtype, out)
     return delivered("mean", converted(_average("mean", wide, axis, keepdims, where), dtype), out)
@@ -330,16 +323,16 @@ def _variance(
     x: ArrayLike,
     axis: Axes,
     dtype: DTypeLike | None,
-    out: ndarray | None,
+    out: Array | None,
     ddof: float,
     keepdims: bool,
     where: ArrayLike,
-) -> ndarray:
+) -> Array:
     """`var` or `std`, as `name` says."""
     wide, dtype = _averaged(name, x, dtype, out)
     spread = wide - _average(name, wide, axis, True, where)
 
-    def variance(deviation: ndarray, keeps: bool) -> ndarray:
+    def variance(deviation: Array, keeps: bool) -> Array:
         return _average(name, squared_magnitude(deviation), axis, keeps, where, ddof)
 
     is_root = name == "std"
@@ -355,12 +348,12 @@ def var(
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     correction: float = 0,
     ddof: float = 0,
     keepdims: bool = False,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The variance, in two passes. The divisor is the count less `correction`, or `ddof`."""
     return _variance("var", x, axis, dtype, out, correction or ddof, keepdims, where)
 
@@ -373,12 +366,12 @@ def std(
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     correction: float = 0,
     ddof: float = 0,
     keepdims: bool = False,
     where: ArrayLike = True,
-) -> ndarray:
+) -> Array:
     """The square root of `var`."""
     return _variance("std", x, axis, dtype, out, correction or ddof, keepdims, where)
 
@@ -388,9 +381,9 @@ def _position(
     op: ops.Op,
     x: ArrayLike,
     axis: SupportsIndex | None,
-    out: ndarray | None,
+    out: Array | None,
     keepdims: bool,
-) -> ndarray:
+) -> Array:
     """`argmin` or `argmax`, as `op` is MIN or MAX."""
     x = asarray(x)
     lines, one = with_axis(name, x, axis)
@@ -416,9 +409,9 @@ def argmin(
     /,
     axis: SupportsIndex | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
-) -> ndarray:
+) -> Array:
     """The index of the first smallest element, or of the first NaN."""
     return _position("argmin", ops.MIN, x, axis, out, keepdims)
 
@@ -430,9 +423,9 @@ def argmax(
     /,
     axis: SupportsIndex | None = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     keepdims: bool = False,
-) -> ndarray:
+) -> Array:
     """The index of the first largest element, or of the first NaN."""
     return _position("argmax", ops.MAX, x, axis, out, keepdims)
 
@@ -444,7 +437,7 @@ def _scan(
     axis: SupportsIndex | None,
     dtype: DTypeLike | None,
     include_initial: bool,
-) -> ndarray:
+) -> Array:
     """A scan by the Array API's rules, under which only a vector may go without an axis."""
     x = _accumulable(name, x, dtype)
     if axis is None and x.ndim > 1:
@@ -475,7 +468,7 @@ def cumulative_sum(
     axis: SupportsIndex | None = None,
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
-) -> ndarray:
+) -> Array:
     """Running sums. With `include_initial`, they start with a zero."""
     return _scan("cumulative_sum", ops.ADD, x, axis, dtype, include_initial)
 
@@ -487,7 +480,7 @@ def cumulative_prod(
     axis: SupportsIndex | None = None,
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
-) -> ndarray:
+) -> Array:
     """Running products. With `include_initial`, they start with a one."""
     return _scan("cumulative_prod", ops.MUL, x, axis, dtype, include_initial)
 
@@ -498,8 +491,8 @@ def running(
     x: ArrayLike,
     axis: SupportsIndex | None,
     dtype: DTypeLike | None = None,
-    out: ndarray | None = None,
-) -> ndarray:
+    out: Array | None = None,
+) -> Array:
     """A scan by NumPy's rules, under which no axis means the flattened array."""
     x = asarray(x)
     if op in (ops.MIN, ops.MAX):
@@ -518,8 +511,8 @@ def cumsum(
     axis: SupportsIndex | None = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
-) -> ndarray:
+    out: Array | None = None,
+) -> Array:
     """Running sums, of the flattened array if there is no axis."""
     return running("cumsum", ops.ADD, x, axis, dtype, out)
 
@@ -531,7 +524,7 @@ def cumprod(
     axis: SupportsIndex | None = None,
     dtype: DTypeLike | None = None,
     *,
-    out: ndarray | None = None,
-) -> ndarray:
+    out: Array | None = None,
+) -> Array:
     """Running products, of the flattened array if there is no axis."""
     return running("cumprod", ops.MUL, x, axis, dtype, out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracejit._ops.flat.arguments import Axes, shown
 from tracejit._ops.flat.base import ArrayLike
@@ -11,7 +11,7 @@ from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.strided import Strided
 from tracejit.numpy import reductions
 from tracejit.numpy.contractions import sum_of_products
-from tracejit.numpy.core import asarray, converted, copied, gathered, make, promoted
+from tracejit.numpy.core import Array, asarray, converted, copied, gathered, make, promoted
 from tracejit.numpy.creation import counter, variable
 from tracejit.numpy.elementwise import where
 from tracejit.numpy.hosted import moving_as
@@ -20,9 +20,6 @@ from tracejit.numpy.promotion import DEFAULTS, promote
 from tracejit.numpy.rearranging import pad
 from tracejit.numpy.sorting import argsort, searchsorted
 from tracejit.numpy.views import along, arrays_of, with_trailing_axes
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
 _FLOAT = DEFAULTS[float]
 _LONGEST_SHORT_KERNEL = 32  # Up to here a convolution's lanes run along the signal.
@@ -35,7 +32,7 @@ def interp(
     left: ArrayLike | None = None,
     right: ArrayLike | None = None,
     period: ArrayLike | None = None,
-) -> ndarray:
+) -> Array:
     """The values at `x` of the straight lines through the points (`xp`, `fp`). `xp` must rise."""
     x, xp, fp = arrays_of("interp", (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
@@ -71,7 +68,7 @@ def interp(
     return where(x < xp[0], left, where(x > xp[-1], right, result))
 
 
-def _slopes(f: ndarray, spacing: Any, axis: int, edge_order: int) -> ndarray:
+def _slopes(f: Array, spacing: Any, axis: int, edge_order: int) -> Array:
     """`gradient` along one axis, from a parabola through each three samples."""
 
     def part(x: Any, start: int | None, stop: int | None) -> Any:
@@ -118,7 +115,7 @@ def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None, edge_orde
 
 def trapezoid(
     y: ArrayLike, /, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
-) -> ndarray:
+) -> Array:
     """The area under the straight lines through the samples, which are at `x` or `dx` apart."""
     y = asarray(y)
     one = axis_of("trapezoid", axis, y.ndim)
@@ -130,7 +127,7 @@ def trapezoid(
     return reductions.sum(sums * dx / 2.0, axis)
 
 
-def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> ndarray:
+def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
     """The direct convolution of two vectors: 'full', 'same' as the longer, or only 'valid'."""
     a, v = sorted(promoted("convolve", *arrays_of("convolve", (a, v))), key=lambda x: -x.size)
     if a.ndim > 1 or v.ndim > 1 or not v.size:
@@ -144,7 +141,7 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> ndarray:
     signal, kernel = pad(a.reshape(-1), widths[mode]), copied(v.reshape(-1)[::-1])
     axis = int(taps > _LONGEST_SHORT_KERNEL)
 
-    def windows(x: ndarray) -> ndarray:
+    def windows(x: Array) -> Array:
         view, shape = x._view, (taps, len(x) - taps + 1)
         shape = shape[::-1] if axis else shape
         return make(Strided(view.base, shape, view.strides * 2, view.offset), x.dtype)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,35 +45,32 @@ from tracejit.numpy.reductions import require_real
 from tracejit.numpy.sorting import lexical_order, searchsorted, sort, sort_keys
 from tracejit.numpy.views import arrays_of, ndim
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 _BOOL, _INDEX, _FLOAT = DEFAULTS[bool], DEFAULTS[int], DEFAULTS[float]
 
 
 class UniqueAllResult(NamedTuple):
-    values: ndarray
-    indices: ndarray
-    inverse_indices: ndarray
-    counts: ndarray
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
 
 
 class UniqueCountsResult(NamedTuple):
-    values: ndarray
-    counts: ndarray
+    values: Array
+    counts: Array
 
 
 class UniqueInverseResult(NamedTuple):
-    values: ndarray
-    inverse_indices: ndarray
+    values: Array
+    inverse_indices: Array
 
 
-def _positions(x: ndarray) -> ndarray:
+def _positions(x: Array) -> Array:
     """`arange(len(x))`, on the device of `x`."""
     return make(coordinate(x._family[INT64], x.shape[:1], 0))
 
 
-def _read(x: ndarray, index: ndarray, active: FlatBase | bool = True) -> ndarray:
+def _read(x: Array, index: Array, active: FlatBase | bool = True) -> Array:
     """`x[index]` for a vector, with no check of the range. Inactive lanes give zero."""
 
     def read(part: Strided) -> Strided:
@@ -83,7 +80,7 @@ def _read(x: ndarray, index: ndarray, active: FlatBase | bool = True) -> ndarray
     return each_part(read, x)
 
 
-def _sorting_order(x: ndarray) -> ndarray:
+def _sorting_order(x: Array) -> Array:
     """The indices that sort the slices along the first axis, lexically."""
     columns = x.reshape(len(x), prod(x.shape[1:])).T
     keys = [key for column in columns for key in sort_keys(column)]
@@ -153,14 +150,14 @@ def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
     return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
 
 
-def unique_values(x: ArrayLike, /) -> ndarray:
+def unique_values(x: ArrayLike, /) -> Array:
     """The distinct elements in order. Each NaN is distinct."""
     return unique(x, equal_nan=False)
 
 
 def isin(
     x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False
-) -> ndarray:
+) -> Array:
     """Where an element of `x1` equals some element of `x2`, or with `invert`, none."""
     x, members = arrays_of("isin", (x1, x2))
     if not members.size:
@@ -179,12 +176,8 @@ def isin(
 
 
 def _tally(
-    operation: str,
-    index: ndarray,
-    weights: ndarray | None,
-    length: int,
-    active: FlatBase | bool = True,
-) -> ndarray:
+    operation: str, index: Array, weights: Array | None, length: int, active: FlatBase | bool = True
+) -> Array:
     """The sum of the weights in each bin, in 64 bits. Without weights, the count."""
     require_shape(operation, (length,))
     if weights is None:  # Narrow counters make for faster atomics, and more bins in a cache.
@@ -209,7 +202,7 @@ def _tally(
 
 def _with_weights(
     operation: str, x: ArrayLike, weights: ArrayLike | None
-) -> tuple[ndarray, ndarray | None]:
+) -> tuple[Array, Array | None]:
     if weights is None:
         return asarray(x), None
     x, weights = arrays_of(operation, (x, weights))
@@ -221,14 +214,14 @@ def _with_weights(
     return x, weights
 
 
-def _extremes(x: ndarray) -> HostArray:
+def _extremes(x: Array) -> HostArray:
     """The least and the greatest element, from one kernel. For an empty array, neither."""
     ends = [x.min(), x.max()] if x.size else []
     evaluation.eval(ends)
     return np.array([end.item() for end in ends], x.dtype)
 
 
-def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> ndarray:
+def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
     """How often each of 0, 1, 2 and so on occurs, or the float64 sum of its weights."""
     x, weights = _with_weights("bincount", x, weights)
     if x.ndim != 1:
@@ -248,7 +241,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike | None = None, minlength: int =
 
 
 @unwatched
-def _edges(x: ndarray, bins: Any, limits: Any) -> HostArray:
+def _edges(x: Array, bins: Any, limits: Any) -> HostArray:
     """The edges of `histogram`'s bins, which NumPy chooses. `limits` is the option `range`."""
     require_plain("histogram", [bins, limits])
     if limits is not None:
@@ -264,7 +257,7 @@ def _edges(x: ndarray, bins: Any, limits: Any) -> HostArray:
         return np.histogram_bin_edges(sample, bins, limits)
 
 
-def _even_bins(x: ndarray, edges: ndarray, ends: HostArray) -> ndarray:
+def _even_bins(x: Array, edges: Array, ends: HostArray) -> Array:
     """Each element's bin among equal ones: an estimate, corrected against the rounded `edges`.
 
     `ends` holds the same edges on the host.
@@ -287,7 +280,7 @@ def histogram(
     range: Iterable[ArrayLike] | None = None,
     density: bool | None = None,
     weights: ArrayLike | None = None,
-) -> tuple[ndarray, ndarray]:
+) -> tuple[Array, Array]:
     """The count or weight in each bin, and the edges. Only the last bin includes its upper edge.
 
     `bins` is a count of equal bins over `range`, their edges, or the name of one of NumPy's rules.

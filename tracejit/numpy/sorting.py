@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -48,16 +48,13 @@ from tracejit.numpy.rearranging import take_along_axis
 from tracejit.numpy.reductions import count_nonzero, delivered, mean, require_real
 from tracejit.numpy.views import arrays_of, atleast_2d, expand_dims, with_axis, with_trailing_axes
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
 _FLOAT, _INDEX = DEFAULTS[float], DEFAULTS[int]
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
 _METHODS = ("linear", "midpoint", *_ROUNDINGS)  # Of `quantile`.
 
 
-def sort_keys(x: ndarray) -> list[Strided]:
+def sort_keys(x: Array) -> list[Strided]:
     """The real arrays that `x` is sorted by, starting with the most significant."""
     if x.dtype.kind != "c":
         return [x._view]
@@ -92,7 +89,7 @@ def sort(
     *,
     descending: bool = False,
     stable: bool | None = True,
-) -> ndarray:
+) -> Array:
     """The elements in order along an axis, or all of them if it is None."""
     _require_kind("sort", kind)
     x, one = with_axis("sort", x, axis)
@@ -111,7 +108,7 @@ def argsort(
     *,
     descending: bool = False,
     stable: bool | None = True,
-) -> ndarray:
+) -> Array:
     """The indices that would sort. Equal elements keep their order, also when `descending`."""
     _require_kind("argsort", kind)
     x = asarray(x)
@@ -122,7 +119,7 @@ def argsort(
 @eager.at_once(eager.searchsorted, 2)
 def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None
-) -> ndarray:
+) -> Array:
     """Where each of `x2` would go in `x1`, which is sorted, or would be by the indices `sorter`."""
     if side not in ("left", "right"):
         raise ValueError(f"searchsorted(): side is {shown(side)}. Use 'left' or 'right'.")
@@ -151,12 +148,12 @@ def searchsorted(
     return make(Strided(nd.bisect(columns, values.size, is_before), values.shape))
 
 
-def _is_above(a: ndarray | HostArray, b: ndarray | HostArray) -> Any:
+def _is_above(a: Array | HostArray, b: Array | HostArray) -> Any:
     """`a > b`, where NaN is the largest number."""
     return (a > b) | (a != a) & (b == b)
 
 
-def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> ndarray:
+def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     """The bin of each element. The edges must rise or fall."""
     given = bins
     x, bins = arrays_of("digitize", (x, bins))
@@ -179,7 +176,7 @@ def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> ndarray:
     return make(Strided(checked, found.shape))
 
 
-def _sorted_rows(operation: str, x: ndarray, axis: Axes) -> tuple[ndarray, tuple[int, ...]]:
+def _sorted_rows(operation: str, x: Array, axis: Axes) -> tuple[Array, tuple[int, ...]]:
     """`x` with the axes in `axis` merged into a sorted last axis, and the numbers of those axes."""
     axes = axes_of(operation, axis, x.ndim)
     kept = [one for one in range(x.ndim) if one not in axes]
@@ -187,7 +184,7 @@ def _sorted_rows(operation: str, x: ndarray, axis: Axes) -> tuple[ndarray, tuple
     return sort(x.transpose([*kept, *axes]).reshape(shape)), axes
 
 
-def _spoiled_by_nan(result: ndarray, rows: ndarray) -> ndarray:
+def _spoiled_by_nan(result: Array, rows: Array) -> Array:
     """`result`, with NaN for each of the sorted `rows` that ends in NaN."""
     if not rows.shape[-1] or rows.dtype.kind not in "fc":
         return result
@@ -196,8 +193,8 @@ def _spoiled_by_nan(result: ndarray, rows: ndarray) -> ndarray:
 
 
 def median(
-    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
-) -> ndarray:
+    x: ArrayLike, /, axis: Axes = None, *, out: Array | None = None, keepdims: bool = False
+) -> Array:
     """The middle element, or the mean of the middle two. It is NaN if any element is."""
     rows, axes = _sorted_rows("median", asarray(x), axis)
     length = rows.shape[-1]
@@ -206,8 +203,8 @@ def median(
 
 
 def nanmedian(
-    x: ArrayLike, /, axis: Axes = None, *, out: ndarray | None = None, keepdims: bool = False
-) -> ndarray:
+    x: ArrayLike, /, axis: Axes = None, *, out: Array | None = None, keepdims: bool = False
+) -> Array:
     """The median of the elements that are not NaN, or NaN if there are none."""
     x = asarray(x)
     if x.dtype.kind not in "fc" or not x.size:
@@ -219,7 +216,7 @@ def nanmedian(
     return delivered("nanmedian", expand_dims(result, axes) if keepdims else result, out)
 
 
-def _fractions(operation: str, x: ndarray, q: object, whole: int) -> ndarray:
+def _fractions(operation: str, x: Array, q: object, whole: int) -> Array:
     """`q / whole` in float64. If `q` is one of our arrays, checking its range evaluates it."""
     given: Any = asarray(q) if isinstance(q, Array) or is_tracked(q) else host_array(operation, q)
     if given.dtype.kind not in "biuf" or not ((given >= 0) & (given <= whole)).all():
@@ -229,7 +226,7 @@ def _fractions(operation: str, x: ndarray, q: object, whole: int) -> ndarray:
 
 def _quantile(
     operation: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, method: str, keepdims: bool
-) -> ndarray:
+) -> Array:
     """The quantiles `q`, which run from 0 to `whole`."""
     if method not in _METHODS:
         raise NotImplementedError(
@@ -247,7 +244,7 @@ def _quantile(
     ranked = rows.transpose(-1, *range(rows.ndim - 1))
     place = fractions.reshape(-1) * (len(ranked) - 1)
 
-    def at(rounding: str) -> ndarray:
+    def at(rounding: str) -> Array:
         return ranked[converted(FUNCTIONS[rounding](place), _INDEX)]
 
     if method in _ROUNDINGS:
@@ -278,10 +275,10 @@ def quantile(
     q: ArrayLike,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     method: str = "linear",
     keepdims: bool = False,
-) -> ndarray:
+) -> Array:
     """The value below which a fraction `q` lies. The axes of `q` come first in the result."""
     return delivered("quantile", _quantile("quantile", x, q, 1, axis, method, keepdims), out)
 
@@ -292,10 +289,10 @@ def percentile(
     q: ArrayLike,
     axis: Axes = None,
     *,
-    out: ndarray | None = None,
+    out: Array | None = None,
     method: str = "linear",
     keepdims: bool = False,
-) -> ndarray:
+) -> Array:
     """`quantile`, with `q` from 0 to 100."""
     return delivered("percentile", _quantile("percentile", x, q, 100, axis, method, keepdims), out)
 
@@ -308,7 +305,7 @@ def cov(
     ddof: int | None = None,
     *,
     dtype: DTypeLike | None = None,
-) -> ndarray:
+) -> Array:
     """The covariances of the rows of `m` and `y`, or without `rowvar`, of their columns."""
     groups = arrays_of("cov", [m] if y is None else [m, y])
     if any(x.ndim > 2 for x in groups):
@@ -324,7 +321,7 @@ def cov(
 
 def corrcoef(
     x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
-) -> ndarray:
+) -> Array:
     """Pearson's correlations, for the same arguments as `cov`."""
     result = cov(x, y, rowvar, dtype=dtype)
     if not result.ndim:

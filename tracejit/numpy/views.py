@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -44,15 +44,11 @@ from tracejit.numpy.hosted import on_behalf_of
 from tracejit.numpy.promotion import PARTS
 from tracejit.runtime.cpu.memory import Window
 
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
-
-
 _LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned"}
 _ANYWHERE = 2**20  # An address that is never read.
 
 
-def arrays_of(operation: str, values: Iterable[object]) -> list[ndarray]:
+def arrays_of(operation: str, values: Iterable[object]) -> list[Array]:
     """The values as arrays on one device. Each keeps its own dtype."""
     items, family = gathered(operation, values)
     return [as_type(operation, x, common_type([x]), family) for x in items]
@@ -63,13 +59,13 @@ def along(axis: int, item: slice | int) -> tuple[slice | int | EllipsisType, ...
     return (*[slice(None)] * axis, item, ...)
 
 
-def with_axis(operation: str, x: ArrayLike, axis: SupportsIndex | None) -> tuple[ndarray, int]:
+def with_axis(operation: str, x: ArrayLike, axis: SupportsIndex | None) -> tuple[Array, int]:
     """`x` as an array, and `axis` counted from the start. For None, the flattened array and 0."""
     x = asarray(x)
     return (x.reshape(-1), 0) if axis is None else (x, axis_of(operation, axis, x.ndim))
 
 
-def with_trailing_axes(x: ndarray, count: int) -> ndarray:
+def with_trailing_axes(x: Array, count: int) -> Array:
     """A view of `x` with `count` more axes of extent 1 at the end."""
     return x[(..., *[None] * count)]
 
@@ -94,12 +90,12 @@ def size(x: ArrayLike, /, axis: Axes = None) -> int:
     return require_shape("size", tuple([extents[i] for i in axes_of("size", axis, len(extents))]))
 
 
-def copy(x: ArrayLike, /, order: str = "K") -> ndarray:
+def copy(x: ArrayLike, /, order: str = "K") -> Array:
     """An independent array. In the same layout, it is free until one of the two is changed."""
     return in_order("copy", asarray(x), order, copy=True)
 
 
-def ascontiguousarray(x: ArrayLike, /, dtype: DTypeLike | None = None) -> ndarray:
+def ascontiguousarray(x: ArrayLike, /, dtype: DTypeLike | None = None) -> Array:
     """`x` if its elements are adjacent and in row-major order, and otherwise a copy."""
     return atleast_1d(asarray(x, dtype, "C"))
 
@@ -107,7 +103,7 @@ def ascontiguousarray(x: ArrayLike, /, dtype: DTypeLike | None = None) -> ndarra
 @eager.viewing_at_once(eager.reshape)
 def reshape(
     x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None
-) -> ndarray:
+) -> Array:
     """The same elements in another shape. One extent may be -1, for whatever is left."""
     x, given = asarray(x), integers("reshape", "the shape", shape)
     shape = views.completed_shape(x.shape, given)
@@ -123,7 +119,7 @@ def reshape(
 
 
 @eager.viewing_at_once(eager.transpose)
-def transpose(x: ArrayLike, /, axes: Axes = None) -> ndarray:
+def transpose(x: ArrayLike, /, axes: Axes = None) -> Array:
     """The axes in the given order, or reversed."""
     x = asarray(x)
     return viewing(x, views.transpose(x._view, axes))
@@ -132,7 +128,7 @@ def transpose(x: ArrayLike, /, axes: Axes = None) -> ndarray:
 permute_dims = transpose
 
 
-def ravel(x: ArrayLike, /, order: str = "C") -> ndarray:
+def ravel(x: ArrayLike, /, order: str = "C") -> Array:
     """The elements along one axis: a view if they are contiguous, and otherwise a copy."""
     x = asarray(x)
     return ascontiguousarray(transpose(x, axes_in("ravel", order, x.ndim, x))).reshape(-1)
@@ -146,7 +142,7 @@ def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     return strided.broadcast_shapes("broadcast_shapes", *given)
 
 
-def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> ndarray:
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     """A view that repeats `x` along new axes, and along those of extent 1."""
     x, shape = asarray(x), integers("broadcast_to", "the shape", shape)
     require_shape("broadcast_to", shape)
@@ -158,20 +154,20 @@ def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> ndarray:
     return viewing(x, x._view.broadcast_to(shape))
 
 
-def broadcast_arrays(*arrays: ArrayLike) -> list[ndarray]:
+def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
     """Views of the arrays, all of one shape."""
     found = arrays_of("broadcast_arrays", arrays)
     common = strided.broadcast_shapes("broadcast_arrays", *[x.shape for x in found])
     return [broadcast_to(x, common) for x in found]
 
 
-def expand_dims(x: ArrayLike, /, axis: ShapeLike = 0) -> ndarray:
+def expand_dims(x: ArrayLike, /, axis: ShapeLike = 0) -> Array:
     """A view with a new axis of extent 1 at each position in `axis`, counted in the result."""
     x = asarray(x)
     return boxed(viewing(x, views.expand_dims(x._view, axis)))
 
 
-def squeeze(x: ArrayLike, /, axis: Axes = None) -> ndarray:
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     """A view without those axes of extent 1, or without any."""
     x = asarray(x)
     return viewing(x, views.squeeze(x._view, axis))
@@ -201,46 +197,46 @@ def atleast_3d(*arrays: ArrayLike) -> Any:
     return _at_least(arrays, 3)
 
 
-def moveaxis(x: ArrayLike, source: ShapeLike, destination: ShapeLike, /) -> ndarray:
+def moveaxis(x: ArrayLike, source: ShapeLike, destination: ShapeLike, /) -> Array:
     """A view with some axes in new places. The others keep their order."""
     x = asarray(x)
     return viewing(x, views.moveaxis(x._view, source, destination))
 
 
-def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> ndarray:
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
     """A view in which two axes have changed places."""
     x = asarray(x)
     return viewing(x, views.swapaxes(x._view, axis1, axis2))
 
 
-def matrix_transpose(x: ArrayLike, /) -> ndarray:
+def matrix_transpose(x: ArrayLike, /) -> Array:
     """A view with the last two axes swapped."""
     return asarray(x).mT
 
 
-def _flip(operation: str, x: ArrayLike, axis: Axes) -> ndarray:
+def _flip(operation: str, x: ArrayLike, axis: Axes) -> Array:
     x = asarray(x)
     view = views.flip(x._view, axes_of(operation, axis, x.ndim))
     return viewing(x, view) if x.ndim else copied(x)
 
 
 @eager.viewing_at_once(eager.flip)
-def flip(x: ArrayLike, /, axis: Axes = None) -> ndarray:
+def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """A view that runs backwards along those axes, or along all."""
     return _flip("flip", x, axis)
 
 
-def flipud(x: ArrayLike, /) -> ndarray:
+def flipud(x: ArrayLike, /) -> Array:
     """A view with the rows in reverse order."""
     return _flip("flipud", x, 0)
 
 
-def fliplr(x: ArrayLike, /) -> ndarray:
+def fliplr(x: ArrayLike, /) -> Array:
     """A view with the columns in reverse order."""
     return _flip("fliplr", x, 1)
 
 
-def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> ndarray:
+def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     """A view after `k` quarter turns, from the first of two axes towards the second."""
     x, k = asarray(x), integer("rot90", "k", k) % 4
     plane = axes_of("rot90", integers("rot90", "axes", axes), x.ndim)
@@ -250,24 +246,24 @@ def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> ndarray:
     return swapaxes(x, *plane) if k % 2 else x
 
 
-def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[ndarray, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view for each index along an axis. Of a vector, they are scalars."""
     x = asarray(x)
     axis = axis_of("unstack", axis, x.ndim)
     return tuple([x[(*[slice(None)] * axis, index)] for index in range(x.shape[axis])])
 
 
-def _split(operation: str, x: ArrayLike, cuts: ShapeLike, axis: int) -> list[ndarray]:
+def _split(operation: str, x: ArrayLike, cuts: ShapeLike, axis: int) -> list[Array]:
     x = asarray(x)
     return [viewing(x, part) for part in views.split(operation, x._view, cuts, axis)]
 
 
-def split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[ndarray]:
+def split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[Array]:
     """Views of a number of equal sections, or of the sections between some indices."""
     return _split("split", x, indices_or_sections, axis)
 
 
-def array_split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[ndarray]:
+def array_split(x: ArrayLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[Array]:
     """As `split`, except that the first sections may be longer by one."""
     return _split("array_split", x, indices_or_sections, axis)
 

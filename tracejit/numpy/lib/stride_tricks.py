@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tracejit._ops.flat.arguments import Axes, ShapeLike
 from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.strided import Strided, row_major
 from tracejit.ir.graph import Shape
-from tracejit.numpy.core import asarray, boxed, integers, require_shape, viewing
+from tracejit.numpy.core import Array, asarray, boxed, integers, require_shape, viewing
 from tracejit.numpy.promotion import PARTS
-
-if TYPE_CHECKING:
-    from tracejit.numpy.methods import ndarray
 
 __all__ = ["as_strided", "sliding_window_view"]
 
 
-def _view(x: ndarray, shape: Shape, strides: Shape, writeable: bool) -> ndarray:
+def _view(x: Array, shape: Shape, strides: Shape, writeable: bool) -> Array:
     view = boxed(viewing(x, Strided(x._view.base, shape, strides, x._view.offset)))
     view._is_locked |= not writeable
     return view
@@ -31,7 +26,7 @@ def as_strided(
     strides: ShapeLike | None = None,
     subok: bool = False,
     writeable: bool = True,
-) -> ndarray:
+) -> Array:
     """A view with that shape and those strides, in bytes. It must stay inside the memory of `x`."""
     x = asarray(x)
     if strides is None and shape is None:
@@ -66,7 +61,7 @@ def sliding_window_view(
     *,
     subok: bool = False,
     writeable: bool = False,
-) -> ndarray:
+) -> Array:
     """A view with a window at each place along some axes. The windows' own axes come last."""
     name, x = "sliding_window_view", asarray(x)
     window = integers(name, "window_shape", window_shape)

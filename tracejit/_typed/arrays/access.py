@@ -117,7 +117,7 @@ def gather(
     dtype: type[T],
     source: PyTree,
     index: ArrayLike,
-    active: Any = True,
+    active: ArrayLike = True,
     mode: ReduceMode = ReduceMode.Auto,
     shape: Sequence[int] | None = None,
 ) -> T:
@@ -160,7 +160,7 @@ def _require_source(dtype: type[ArrayBase], source: ArrayBase) -> None:
 
 
 def _from_flat(
-    dtype: Any, source: object, index: ArrayLike, active: Any, shape: Shape | None
+    dtype: Any, source: object, index: ArrayLike, active: ArrayLike, shape: Shape | None
 ) -> ArrayBase:
     """`gather` from a flat array: of elements, or for a nested `dtype`, of rows."""
     source = require_array("gather", "the source", source)
@@ -190,7 +190,7 @@ def _grouped(cls: type[Nested], columns: list[FlatBase | float]) -> Nested:
     return cls._of([_grouped(cls._value, columns[start : start + step]) for start in starts])
 
 
-def _from_tree(dtype: Any, source: PyTree, index: ArrayLike, active: Any) -> PyTree:
+def _from_tree(dtype: Any, source: PyTree, index: ArrayLike, active: ArrayLike) -> PyTree:
     """`gather` from each leaf of a nested array or a structure."""
     if isinstance(source, Nested):
         _require_source(dtype, source)

@@ -12,6 +12,7 @@ import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
+from types import EllipsisType
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -25,6 +26,7 @@ MOST_STEPS = 2**16  # Of what is traced one step at a time.
 _MOST_LEVELS = 64  # NumPy refuses sequences that are nested deeper.
 
 Axes = SupportsIndex | Sequence[SupportsIndex] | None  # None stands for all of them.
+Axis = Axes | EllipsisType  # Of a reduction, where ... stands for the default of its array.
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
 _SHORT = reprlib.Repr()

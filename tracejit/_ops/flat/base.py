@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, Ty
 
 import numpy.typing
 
-from tracejit._ops.flat.arguments import shown
+from tracejit._ops.flat.arguments import Axis, ShapeLike, shown
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import Scope, across_lanes, births, note_change, opened
 from tracejit._ops.flat.tracking import track
@@ -219,22 +219,22 @@ class Compound(ArrayBase):
         """Applies an elementwise function of flat arrays to arrays of this class."""
         raise NotImplementedError
 
-    def _spread(self, operation: str, shape: Any) -> Self:
+    def _spread(self, operation: str, shape: ShapeLike) -> Self:
         """This array, broadcast to a shape that the user gave."""
         raise NotImplementedError
 
-    def _length(self, operation: str, axis: Any) -> int:
+    def _length(self, operation: str, axis: Axis) -> int:
         """How many elements a reduction along `axis` makes into one."""
         raise NotImplementedError
 
-    def _places(self, operation: str, counter: DType, axis: Any) -> Any:
+    def _places(self, operation: str, counter: DType, axis: Axis) -> ArrayBase:
         """An array of `counter` in which each element holds its own index along `axis`."""
         raise NotImplementedError
 
-    def _reduced(self, operation: str, op: Op, axis: Any, keepdims: bool) -> Self:
+    def _reduced(self, operation: str, op: Op, axis: Axis, keepdims: bool) -> Self:
         raise NotImplementedError
 
-    def _scanned(self, operation: str, fold: Fold, axis: Any) -> Self:
+    def _scanned(self, operation: str, fold: Fold, axis: Axis) -> Self:
         raise NotImplementedError
 
 
@@ -317,11 +317,11 @@ class Shaped:
         """The elements as a flat array, for an operation that takes one dimension."""
         raise NotImplementedError
 
-    def _as_tensor(self, operation: str) -> Any:
+    def _as_tensor(self, operation: str) -> ArrayBase:
         """The tensor with the elements of this array of `tracejit.numpy`."""
         raise NotImplementedError
 
-    def _from_typed(self, array: Any) -> Any:
+    def _from_typed(self, array: ArrayBase) -> Shaped:
         """The array of `tracejit.numpy` with the elements of a typed array."""
         raise NotImplementedError
 

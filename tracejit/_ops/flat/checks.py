@@ -53,11 +53,14 @@ def _tolerances(
     )
 
 
-def _are_lists_of_arrays(a: object, b: object) -> bool:
-    """Whether to compare item by item, so that each may have its own size and precision."""
+def _paired_items(a: object, b: object) -> list[tuple[ArrayLike, ArrayLike]]:
+    """The items of two equally long lists of arrays, and nothing for any other values.
+
+    Those are compared item by item, so that each may have its own size and precision.
+    """
     if not (isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b)):
-        return False
-    return bool(leaves(a) and leaves(b))
+        return []
+    return list(zip(a, b, strict=True)) if leaves(a) and leaves(b) else []
 
 
 def _listed(value: object) -> object:
@@ -97,15 +100,19 @@ def _close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
 
 @unwatched
 def allclose(
-    a: Any, b: Any, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
 ) -> Any:
     """Whether `abs(a - b) <= abs(b) * rtol + atol` everywhere.
 
     The defaults suit the less precise operand: 1e-1 and 1e-2 for Float16, 1e-3 and 1e-5 for Float,
     and otherwise 1e-5 and 1e-8.
     """
-    if _are_lists_of_arrays(a, b):
-        return all(allclose(x, y, rtol, atol, equal_nan) for x, y in zip(a, b, strict=True))
+    if pairs := _paired_items(a, b):
+        return all(allclose(x, y, rtol, atol, equal_nan) for x, y in pairs)
     rtol, atol = _tolerances("allclose", a, b, rtol, atol)
     if rtol == atol == 0 and not equal_nan and family_of("allclose", a, b) is not None:
         return reduce.all(apply("allclose", ops.EQ, a, b), None)  # Float64 would round integers.
@@ -116,16 +123,16 @@ def allclose(
 
 @unwatched
 def assert_allclose(
-    actual: Any,
-    desired: Any,
+    actual: ArrayLike,
+    desired: ArrayLike,
     rtol: float | None = None,
     atol: float | None = None,
     equal_nan: bool = False,
     err_msg: str = "",
 ) -> None:
     """Raises `AssertionError`, and shows the first difference, unless `allclose` holds."""
-    if _are_lists_of_arrays(actual, desired):
-        for item, pair in enumerate(zip(actual, desired, strict=True)):
+    if pairs := _paired_items(actual, desired):
+        for item, pair in enumerate(pairs):
             assert_allclose(*pair, rtol, atol, equal_nan, f"That is in item {item}. {err_msg}")
         return
     rtol, atol = _tolerances("assert_allclose", actual, desired, rtol, atol)

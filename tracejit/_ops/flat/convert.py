@@ -54,7 +54,7 @@ def encode(operation: str, dtype: DType, value: Any) -> bytes:
         raise RangeError(f"{operation}(): {error}") from None
 
 
-def rounded(operation: str, dtype: DType, value: object) -> Any:
+def rounded(operation: str, dtype: DType, value: object) -> Number:
     """A number, rounded to what an element of `dtype` can hold."""
     return dtype.decode(encode(operation, dtype, value))
 
@@ -87,15 +87,15 @@ def argument(cls: type[A], value: Number | SymInt) -> A:
     return record(cls, g.ARGUMENT, SINGLE, (), cls._dtype.encode(value))
 
 
-def _measured(operation: str, dtype: DType, extent: Any, shape: g.Shape) -> Node:
+def _measured(operation: str, dtype: DType, size: Any, shape: g.Shape) -> Node:
     """A node for a symbolic size, which each call of a frozen function works out again.
 
     It is a plain literal if the recording has ended, or if the size does not fit `dtype`.
     """
-    if not extent.is_live or (dtype.is_integer and not dtype.lowest <= extent <= dtype.highest):
-        return literal(operation, dtype, int(extent), shape)
-    data = Encoded(encode(operation, dtype, extent.value))
-    data.size = extent
+    if not size.is_live or (dtype.is_integer and not dtype.lowest <= size <= dtype.highest):
+        return literal(operation, dtype, int(size), shape)
+    data = Encoded(encode(operation, dtype, size.value))
+    data.size = size
     return make_node(g.ARGUMENT, dtype, shape, (), data)
 
 

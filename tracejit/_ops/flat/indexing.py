@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.reductions import ReduceMode
 
 
-def _is_position(key: object) -> bool:
+def _is_position(key: object) -> TypeGuard[SupportsIndex]:
     return isinstance(key, int | np.integer) and not isinstance(key, bool)
 
 
@@ -85,7 +85,7 @@ def _one_axis(key: object) -> object:
     return slice(None) if key is Ellipsis else key
 
 
-def get_item(array: FlatBase, key: Any) -> Any:
+def get_item(array: FlatBase, key: object) -> Any:
     operation, key = f"{describe(array)}.__getitem__", _one_axis(key)
     if _is_position(key):
         position = _position(operation, array, int(key))
@@ -101,7 +101,7 @@ def get_item(array: FlatBase, key: Any) -> Any:
     return reads.read_broadcasting(operation, type(array), array, key)
 
 
-def set_item(array: FlatBase, key: Any, value: ArrayLike) -> None:
+def set_item(array: FlatBase, key: object, value: ArrayLike) -> None:
     operation, key = f"{describe(array)}.__setitem__", _one_axis(key)
     value, mode = convert(operation, type(array), value), ReduceMode.Permute
     if _is_position(key):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -189,7 +188,7 @@ def read_each(operation: str, sources: Sequence[A], index: object, active: objec
 
 def checked_index(
     operation: str, index: FlatBase, size: int, active: FlatBase | bool = True
-) -> Any:
+) -> FlatBase:
     """The index itself, as a `UInt32`. One outside `range(size)` is reported, and gives zero."""
     cls = index._family[UINT32]
     return read(operation, cls, iota(cls, size), index, active)

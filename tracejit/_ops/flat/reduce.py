@@ -14,11 +14,10 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.arguments import Axes, as_integer, listed, shown
+from tracejit._ops.flat.arguments import Axis, as_integer, listed, shown
 from tracejit._ops.flat.arithmetic import abs, rsqrt, sqrt, square
 from tracejit._ops.flat.base import (
     ArrayBase,
@@ -59,7 +58,6 @@ from tracejit.ir.reductions import COMBINE, ReduceOp, identity
 from tracejit.runtime.settings import JitFlag, scoped_set_flag
 
 T = TypeVar("T")
-Axis: TypeAlias = Axes | EllipsisType  # None is every axis, and ... is the array's default.
 Reducible: TypeAlias = ArrayLike | Iterable[ArrayLike]
 
 
@@ -115,7 +113,7 @@ def reduced(
     return total if array._family.is_traced else total.item()
 
 
-def _reduce_items(operation: str, op: ops.Op, value: object, axis: Axis) -> Any:
+def _reduce_items(operation: str, op: ops.Op, value: object, axis: Axis) -> object:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | dict | Shaped):
         require_array(operation, "the value", value)
     items = listed(operation, "the value", value)
@@ -130,7 +128,7 @@ def _reduce_items(operation: str, op: ops.Op, value: object, axis: Axis) -> Any:
     return reduced(operation, op, result, None) if axis is None else result
 
 
-def _combine(operation: str, op: ops.Op, a: object, b: object) -> Any:
+def _combine(operation: str, op: ops.Op, a: object, b: object) -> object:
     if isinstance(a, int) and isinstance(b, int):  # These keep Python's unbounded arithmetic.
         exact = {ops.ADD: a + b, ops.MUL: a * b, ops.AND: a & b, ops.OR: a | b, ops.XOR: a ^ b}
         return exact.get(op, builtins.min(a, b) if op is ops.MIN else builtins.max(a, b))
@@ -219,14 +217,14 @@ def count(value: Reducible, axis: Axis = ..., keepdims: bool = False) -> Any:
     return int(result) if isinstance(result, bool) else result
 
 
-def _widened(operation: str, value: ArrayBase) -> Any:
+def _widened(operation: str, value: ArrayBase) -> ArrayBase:
     """A float array, with float16 as float32, in which sums would overflow on the way to a mean."""
     if not value._dtype.is_float:
         check_accepts(operation, ops.SQRT, type(value))
     return convert(operation, value._family[FLOAT32], value) if value._dtype is FLOAT16 else value
 
 
-def _narrowed(operation: str, result: object, like: ArrayBase) -> Any:
+def _narrowed(operation: str, result: object, like: ArrayBase) -> object:
     """Undoes `_widened`."""
     if not isinstance(result, ArrayBase):
         return rounded(operation, like._dtype, result)
@@ -278,7 +276,7 @@ def _is_outermost(value: object, axis: Axis) -> bool:
     return isinstance(value, Nested) and axis in (0, ..., None)
 
 
-def _deviations(operation: str, value: ArrayBase, axis: Axis, mode: str | None) -> Any:
+def _deviations(operation: str, value: ArrayBase, axis: Axis, mode: str | None) -> ArrayBase:
     wide = plain(_widened(operation, value))
     return wide - _average(operation, wide, axis, mode, not _is_outermost(wide, axis))
 
@@ -289,7 +287,7 @@ def _root(
     axis: Axis,
     keepdims: bool,
     squares_of: Callable[[ArrayBase, bool], ArrayBase],
-) -> Any:
+) -> object:
     """The square root of `squares_of(value, keepdims)`, which is a reduction of squares.
 
     Tracked values are rescaled, since the slope is in range even where their squares are not. An
@@ -337,7 +335,7 @@ def std(
     return _narrowed("std", _root("std", deviations, axis, keepdims, variance), value)
 
 
-def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool) -> Any:
+def _position(operation: str, op: ops.Op, value: Any, axis: Axis, keepdims: bool) -> object:
     require_typed(operation, "the value", value)
     if isinstance(value, Nested):
         require_array(operation, "the value", value)
@@ -439,7 +437,7 @@ def _products(operation: str, a: object, b: object) -> object:
     return [_combine(operation, ops.MUL, x, y) for x, y in zip(a, b, strict=True)]
 
 
-def dot(a: ArrayLike, b: Any, /) -> Any:
+def dot(a: ArrayLike, b: object, /) -> Any:
     """`sum(a * b, axis=0)`."""
     if isinstance(a, Nested):
         return a._dot("dot", a, b)

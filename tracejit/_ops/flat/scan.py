@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from tracejit._ops.flat import evaluation, reads, tracking
+from tracejit._ops.flat.arguments import Axis
 from tracejit._ops.flat.base import (
     A,
     ArrayBase,
@@ -19,7 +20,6 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.create import arange, copy, view
 from tracejit._ops.flat.elementwise import check_accepts, takes_untyped
 from tracejit._ops.flat.reduce import (
-    Axis,
     combining,
     count,
     counter_type,

@@ -209,7 +209,7 @@ def broadcast_value(operation: str, value: Strided, shape: Shape) -> FlatBase:
     return value.operand(shape)
 
 
-def coordinate(cls: Any, shape: Shape, axis: int) -> Strided:
+def coordinate(cls: type[FlatBase], shape: Shape, axis: int) -> Strided:
     """An array of the integer class `cls`, in which each element holds its index along `axis`."""
     strides = tuple([int(other == axis) for other in range(len(shape))])
     return Strided(iota(cls, shape[axis]), shape, strides)

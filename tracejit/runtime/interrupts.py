@@ -112,3 +112,17 @@ def completely(action: Callable[[], None]) -> None:
             except KeyboardInterrupt:  # Pressed again.
                 continue
             raise
+
+
+def with_cleanup(action: Callable[[], T], cleanup: Callable[[], None]) -> T:
+    """`try: return action()` and `finally: cleanup()`, in a form that Ctrl-C cannot cut short.
+
+    In a real `finally`, it could strike before `cleanup` had begun. That must be idempotent.
+    """
+    try:
+        result = action()
+        cleanup()
+    except BaseException:
+        completely(cleanup)
+        raise
+    return result

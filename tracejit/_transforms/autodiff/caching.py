@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from itertools import chain, count
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tracejit._ops.flat import reads, scopes, tracking
 from tracejit._ops.flat.base import FlatBase, wrap
@@ -30,8 +30,9 @@ from tracejit.ir.graph import LEAST_BROADCAST, Node, make_node
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.settings import DEBUGGING, OBSERVING, JitFlag, thread
 
-# From entries, and for some of those an array, to an array or None for some entries.
-Pass = Callable[[list[TapeEntry], list[Any]], dict[TapeEntry, Any]]
+Found = TypeVar("Found", bound=FlatBase | None)  # A cotangent, or None for one that is cleared.
+# From entries and seeds.
+Pass = Callable[[list[TapeEntry], list[FlatBase]], dict[TapeEntry, Found]]
 
 _LEAST_ENTRIES = 8  # Fewer simple rules take less time than a key does.
 _CAPACITY, _SURCHARGE = 1_000_000, 200  # In entries and steps.
@@ -62,11 +63,11 @@ _seen: LruCache[bool] = LruCache(_CAPACITY)  # By the hash of a key.
 
 
 def cached(
-    run: Pass, options: Hashable, entries: list[TapeEntry], arrays: list[FlatBase]
-) -> dict[TapeEntry, Any] | None:
-    """What `run(entries, arrays)` gives with tracking off, or None if it has to be called.
+    run: Pass[Found], options: Hashable, entries: list[TapeEntry], arrays: list[FlatBase]
+) -> dict[TapeEntry, Found] | None:
+    """What `run(entries, arrays)` gives with tracking off, or None if the caller has to run it.
 
-    It must change nothing, and depend on nothing but those and the `options`.
+    `run` must change nothing, and depend on nothing but its arguments and the `options`.
     """
     is_short = len(entries) < _LEAST_ENTRIES and not any(x.op in MULTI_OUTPUT for x in entries)
     if is_short or thread.flags & _NEVER or state.thread.isolations:
@@ -74,7 +75,7 @@ def cached(
     if scopes.opened and scopes.thread.scope is not None:
         return None
     try:
-        tape = _Tape(entries, arrays)
+        tape = _KeyedTape(entries, arrays)
     except _Uncacheable:
         return None
     key = (options, thread.flags & ~OBSERVING, *tape.key)
@@ -91,8 +92,8 @@ def cached(
     return {tape.entries[n]: cls and wrap(cls, next(nodes)) for n, cls in traced.outputs}
 
 
-class _Tape:
-    """A hot path, which leaves the loops over all entries to `map`."""
+class _KeyedTape:
+    """A pass's entries and nodes, numbered, and their key. It is hot, so `map` does the loops."""
 
     def __init__(self, own: list[TapeEntry], arrays: list[FlatBase]) -> None:
         self._count, self._arrays = len(own), arrays
@@ -120,13 +121,13 @@ class _Tape:
         )
 
     def _leaf(self, node: Node) -> Hashable:
-        """What rules may see of it. A seed or an exponent is taken for what it is."""
+        """What rules may see of a literal or a range: a value only for seeds and exponents."""
         if node.op is g.LITERAL:
             return node.data if node in self._exact else is_harmless(node)
         return node.op
 
     def is_worth_tracing(self) -> bool:
-        """For large arrays, rules look at how values are computed, and updates go in place."""
+        """Not for large arrays: rules look at how those are computed, and update in place."""
         given = [x._node for x in self._arrays if x is not None]
         if any(x.op not in g.SCALARS and x.shape[0] >= LEAST_BROADCAST for x in given):
             return False
@@ -142,32 +143,34 @@ class _Tape:
             return make_node(node.op, node.dtype, node.shape, (), node.data)
         return make_node(INPUT, node.dtype, node.shape, (), seen is True)
 
-    def trace(self, run: Pass) -> _Traced:
+    def trace(self, run: Pass[Found]) -> _Traced:
+        """Runs the pass on a copy of the tape, with placeholders for the values."""
         nodes: dict[Any, Any] = {x: self._stand_in(x) for x in self.nodes}
-        twins: dict[Any, Any] = {None: None}
+        copies: dict[Any, Any] = {None: None}
         for entry in sorted(self.entries, key=attrgetter("serial")):
-            twins[entry] = tracking.make_entry(entry.op, entry, entry.family)  # type: ignore[arg-type]
+            copies[entry] = tracking.make_entry(entry.op, entry, entry.family)  # type: ignore[arg-type]
         own = self.entries[: self._count]
         for entry, result in zip(own, self._results, strict=True):
-            twin = twins[entry]
-            twin.sources = tuple(map(twins.__getitem__, entry.sources))
-            twin.saved = tuple(map(nodes.get, entry.saved))
-            twin.data, twin.is_cut = entry.data, entry.is_cut
-            twin.result = None if result is None else weakref.ref(nodes.get(result) or Node())
+            copy = copies[entry]
+            copy.sources = tuple(map(copies.__getitem__, entry.sources))
+            copy.saved = tuple(map(nodes.get, entry.saved))
+            copy.data, copy.is_cut = entry.data, entry.is_cut
+            copy.result = None if result is None else weakref.ref(nodes.get(result) or Node())
         for node, stand_in in nodes.items():
-            stand_in.entry = twins[node.entry]
+            stand_in.entry = copies[node.entry]
         arrays = [None if x is None else wrap(type(x), nodes[x._node]) for x in self._arrays]
         with tracking.in_grad_mode(tracking.NOTHING):
-            found = run([twins[x] for x in own], arrays)
-        numbers = {twins[entry]: number for number, entry in enumerate(self.entries)}
+            found = run([copies[x] for x in own], arrays)
+        numbers = {copies[entry]: number for number, entry in enumerate(self.entries)}
         results = [x._node for x in found.values() if x is not None]
         outputs = [(numbers[entry], None if x is None else type(x)) for entry, x in found.items()]
-        for twin in numbers:
-            twin.grad = None  # Or the next evaluation would look at it.
+        for copy in numbers:
+            copy.grad = None  # Or the next evaluation would look at it.
         return _Traced(Function.between(list(nodes.values()), results), outputs)
 
 
-def _data_key(data: Any) -> Any:
+def _data_key(data: Any) -> object:
+    """The key of a tape entry's `data`. Raises `_Uncacheable` if it has none."""
     kind = type(data)
     if kind in _PLAIN:
         return data

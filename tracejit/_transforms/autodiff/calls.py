@@ -1,11 +1,9 @@
-"""The rules of a composite. Each inlines its tape, and takes the pass on through that.
+"""The rules of entries with several results: composites, custom derivatives, and the results.
 
-The rules of custom derivatives, and of the results of any multi-output entry.
+A composite's rule inlines its tape, and takes the pass on through that.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import CUSTOM, CustomDerivative
@@ -21,14 +19,16 @@ from tracejit.ir.function import APPLY
 
 
 def _inlined(producer: TapeEntry) -> tuple[list[TapeEntry], dict[int, TapeEntry]]:
-    """The new entries in order, and those of the results by slot."""
+    """Inlines a composite. Gives the new tape entries in order, and the results' by slot."""
     taped: TapedFunction = producer.data
     nodes, entries = taped.expand(producer.saved, producer.sources)
     results = {slot: nodes[slot].entry for slot in taped.function.results if nodes[slot].entry}
     return list(filter(None, entries[len(producer.sources) :])), results
 
 
-def _forward(producer: TapeEntry, tangents: list[FlatBase | None]) -> dict[int, Any]:
+def _composite_forward(
+    producer: TapeEntry, tangents: list[FlatBase | None]
+) -> dict[int, FlatBase | None]:
     order, results = _inlined(producer)
     pairs = zip(producer.sources, tangents, strict=True)
     known = {source: x for source, x in pairs if source is not None and x is not None}
@@ -36,7 +36,9 @@ def _forward(producer: TapeEntry, tangents: list[FlatBase | None]) -> dict[int, 
     return {slot: known.get(entry) for slot, entry in results.items()}
 
 
-def _backward(producer: TapeEntry, cotangents: dict[int, Any], accumulator: Accumulator) -> None:
+def _composite_backward(
+    producer: TapeEntry, cotangents: dict[int, FlatBase], accumulator: Accumulator
+) -> None:
     (order, results), wanted = _inlined(producer), accumulator.wanted
     try:
         accumulator.wanted = passes.descendants(
@@ -49,7 +51,7 @@ def _backward(producer: TapeEntry, cotangents: dict[int, Any], accumulator: Accu
         accumulator.wanted = wanted
 
 
-RULES[APPLY] = Rules(_forward, _backward, takes_wide=True)
+RULES[APPLY] = Rules(_composite_forward, _composite_backward, takes_wide=True)
 
 
 def _saved(producer: TapeEntry) -> list[FlatBase]:
@@ -62,14 +64,16 @@ def _whole(x: FlatBase | None, shape: g.Shape) -> FlatBase | None:
     return x if x is None or x._size != 1 else widened(x, shape)
 
 
-def _custom_forward(producer: TapeEntry, tangents: list[FlatBase | None]) -> Any:
+def _custom_forward(
+    producer: TapeEntry, tangents: list[FlatBase | None]
+) -> dict[int, FlatBase | None]:
     tangents = [_whole(x, node.shape) for x, node in zip(tangents, producer.saved, strict=False)]
     with isolated():
         return dict(enumerate(producer.data.rule.forward(_saved(producer), tangents)))
 
 
 def _custom_backward(
-    producer: TapeEntry, cotangents: dict[int, Any], accumulator: Accumulator
+    producer: TapeEntry, cotangents: dict[int, FlatBase], accumulator: Accumulator
 ) -> None:
     custom: CustomDerivative = producer.data
     given = [_whole(cotangents.get(slot), shape) for slot, shape in enumerate(custom.shapes)]
@@ -79,7 +83,7 @@ def _custom_backward(
         )
     for source, value in zip(producer.sources, found, strict=True):
         if value is not None:
-            accumulator.add(source, value, None if value._size == 1 else value.shape)
+            accumulator.add_each(source, value)
 
 
 def _result_backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulator) -> None:

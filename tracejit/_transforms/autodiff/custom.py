@@ -1,6 +1,6 @@
-"""Operations whose derivatives users write.
+"""Operations whose derivatives users write: `CustomOp`.
 
-Whether a function that was run again for its derivative gave the value that it gave before.
+`difference` is for rules that run a function again, and must check that it gave the same value.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, map_stored, matched
 from tracejit._ops.flat.traits import diff_array_t
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff.factors import total
 from tracejit._transforms.autodiff.state import detach
 from tracejit.ir.dtypes import HostArray
@@ -64,7 +64,7 @@ class CustomOp:
         """The tangent of an argument of `eval`. An integer is a place among its `*args`."""
         return self._call.read(self._call.argument("grad_in", name))
 
-    def set_grad_in(self, name: str | int, value: Any, /) -> None:
+    def set_grad_in(self, name: str | int, value: PyTree, /) -> None:
         """Adds to the cotangent of an argument."""
         self._call.write("set_grad_in", self._call.argument("set_grad_in", name), value)
 
@@ -72,41 +72,44 @@ class CustomOp:
         """The cotangent of the result."""
         return self._call.read(self._call.result)
 
-    def set_grad_out(self, value: Any, /) -> None:
+    def set_grad_out(self, value: PyTree, /) -> None:
         """Adds to the tangent of the result."""
         self._call.write("set_grad_out", self._call.result, value)
 
-    def add_input(self, arg: Any, /) -> None:
+    def add_input(self, arg: PyTree, /) -> None:
         """In `eval`: the result depends on these too. Use `grad` and `accum_grad` on them."""
         self._call.other_inputs += leaves(arg)
 
-    def add_output(self, arg: Any, /) -> None:
+    def add_output(self, arg: PyTree, /) -> None:
         """In `eval`: these arrays are results too. Use `accum_grad` and `grad` on them."""
         self._call.other_outputs += leaves(arg)
 
 
-def _outline(tree: Any) -> Any:
+def _skeleton(tree: Any) -> Any:
     """A copy with the same types and sizes, which keeps no values alive."""
 
-    def blank(x: Any) -> Any:
+    def blank(x: FlatBase) -> FlatBase:
         return wrap(type(x), make_node(UNDEFINED, x._dtype, x.shape, (), bytes(x._dtype.size)))
 
     return map_stored(blank, tree)
 
 
 class _Call(Rule):
-    """Its inputs are the arguments' arrays and the other ones, and so are its outputs."""
+    """The rule of one call of a `CustomOp`.
+
+    Its inputs are the arguments' arrays and then those from `add_input`. Likewise for its outputs.
+    """
 
     def __init__(self, op: CustomOp, arguments: dict[str, Any]) -> None:
-        self._op, self._arguments = op, _outline(arguments)
+        self._op, self._arguments = op, _skeleton(arguments)
         self._grad_mode = tracking.thread.grad_mode
-        self.other_inputs: list[Any] = []
-        self.other_outputs: list[Any] = []
-        self.kept: list[Any] = []  # Arrays in its attributes that belong to a symbolic body.
-        self.result: Any = None
-        self._derivatives: dict[int, Any] = {}  # By the identities of the outlines' arrays.
+        self.other_inputs: list[FlatBase] = []
+        self.other_outputs: list[FlatBase] = []
+        self.kept: list[FlatBase] = []  # Arrays in its attributes that belong to a symbolic body.
+        self.result: PyTree = None
+        self._derivatives: dict[int, FlatBase | None] = {}  # By the ids of the skeletons' arrays.
 
-    def argument(self, operation: str, name: str | int) -> Any:
+    def argument(self, operation: str, name: str | int) -> PyTree:
         try:
             if isinstance(name, int):
                 return next(x for x in self._arguments.values() if isinstance(x, tuple))[name]
@@ -117,11 +120,11 @@ class _Call(Rule):
                 f"Name one of {list(self._arguments)}."
             ) from None
 
-    def read(self, outline: Any) -> Any:
-        return derivatives(outline, lambda x: self._derivatives.get(id(x)))
+    def read(self, skeleton: PyTree) -> PyTree:
+        return derivatives(skeleton, lambda x: self._derivatives.get(id(x)))
 
-    def write(self, operation: str, outline: Any, value: Any) -> None:
-        for array, part in matched(operation, outline, value):
+    def write(self, operation: str, skeleton: PyTree, value: PyTree) -> None:
+        for array, part in matched(operation, skeleton, value):
             if 1 not in (array._size, part._size) and array._size != part._size:
                 raise OperandError(
                     f"{operation}(): an array of size {array._size} cannot have a derivative of "
@@ -131,9 +134,9 @@ class _Call(Rule):
 
     @contextmanager
     def _running(
-        self, saved: list[FlatBase], shown: list[FlatBase], gradients: list[Any]
+        self, saved: list[FlatBase], shown: list[FlatBase], gradients: list[FlatBase | None]
     ) -> Iterator[None]:
-        """The arrays that the operation holds get the `saved` values, and the `shown` gradients."""
+        """A callback's block: its arrays have their `saved` values, the `shown` gradients."""
         arrays = [*self.other_inputs, *self.kept]
         nodes: list[Node] = [x._node for x in arrays]
         for array, value in zip(arrays, saved[len(saved) - len(arrays) :], strict=True):
@@ -149,31 +152,34 @@ class _Call(Rule):
                 yield
         finally:
             del self._op._call
-            for entry, gradient in zip(entries, before, strict=True):
+            for entry, old in zip(entries, before, strict=True):
                 if entry is not None:
-                    entry.grad = gradient
+                    entry.grad = old
             for array, node in zip(arrays, nodes, strict=True):
                 array._node = node
 
-    def _give(self, outlines: Any, values: list[Any]) -> list[Any]:
-        """Starts a callback with the derivatives of the outlines, and returns the rest."""
-        arrays = leaves(outlines)
+    def _give(self, skeletons: PyTree, values: Sequence[FlatBase | None]) -> list[FlatBase | None]:
+        """Starts a callback with the derivatives of the skeletons, and returns the rest."""
+        arrays = leaves(skeletons)
         self._derivatives = dict(zip(map(id, arrays), values, strict=False))
-        return values[len(arrays) :]
+        return list(values[len(arrays) :])
 
     def _taken(
-        self, outlines: Any, others: list[FlatBase | None], sources: list[Any]
+        self, skeletons: PyTree, others: list[FlatBase | None], sources: Sequence[FlatBase | None]
     ) -> list[FlatBase | None]:
-        found = [self._derivatives.get(id(x)) for x in leaves(outlines)] + others
+        """The derivatives that a callback has set. Differentiating them again raises."""
+        found = [self._derivatives.get(id(x)) for x in leaves(skeletons)] + others
         self._derivatives = {}
         refusal = Refusal(
             f"{self._op.name()} is a CustomOp, and has no second derivative. Write it with "
             "ordinary operations to get one."
         )
-        sources = [x for x in sources if x is not None]
-        return [None if x is None else with_rule([x], sources, refusal)[0] for x in found]
+        present = [x for x in sources if x is not None]
+        return [None if x is None else with_rule([x], present, refusal)[0] for x in found]
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         gradients = self._give(self._arguments, tangents) + [None] * len(self.other_outputs)
         with self._running(saved, [*self.other_inputs, *self.other_outputs], gradients):
             self._op.forward()
@@ -192,7 +198,7 @@ def _trackable(array: FlatBase) -> FlatBase:
     return wrap(diff_array_t(array), array._node)
 
 
-def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
+def custom(op: type[CustomOp], /, *args: object, **kwargs: object) -> Any:
     """`op().eval(*args, **kwargs)`, with the derivatives that the class defines."""
     if not (isinstance(op, type) and issubclass(op, CustomOp)):
         raise OperandError(
@@ -210,7 +216,7 @@ def custom(op: type[CustomOp], /, *args: Any, **kwargs: Any) -> Any:
     finally:
         del instance._call
     result = map_stored(_trackable, result)
-    call.result = _outline(result)
+    call.result = _skeleton(result)
     if scopes.opened:
         call.kept = [x for x in leaves(vars(instance)) if scopes.depth_of(x._node)]
     outputs = [*leaves(result), *call.other_outputs]

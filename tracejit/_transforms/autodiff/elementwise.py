@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tracejit._ops.flat.arithmetic import abs, copysign, hypot, power, round, rsqrt
 from tracejit._ops.flat.base import FlatBase
@@ -15,6 +14,7 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.transcendental import cos, cosh, exp, exp2, log, sin, sinh, tan
 from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._transforms.autodiff.factors import (
+    Factor,
     at_least,
     at_most,
     result,
@@ -27,6 +27,8 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, INT32, working_type
 from tracejit.ir.ops import Op
+
+Partial = Callable[..., Factor]
 
 _LN2 = math.log(2)
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
@@ -47,11 +49,12 @@ def digamma(x: FlatBase) -> FlatBase:
     return log(z) - 0.5 / z - series - steps - select(is_reflected, turned, 0)
 
 
-def _sign(x: Any) -> FlatBase:
+def _sign(x: FlatBase) -> FlatBase:
     return select(x == 0, 0, copysign(1, x))
 
 
-def _either(first: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def _either(first: Callable[[FlatBase, FlatBase], FlatBase]) -> tuple[Partial, Partial]:
+    """The partials of an operation that picks its first operand where `first` is true."""
     return lambda y, a, b: first(a, b), lambda y, a, b: ~first(a, b)
 
 
@@ -61,7 +64,7 @@ def _sech_squared(x: FlatBase) -> FlatBase:
     return 4 * small / ((1 + small) * (1 + small))
 
 
-def _by_leg(y: FlatBase, a: FlatBase, b: FlatBase) -> Any:
+def _by_leg(y: FlatBase, a: FlatBase, b: FlatBase) -> FlatBase:
     """`a / hypot(a, b)`, even if that hypotenuse `y` has overflowed or lost digits."""
     scale = safe_scale(y)
     return times(a * scale, 1 / hypot(a * scale, b * scale))
@@ -80,10 +83,10 @@ def _atan_slope(y: FlatBase, x: FlatBase) -> tuple[FlatBase, FlatBase]:
     return inverse, select(is_far, inverse, 1)
 
 
-def _exp2_slope(y: FlatBase, x: Any) -> FlatBase:
-    """It overflows a little later than `y` does."""
+def _exp2_slope(y: FlatBase, x: FlatBase) -> FlatBase:
+    """`y * log(2)`, computed so that it does not overflow as soon as `y` does."""
     is_high = x >= MAX_EXPONENT[x._dtype]
-    return exp2(select(is_high, x - 1, x)) * select(is_high, type(x)(2 * _LN2), _LN2)
+    return exp2(select(is_high, x - 1, x)) * select(is_high, x._family[x._dtype](2 * _LN2), _LN2)
 
 
 def _is_moderate(exponent: float) -> bool:
@@ -91,7 +94,7 @@ def _is_moderate(exponent: float) -> bool:
     return 0.25 <= exponent <= 16 or -16 <= exponent <= -1
 
 
-def _by_base(y: FlatBase, a: Any, b: FlatBase) -> Any:
+def _by_base(y: FlatBase, a: FlatBase, b: FlatBase) -> Factor:
     """`b * a**(b - 1)`. Where that power alone may be out of range, it is taken in two halves.
 
     Its sign then comes from `b` itself, since `b - 1` may have rounded to an even number.
@@ -106,7 +109,7 @@ def _by_base(y: FlatBase, a: Any, b: FlatBase) -> Any:
     return times(b, part), select(is_halved, select(is_negative, -part, part), 1)
 
 
-def _by_exponent(y: Any, a: FlatBase, b: FlatBase) -> tuple[Any, Any]:
+def _by_exponent(y: FlatBase, a: FlatBase, b: FlatBase) -> Factor:
     """`y * log(a)`. Where `y` is out of range, it is taken in two halves."""
     logarithm = log(a)
     is_halved = (y < 2.0 ** (1 - MAX_EXPONENT[y._dtype])) | (y == math.inf)
@@ -116,11 +119,10 @@ def _by_exponent(y: Any, a: FlatBase, b: FlatBase) -> tuple[Any, Any]:
 
 _PRODUCT = (lambda y, a, b, *_: b, lambda y, a, b, *_: a)
 
-# For each operand: a number, None for zero, or a function of the result and the operands that gives
-# a factor for `times`. A tuple is for a partial that may be out of range while its
-# product with a derivative is not. A tie goes to the first operand of a minimum and the second of a
-# maximum.
-PARTIALS: dict[Op, tuple[Any, ...]] = {
+# For each operand: a number, None for zero, or a function of the result and the operands. That may
+# give a tuple of factors, if the partial can be out of range while its product with a derivative is
+# not. A tie goes to the first operand of a minimum and to the second of a maximum.
+PARTIALS: dict[Op, tuple[Partial | float | None, ...]] = {
     ops.ADD: (1, 1),
     ops.SUB: (1, -1),
     ops.NEG: (-1,),
@@ -167,8 +169,8 @@ PARTIALS: dict[Op, tuple[Any, ...]] = {
 PARTIALS |= {fast: PARTIALS[op] for op, fast in ops.FAST.items()}
 
 
-def _factors(entry: TapeEntry, used: list[bool]) -> list[Any]:
-    """Arrays among them have the working type, so that they neither overflow nor round early."""
+def _factors(entry: TapeEntry, used: list[bool]) -> list[Factor]:
+    """The partials by the operands that are `used`, in the working type, not to overflow early."""
     arguments = [result(entry), *saved(entry)] if entry.saved else []
     if entry.dtype is FLOAT16 and arguments:
         arguments = [at_least(FLOAT32, x) for x in arguments]

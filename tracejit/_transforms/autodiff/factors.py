@@ -1,4 +1,7 @@
-"""The arithmetic of derivatives, in which None is zero, and zero times anything is zero."""
+"""The arithmetic of derivatives, and the values that a tape entry has saved.
+
+None stands for zero, and zero times anything is zero, even infinity or NaN.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from tracejit._ops.flat.base import Family, FlatBase, wrap
 from tracejit._ops.flat.convert import cast
@@ -19,21 +22,30 @@ from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node, make_node
 from tracejit.runtime.lines import note_line, noted
 
+T = TypeVar("T")
+Derivative = FlatBase | None
+Factor = FlatBase | float | tuple["Factor", ...] | None  # A partial derivative: see `times`.
 
-def at_least(dtype: DType, x: Any) -> Any:
+
+def at_least(dtype: DType, x: T) -> T:
     """A float array in that type, if its own is narrower. Anything else is left as it is."""
-    is_narrower = isinstance(x, FlatBase) and x._dtype.is_float and x._dtype.size < dtype.size
-    return cast(x._family[dtype], x) if is_narrower else x
+    if isinstance(x, FlatBase) and x._dtype.is_float and x._dtype.size < dtype.size:
+        return cast(x._family[dtype], x)
+    return x
 
 
-def at_most(dtype: DType, x: Any) -> Any:
+def at_most(dtype: DType, x: T) -> T:
     """A float array in that type, if its own is wider. Anything else is left as it is."""
-    is_wider = isinstance(x, FlatBase) and x._dtype.size > dtype.size
-    return cast(x._family[dtype], x) if is_wider else x
+    if isinstance(x, FlatBase) and x._dtype.size > dtype.size:
+        return cast(x._family[dtype], x)
+    return x
 
 
 def is_harmless(node: Node) -> bool:
-    """Whether multiplying by it makes no NaN, and keeps zeros. A placeholder is told."""
+    """Whether it is a finite constant other than zero, so that a plain product with it is safe.
+
+    A placeholder in a cached pass has the answer as its `data`.
+    """
     if node.op is g.LITERAL:
         return node.entry is None and _is_ordinary(node.dtype, node.data)
     return node.op is INPUT and node.data is True
@@ -45,8 +57,11 @@ def _is_ordinary(dtype: DType, data: bytes) -> bool:
     return value != 0 and math.isfinite(value)
 
 
-def times(x: Any, factor: Any) -> Any:
-    """The factor is an array, a mask, a nonzero number, None, or a tuple to apply in order."""
+def times(x: Derivative, factor: Factor) -> Any:
+    """A derivative times a partial derivative.
+
+    The factor is an array, a mask, a nonzero number, None, or a tuple of those to apply in order.
+    """
     if x is None or factor is None:
         return None
     if not isinstance(factor, FlatBase):
@@ -59,23 +74,25 @@ def times(x: Any, factor: Any) -> Any:
     return apply("scale", ops.MUL if is_plain else ops.SCALE, x, factor)
 
 
-def total(terms: Iterable[Any]) -> Any:
+def total(terms: Iterable[Derivative]) -> Any:
+    """The sum of some derivatives."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
 
 
 def array_of(family: Family, node: Node | None) -> Any:
+    """A flat array of that family for a node, or None for None."""
     return None if node is None else wrap(family[node.dtype], node)
 
 
 def saved(entry: TapeEntry) -> list[Any]:
-    """The operands, with None for any that the rule does not need."""
+    """The entry's operands as arrays, with None for any that its rule does not need."""
     arrays = [array_of(entry.family, node) for node in entry.saved]
     return arrays + [None] * (len(entry.sources) - len(arrays))
 
 
 def result(entry: TapeEntry) -> Any:
-    """Its value, which is computed again if nothing has kept it."""
+    """The entry's own value as an array. It is computed again if nothing has kept it."""
     if entry.result is None:
         return None
     if (node := entry.result()) is None:

@@ -1,15 +1,14 @@
-"""The rules of reductions and scans.
+"""The rules of reductions and scans, and the partial derivatives that they share with scatters.
 
-How the members of a group share in its sum, product or extreme.
-
-Reductions, scans and scatters all combine groups. The partial derivative of a group's result by a
-member is a sum of products, each of a factor of the member's `own` and one `common` to the group.
-The common ones come from `tallies`, which the caller combines over each group.
+All three combine *groups* of elements. The partial derivative of a group's result by a member is a
+sum of products, each of a factor of the member's `own` and one `common` to the group. The common
+ones come from `tallies`, which the caller combines over each group.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import reads, tracking
@@ -27,6 +26,7 @@ from tracejit._ops.flat.transcendental import exp2, log2
 from tracejit._ops.nd.folds import sum_together
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
 from tracejit._transforms.autodiff.factors import (
+    Factor,
     at_least,
     at_most,
     result,
@@ -47,8 +47,8 @@ _BAND_WIDTH = 1400
 _AGREEMENT = 2.0**-40  # Between two logarithms of one product.
 
 
-class Sharing:
-    """That of a sum. In each method, `y` is the result of the group that `x` is in.
+class GroupPartials:
+    """The partials of a sum; subclasses have the others. `y` is the result of the group of `x`.
 
     The factors are as `times` takes them, and may be of a wider type than the members.
     """
@@ -58,32 +58,35 @@ class Sharing:
     def __init__(self, dtype: DType) -> None:
         self._dtype = dtype
 
-    def tallies(self, x: Any, y: Any) -> list[tuple[Op, Any]]:
+    def tallies(self, x: FlatBase, y: FlatBase | None) -> list[tuple[Op, FlatBase]]:
+        """Pairs of an operation and the members' values that it is to combine over each group."""
         return []
 
-    def own(self, x: FlatBase | None, y: Any, is_forward: bool) -> list[Any]:
+    def own(self, x: FlatBase | None, y: FlatBase | None, is_forward: bool) -> Sequence[Factor]:
+        """The factors that depend on the member."""
         return [1]
 
-    def common(self, tallies: list[Any], is_forward: bool) -> list[Any]:
+    def common(self, tallies: list[FlatBase], is_forward: bool) -> Sequence[Factor]:
+        """The factors that depend on the group, from its combined tallies."""
         return [1]
 
 
-def _count(mask: FlatBase) -> tuple[Op, Any]:
+def _count(mask: FlatBase) -> tuple[Op, FlatBase]:
     return ops.ADD, cast(mask._family[UINT32], mask)
 
 
-class _Extreme(Sharing):
-    """Those that tie get equal shares."""
+class _Extreme(GroupPartials):
+    """The partials of a minimum or a maximum. Members that tie get equal shares."""
 
     needs_result = True
 
-    def tallies(self, x: FlatBase, y: FlatBase) -> list[tuple[Op, Any]]:
+    def tallies(self, x: FlatBase, y: FlatBase | None) -> list[tuple[Op, FlatBase]]:
         return [_count(self.own(x, y, True)[0])]
 
-    def own(self, x: Any, y: Any, is_forward: bool) -> list[Any]:
+    def own(self, x: Any, y: FlatBase | None, is_forward: bool) -> list[FlatBase]:
         return [(x == y) | (x != x)]
 
-    def common(self, tallies: list[FlatBase], is_forward: bool) -> list[Any]:
+    def common(self, tallies: list[FlatBase], is_forward: bool) -> Sequence[Factor]:
         (count,) = tallies
         return [1 / cast(count._family[working_type(self._dtype)], count)]
 
@@ -91,11 +94,11 @@ class _Extreme(Sharing):
 class _Unbounded(NamedTuple):
     """The number `fraction * 2**exponent`. With no exponent, it is the fraction itself."""
 
-    fraction: Any
+    fraction: FlatBase
     exponent: Any = None
 
     def factors(self, shift: int = 0) -> tuple[FlatBase, ...]:
-        """Those of it times `2**shift`. The two powers are on one side of 1."""
+        """Factors whose product is this number times `2**shift`. None undoes another's overflow."""
         if self.exponent is None:
             return (self.fraction,)
         cls, most = type(self.fraction), 2 * (MAX_EXPONENT[FLOAT64] - 1)
@@ -103,10 +106,10 @@ class _Unbounded(NamedTuple):
         half = exponent >> 1
         return self.fraction, power_of_two(cls, half), power_of_two(cls, exponent - half)
 
-    def value(self, shift: int = 0) -> Any:
+    def value(self, shift: int = 0) -> FlatBase:
         return math.prod(self.factors(shift)[1:], start=self.fraction)
 
-    def in_bands(self, is_first: bool) -> list[Any]:
+    def in_bands(self, is_first: bool) -> Sequence[Factor]:
         """One side of a product with another such number, as a factor for each band.
 
         The side that a derivative meets first is zero in all bands but one, where its exponent is
@@ -123,7 +126,7 @@ class _Unbounded(NamedTuple):
         ]
 
 
-class _Product(Sharing):
+class _Product(GroupPartials):
     """The product of the others is that of all *regular* members, less its own, times the rest.
 
     The rest are zeros, infinities and NaNs, which are counted and not multiplied. For second
@@ -139,7 +142,7 @@ class _Product(Sharing):
         super().__init__(dtype)
         self._is_tracked = tracking.is_on()
 
-    def _size(self, x: Any) -> _Unbounded:
+    def _size(self, x: FlatBase) -> _Unbounded:
         """The magnitude of a regular member, or 1."""
         size = select((x != 0) & isfinite(x), abs(at_least(FLOAT64, x)), 1)
         if self._dtype is not FLOAT64:
@@ -147,14 +150,14 @@ class _Product(Sharing):
         exponent = decompose(size, math.sqrt(0.5))[1]
         return _Unbounded(_Unbounded(size, -exponent).value(), exponent)
 
-    def tallies(self, x: Any, y: FlatBase | None) -> list[tuple[Op, Any]]:
+    def tallies(self, x: FlatBase, y: FlatBase | None) -> list[tuple[Op, FlatBase]]:
         fraction, exponent = self._size(x)
         found = [*map(_count, (x == 0, x < 0, isinf(x), x != x)), (ops.ADD, log2(fraction))]
         if exponent is not None:
             found += [(ops.ADD, exponent), (ops.MUL, fraction)]
         return [*found, (ops.ADD, select(x == 0, x, 0))] if self._is_tracked else found
 
-    def own(self, x: Any, y: Any, is_forward: bool) -> list[Any]:
+    def own(self, x: Any, y: FlatBase | None, is_forward: bool) -> Sequence[Factor]:
         (fraction, exponent), is_zero = self._size(x), x == 0
         sign = select(x < 0, type(fraction)(-1), 1)
         inverse = select(is_zero | ~isfinite(x), 0, sign / fraction)
@@ -163,7 +166,7 @@ class _Product(Sharing):
         return [*factors, select(is_zero, -x, 0)] if self._is_tracked else factors
 
     def _magnitude(self, logarithm: FlatBase, *others: FlatBase) -> _Unbounded:
-        """That of the product of the regular members."""
+        """The magnitude of the product of a group's regular members."""
         if self._dtype is not FLOAT64:
             return _Unbounded(exp2(logarithm))
         exponent, product = others[:2]
@@ -172,7 +175,7 @@ class _Product(Sharing):
         exact, near = _Unbounded(product, -whole).value(), exp2(logarithm - round(logarithm))
         return _Unbounded(select(stayed_in_range, exact, near), exponent + whole)
 
-    def common(self, tallies: list[Any], is_forward: bool) -> list[Any]:
+    def common(self, tallies: list[FlatBase], is_forward: bool) -> Sequence[Factor]:
         zeros, negatives, infinities, nans, *others = tallies
         size, exponent = self._magnitude(*others)
         signed, cls = select((negatives & 1) != 0, -size, size), type(size)
@@ -180,7 +183,7 @@ class _Product(Sharing):
         whole = times(signed, beyond)
         less_one = select(infinities + nans > 1, whole, signed)
 
-        def with_zeros(fraction: Any, count: int) -> _Unbounded:
+        def with_zeros(fraction: FlatBase, count: int) -> _Unbounded:
             """It counts where the group has that many. With one more, it only has a slope."""
             moving = select(zeros == count + 1, others[-1], 0) if self._is_tracked else None
             rest = 0 if moving is None or count == 2 else times(fraction, moving)
@@ -191,25 +194,26 @@ class _Product(Sharing):
         return [*factors, with_zeros(whole, 2).value()] if self._is_tracked else factors
 
 
-def sharing(op: Op, dtype: DType) -> Sharing:
-    return (Sharing if op is ops.ADD else _Product if op is ops.MUL else _Extreme)(dtype)
+def group_partials(op: Op, dtype: DType) -> GroupPartials:
+    return (GroupPartials if op is ops.ADD else _Product if op is ops.MUL else _Extreme)(dtype)
 
 
 class _Groups:
-    """Those of a fold of one operand. A scan has one for each element."""
+    """The groups of a reduction or a scan of one operand. A scan has one for each element."""
 
     def __init__(self, entry: TapeEntry) -> None:
         self._entry, self._fold = entry, entry.data
         self._source = next(filter(None, entry.sources))
 
-    def collect(self, op: ops.Op, x: Any, **changes: Any) -> Any:
+    def collect(self, op: ops.Op, x: FlatBase, **changes: Any) -> FlatBase:
+        """Combines values over each group, with the entry's fold but for `op` and the `changes`."""
         entry, node = self._entry, widened(x, self._source.shape)._node
         fold = self._fold._replace(op=op, **changes)
         fold = as_flagged(fold) if entry.op is g.SCAN else fold
         return record(type(x), entry.op, entry.shape, (node,), fold)
 
-    def spread(self, y: Any) -> FlatBase:
-        """The transpose of collecting sums."""
+    def spread(self, y: FlatBase) -> FlatBase:
+        """Gives each member the value of its group: the transpose of collecting sums."""
         if self._entry.op is g.SCAN:
             return self.collect(ops.ADD, y, reverse=not self._fold.reverse)
         block, width = self._fold.block, self._fold.width
@@ -223,15 +227,15 @@ class _Groups:
             return padded
         return _view(padded, self._source.shape[0], (rows * width, 1), (block,))
 
-    def factors(self, is_forward: bool) -> list[tuple[Any, Any]]:
+    def factors(self, is_forward: bool) -> list[tuple[Factor, Factor]]:
         """Pairs of an own factor and a common one."""
-        rule, (x,) = sharing(self._fold.op, self._entry.dtype), saved(self._entry)
+        rule, (x,) = group_partials(self._fold.op, self._entry.dtype), saved(self._entry)
         y = self.spread(result(self._entry)) if rule.needs_result else None
         tallies = [self.collect(op, values) for op, values in rule.tallies(x, y)]
         return list(zip(rule.own(x, y, is_forward), rule.common(tallies, is_forward), strict=True))
 
     def leaders(self) -> FlatBase:
-        """Of a running extreme, where each element's is, or else a bad index."""
+        """For a running minimum or maximum, the index that each result comes from, or a bad one."""
         (x,) = saved(self._entry)
         cls = x._family[INT32 if x._size <= INT32.highest else INT64]
         leads = (x == self.collect(self._fold.op, x, exclusive=False)) | (x != x)
@@ -241,7 +245,7 @@ class _Groups:
         )
 
 
-def _view(x: Any, size: int, strides: g.Shape, extents: g.Shape) -> Any:
+def _view(x: FlatBase, size: int, strides: g.Shape, extents: g.Shape) -> FlatBase:
     return record(type(x), g.VIEW, (size,), (x._node,), g.AffineMap(0, strides, extents))
 
 
@@ -266,7 +270,7 @@ def _forward(entry: TapeEntry, tangents: list[FlatBase]) -> FlatBase:
     return at_most(entry.dtype, total(terms))
 
 
-def _backward(entry: TapeEntry, cotangent: Any, accumulator: Accumulator) -> None:
+def _backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulator) -> None:
     if len(entry.sources) > 1:
         for place, source in enumerate(entry.sources):
             accumulator.add(

@@ -1,9 +1,8 @@
-"""The rules of what only moves elements about: gathers, views, rolls and interleaving.
+"""The rules of gathers, views, rolls, interleaving and scatters.
 
-The rules of scatters. A region's target may be written at many sites, and at each many times.
-
-So the derivative of a target is an object that is shown each write, in program order when it goes
-forwards and in the opposite one when it goes backwards. A scatter outside a region is one write.
+A region's scatter target may be written at many sites, and at each many times. So the derivative of
+a target is a `Writes` object that is shown each write: in program order in forward mode, and in the
+opposite one in reverse mode. A scatter outside a region is one write.
 """
 
 from __future__ import annotations
@@ -25,8 +24,17 @@ from tracejit._ops.flat.writes import scatter_exch
 from tracejit._ops.nd import folds
 from tracejit._ops.nd.strided import Strided, interleave
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing, claim
-from tracejit._transforms.autodiff.factors import at_least, at_most, result, saved, times, total
-from tracejit._transforms.autodiff.folds import sharing
+from tracejit._transforms.autodiff.factors import (
+    Derivative,
+    Factor,
+    at_least,
+    at_most,
+    result,
+    saved,
+    times,
+    total,
+)
+from tracejit._transforms.autodiff.folds import group_partials
 from tracejit._transforms.autodiff.matvec import pull_outer, push_outer
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit._transforms.control.tapes import NeedsValues
@@ -110,7 +118,7 @@ def _are_distinct(places: Strided) -> bool:
     return True
 
 
-def _rolled(values: Any, entry: TapeEntry, rotation: g.Rotation) -> Any:
+def _rolled(values: FlatBase, entry: TapeEntry, rotation: g.Rotation) -> FlatBase:
     if values._size == 1:
         return values
     return record(type(values), g.ROLL, entry.shape, (values._node,), rotation)
@@ -126,7 +134,7 @@ def _roll_backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulat
     accumulator.add(_source(entry), _rolled(cotangent, entry, g.Rotation(extents, back)))
 
 
-def _interleave_forward(entry: TapeEntry, tangents: list[Any]) -> FlatBase:
+def _interleave_forward(entry: TapeEntry, tangents: list[Derivative]) -> FlatBase:
     real, imag = (entry.cls(0) if x is None else x for x in tangents)
     return interleave(real, imag, entry.shape[0] // 2)
 
@@ -146,11 +154,14 @@ RULES[g.ROLL] = Rules(_roll_forward, _roll_backward, takes_wide=True)
 RULES[g.INTERLEAVE] = Rules(_interleave_forward, _interleave_backward, takes_wide=True)
 
 
-Visitor = Callable[[Indexing, Sequence[Any]], None]
+Visitor = Callable[[Indexing, Sequence[FlatBase]], None]
 
 
 class Writes:
-    """Call `start`, then `push` or `pull` for each write, then the matching `end`."""
+    """The derivative of a scatter target.
+
+    Call `start_forward`, `push` for each write, and `end_forward`; or the like with `pull`.
+    """
 
     is_ordered = False  # Whether `pull` minds the order.
 
@@ -158,19 +169,22 @@ class Writes:
         """The contents before and after are only there if the operation needs them."""
         self._cls, self._shape, self._old, self._new = cls, shape, old, new
 
-    def _own(self, values: object) -> FlatBase:
+    def _own(self, values: Derivative) -> FlatBase:
         """A full array that may be scattered to."""
         values = widened(self._cls(0) if values is None else values, self._shape)
         return wrap(type(values), values._node)
 
     def tally(self) -> Visitor | None:
-        """If it is not None, it must be shown every write before anything else is done."""
+        """A function to show every write to before anything else, if one is needed."""
         return None
 
     def start_forward(self, tangent: FlatBase | None) -> None:
         self._derivative = self._own(tangent)
 
-    def push(self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[Any]) -> None:
+    def push(
+        self, indexing: Indexing, row: Sequence[FlatBase], tangents: Sequence[Derivative]
+    ) -> None:
+        """Takes the tangents of one write's row of values into the target's."""
         raise NotImplementedError
 
     def end_forward(self) -> FlatBase:
@@ -179,7 +193,8 @@ class Writes:
     def start_backward(self, cotangent: FlatBase) -> None:
         self._derivative = self._own(cotangent)
 
-    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[Any]:
+    def pull(self, indexing: Indexing, row: Sequence[FlatBase]) -> list[FlatBase]:
+        """The cotangents of one write's row of values."""
         raise NotImplementedError
 
     def end_backward(self) -> FlatBase:
@@ -191,11 +206,11 @@ class _Distinct(Writes):
     """Plain writes, of which no two have one index."""
 
     def push(
-        self, indexing: Indexing, row: Sequence[Any], tangents: Sequence[FlatBase | None]
+        self, indexing: Indexing, row: Sequence[FlatBase], tangents: Sequence[Derivative]
     ) -> None:
         indexing.write(None, self._derivative, tangents, indexing.access.mode)
 
-    def pull(self, indexing: Indexing, row: Sequence[Any]) -> list[FlatBase]:
+    def pull(self, indexing: Indexing, row: Sequence[FlatBase]) -> list[FlatBase]:
         self._written = indexing, len(row)
         return indexing.read_row(self._derivative, len(row))
 
@@ -210,7 +225,9 @@ class _Racing(Writes):
 
     is_ordered = True
 
-    def _survivors(self, indexing: Indexing, row: Sequence[FlatBase]) -> list[tuple[Any, Any]]:
+    def _survivors(
+        self, indexing: Indexing, row: Sequence[FlatBase]
+    ) -> list[tuple[FlatBase, FlatBase]]:
         """For each column, the indices of its elements, and the lanes that may have won."""
         family, found = self._cls._family, indexing.read_row(self._new, len(row))
         index = cast(family[INT64], wrap(family[indexing.indices.dtype], indexing.indices))
@@ -224,7 +241,7 @@ class _Racing(Writes):
         ]
 
     def push(
-        self, indexing: Indexing, row: Sequence[FlatBase], tangents: Sequence[FlatBase | None]
+        self, indexing: Indexing, row: Sequence[FlatBase], tangents: Sequence[Derivative]
     ) -> None:
         access = replace(indexing.access, wraps=False)
         for (index, mask), tangent in zip(self._survivors(indexing, row), tangents, strict=True):
@@ -243,63 +260,63 @@ class _Racing(Writes):
 
 
 class _Combining(Writes):
-    """The old contents are one more member of each group."""
+    """Scatter-reductions. Each element's group is its old value and all that is written to it."""
 
     def __init__(self, op: ops.Op, *args: Any) -> None:
         super().__init__(*args)
-        self._sharing = sharing(op, self._cls._dtype)
+        self._partials = group_partials(op, self._cls._dtype)
         # Tangents that are shared out afterwards must not be lost in their sum.
         self._summed_in = self._cls if op is ops.ADD else self._cls._family[FLOAT64]
-        self._tallies = [(op, self._own(x)) for op, x in self._sharing.tallies(*args[-2:])]
+        self._tallies = [(op, self._own(x)) for op, x in self._partials.tallies(*args[-2:])]
 
     def _members(
-        self, indexing: Indexing, row: Sequence[FlatBase | None], method: Callable[..., Any]
+        self, indexing: Indexing, row: Sequence[FlatBase], method: Callable[..., Any]
     ) -> list[Any]:
-        """What a method of the sharing gives, as a row for each of its items."""
-        needs = self._sharing.needs_result
+        """What a method of the partials gives, as a row for each of its items."""
+        needs = self._partials.needs_result
         results = indexing.read_row(self._new, len(row)) if needs else [None] * len(row)
         return list(zip(*map(method, row, results), strict=True))
 
     def tally(self) -> Visitor | None:
         def visit(indexing: Indexing, row: Sequence[FlatBase]) -> None:
-            found = self._members(indexing, row, self._sharing.tallies)
+            found = self._members(indexing, row, self._partials.tallies)
             for (op, target), values in zip(self._tallies, found, strict=True):
                 indexing.write(op, target, [value for _, value in values])
 
         return visit if self._tallies else None
 
-    def _common(self, is_forward: bool) -> list[Any]:
-        return self._sharing.common([values for _, values in self._tallies], is_forward)
+    def _common(self, is_forward: bool) -> Sequence[Factor]:
+        return self._partials.common([values for _, values in self._tallies], is_forward)
 
     def start_forward(self, tangent: FlatBase | None) -> None:
-        cls, factors = self._summed_in, self._sharing.own(self._old, self._new, True)
+        cls, factors = self._summed_in, self._partials.own(self._old, self._new, True)
         tangent = at_least(cls._dtype, tangent)
         self._parts = [self._own(cls(0) if tangent is None else times(tangent, x)) for x in factors]
 
     def push(
         self,
         indexing: Indexing,
-        row: Sequence[FlatBase | None],
-        tangents: Sequence[FlatBase | None],
+        row: Sequence[FlatBase],
+        tangents: Sequence[Derivative],
     ) -> None:
         if indexing.access.outer:
             push_outer(indexing, self._parts[0], row, tangents)
         elif any(tangent is not None for tangent in tangents):
-            factors = self._members(indexing, row, partial(self._sharing.own, is_forward=True))
+            factors = self._members(indexing, row, partial(self._partials.own, is_forward=True))
             for part, own in zip(self._parts, factors, strict=True):
                 indexing.write(ops.ADD, part, list(map(times, tangents, own)), indexing.access.mode)
 
     def end_forward(self) -> FlatBase:
         return at_most(self._cls._dtype, total(map(times, self._parts, self._common(True))))
 
-    def start_backward(self, cotangent: Any) -> None:
+    def start_backward(self, cotangent: FlatBase) -> None:
         self._parts = [times(cotangent, common) for common in self._common(False)]
         self._whole = [widened(part, self._shape) for part in self._parts]
 
-    def pull(self, indexing: Indexing, row: Sequence[FlatBase | None]) -> list[FlatBase]:
+    def pull(self, indexing: Indexing, row: Sequence[FlatBase]) -> list[FlatBase]:
         if indexing.access.outer:
             return pull_outer(indexing, self._whole[0], row)
-        factors = self._members(indexing, row, partial(self._sharing.own, is_forward=False))
+        factors = self._members(indexing, row, partial(self._partials.own, is_forward=False))
         terms = [
             map(times, indexing.read_row(part, len(row)), own)
             for part, own in zip(self._whole, factors, strict=True)
@@ -307,7 +324,7 @@ class _Combining(Writes):
         return list(map(total, zip(*terms, strict=True)))
 
     def end_backward(self) -> FlatBase:
-        return total(map(times, self._parts, self._sharing.own(self._old, self._new, False)))
+        return total(map(times, self._parts, self._partials.own(self._old, self._new, False)))
 
 
 def region_writes(
@@ -322,7 +339,7 @@ def region_writes(
     return _Combining(combine, cls, shape, old, new)
 
 
-def _scatter(entry: TapeEntry) -> tuple[Writes, Indexing, list[Any]]:
+def _scatter(entry: TapeEntry) -> tuple[Writes, Indexing, list[FlatBase]]:
     old, _, _, *row = saved(entry)
     indexing, contents = Indexing(entry.data, *entry.saved[1:3]), (entry.cls, entry.shape, old)
     if entry.data.combine is None:
@@ -333,14 +350,14 @@ def _scatter(entry: TapeEntry) -> tuple[Writes, Indexing, list[Any]]:
     return writes, indexing, row
 
 
-def _forward(entry: TapeEntry, tangents: list[FlatBase | None]) -> FlatBase:
+def _scatter_forward(entry: TapeEntry, tangents: list[FlatBase | None]) -> FlatBase:
     writes, indexing, row = _scatter(entry)
     writes.start_forward(tangents[0])
     writes.push(indexing, row, tangents[3:])
     return writes.end_forward()
 
 
-def _backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulator) -> None:
+def _scatter_backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulator) -> None:
     writes, indexing, row = _scatter(entry)
     writes.start_backward(cotangent)
     for source, value in zip(entry.sources[3:], writes.pull(indexing, row), strict=True):
@@ -349,4 +366,4 @@ def _backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulator) -
         accumulator.add(entry.sources[0], writes.end_backward())
 
 
-RULES[g.SCATTER] = Rules(_forward, _backward, takes_wide=True)
+RULES[g.SCATTER] = Rules(_scatter_forward, _scatter_backward, takes_wide=True)

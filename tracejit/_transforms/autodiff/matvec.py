@@ -6,7 +6,6 @@ Each is bilinear, and its derivatives are made of the two.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.elementwise import select
@@ -14,7 +13,14 @@ from tracejit._ops.flat.gradients import widened
 from tracejit._ops.flat.matvec import product
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
-from tracejit._transforms.autodiff.factors import array_of, at_least, at_most, saved, total
+from tracejit._transforms.autodiff.factors import (
+    Derivative,
+    array_of,
+    at_least,
+    at_most,
+    saved,
+    total,
+)
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit.ir import graph as g
 from tracejit.ir import ops
@@ -23,13 +29,14 @@ from tracejit.ir.graph import Node
 
 def _times(
     matrix: g.Matrix,
-    weights: Any,
+    weights: FlatBase,
     offset: Node,
-    vector: Sequence[Any],
+    vector: Sequence[Derivative],
     bias: tuple[Node, Node] | None = None,
-) -> list[Any]:
-    """In the type of the weights. An element of the vector may be None, for zero."""
-    cls, dtype = type(weights), weights._dtype
+) -> list[FlatBase]:
+    """A matrix times each lane's vector, in the type of the weights."""
+    dtype = weights._dtype
+    cls = weights._family[dtype]
     inputs = [(cls(0) if x is None else at_most(dtype, at_least(dtype, x)))._node for x in vector]
     results = product(matrix, (weights._node, offset), inputs, bias)
     return [array_of(cls._family, node) for node in results]
@@ -39,7 +46,7 @@ def _has_any(vector: Sequence[FlatBase | None]) -> bool:
     return any(x is not None for x in vector)
 
 
-def _forward(entry: TapeEntry, tangents: list[Any]) -> dict[int, Any]:
+def _forward(entry: TapeEntry, tangents: list[Derivative]) -> dict[int, FlatBase]:
     weights, bias, offset, bias_offset, *inputs = saved(entry)
     of_weights, of_bias, _, _, *of_inputs = tangents
     addend, terms = None, []
@@ -54,14 +61,14 @@ def _forward(entry: TapeEntry, tangents: list[Any]) -> dict[int, Any]:
     return dict(enumerate(map(total, zip(*terms, strict=True))))
 
 
-def _backward(entry: TapeEntry, cotangents: dict[int, Any], accumulator: Accumulator) -> None:
+def _backward(entry: TapeEntry, cotangents: dict[int, FlatBase], accumulator: Accumulator) -> None:
     matrix: g.Matrix = entry.data
     weights, _, offset, bias_offset, *inputs = saved(entry)
     of_weights, of_bias, _, _, *of_inputs = entry.sources
     outputs = [cotangents.get(slot, entry.cls(0)) for slot in range(matrix.outputs)]
     if of_weights is not None and of_weights in accumulator.wanted:
-        sides = (inputs, outputs) if matrix.is_transposed else (outputs, inputs)
-        accumulator.add_outer(of_weights, offset._node, *sides, entry.shape)
+        left, right = (inputs, outputs) if matrix.is_transposed else (outputs, inputs)
+        accumulator.add_outer(of_weights, offset._node, left, right, entry.shape)
     if of_bias is not None and of_bias in accumulator.wanted:
         accumulator.add_outer(of_bias, bias_offset._node, [entry.cls(1)], outputs, entry.shape)
     if any(source in accumulator.wanted for source in of_inputs):
@@ -72,18 +79,18 @@ def _backward(entry: TapeEntry, cotangents: dict[int, Any], accumulator: Accumul
 
 
 def push_outer(
-    where: Indexing, tangent: FlatBase, row: Sequence[Any], tangents: Sequence[FlatBase | None]
+    where: Indexing, tangent: FlatBase, row: Sequence[FlatBase], tangents: Sequence[FlatBase | None]
 ) -> None:
     """Adds to the `tangent` of a target what a scatter of outer products adds to it."""
-    cls, count = type(row[0]), where.access.outer
+    cls, count = row[0]._family[row[0]._dtype], where.access.outer
     for sides in ((tangents[:count], row[count:]), (row[:count], tangents[count:])):
         if all(map(_has_any, sides)):
             values = [cls(0) if x is None else x for side in sides for x in side]
             where.write(ops.ADD, tangent, values)
 
 
-def pull_outer(where: Indexing, cotangent: FlatBase, row: Sequence[Any]) -> list[FlatBase]:
-    """From the `cotangent` of its target, those of the two vectors of such a scatter."""
+def pull_outer(where: Indexing, cotangent: FlatBase, row: Sequence[FlatBase]) -> list[FlatBase]:
+    """The cotangents of the two vectors of a scatter of outer products, from that of its target."""
     count, active = where.access.outer, array_of(cotangent._family, where.mask)
     shape = count, len(row) - count
     found = _times(g.Matrix(*shape, False), cotangent, where.indices, row[count:])

@@ -1,20 +1,12 @@
-"""The two passes. They keep no state: `traversal` adds gradients that stay, and cuts edges.
+"""The forward and the reverse pass over a list of tape entries, oldest first.
 
-Each takes entries in the order in which they were made. The caller decides whether the rules are
-themselves tracked.
-
-Which edges a reverse pass clears behind it.
-
-It *spares* those that another result still leads through, so that each of several losses can have
-its own pass. They only last until the thread's next pass that does not spare them too. So a tracked
-value that a program merely logs keeps no more than one step's computation alive.
+They keep no state: `traversal` stores gradients and clears edges. The caller decides whether the
+rules are themselves tracked.
 """
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
@@ -39,7 +31,7 @@ def in_order(entries: Iterable[TapeEntry]) -> list[TapeEntry]:
 
 
 def ancestors(outputs: Iterable[TapeEntry | None], oldest: int = 0) -> set[TapeEntry]:
-    """The entries themselves and all that they depend on. Older ones are not followed further."""
+    """The entries and all that they depend on, without going behind the serial `oldest`."""
     queue: list[Any] = [x for x in outputs if x is not None]
     found = {None, *queue}
     for entry in queue:
@@ -55,7 +47,7 @@ def ancestors(outputs: Iterable[TapeEntry | None], oldest: int = 0) -> set[TapeE
 
 
 def descendants(inputs: Iterable[TapeEntry], among: Iterable[TapeEntry]) -> set[TapeEntry]:
-    """The entries themselves and all that depend on them. `among` is in order."""
+    """The inputs, and all `among` some entries that depend on them. Those come oldest first."""
     found = set(inputs)
     for entry in among:
         if not found.isdisjoint(entry.sources):
@@ -66,7 +58,7 @@ def descendants(inputs: Iterable[TapeEntry], among: Iterable[TapeEntry]) -> set[
 def between(
     inputs: Iterable[TapeEntry], outputs: Iterable[TapeEntry | None], oldest: int
 ) -> list[TapeEntry]:
-    """What lies on the paths from the ones to the others, without the inputs, in order."""
+    """The entries on the paths from the inputs to the outputs, without the inputs, oldest first."""
     ends = set(inputs)
     later = in_order(x for x in ancestors(outputs, oldest) if x.serial >= oldest and x not in ends)
     reached = descendants(ends, later)
@@ -74,7 +66,7 @@ def between(
 
 
 def enter_body(entries: Iterable[TapeEntry]) -> None:
-    """For a pass that a user starts inside a symbolic body."""
+    """Notes which state a pass inside a symbolic body reaches, and refuses one through memory."""
     for entry in entries:
         if entry.op is g.PARAMETER:
             entry.data = tracking.REACHED
@@ -84,6 +76,7 @@ def enter_body(entries: Iterable[TapeEntry]) -> None:
 
 
 def _starts_iteration(entry: TapeEntry, iteration: Iteration | None) -> bool:
+    """Whether the pass has come to another iteration of an evaluated loop, and should evaluate."""
     return type(entry.data) is Iteration and entry.data is not iteration and not scopes.opened
 
 
@@ -92,8 +85,8 @@ def _on_line(entry: TapeEntry) -> AbstractContextManager[None]:
 
 
 def forward(order: Sequence[TapeEntry], tangents: dict[TapeEntry, Any]) -> None:
-    """Adds to the `tangents` those of the entries."""
-    iteration, state = None, list[Any]()
+    """Forward mode: adds the tangent of each entry to `tangents`, which has the seeds."""
+    iteration, state = None, list[FlatBase]()
     is_inside = scopes.thread.scope is not None
     for entry in order:
         incoming = [None if x is None else tangents.get(x) for x in entry.sources]
@@ -112,99 +105,67 @@ def forward(order: Sequence[TapeEntry], tangents: dict[TapeEntry, Any]) -> None:
 
 def backward(
     order: Sequence[TapeEntry], accumulator: Accumulator, keeps: Container[TapeEntry] = ()
-) -> dict[TapeEntry, Any]:
-    """Sends the cotangents of the entries on. Returns those of the ones that it `keeps`."""
-    before = recorder.thread.is_in_pass
+) -> dict[TapeEntry, FlatBase]:
+    """Reverse mode, from the accumulator's seeds. Returns the cotangents of those in `keeps`."""
+    kept, iteration, wanted = {}, None, accumulator.wanted
+    was_in_pass = recorder.thread.is_in_pass
     try:
         recorder.thread.is_in_pass = True
-        return _backward(order, accumulator, keeps)
-    finally:
-        recorder.thread.is_in_pass = before
-
-
-def _backward(
-    order: Sequence[TapeEntry], accumulator: Accumulator, keeps: Container[TapeEntry]
-) -> dict[TapeEntry, Any]:
-    kept, iteration, wanted = {}, None, accumulator.wanted
-    for entry in reversed(order):
-        if _starts_iteration(entry, iteration):
-            iteration = entry.data
-            accumulator.evaluate()
-        with _on_line(entry):
-            cotangent = accumulator.take(entry)
-        if cotangent is None:
-            continue
-        if entry in keeps:
-            kept[entry] = at_most(entry.dtype, cotangent)
-        if entry.is_cut:
-            raise RuntimeError(
-                "backward(): an earlier pass has already gone through this part of the computation "
-                "and cleared it, so this gradient would stop short. Give the earlier one "
-                "flags=ADFlag.ClearVertices, or detach() the value if stopping there is intended."
-            )
-        if any(source in wanted for source in entry.sources):
-            rules = RULES[entry.op]
-            if entry.dtype is FLOAT16 and not rules.takes_wide:
-                cotangent = at_most(entry.dtype, cotangent)
+        for entry in reversed(order):
+            if _starts_iteration(entry, iteration):
+                iteration = entry.data
+                accumulator.evaluate()
             with _on_line(entry):
-                rules.backward(entry, cotangent, accumulator)
+                if (cotangent := accumulator.take(entry)) is None:
+                    continue
+                if entry in keeps:
+                    kept[entry] = at_most(entry.dtype, cotangent)
+                if entry.is_cut:
+                    raise cut_short("backward")
+                if any(source in wanted for source in entry.sources):
+                    rules = RULES[entry.op]
+                    if entry.dtype is FLOAT16 and not rules.takes_wide:
+                        cotangent = at_most(entry.dtype, cotangent)
+                    rules.backward(entry, cotangent, accumulator)
+    finally:
+        recorder.thread.is_in_pass = was_in_pass
     return kept
+
+
+def cut_short(operation: str) -> RuntimeError:
+    return RuntimeError(
+        f"{operation}(): an earlier pass has already gone through this part of the computation "
+        "and cleared it, so this gradient would stop short. Give the earlier one "
+        "flags=ADFlag.ClearVertices, or detach() the value if stopping there is intended."
+    )
 
 
 def pull_back(
     inputs: Iterable[TapeEntry],
-    seeds: Sequence[tuple[TapeEntry | None, Any]],
+    seeds: Sequence[tuple[TapeEntry | None, FlatBase | None]],
     oldest: int,
-    sink: Callable[[TapeEntry], Any] | None,
+    sink: Callable[[TapeEntry], FlatBase] | None,
     rounds: bool = True,
-) -> dict[TapeEntry, Any]:
-    """A whole reverse pass, which goes through nothing older than `oldest`. See `take_all`."""
+) -> dict[TapeEntry, FlatBase]:
+    """A whole reverse pass, from pairs of an output and its cotangent to the inputs' cotangents.
+
+    It goes through no entry older than serial `oldest`. `sink` is as for `Accumulator`, and
+    `rounds` as for its `take_all`.
+    """
     ends = list(dict.fromkeys(inputs))
     order = between(ends, [entry for entry, _ in seeds], oldest)
     numbers = {entry: number for number, entry in enumerate([*ends, *order])}
     seeds = [(entry, x) for entry, x in seeds if entry in numbers and x is not None]
     places = tuple([numbers[entry] for entry, _ in seeds])
 
-    def run(entries: list[TapeEntry], cotangents: list[FlatBase]) -> dict[TapeEntry, Any]:
+    def run(entries: list[TapeEntry], cotangents: list[FlatBase]) -> dict[TapeEntry, FlatBase]:
         accumulator = Accumulator(set(entries), sink)
         for place, cotangent in zip(places, cotangents, strict=True):
             accumulator.add(entries[place], cotangent)
         backward(entries[len(ends) :], accumulator)
         return dict(accumulator.take_all(rounds))
 
-    arguments = list(numbers), [x for _, x in seeds]
+    arguments = list(numbers), [x for _, x in seeds if x is not None]
     may_cache = sink is None and not tracking.is_on()
     found = cached(run, (len(ends), places, rounds), *arguments) if may_cache else None
     return run(*arguments) if found is None else found
-
-
-class _Thread(threading.local):
-    spared: Sequence[weakref.ref[TapeEntry]] = ()
-
-
-_thread = _Thread()
-
-
-def still_needed(
-    order: Sequence[TapeEntry], members: set[TapeEntry], seeds: Collection[TapeEntry]
-) -> set[TapeEntry]:
-    """The members of a pass that entries outside it depend on, other than through its seeds."""
-    first = next((entry for entry in order if any(entry.sources)), None)
-    if first is None:
-        return set()
-    others = set(tracking.tape.since(first)) - members
-    shared = {x for entry in others for x in entry.sources if x in members and x not in seeds}
-    return {entry for entry in ancestors(shared) & members if any(entry.sources)}
-
-
-def spare(entries: set[TapeEntry]) -> None:
-    """For a pass that has ended. What only the pass before it spared is cleared now."""
-    earlier, _thread.spared = _thread.spared, list(map(weakref.ref, entries))
-    clear([x for reference in earlier if (x := reference()) is not None and x not in entries])
-
-
-def clear(entries: Iterable[TapeEntry]) -> None:
-    for entry in entries:
-        if any(sources := entry.sources):
-            entry.sources, entry.is_cut = (None,) * len(sources), True
-            entry.saved, entry.data = (), None

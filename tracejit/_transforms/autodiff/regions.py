@@ -1,138 +1,49 @@
-"""The rules of loops and branches. Each is another region, whose body replays the first one's.
+"""The rules of loops and branches. A region's derivative is another region.
 
-There a pass of its own goes over the replayed block. Scatters take part in it as custom
-derivatives, which are chained by a *token*, so that they are reached in order, through inner
-regions too.
+Its body traces the first one's again (`replay`), and runs a pass of its own over that. Forward mode
+carries the tangents as more state. Reverse mode goes back through the iterations (`checkpoints`),
+unless the loop only sums. Start at `_Forward.run` and `_Backward.run`.
 
-Runs the iterations of a loop last to first, for any number of them, in a fixed amount of memory.
+Scatters take part in the inner pass as custom derivatives. Those are chained by a *token*, a piece
+of state with no meaning, so that the pass reaches them in order, through inner regions too.
 
-Each lane keeps its state at the positions that are its own with the low digits cleared, or with the
-next digit lowered too: the last few iterations, the last few multiples of 16, of 256, and so on.
-When it has gone back over one run of iterations, it computes the one before again from the nearest
-of those. So `n` iterations take `n` steps forwards for each digit that `n` has.
+A region's results are numbered by *slot*, and its scatter targets by the complement of theirs.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from tracejit._ops.flat import reduce, scopes, tracking
-from tracejit._ops.flat.base import Family, FlatBase
-from tracejit._ops.flat.bits import tzcnt
-from tracejit._ops.flat.convert import cast, literal
+from tracejit._ops.flat.base import FlatBase
+from tracejit._ops.flat.convert import literal
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
-from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
+from tracejit._transforms.autodiff.checkpoints import in_reverse
 from tracejit._transforms.autodiff.factors import array_of, at_least, at_most, total
-from tracejit._transforms.autodiff.indexing import Writes, region_writes
-from tracejit._transforms.autodiff.replay import RegionInterpreter, Rows, TargetStandIn
+from tracejit._transforms.autodiff.indexing import Visitor, Writes, region_writes
+from tracejit._transforms.autodiff.replay import Operand, RegionInterpreter, Rows, TargetStandIn
 from tracejit._transforms.autodiff.rules import RULES, Rules
-from tracejit._transforms.control.closing import Scratch, choose, repeat
+from tracejit._transforms.control.closing import choose, repeat
 from tracejit._transforms.control.tapes import NeedsValues, RegionTape
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, UINT32, UINT64, working_type
+from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, working_type
 from tracejit.ir.graph import Node
-
-# The bits in a digit, and the digits. Beyond those, a lane starts again from its first state.
-# They take 769, 97 and 29 slots. A CPU only pays for those that a loop gets as far as.
-_AMPLE, _USUAL, _THRIFTY = (8, 3), (4, 6), (2, 7)
-_FEW_COLUMNS, _MOST_COLUMNS = 24, 64  # For the first two.
-
-Nodes = list[Node]
-
-
-class _Slots:
-    def __init__(self, family: Family, first: Sequence[Node]) -> None:
-        # A second derivative has all of this memory in its state.
-        if tracking.is_on() or len(first) > _MOST_COLUMNS:
-            self._bits, self._digits = _THRIFTY
-        else:
-            is_ample = len(first) <= _FEW_COLUMNS and not family.device.gpu
-            self._bits, self._digits = _AMPLE if is_ample else _USUAL
-        self.radix = 1 << self._bits
-        self._family = family
-        self._memory = Scratch(family, [x.dtype for x in first], self._digits * self.radix + 1)
-
-    def _lowest_digit(self, position: FlatBase) -> tuple[Any, Any]:
-        """The low word, and how many bits are below the first digit that is not zero."""
-        top = 1 << (self._bits * self._digits)
-        low = cast(self._family[UINT32], position) & (top - 1)
-        return low, tzcnt(low | top) & (32 - self._bits)
-
-    def _slot(self, position: FlatBase) -> FlatBase:
-        low, shift = self._lowest_digit(position)
-        return shift * (self.radix // self._bits) + ((low >> shift) & (self.radix - 1))
-
-    def read(self, position: Any) -> Nodes:
-        return self._memory.read(self._slot(position))
-
-    def write(self, position: Any, state: Nodes) -> None:
-        self._memory.write(self._slot(position), state)
-
-    def before(self, position: Any) -> Any:
-        """The nearest earlier position that is still kept."""
-        low, shift = self._lowest_digit(position)
-        return select(low == 0, 0, position - cast(type(position), 1 << shift))
-
-
-def in_reverse(
-    label: str,
-    family: Any,
-    lanes: Node,
-    first: Nodes,
-    step: Callable[[Nodes], Nodes],
-    carried: Nodes,
-    undo: Callable[[Nodes, Nodes], Nodes],
-) -> Nodes:
-    """Gives `carried` after `undo(state, carried)` for each iteration's state, last first.
-
-    A state's first node says whether a lane takes the iteration. `lanes` is a mask of all of them.
-    """
-    yes, counter = family[BOOL](True)._node, family[UINT64]
-
-    def one_run(outer: Nodes) -> Nodes:
-        start, limit = array_of(family, outer[1]), array_of(family, outer[2])
-        slots = _Slots(family, first[1:])
-
-        def advance(inner: Nodes) -> Nodes:
-            position = array_of(family, inner[1])
-            slots.write(position, inner[2:])
-            going, *state = step([yes, *inner[2:]])
-            position = position + 1
-            return [(array_of(family, going) & (position < limit))._node, position._node, *state]
-
-        def retreat(inner: Nodes) -> Nodes:
-            position = array_of(family, inner[1]) - 1
-            found = undo([yes, *slots.read(position)], inner[2:])
-            return [((position & (slots.radix - 1)) != 0)._node, position._node, *found]
-
-        state = [
-            select(start == 0, array_of(family, a), array_of(family, b))._node
-            for a, b in zip(first[1:], slots.read(start), strict=True)
-        ]
-        end = repeat(f"{label}_again", family, yes, [yes, start._node, *state], advance)[1]
-        _, left, *found = repeat(f"{label}_back", family, yes, [yes, end, *outer[3:]], retreat)
-        position = array_of(family, left)
-        return [(position != 0)._node, slots.before(position)._node, left, *found]
-
-    bounds = [counter(0)._node, counter(UINT64.highest)._node]
-    return repeat(f"{label}_runs", family, lanes, [first[0], *bounds, *carried], one_run)[3:]
-
 
 # The operands whose values no partial derivative needs.
 _ADDENDS: dict[ops.Op, tuple[int, ...]] = {ops.ADD: (0, 1), ops.SUB: (0, 1), ops.SELECT: (1, 2)}
 _ADDENDS |= dict.fromkeys((ops.FMA, ops.MULADD, ops.MULSUB), (2,))
 
 
-class _Write(Rule):
-    """Its inputs are the token and a row, and it saves the index and the mask."""
+class _WriteRule(Rule):
+    """The derivative of a scatter in a body, from the token and a row to the next token."""
 
     def __init__(self, writes: dict[int, Writes], slot: int, access: g.Access) -> None:
         self._writes, self._slot, self._access = writes, slot, access
@@ -140,7 +51,9 @@ class _Write(Rule):
     def _indexing(self, saved: list[FlatBase]) -> Indexing:
         return Indexing(self._access, saved[-2]._node, saved[-1]._node)
 
-    def forward(self, saved: list[FlatBase], tangents: list[FlatBase | None]) -> list[Any]:
+    def forward(
+        self, saved: list[FlatBase], tangents: list[FlatBase | None]
+    ) -> list[FlatBase | None]:
         if self._slot in self._writes:  # A later pass, for a second derivative, must not write.
             self._writes[self._slot].push(self._indexing(saved), saved[1:-2], tangents[1:])
         return tangents[:1]
@@ -155,30 +68,30 @@ class _Write(Rule):
         return [token, *writes.pull(self._indexing(saved), saved[1:-2])]
 
 
-def _chain(
-    writes: dict[int, Writes], slot: int, indexing: Indexing, row: list[Any], token: Rows
+def _chain_write(
+    writes: dict[int, Writes], slot: int, token: Rows, indexing: Indexing, row: Sequence[FlatBase]
 ) -> None:
+    """Puts a replayed scatter on the tape, as a step from the present token to the next."""
     old, *place = (
         array_of(row[0]._family, x) for x in (token.nodes[0], indexing.indices, indexing.mask)
     )
     token.nodes = [
-        with_rule([old], [old, *row], _Write(writes, slot, indexing.access), place)[0]._node
+        with_rule([old], [old, *row], _WriteRule(writes, slot, indexing.access), place)[0]._node
     ]
 
 
-class _Derivative:
-    """What the two modes share. Derivatives of state are nodes here, by their slots."""
+class _RegionRule:
+    """What the two modes share. Derivatives of the state are nodes here, by their slots."""
 
     def __init__(self, producer: TapeEntry, written: Sequence[int]) -> None:
-        """The targets in `written` take part."""
+        """`producer` is the region's tape entry. The targets in `written` have derivatives."""
         self.producer, self.family = producer, producer.family
         self.tape: RegionTape = producer.data
         self.writes = {slot: self._writes_of(slot) for slot in written}
         self._tally()
         token = Rows([literal("token", FLOAT32, 0)] if written else [])
-        self.body = self.interpreter(
-            {slot: partial(_chain, self.writes, slot) for slot in written}, token
-        )
+        visitors = {slot: partial(_chain_write, self.writes, slot, token) for slot in written}
+        self.body = self.interpreter(visitors, token)
         control = self.body.control
         self.is_loop, self.label = bool(control.state), control.label
         # Where the state begins among the results of a step. That of a branch is only its rows.
@@ -195,9 +108,12 @@ class _Derivative:
         contents = (array_of(self.family, saved[slot]), array_of(self.family, new))
         return region_writes(access.combine, self.family[dtype], shape, *contents)
 
-    def interpreter(self, visitors: dict[int, Any], token: Rows | None = None) -> RegionInterpreter:
+    def interpreter(
+        self, visitors: Mapping[int, Visitor], token: Rows | None = None
+    ) -> RegionInterpreter:
+        """An interpreter of the region, which shows each target's writes to its visitor."""
         count = len(self.tape.writes)
-        operands: list[Any] = [TargetStandIn(visitors.get(slot)) for slot in range(count)]
+        operands: list[Operand] = [TargetStandIn(visitors.get(slot)) for slot in range(count)]
         for node in self.producer.saved[count : len(self.producer.saved) - count]:
             if node.op is g.LOCAL:
                 raise NeedsValues("a pass inside a body goes through memory that the body writes")
@@ -205,15 +121,16 @@ class _Derivative:
         return RegionInterpreter(self.tape, self.family, operands, token)
 
     def _tally(self) -> None:
+        """Runs the region beforehand, for targets whose partials depend on all their writes."""
         found = {slot: visit for slot, x in self.writes.items() if (visit := x.tally())}
         if found:
-            self.interpreter({n: lambda *args, v=v: v(*args[:2]) for n, v in found.items()}).run()
+            self.interpreter(found).run()
 
     def zero(self, slot: int) -> Node:
         return literal("derivative", self.body.first[slot - self.offset].dtype, 0)
 
     def first_state(self) -> list[Node]:
-        """Lanes that were not running when the loop was traced take no iteration."""
+        """The loop's first state, in which lanes that were not running take no iteration."""
         going, entering = (
             array_of(self.family, x[0]) for x in (self.body.first, self.body.conditions)
         )
@@ -223,18 +140,21 @@ class _Derivative:
     def tracked(
         self, state: Sequence[Node]
     ) -> Iterator[tuple[list[Node], dict[int, TapeEntry], int]]:
-        """For a replay: the state with new identities, those by slot, and the first serial."""
+        """Turns tracking on for one replay of the body, and makes inputs of the active state.
+
+        Yields the new state, its tape entries by slot, and the first serial of the replay.
+        """
         oldest, state, identities = next(tracking.serials), list(state), {}
         with tracking.in_grad_mode(tracking.EVERYTHING):
             for slot in self.active:
                 if slot >= self.offset and (self.is_loop or slot == self.token):
-                    state[slot - self.offset] = node = tracking.fresh(
-                        state[slot - self.offset], self.family
-                    )
+                    place = slot - self.offset
+                    state[place] = node = tracking.fresh(state[place], self.family)
                     identities[slot] = node.entry
             yield state, identities, oldest
 
     def branch(self, arm: Callable[[int], list[Node | None]]) -> list[Node | None]:
+        """A branch under the region's own conditions. `arm` traces the one with that number."""
         conditions = self.body.conditions
         if scopes.symbolic_scope() is None:  # An evaluated body may have turned some lanes off.
             idle = reduce.none([array_of(self.family, x) for x in conditions])
@@ -243,7 +163,7 @@ class _Derivative:
         return choose(self.label, self.family, arms)
 
 
-class _Forward(_Derivative):
+class _Forward(_RegionRule):
     def __init__(self, producer: TapeEntry, tangents: list[FlatBase | None]) -> None:
         super().__init__(
             producer, [n for n, write in enumerate(producer.data.writes) if write is not None]
@@ -253,7 +173,8 @@ class _Forward(_Derivative):
         for slot, writes in self.writes.items():
             writes.start_forward(tangents[slot])
 
-    def run(self) -> dict[int, Any]:
+    def run(self) -> dict[int, FlatBase]:
+        """The tangents of the region's results and targets."""
         if self.is_loop:
             first = self.first_state()
             tangents = [self._outer.get(first[slot].entry) for slot in self.active]
@@ -261,8 +182,8 @@ class _Forward(_Derivative):
                 self.zero(n) if x is None else x._node
                 for n, x in zip(self.active, tangents, strict=True)
             ]
-            found: Any = repeat(self.label, self.family, self.lanes, first, self._iteration)
-            found = found[len(self.body.first) :]
+            last = repeat(self.label, self.family, self.lanes, first, self._iteration)
+            found: Sequence[Node | None] = last[len(self.body.first) :]
         else:
             found = self.branch(self._arm)
         results = {
@@ -273,8 +194,13 @@ class _Forward(_Derivative):
         return results
 
     def _push(
-        self, number: int, state: list[Node], tangents: dict[int, Node], slots: Any = None
+        self,
+        number: int,
+        state: list[Node],
+        tangents: dict[int, Node],
+        slots: Container[int] | None = None,
     ) -> tuple[list[Node], list[Node | None]]:
+        """Replays block `number`. Returns its results, and the tangents of the active ones."""
         with self.tracked(state) as (state, identities, oldest):
             results = self.body.step(number, state, slots)
         known = self._outer | {x: array_of(self.family, tangents[n]) for n, x in identities.items()}
@@ -300,17 +226,15 @@ class _NotSummed(Exception):
 _Outcome = tuple[dict[int, Node], list[Node]]  # For a loop's first state, and for what it used.
 
 
-def _working(cotangent: Any) -> Node:
+def _working(cotangent: FlatBase) -> Node:
     return at_least(working_type(cotangent._dtype), cotangent)._node
 
 
-def _accumulators(tape: RegionTape) -> list[int]:
-    """The slots of a loop's state that are only added to. No derivative depends on their values."""
+def _sum_slots(tape: RegionTape) -> list[int]:
+    """The slots of a loop's state that are only added to. No derivative needs their values."""
     control, found = tape.region.control, []
-    (block,), hidden = (
-        control.blocks,
-        {x for multi, _ in tape.multis.values() for x in multi.hidden},
-    )
+    (block,) = control.blocks
+    hidden = {x for multi, _ in tape.multis.values() for x in multi.hidden}
     users: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for position, term in enumerate(control.terms):
         for place, operand in enumerate(term.operands):
@@ -328,11 +252,11 @@ def _accumulators(tape: RegionTape) -> list[int]:
     return found
 
 
-class _Backward(_Derivative):
-    """The cotangents of state have its `working_type`, and sums over the iterations are float64."""
+class _Backward(_RegionRule):
+    """Reverse mode. Cotangents of state have their `working_type`, and sums are float64."""
 
     def __init__(
-        self, producer: TapeEntry, cotangents: dict[int, Any], accumulator: Accumulator
+        self, producer: TapeEntry, cotangents: dict[int, FlatBase], accumulator: Accumulator
     ) -> None:
         super().__init__(producer, [~slot for slot in cotangents if slot < 0])
         self._accumulator = accumulator
@@ -347,6 +271,7 @@ class _Backward(_Derivative):
         return literal("derivative", working_type(super().zero(slot).dtype), 0)
 
     def run(self) -> None:
+        """Adds the cotangents of the region's operands to the outer pass's accumulator."""
         found = self._loop() if self.is_loop else self.branch(self._arm)
         for entry, node in zip(self._wanted, found, strict=True):
             value = at_most(working_type(entry.dtype), array_of(self.family, node))
@@ -357,9 +282,9 @@ class _Backward(_Derivative):
         self.writes.clear()
 
     def _pull(
-        self, number: int, state: list[Node], seeds: dict[int, Node], slots: Any
-    ) -> tuple[list[Node], dict[int, Node], list[Any]]:
-        """The results, and the cotangents of the state and of the wanted entries."""
+        self, number: int, state: list[Node], seeds: dict[int, Node], slots: Container[int] | None
+    ) -> tuple[list[Node], dict[int, Node], list[FlatBase | None]]:
+        """Replays block `number`. Returns its results, and the cotangents of state and operands."""
         with self.tracked(state) as (state, identities, oldest):
             results = self.body.step(number, state, slots)
         outputs = [
@@ -380,9 +305,10 @@ class _Backward(_Derivative):
         ]
 
     def _loop(self) -> list[Node | None]:
+        """The cotangents of the wanted operands, summed over the iterations."""
         zeros = [literal("derivative", FLOAT64, 0) for _ in self._wanted]
         first = self.first_state()
-        before, sums = self._summed(first, zeros) or self._reversed(first, zeros)
+        before, sums = self._in_program_order(first, zeros) or self._in_reverse_order(first, zeros)
         for slot, node in before.items():
             if first[slot].entry in self._wanted:
                 self._accumulator.add(
@@ -390,23 +316,24 @@ class _Backward(_Derivative):
                 )
         return [None if x is zero else x for x, zero in zip(sums, zeros, strict=True)]
 
-    def _summed(self, first: list[Node], zeros: list[Node]) -> _Outcome | None:
-        """A loop that only adds to its tracked state needs no trajectory, and can run forwards."""
+    def _in_program_order(self, first: list[Node], zeros: list[Node]) -> _Outcome | None:
+        """Tries to do without checkpoints, which works if the tracked state is only added to."""
         kind = (*self._seeds, *[x in self._wanted for x in self.producer.sources])
         if kind in self.tape.unsummed:
             return None
         try:
             state = repeat(
-                self.label, self.family, self.lanes, first + zeros, self._summed_iteration
+                self.label, self.family, self.lanes, first + zeros, self._summing_iteration
             )
         except _NotSummed:
             self.tape.unsummed.add(kind)
             return None
         return self._seeds, state[len(first) :]
 
-    def _reversed(self, first: list[Node], zeros: list[Node]) -> _Outcome:
+    def _in_reverse_order(self, first: list[Node], zeros: list[Node]) -> _Outcome:
+        """Takes the cotangents back through the iterations, with checkpoints of the state."""
         plain = self.interpreter({})
-        idle = {slot: _Derivative.zero(self, slot) for slot in _accumulators(self.tape)}
+        idle = {slot: _RegionRule.zero(self, slot) for slot in _sum_slots(self.tape)}
         kept = [slot for slot in range(len(plain.first)) if slot not in idle]
 
         def whole(state: list[Node]) -> list[Node]:
@@ -418,21 +345,21 @@ class _Backward(_Derivative):
             return [results[slot] for slot in kept]
 
         def undo(state: list[Node], carried: list[Node]) -> list[Node]:
-            return self._undo(whole(state), carried)
+            return self._reverse_iteration(whole(state), carried)
 
         start = [first[slot] for slot in kept]
         last = [self._seeds.get(slot) or self.zero(slot) for slot in self.active] + zeros
         state = in_reverse(self.label, self.family, self.lanes, start, step, last, undo)
         return dict(zip(self.active, state, strict=False)), state[len(self.active) :]
 
-    def _summed_iteration(self, state: list[Node]) -> list[Node]:
+    def _summing_iteration(self, state: list[Node]) -> list[Node]:
         count = len(self.body.first)
         results, before, found = self._pull(0, state[:count], self._seeds, None)
         if before != self._seeds:
             raise _NotSummed
         return results + self._added(state[count:], found)
 
-    def _undo(self, state: list[Node], carried: list[Node]) -> list[Node]:
+    def _reverse_iteration(self, state: list[Node], carried: list[Node]) -> list[Node]:
         seeds, count = dict(zip(self.active, carried, strict=False)), len(self.active)
         _, before, found = self._pull(0, state + self.body.first[len(state) :], seeds, seeds)
         cotangents = [before.get(slot) or self.zero(slot) for slot in self.active]

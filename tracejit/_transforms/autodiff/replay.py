@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from tracejit._ops.flat import reads, scopes, tracking
-from tracejit._ops.flat.base import FlatBase, common_shape
+from tracejit._ops.flat.base import Family, FlatBase, common_shape
 from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.elementwise import select
@@ -31,40 +31,42 @@ from tracejit.runtime.lines import note_line
 
 @dataclass(eq=False)
 class Rows:
-    """State that a body changes without naming it."""
+    """Local memory as a node for each row, or other state that a body changes without naming it."""
 
     nodes: list[Node]
 
 
 @dataclass(eq=False)
 class TargetStandIn:
-    """Stands in for an array that is scattered to. `visit` is shown each write, and the `token`.
+    """Stands in for an array that is scattered to. `visit` is shown each write."""
 
-    That is state for the visitor to chain the writes with.
-    """
-
-    visit: Callable[[Indexing, list[Any], Rows], None] | None = None
+    visit: Callable[[Indexing, Sequence[FlatBase]], None] | None = None
 
 
 @dataclass(eq=False)
 class SourceStandIn:
-    """Stands in for an array that is gathered from. `read` gives what each gather does."""
+    """Stands in for an array that is gathered from. `read` gives the result of each gather."""
 
     read: Callable[[Indexing], Node]
     relocate: Callable[[Node], tuple[Node, Node]]  # From a matrix's offset, its array and offset.
 
 
-class RegionInterpreter:
-    """One region with its operands. Its *state* is that of a loop, then all rows, then the token.
+Operand = Node | Rows | TargetStandIn | SourceStandIn | closing.Scratch
 
-    A step gives the results of a block, and then those rows. The region's own results are first.
+
+class RegionInterpreter:
+    """Traces one region again, on other operands.
+
+    Its *state* is that of a loop, then the rows of all local memory, then the `token` that chains
+    scatters. A step gives the results of a block, and then those rows and that token. With
+    `keeps_scratch`, local memory that starts undefined stays memory.
     """
 
     def __init__(
         self,
         tape: RegionTape,
-        family: Any,
-        operands: Sequence[Any],
+        family: Family,
+        operands: Sequence[Operand],
         token: Rows | None = None,
         keeps_scratch: bool = False,
     ) -> None:
@@ -74,7 +76,7 @@ class RegionInterpreter:
         control = self.control
         self._given: dict[int, Any] = dict(zip(control.inputs, operands, strict=False))
         self._given.update(zip(control.memories, operands, strict=False))
-        self._extras = operands[len(control.inputs) :]
+        self._extras: Sequence[Any] = operands[len(control.inputs) :]
         foreign = [x for x in operands if isinstance(x, Rows)]
         self._scratch = [x for x, first in control.locals if keeps_scratch and not first]
         in_rows = [(x, first) for x, first in control.locals if x not in self._scratch]
@@ -134,6 +136,7 @@ class RegionInterpreter:
             rows.nodes, nodes = list(nodes[:count]), nodes[count:]
 
     def _matters(self, statement: Term) -> bool:
+        """Whether a statement has to be replayed: it writes local memory, or a visited target."""
         memories = [self._known.get(x) for x in statement.operands[: statement.indexed]]
         return any(
             isinstance(x, Rows | closing.Scratch) or (isinstance(x, TargetStandIn) and x.visit)
@@ -145,6 +148,7 @@ class RegionInterpreter:
         return found and found[0]
 
     def _value(self, root: int) -> Any:
+        """The value of the term at `root`. What it needs is traced first."""
         known, terms, stack = self._known, self.control.terms, [root]
         while stack:
             position = stack[-1]
@@ -176,7 +180,7 @@ class RegionInterpreter:
             if isinstance(source := operands[slot], SourceStandIn):
                 operands[slot], operands[2 + slot] = source.relocate(operands[2 + slot])
         if not isinstance(operands[0], Node):
-            return self._reach(position, term, operands, edges)
+            return self._memory_access(position, term, operands, edges)
         data: Any = term.dtype if term.op in (ops.CAST, ops.BITCAST) else term.attribute
         shape = common_shape("replay", *operands[term.indexed :])
         if term.op is g.GATHER:
@@ -197,8 +201,10 @@ class RegionInterpreter:
             access.combine, access.outer = term.attribute.combine, term.attribute.outer
         return access
 
-    def _reach(self, position: int, term: Term, operands: list[Any], edges: Any) -> Node | None:
-        """A statement on local memory or on a target."""
+    def _memory_access(
+        self, position: int, term: Term, operands: list[Any], edges: tuple[bool, ...] | None
+    ) -> Node | None:
+        """Replays a gather or a scatter whose array is local memory or a stand-in."""
         place, index, mask, *values = operands
         family = self._family
         row = [
@@ -212,7 +218,7 @@ class RegionInterpreter:
             if term.op is g.GATHER or place.visit is None:
                 raise NeedsValues("a body reads what it scatters")
             access = self._access(position, term, common_shape("replay", *operands[1:]))
-            return place.visit(Indexing(access, index, mask), row, self._token)
+            return place.visit(Indexing(access, index, mask), row)
         index, mask = cast(family[UINT32], array_of(family, index)), array_of(family, mask)
         if isinstance(place, closing.Scratch):
             if not values:
@@ -247,8 +253,8 @@ class RegionInterpreter:
 
     def _region(
         self, position: int, operands: list[Any], multi: MultiOutput | None, extras: list[Node]
-    ) -> Any:
-        """One that reaches memory is replayed in its turn. Any other is used as it is."""
+    ) -> Node | list[Node]:
+        """Replays an inner region if it reaches memory. Any other keeps its body as it is."""
         region = self._tape.region.inner[position]
         if not all(isinstance(x, Node) for x in operands):
             tape = multi.data if multi else RegionTape.untracked(region)
@@ -264,7 +270,7 @@ class RegionInterpreter:
         return node
 
     @staticmethod
-    def _result(term: Term, region: Any, is_tracked: bool) -> Node:
+    def _result(term: Term, region: Node | list[Node], is_tracked: bool) -> Node:
         if isinstance(region, list):
             found = region[term.attribute]
             return found if is_tracked else tracking.detached(found)
@@ -274,7 +280,7 @@ class RegionInterpreter:
         return node
 
 
-def _picked(rows: list[Any], index: Any) -> FlatBase:
+def _picked(rows: list[FlatBase], index: FlatBase) -> FlatBase:
     """`rows[index]`, by one bit of the index at a time."""
     bit = 1
     while len(rows) > 1:
@@ -284,7 +290,7 @@ def _picked(rows: list[Any], index: Any) -> FlatBase:
     return rows[0]
 
 
-def _checked_accesses(region: g.Region) -> dict[int, tuple[str, Any]]:
+def _checked_accesses(region: g.Region) -> dict[int, tuple[str, g.Location | None]]:
     """For each term whose bad indices are reported, its name and its line."""
     found, count = {}, 0
     for position, term in enumerate(region.control.terms if region.access.inner else ()):

@@ -1,19 +1,19 @@
-"""Turning derivatives on and off: for arrays, and for blocks of code.
+"""Turning derivatives on and off, for arrays and for blocks of code.
 
-Boundaries at which a reverse pass waits, until the block that it was started in has ended.
+An *isolation* is a block whose reverse passes wait at the entries from outside it, until it ends:
+`isolate_grad`, or the callback of a custom derivative.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import (
-    FlatBase,
     Shaped,
     rebind,
     require_typed,
@@ -22,19 +22,19 @@ from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.gradients import detached, map_stored, plain_types
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._typed.arrays.copying import replace_grad
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Isolation:
     first_serial: int  # Older entries are outside.
     scope: scopes.Scope | None
-    accumulator: (
-        Accumulator | None
-    )  # Of the pass whose rule is running. It takes what is for the `caught`.
-    caught: frozenset[TapeEntry | None]
+    accumulator: Accumulator | None  # That of the pass whose custom rule is running.
+    caught: frozenset[TapeEntry | None]  # That rule's inputs. Their gradients go to the pass.
     followers: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -63,42 +63,39 @@ def isolated(
 
 
 def innermost() -> Isolation | None:
-    """The last one, unless a loop or a branch has begun since."""
+    """The innermost isolation, unless a loop or a branch has begun inside it."""
     last = thread.isolations[-1] if thread.isolations else None
     return last if last is not None and last.scope is scopes.thread.scope else None
 
 
 def catcher(entry: TapeEntry) -> Accumulator | None:
-    """The running pass that takes whatever is accumulated into this entry."""
+    """The accumulator of the running pass that takes what is added to this entry's gradient."""
     for isolation in reversed(thread.isolations):
         if isolation.accumulator is not None and entry in isolation.caught:
             return isolation.accumulator
     return None
 
 
-T = TypeVar("T")
-
-
-def enable_grad(*args: Any) -> None:
+def enable_grad(*args: PyTree) -> None:
     """Makes an input of each float array in `args` that is from an `ad` module and is untracked."""
     for array in leaves(args) if tracking.is_on() else ():
         if array._family.differentiable and array._dtype.is_float and not array._node.entry:
             rebind(array, tracking.fresh(array._node, array._family))
 
 
-def disable_grad(*args: Any) -> None:
+def disable_grad(*args: PyTree) -> None:
     """Detaches each array in `args`, in place."""
     for array in leaves(args):
         if array._node.entry is not None:
             rebind(array, tracking.alias(array._node))
 
 
-def set_grad_enabled(arg: Any, value: bool, /) -> None:
+def set_grad_enabled(arg: PyTree, value: bool, /) -> None:
     """`enable_grad` or `disable_grad`."""
     (enable_grad if value else disable_grad)(arg)
 
 
-def grad_enabled(*args: Any) -> bool:
+def grad_enabled(*args: PyTree) -> bool:
     """Whether derivatives are tracked for any array in `args`, and are not suspended."""
     return any(tracking.counted(array._node.entry) for array in leaves(args))
 
@@ -118,7 +115,7 @@ def relative_grad(x: Any) -> Any:
 
 
 @contextmanager
-def _attending(args: tuple[FlatBase, ...], when: bool, counts: bool) -> Iterator[None]:
+def _selective_grad_mode(args: PyTree, when: bool, counts: bool) -> Iterator[None]:
     grad_mode = tracking.thread.grad_mode
     named = {tracking.origin(x._node.entry).serial for x in leaves(args) if x._node.entry}
     if when and not args:
@@ -132,14 +129,14 @@ def _attending(args: tuple[FlatBase, ...], when: bool, counts: bool) -> Iterator
         yield
 
 
-def suspend_grad(*args: Any, when: bool = True) -> Any:
+def suspend_grad(*args: PyTree, when: bool = True) -> AbstractContextManager[None]:
     """A `with` block whose operations take `args` for constants, or else all arrays."""
-    return _attending(args, when, counts=False)
+    return _selective_grad_mode(args, when, counts=False)
 
 
-def resume_grad(*args: Any, when: bool = True) -> Any:
+def resume_grad(*args: PyTree, when: bool = True) -> AbstractContextManager[None]:
     """A `with` block that undoes `suspend_grad`, for `args` or else for all arrays."""
-    return _attending(args, when, counts=True)
+    return _selective_grad_mode(args, when, counts=True)
 
 
 @contextmanager

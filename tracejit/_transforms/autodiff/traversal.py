@@ -1,8 +1,8 @@
-"""Passes as users run them: from and to gradients that stay with their arrays.
+"""`backward`, `forward` and their kin: passes that start from and end in stored gradients.
 
 Inside a loop, a branch or `isolate_grad`, a reverse pass stops at the entries from outside, which
 are *held*. What reaches them is accumulated, and sent on once the block has ended. Nothing of the
-caller's changes until a pass has succeeded.
+caller's changes until a pass has succeeded. Start at `_from`, and then `_Pass`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import nullcontext
 from enum import IntEnum, IntFlag
 from functools import partial
-from importlib import import_module
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -35,8 +34,8 @@ from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._ops.flat.trees import leaves
-from tracejit._transforms.autodiff import passes, state
+from tracejit._ops.flat.trees import PyTree, leaves
+from tracejit._transforms.autodiff import clearing, passes, state
 from tracejit._transforms.autodiff.accumulator import (
     Accumulator,
     Indexing,
@@ -45,7 +44,7 @@ from tracejit._transforms.autodiff.accumulator import (
     sink_for,
 )
 from tracejit._transforms.autodiff.caching import cached
-from tracejit._transforms.autodiff.factors import at_most, total
+from tracejit._transforms.autodiff.factors import Derivative, at_most, total
 from tracejit._transforms.control.tapes import NeedsValues
 from tracejit.compiler.terms import LARGE
 from tracejit.ir import graph as g
@@ -85,11 +84,10 @@ _thread = _Thread()
 
 
 def accumulate(entry: TapeEntry, value: FlatBase) -> None:
-    """Adds to a gradient. In a symbolic body, each running lane adds its own value."""
+    """Adds to a stored gradient. In a symbolic body, each running lane adds its own value."""
     scope, accumulator = scopes.symbolic_scope(), state.catcher(entry)
-    lanes = None if value._size == 1 else value.shape
     if accumulator is not None and accumulator.scope is scopes.thread.scope:
-        accumulator.add(entry, value, lanes)
+        accumulator.add_each(entry, value)
     elif scope is not None and not entry.depth:
         size = entry.shape[0]
         index = arange(entry.family[UINT32 if size <= UINT32.highest else UINT64], size)
@@ -102,7 +100,7 @@ def accumulate(entry: TapeEntry, value: FlatBase) -> None:
     elif scope is not None and entry.depth < scope.depth:
         raise NeedsValues("an inner body adds to the gradient of an array of the body around it")
     elif accumulator is not None:
-        accumulator.add(entry, value, lanes)
+        accumulator.add_each(entry, value)
     else:
         with scopes.lock:
             await_gradient(entry)
@@ -111,7 +109,7 @@ def accumulate(entry: TapeEntry, value: FlatBase) -> None:
 
 
 def _sink(entry: TapeEntry) -> FlatBase:
-    """What a symbolic body scatters a gradient to."""
+    """The array that a symbolic body scatters to, in order to add to the entry's gradient."""
     if (accumulator := state.catcher(entry)) is not None:
         return accumulator.sink(entry)
     with scopes.lock:
@@ -123,8 +121,16 @@ def _sink(entry: TapeEntry) -> FlatBase:
         return sink_for(entry)
 
 
+def _masked(operation: str, scope: scopes.Scope, value: FlatBase, lanes: g.Shape) -> FlatBase:
+    """The value, with zeros in those lanes of an evaluated body that are not running."""
+    require_device_of_scope(operation, value._family, scope)
+    mask = value._family[BOOL]
+    running = scope.restrict(mask(True)._node, lanes)
+    return select(wrap(mask, running), widened(value, running.shape), 0)
+
+
 def compute_soon(array: FlatBase) -> None:
-    """The next evaluation stores it, if it still has a use by then."""
+    """Has the next evaluation store the array, if it still has a use by then."""
     if array._node.operands and scopes.symbolic_scope() is None:
         add_effect(array._family.device, array._node)
 
@@ -164,9 +170,11 @@ class Postponed:
 
 
 class _Pass:
-    """It follows every edge between two of its members."""
+    """One pass over some tape entries, its members. It follows every edge between two of them."""
 
-    def __init__(self, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> None:
+    def __init__(
+        self, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, FlatBase]
+    ) -> None:
         self._members, self._flags, self._seeds = members, flags, seeds
         self._order = passes.in_order(members)
         self._used = {x for entry in self._order for x in entry.sources if x in members}
@@ -181,13 +189,15 @@ class _Pass:
         return not self._members.isdisjoint(entry.sources)
 
     def _keeps(self, entry: TapeEntry, goes_on: bool, is_fed: bool) -> bool:
+        """Whether an entry's gradient stays, if the pass `goes_on` from it or it `is_fed`."""
         cleared = ADFlag.ClearInterior if is_fed else ADFlag.ClearInput
         return entry.op not in MULTI_OUTPUT and not (goes_on and self._flags & cleared)
 
     def _cut(self, entries: Iterable[TapeEntry]) -> None:
-        """A body's entries may be needed by a later iteration, or by the derivative of the whole.
+        """Clears the edges that the pass has followed, unless this is a loop or a branch.
 
-        An edge stays if it also carries the derivative by an input that is not in this pass.
+        There a later iteration may need them, or the derivative of the whole. An edge also stays if
+        it carries the derivative by an input that is not in this pass.
         """
         if not self._flags & ADFlag.ClearEdges or self._scope is not None:
             return
@@ -200,8 +210,8 @@ class _Pass:
             else:
                 entry.saved, entry.data = (), None
 
-    def forward(self) -> dict[TapeEntry, Any]:
-        """Returns the tangents, cleared or not."""
+    def forward(self) -> dict[TapeEntry, FlatBase]:
+        """Runs in forward mode. Returns all tangents, whether they stay in the tape or not."""
         if is_recording() and any(x.data is tracking.OUTSIDE for x in self._order):
             need_values("a forward pass from an argument that is computed from tracked arrays")
         tangents = {x: x.grad for x in self._order if x.grad is not None} | self._seeds
@@ -223,6 +233,7 @@ class _Pass:
         return entry.serial < self._first_serial
 
     def backward(self, is_resumed: bool = False, spared: Container[TapeEntry] = ()) -> None:
+        """Runs in reverse mode. It `is_resumed` if a block that held it has ended."""
         inner = [x for x in self._order if not self._is_held(x)]
         own = [x for x in inner if x.depth == self._depth]
         # Other threads may be adding to these too, so their old gradients are read last.
@@ -239,13 +250,10 @@ class _Pass:
             with scopes.lifted() if is_evaluated else nullcontext():
                 accumulator = Accumulator(self._members, _sink if self._depth else None)
                 for entry, value in starts.items():
-                    if (
-                        is_evaluated
-                        and not is_resumed
-                        and (entry in self._seeds or self._follows_edge(entry))
-                    ):
-                        value = self._masked(value, entry)
-                    accumulator.add(entry, value, None if value._size == 1 else value.shape)
+                    is_start = entry in self._seeds or self._follows_edge(entry)
+                    if self._scope and is_evaluated and is_start and not is_resumed:
+                        value = _masked("traverse", self._scope, value, entry.shape)
+                    accumulator.add_each(entry, value)
                 found = passes.backward(inner, accumulator, kept | strays)
                 self._add_to_inputs(inputs, accumulator)
                 arrivals = [*accumulator.take_all(), *[(x, found[x]) for x in strays if x in found]]
@@ -271,19 +279,12 @@ class _Pass:
             gradients = {}
             for entry in passes.in_order(inputs)[::-1]:
                 if (old := entry.grad) is not None:
-                    accumulator.add(entry, old, None if old._size == 1 else old.shape)
+                    accumulator.add_each(entry, old)
                 gradients[entry] = at_most(entry.dtype, accumulator.take(entry))
             completely(partial(_set_gradients, gradients))
 
-    def _masked(self, value: FlatBase, entry: TapeEntry) -> FlatBase:
-        """An evaluated body runs in all lanes, and only counts in some."""
-        assert self._scope is not None
-        mask = entry.family[BOOL]
-        require_device_of_scope("traverse", entry.family, self._scope)
-        running = self._scope.restrict(mask(True)._node, entry.shape)
-        return select(wrap(mask, running), widened(value, running.shape), 0)
-
     def _postpone(self, held: set[TapeEntry]) -> None:
+        """Has a pass go on from the held entries, when the block around this one ends."""
         scope, block = self._scope, self._isolation
         if block is not None:
             followers = block.followers
@@ -299,32 +300,36 @@ class _Pass:
             later.flags = ADFlag.ClearVertices
 
 
-def _set_gradients(gradients: dict[TapeEntry, Any]) -> None:
+def _set_gradients(gradients: dict[TapeEntry, Derivative]) -> None:
     for entry, value in gradients.items():
         entry.grad = value
         if value is not None:
             settle(entry)
 
 
-def _backward_from_seeds(members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> None:
+def _backward_from_seeds(
+    members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, FlatBase]
+) -> None:
     """A reverse pass through all that the seeds depend on."""
     order = passes.in_order(members)
     is_plain = scopes.thread.scope is None and state.innermost() is None
     spares = is_plain and flags & ADFlag.Default == ADFlag.Default
-    spared = passes.still_needed(order, members, seeds) if spares else set()
+    spared = clearing.still_needed(order, members, seeds) if spares else set()
     if not _backward_from_cache(order, flags, seeds):
         _Pass(members, flags, seeds).backward(spared=spared)
     elif flags & ADFlag.ClearEdges:
-        passes.clear([x for x in order if x not in spared] if spared else order)
+        clearing.clear([x for x in order if x not in spared] if spared else order)
     if spares:
-        passes.spare(spared)
+        clearing.spare(spared)
 
 
-def _backward_from_cache(order: list[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]) -> bool:
-    """Sets the gradients and clears no edges, if such a pass has been traced before."""
+def _backward_from_cache(
+    order: list[TapeEntry], flags: int, seeds: dict[TapeEntry, FlatBase]
+) -> bool:
+    """Sets the gradients without running a rule, if it can. It clears no edges."""
     places = tuple([bisect_left(order, x.serial, key=attrgetter("serial")) for x in seeds])
 
-    def run(entries: list[TapeEntry], arrays: list[FlatBase]) -> dict[TapeEntry, Any]:
+    def run(entries: list[TapeEntry], arrays: list[FlatBase]) -> dict[TapeEntry, Derivative]:
         for place, gradient in zip(having, arrays[len(seeds) :], strict=True):
             entries[place].grad = gradient
         starts = {entries[place]: x for place, x in zip(places, arrays, strict=False)}
@@ -346,15 +351,11 @@ def _backward_from_cache(order: list[TapeEntry], flags: int, seeds: dict[TapeEnt
 
 def resume(entries: list[TapeEntry], flags: int) -> None:
     """Sends on the gradients that a block has left at these entries."""
-    fill_rules()
     _Pass(passes.ancestors(entries), flags, {}).backward(is_resumed=True)
 
 
-def fill_rules() -> None:
-    import_module("tracejit._transforms.autodiff.library")
-
-
 def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
+    """The entries that a pass in that direction can reach from these."""
     if mode is ADMode.Backward:
         return passes.ancestors(entries)
     later = tracking.tape.since(passes.in_order(entries)[0]) if entries else []
@@ -363,9 +364,9 @@ def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
 
 
 def _run(
-    mode: ADMode, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, Any]
-) -> dict[TapeEntry, Any]:
-    fill_rules()
+    mode: ADMode, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, FlatBase]
+) -> dict[TapeEntry, FlatBase]:
+    """Runs a pass over the members and the enqueued entries. Returns its tangents, if any."""
     refuse_in_transformation("backward() or forward(), which keep gradients")
     queued, _thread.queue = _thread.queue, set()
     if escapes.watches:
@@ -414,7 +415,7 @@ def _tracked(operation: str, tree: object, flags: int) -> list[FlatBase]:
     return arrays
 
 
-def enqueue(mode: ADMode, *args: Any) -> None:
+def enqueue(mode: ADMode, *args: PyTree) -> None:
     """Adds to the next `traverse` what depends on `args`, or for `Backward`, what they do on."""
     entries = [x._node.entry for x in _tracked("enqueue", args, ADFlag.AllowNoGrad)]
     _thread.queue |= _reached(_direction("enqueue", mode), entries)
@@ -425,8 +426,9 @@ def traverse(mode: ADMode, flags: ADFlag | int = ADFlag.Default) -> None:
     _run(_direction("traverse", mode), set(), _checked_flags("traverse", flags), {})
 
 
-def _from(operation: str, mode: ADMode, tree: Any, flags: Any, overrides: bool) -> None:
-    flags, seeds = _checked_flags(operation, flags), dict[TapeEntry, Any]()
+def _from(operation: str, mode: ADMode, tree: PyTree, flags: int, overrides: bool) -> None:
+    """Runs a pass from a tree's arrays, with seeds of 1. Unless it `overrides`, set ones stay."""
+    flags, seeds = _checked_flags(operation, flags), dict[TapeEntry, FlatBase]()
     arrays = _tracked(operation, tree, flags)
     if mode is ADMode.Backward:  # A view of `tracejit.numpy` may show an element several times.
         tree = [x.__copy__() for x in leaves(tree, stored=False)] or tree
@@ -443,9 +445,10 @@ def _from(operation: str, mode: ADMode, tree: Any, flags: Any, overrides: bool) 
     timing.charge()
 
 
-def _to(operation: str, mode: ADMode, args: tuple[Any, ...], flags: Any) -> Any:
-    if len(args) > 1 and isinstance(args[-1], ADFlag):
-        args, flags = args[:-1], args[-1]
+def _to(operation: str, mode: ADMode, args: tuple[PyTree, ...], flags: int) -> Any:
+    """Runs a pass that ends at the arrays in `args`, and returns their gradients."""
+    if len(args) > 1 and isinstance(last := args[-1], ADFlag):
+        args, flags = args[:-1], last
     flags, tree = _checked_flags(operation, flags), args[0] if len(args) == 1 else args
     entries = [x._node.entry for x in _tracked(operation, tree, flags)]
     opposite = ADMode.Forward if mode is ADMode.Backward else ADMode.Backward
@@ -455,37 +458,37 @@ def _to(operation: str, mode: ADMode, args: tuple[Any, ...], flags: Any) -> Any:
     )
 
 
-def backward(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+def backward(arg: PyTree, flags: ADFlag | int = ADFlag.Default) -> None:
     """Adds the gradient of the sum of all of `arg` to the inputs that it depends on."""
     _from("backward", ADMode.Backward, arg, flags, overrides=True)
 
 
-def backward_from(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+def backward_from(arg: PyTree, flags: ADFlag | int = ADFlag.Default) -> None:
     """`backward`, except that it starts from the gradient of `arg`, if one has been set."""
     _from("backward_from", ADMode.Backward, arg, flags, overrides=False)
 
 
-def backward_to(*args: Any, flags: ADFlag | int = ADFlag.Default) -> Any:
+def backward_to(*args: PyTree, flags: ADFlag | int = ADFlag.Default) -> Any:
     """Propagates the gradients that are set on outputs back to `args`, and returns theirs."""
     return _to("backward_to", ADMode.Backward, args, flags)
 
 
-def forward(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+def forward(arg: PyTree, flags: ADFlag | int = ADFlag.Default) -> None:
     """Gives each output its rate of change, as all elements of `arg` rise at the rate 1."""
     _from("forward", ADMode.Forward, arg, flags, overrides=True)
 
 
-def forward_from(arg: Any, flags: ADFlag | int = ADFlag.Default) -> None:
+def forward_from(arg: PyTree, flags: ADFlag | int = ADFlag.Default) -> None:
     """`forward`, except that it starts from the gradient of `arg`, if one has been set."""
     _from("forward_from", ADMode.Forward, arg, flags, overrides=False)
 
 
-def forward_to(*args: Any, flags: ADFlag | int = ADFlag.Default) -> Any:
+def forward_to(*args: PyTree, flags: ADFlag | int = ADFlag.Default) -> Any:
     """Propagates the gradients that are set on inputs on to `args`, and returns theirs."""
     return _to("forward_to", ADMode.Forward, args, flags)
 
 
-def accum_grad(target: Any, source: Any) -> None:
+def accum_grad(target: PyTree, source: PyTree) -> None:
     """Adds to the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("accum_grad", target, source):
@@ -499,7 +502,5 @@ def accum_grad(target: Any, source: Any) -> None:
             lanes = common_shape(
                 "accum_grad", value._node, *[] if value._size > 1 else [scope.mask]
             )
-            require_device_of_scope("accum_grad", value._family, scope)
-            running = scope.restrict(value._family[BOOL](True)._node, lanes)
-            value = select(wrap(value._family[BOOL], running), widened(value, lanes), 0)
+            value = _masked("accum_grad", scope, value, lanes)
         accumulate(entry, value)

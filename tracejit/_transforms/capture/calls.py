@@ -1,11 +1,12 @@
-"""Traces a call on stand-ins for the arrays that it can reach, and leaves all as it found it.
+"""Traces a call of the user's code on placeholders, and leaves Python's state as it found it.
 
-The arrays of one call: how they are related, and the stand-ins that a recording traces with.
+`Inputs` describes the arrays that the call can reach, `StandIns` makes a placeholder node for each,
+and `Capture.trace` runs the function on those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from math import prod
 from typing import Any, TypeVar
@@ -15,7 +16,8 @@ from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.escapes import watches
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
 from tracejit._ops.nd.strided import row_major
-from tracejit._transforms.capture.treedefs import TreeDef, is_stranger, overlaid
+from tracejit._transforms.capture.overlay import is_stranger, overlaid
+from tracejit._transforms.capture.treedefs import TreeDef
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline
 from tracejit._transforms.reflection.reach import has_free_rows
@@ -27,21 +29,31 @@ from tracejit.ir import ops
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node, make_node
 from tracejit.runtime import pending, recorder
-from tracejit.runtime.interrupts import completely
+from tracejit.runtime.interrupts import with_cleanup
 from tracejit.runtime.recorder import Cut, FreezeError, Unrecordable
 from tracejit.runtime.settings import JitFlag, thread, tracers
 from tracejit.runtime.symints import ShapeEnv, SymInt
 
+T = TypeVar("T")
+
+_SCOPE = int(JitFlag.FreezingScope)
+
 
 class Inputs:
-    """`arrays` has one for each distinct node, gradients included. It holds no node itself."""
+    """The distinct arrays that a call can reach, with their gradients, and how they are related.
+
+    `relations` goes into the call's key. `arrays` has one array for each distinct node. No node is
+    held here, since that would prevent updates in place.
+    """
 
     __slots__ = ("arrays", "entries", "places", "relations", "sizes")
 
-    def __init__(self, found: list[Any]) -> None:
-        """A hot path."""
-        self.relations = key = list[Any]()  # Which are the same, have one size, or are tracked.
-        self.arrays: list[Any] = []
+    def __init__(self, found: list[FlatBase]) -> None:
+        """`found` has the flat arrays of the call's snapshot. This is a hot path."""
+        self.relations = key = list[
+            Hashable
+        ]()  # Which are the same, have one size, or are tracked.
+        self.arrays: list[FlatBase] = []
         self.places: list[int] = []  # In `arrays`, of each that was found and then each gradient.
         self.entries: dict[TapeEntry, int] = {}
         self.sizes: dict[int, int] = {}  # Each that is above 1, with its place.
@@ -66,7 +78,7 @@ class Inputs:
 
 
 def are_readable(arrays: list[FlatBase]) -> bool:
-    """False if one only means something to a tracing that has ended, or is another thread's."""
+    """Whether the arrays can be evaluated: none depends on a placeholder or on an ended body."""
     stack, seen = [array._node for array in arrays], set[int]()
     while stack:
         if type(node := stack.pop()) is not Node or node.op is INPUT or node.op is g.PARAMETER:
@@ -78,7 +90,7 @@ def are_readable(arrays: list[FlatBase]) -> bool:
 
 
 class StandIns:
-    """A node for each input. Those that are not `opaque` are literals, and keep their values."""
+    """A node for each input: a placeholder for those in `opaque`, and a literal for the rest."""
 
     def __init__(self, inputs: Inputs, opaque: set[int], shape_env: ShapeEnv | None) -> None:
         """With a `shape_env`, their sizes are symbolic."""
@@ -114,7 +126,7 @@ class StandIns:
         return entries
 
     def _grad_mode(self, real: list[TapeEntry]) -> GradMode:
-        """Each stand-in counts if the real entry does."""
+        """A grad mode under which each stand-in's tape entry counts if the real one does."""
         grad_mode = tracking.thread.grad_mode
         if grad_mode is tracking.EVERYTHING or grad_mode is tracking.NOTHING:
             return grad_mode
@@ -124,7 +136,10 @@ class StandIns:
 
 
 def _origin(entry: TapeEntry) -> str | None:
-    """The `data` of its stand-in. One that is being differentiated by counts as computed."""
+    """The `data` of a stand-in's tape entry, which tells whether the real array is computed.
+
+    An argument that depends on something that is being differentiated by counts as computed.
+    """
     if entry.data is ARGUMENT:
         return tracking.OUTSIDE if any(x.inputs_behind([entry]) for x in watches) else ARGUMENT
     return tracking.OUTSIDE if any(entry.sources) else None
@@ -132,11 +147,6 @@ def _origin(entry: TapeEntry) -> str | None:
 
 def _gradients(inputs: Inputs) -> int:
     return sum(entry.grad is not None for entry in inputs.entries)
-
-
-T = TypeVar("T")
-
-_SCOPE = int(JitFlag.FreezingScope)
 
 
 class Overtaken(Unrecordable):
@@ -155,7 +165,7 @@ class _Left:
 
 
 class Capture:
-    """One tracing. Evaluating is only noted, in `cuts`."""
+    """One tracing of a call. Nothing is evaluated: `cuts` notes where the code asked for that."""
 
     def __init__(
         self, snapshot: Snapshot, inputs: Inputs, stand_ins: StandIns, shape_env: ShapeEnv
@@ -167,8 +177,8 @@ class Capture:
         self.rebound: dict[int, list[int | None]] = {}
         self.changes_globals = False  # Those of a module or a class.
 
-    def trace(self, function: Callable[[], Any], close: Callable[[], T]) -> T:
-        """What `close` gives. It is called after the function, while the stand-ins last."""
+    def trace(self, function: Callable[[], object], close: Callable[[], T]) -> T:
+        """Calls `function` on the stand-ins, and returns what `close` gives while they last."""
         snapshot, stand_ins = self._snapshot, self.stand_ins
         pairs = zip(snapshot.arrays, self._inputs.places, strict=False)
         nodes = {id(array): stand_ins.nodes[place] for array, place in pairs}
@@ -188,42 +198,43 @@ class Capture:
             pending.thread.references = waiting
             scopes.end([x for x in stand_ins.nodes if x.op is INPUT], _Left)  # type: ignore[arg-type]
 
-    def _undone(self, function: Callable[[], Any], close: Callable[[], T]) -> T:
-        """A context manager would not do: Ctrl-C can strike as it ends."""
+    def _undone(self, function: Callable[[], object], close: Callable[[], T]) -> T:
+        """Records the call, and then undoes its changes to Python's state."""
 
-        def is_foreign(old: Any, new: Any) -> bool:
+        def is_foreign(old: object, new: object) -> bool:
             return any(map(is_stranger, arrays_in(new, self._snapshot.positions)))
 
-        baseline, grad_mode = Baseline(self._snapshot, is_foreign), tracking.thread.grad_mode
-        try:
-            try:
-                recorder.recordings.add(self)
-                tracers.add(self)
-                recorder.thread.cuts, recorder.thread.refusal = self.cuts, None
-                recorder.thread.parts = 0
-                tracking.thread.grad_mode = self.stand_ins.grad_mode
-                thread.flags |= _SCOPE
-                row_major.cache_clear()  # A symbolic int and its number are equal as keys.
-                result = function()
-                if recorder.thread.refusal is not None:
-                    raise Unrecordable(recorder.thread.refusal)
-                self._note_changes(baseline)
-                self.treedef.finish(result)
-                closed = close()
-            finally:
-                self._shape_env.owner = recorder.thread.cuts = None
-                thread.flags &= ~_SCOPE
-                tracking.thread.grad_mode = grad_mode
-                recorder.recordings.discard(self)
-                tracers.discard(self)
-                row_major.cache_clear()
-            baseline.restore()  # In a `finally`, Ctrl-C could strike before this had begun.
-        except BaseException:
-            completely(baseline.restore)
-            raise
-        return closed
+        baseline = Baseline(self._snapshot, is_foreign)
+        return with_cleanup(partial(self._recorded, function, close, baseline), baseline.restore)
+
+    def _recorded(
+        self, function: Callable[[], object], close: Callable[[], T], baseline: Baseline
+    ) -> T:
+        grad_mode = tracking.thread.grad_mode
+        try:  # A context manager would not do: Ctrl-C can strike as it ends.
+            recorder.recordings.add(self)
+            tracers.add(self)
+            recorder.thread.cuts, recorder.thread.refusal = self.cuts, None
+            recorder.thread.parts = 0
+            tracking.thread.grad_mode = self.stand_ins.grad_mode
+            thread.flags |= _SCOPE
+            row_major.cache_clear()  # A symbolic int and its number are equal as keys.
+            result = function()
+            if recorder.thread.refusal is not None:
+                raise Unrecordable(recorder.thread.refusal)
+            self._note_changes(baseline)
+            self.treedef.finish(result)
+            return close()
+        finally:
+            self._shape_env.owner = recorder.thread.cuts = None
+            thread.flags &= ~_SCOPE
+            tracking.thread.grad_mode = grad_mode
+            recorder.recordings.discard(self)
+            tracers.discard(self)
+            row_major.cache_clear()
 
     def _note_changes(self, baseline: Baseline) -> None:
+        """Adds the function's changes to Python's state and to arrays to the tree definition."""
         snapshot = self._snapshot
         for change in baseline.changes():
             facet, position = change.reading.facet, change.reading.position

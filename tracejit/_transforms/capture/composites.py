@@ -34,7 +34,7 @@ _FEW_SIGNATURES, _WORTH_TRACING = 8, 32
 
 class _Composite(NamedTuple):
     taped: TapedFunction
-    classes: list[Any]  # Of the results.
+    classes: list[type[FlatBase]]  # Of the results.
 
 
 _composites: LruCache[_Composite] = LruCache(_CAPACITY)
@@ -42,7 +42,7 @@ _misses: LruCache[list[int]] = LruCache(4096)  # By a line, and by the hash of a
 
 
 def composite(formula: Formula, options: Hashable, arrays: Sequence[Any]) -> list[Any]:
-    """`formula(options, arrays)`."""
+    """`formula(options, arrays)`, as one node and one tape entry where that is possible."""
     family, grad_mode = arrays[0]._family, tracking.thread.grad_mode
     is_selective = grad_mode is not tracking.EVERYTHING and grad_mode is not tracking.NOTHING
     if thread.flags & _NEVER or is_selective or scopes.thread.scope or not family.is_traced:
@@ -78,6 +78,7 @@ def composite(formula: Formula, options: Hashable, arrays: Sequence[Any]) -> lis
 
 
 def _count(key: Hashable) -> int:
+    """Counts a miss of the cache under this key, and returns the count."""
     counter = _misses.get(key) or _misses.add(key, [0], 1)
     counter[0] += 1
     return counter[0]

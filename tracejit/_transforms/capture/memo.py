@@ -5,9 +5,8 @@ sizes and relations of its arrays. When a key comes up again, the call is captur
 `TapedFunction`, which is inlined from then on. That gives the very graph that tracing would.
 
 Nobody has asked for this, so it must not show. Code that could tell is always traced: what prints,
-reads values, sets gradients or flags, or can reach anything that the walk cannot account for.
-
-Whether a call's Python state lets one tracing stand for others, without anyone noticing.
+reads values, sets gradients or flags, or can reach anything that the walk cannot account for. Start
+at `memoised`.
 """
 
 from __future__ import annotations
@@ -33,6 +32,7 @@ from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.ir import graph as g
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node
+from tracejit.ir.ops import Op
 from tracejit.runtime import pending, recorder
 from tracejit.runtime.device import Device
 from tracejit.runtime.lines import user_location
@@ -59,9 +59,9 @@ class TooLarge(Exception):
 
 
 class BoundedSnapshot(Snapshot):
-    """It gives up on much state, and leaves optimisers as they are."""
+    """A snapshot that raises `TooLarge` on much state, and does not look into optimisers."""
 
-    def _read(self, holder: Any, facet: Facet, position: int, is_fixed: bool) -> None:
+    def _read(self, holder: object, facet: Facet, position: int, is_fixed: bool) -> None:
         if facet is facets.KEYED_BUFFER and np.asarray(holder).nbytes > _MOST_ARRAY_BYTES:
             raise TooLarge
         if facet is not PREPARED:
@@ -71,6 +71,7 @@ class BoundedSnapshot(Snapshot):
 
 
 def is_reusable(snapshot: Snapshot) -> bool:
+    """Whether one tracing can stand for all calls with this state, without that showing."""
     if snapshot.obstacles or not _SIDE_EFFECTS.isdisjoint(_names(snapshot)):
         return False
     if any(x.facet is facets.CACHE for x in snapshot.readings):  # Filling one cannot be undone.
@@ -89,7 +90,7 @@ def is_reusable(snapshot: Snapshot) -> bool:
 
 
 def _names(snapshot: Snapshot) -> Iterator[str]:
-    """Those that the code uses, and the true ones of what it reaches."""
+    """The names that the code uses, and the real names of the functions and modules it reaches."""
     yield from snapshot.reach.usage.names
     for namespace in snapshot.reach.namespaces.values():
         yield from namespace.chains
@@ -99,7 +100,7 @@ def _names(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _holds_data(kind: type) -> bool:
-    """A key keeps its classes alive. That must cost no memory that would otherwise be freed."""
+    """Whether a key, by keeping this class alive, would keep arrays that could be freed."""
     module = sys.modules.get(libraries.module_of(kind))
     if libraries.is_native(kind) or getattr(module, kind.__name__, None) is kind:
         return False
@@ -121,11 +122,11 @@ _MOST_BYTES = 2**16  # Of the data that a body takes from the host.
 # A site gains credit by hits, and loses it by misses. With none, it only looks now and then.
 _MOST_CREDIT, _HIT, _MISS, _CAPTURE, _PATIENCE = 16, 2, -1, -4, 17
 
-Literals = dict[int, tuple[Any, bytes]]  # By input, the operation and the value.
+Literals = dict[int, tuple[Op, bytes]]  # By input, the operation and the value.
 
 
 @dataclass(slots=True)
-class _Site:
+class _CallSite:
     """The calls from one line, with the same code."""
 
     reach: Reach | None  # None once it has proved not to be worth looking at.
@@ -153,15 +154,16 @@ class _Memo(NamedTuple):
         return self.treedef.apply(snapshot.objects, nodes, ())
 
 
-_sites: LruCache[_Site] = LruCache(_MOST_SITES)
+_sites: LruCache[_CallSite] = LruCache(_MOST_SITES)
 _sightings: LruCache[Literals] = LruCache(_MOST_SIGHTINGS)  # By the hash of a key.
 _memos: LruCache[_Memo] = LruCache(_CAPACITY)
 
 
-def memoised(call: Callable[[], T], functions: Sequence[Any], values: Sequence[Any]) -> T:
-    """What `call` gives, which traces the user's `functions` into one region.
+def memoised(call: Callable[[], T], functions: Sequence[object], values: Sequence[object]) -> T:
+    """`call()`, which traces the user's `functions` into one region, or an equal result from the
+    cache.
 
-    It must depend on nothing but what those and the `values` lead to, and change nothing else.
+    `call` must depend only on what the `functions` and `values` lead to, and change nothing else.
     """
     grad_mode = tracking.thread.grad_mode
     if thread.flags & _DECIDING != _WANTED or scopes.thread.scope is not None or _is_debugged():
@@ -173,7 +175,7 @@ def memoised(call: Callable[[], T], functions: Sequence[Any], values: Sequence[A
         if (site := _sites.get(name := (location, *map(signature, functions)))) is None:
             reach = Reach(functions[0], is_keyed=True)
             reach.is_sealed = True  # Several threads may be the first to use it.
-            site = _sites.add(name, _Site(reach), 1)
+            site = _sites.add(name, _CallSite(reach), 1)
         site.calls += 1
     if site.reach is None or site.calls == 1 or (site.credit <= 0 and site.calls % _PATIENCE):
         return call()
@@ -193,8 +195,13 @@ def _is_debugged() -> bool:
     return sys.gettrace() is not None or bool(monitoring and any(map(monitoring.get_tool, (0, 1))))
 
 
-def _look_up(call: Callable[[], T], site: _Site, snapshot: Snapshot, state: tuple[Any, ...]) -> T:
-    """The user's code never runs under the lock, since it may wait for another thread."""
+def _look_up(
+    call: Callable[[], T], site: _CallSite, snapshot: Snapshot, state: tuple[Hashable, ...]
+) -> T:
+    """Applies the memo for this state. If the state has been seen once before, captures it first.
+
+    The user's code never runs under the lock, since it may wait for another thread.
+    """
     for may_capture in (True, False):
         with scopes.lock:
             if not all(map(_is_plain, snapshot.arrays)):
@@ -223,7 +230,7 @@ def _look_up(call: Callable[[], T], site: _Site, snapshot: Snapshot, state: tupl
 
 
 def _is_plain(array: FlatBase) -> bool:
-    """False if it only means something to some tracing, of this thread or another."""
+    """False for a placeholder or a value of a symbolic body, of this thread or another."""
     node = array._node
     return type(node) is Node and node.op is not INPUT and node.stamp >= -1
 
@@ -234,13 +241,14 @@ def _literals(inputs: Inputs) -> Literals:
 
 
 def _capture(
-    call: Callable[[], Any],
+    call: Callable[[], object],
     snapshot: Snapshot,
     inputs: Inputs,
     stand_ins: StandIns,
     key: Hashable,
     literals: Literals,
 ) -> bool:
+    """Traces the call into a memo under `key`. Returns False if the call cannot be memoised."""
     if not is_reusable(snapshot):
         return False
     capture, oldest = Capture(snapshot, inputs, stand_ins, ShapeEnv()), next(tracking.serials)

@@ -1,6 +1,7 @@
-"""A `Function` with its tape.
+"""A `Function` together with its tape, so that inlining it gives tracked nodes.
 
-Works out the symbolic sizes in a recording, for the sizes of one call.
+`close` makes one from traced nodes, `TapedFunction.inline` applies it, and `Resolver` specialises
+one with symbolic sizes to the sizes of a call.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import reads, tracking
+from tracejit._ops.flat.base import Family
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._typed.arrays.copying import ARGUMENT
 from tracejit.ir import graph as g
@@ -22,14 +24,16 @@ from tracejit.ir.ops import Op
 from tracejit.runtime.lines import line_of, note_line, noted
 from tracejit.runtime.symints import Encoded, ShapeEnv, SymInt, value_of
 
+_Item = Node | TapeEntry
+
 
 class TapeStep(NamedTuple):
-    """An entry, with numbers for entries and slots for nodes."""
+    """A `TapeEntry` as plain data, with numbers for entries and the function's slots for nodes."""
 
     op: Op
     dtype: DType
     shape: g.Shape
-    family: Any
+    family: Family
     sources: tuple[int | None, ...]
     saved: tuple[int | None, ...]
     data: Any
@@ -39,7 +43,7 @@ class TapeStep(NamedTuple):
 
 
 class TapedFunction(NamedTuple):
-    """The parameters' entries have the first numbers, and each step of the `tape` has the next."""
+    """A function and its tape. Entries are numbered: the parameters' first, then the `tape`'s."""
 
     function: Function
     tape: list[TapeStep]
@@ -85,12 +89,13 @@ def _entry(step: TapeStep, sources: tuple[TapeEntry | None, ...], nodes: list[No
 def close(
     parameters: Sequence[Node], results: Sequence[Node], oldest: int, captures: bool = True
 ) -> tuple[TapedFunction, list[Node]]:
-    """What computes the results, and the nodes that it *captures*, which are further parameters.
+    """The function from `parameters` to `results`, and the outside nodes that it captures.
 
-    Those are the ones that do not depend on the `parameters`. Without `captures`, they are part of
-    the function. Entries from before the serial `oldest` are always outside it.
+    Captured nodes are those that do not depend on the parameters. They become further parameters,
+    or without `captures`, part of the function. Tape entries from before the serial `oldest` are
+    always outside it.
     """
-    own = {*parameters, *filter(None, [x.entry for x in parameters])}
+    own: set[_Item] = {*parameters, *filter(None, [x.entry for x in parameters])}
     links = _links(results, own, oldest)
     inner = _dependent(links, own, oldest) if captures else set(links)
     used = dict.fromkeys([*results, *[x for user in links if user in inner for x in links[user]]])
@@ -117,14 +122,14 @@ def close(
     return TapedFunction(builder.function(slots), tape, entries, lines), captured
 
 
-def _links(results: Sequence[Node], own: set[Any], oldest: int) -> dict[Any, list[Any]]:
-    """For each node and each new entry that the results need, those that it holds."""
-    links: dict[Any, list[Any]] = {}
-    stack: list[Any] = list(results)
+def _links(results: Sequence[Node], own: set[_Item], oldest: int) -> dict[_Item, list[_Item]]:
+    """For each node and new tape entry that the results need, the items that it holds."""
+    links: dict[_Item, list[_Item]] = {}
+    stack: list[_Item] = list(results)
     while stack:
         if (item := stack.pop()) in links or item in own:
             continue
-        if type(item) is not TapeEntry:
+        if not isinstance(item, TapeEntry):
             links[item] = list(filter(None, (*item.operands, item.entry)))
         elif item.serial >= oldest:
             links[item] = list(filter(None, (*item.sources, *item.saved)))
@@ -132,13 +137,15 @@ def _links(results: Sequence[Node], own: set[Any], oldest: int) -> dict[Any, lis
     return links
 
 
-def _dependent(links: dict[Any, list[Any]], own: set[Any], oldest: int) -> set[Any]:
-    """What a derivative inside the function was taken by belongs to it too."""
+def _dependent(links: dict[_Item, list[_Item]], own: set[_Item], oldest: int) -> set[_Item]:
+    """The items that depend on the `own` parameters, or on the argument of an inner `grad`."""
     users = defaultdict(list)
     for user, held in links.items():
         for item in held:
             users[item].append(user)
-    found = {x for x in links if type(x) is TapeEntry and x.data is ARGUMENT and not any(x.sources)}
+    found: set[_Item] = {
+        x for x in links if type(x) is TapeEntry and x.data is ARGUMENT and not any(x.sources)
+    }
     stack = [*own, *found]
     while stack:
         stack += (fresh := set(users[stack.pop()]) - found)
@@ -147,7 +154,7 @@ def _dependent(links: dict[Any, list[Any]], own: set[Any], oldest: int) -> set[A
 
 
 def _is_constant(node: Node) -> bool:
-    """A number, or indices. Those are cheap, and rules have shortcuts for them."""
+    """Whether it is a number or a range. Those are cheap, and rules have shortcuts for them."""
     source = node.operands[0] if node.op is g.VIEW else node
     return node.entry is None and (node.op in g.SCALARS or source.op is g.IOTA)
 
@@ -160,7 +167,7 @@ def _step(entry: TapeEntry, numbers: dict[Any, Any], slots: dict[Any, int]) -> T
 
 
 class Resolver:
-    """Gives a value with plain numbers in place of its symbolic ints."""
+    """Call it with a shape or an attribute, to get the same with numbers for its symbolic ints."""
 
     def __init__(self, shape_env: ShapeEnv, sizes: Sequence[int]) -> None:
         self._shape_env, self._sizes = shape_env, sizes

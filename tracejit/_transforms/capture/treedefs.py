@@ -1,30 +1,25 @@
-"""What a traced call returned and changed, in terms that any other call can be given.
+"""The tree definition of a captured call: how to rebuild its result and repeat its changes.
 
-Gives some arrays other contents, as seen by one thread alone.
-
-A recording traces on stand-ins for the very arrays that its function can reach, and other threads
-may be using those. So while any thread records, the slots that hold an array's contents are read
-and written through a descriptor that asks who is looking. At other times they cost nothing.
-
-That also shows every use of an array that has no stand-in, which a replay could not follow.
+A `TreeDef` describes Python objects in terms of the call's snapshot and of its graph's results. So
+it can be applied to any later call with the same key, which then gets its own objects and nodes.
 """
 
 from __future__ import annotations
 
 import copy
 import enum
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.base import Family, FlatBase, Shaped, describe, wrap
 from tracejit._ops.flat.trees import require_shallow
+from tracejit._transforms.capture.overlay import is_stranger
 from tracejit._transforms.capture.taped import Resolver
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Change
@@ -32,116 +27,52 @@ from tracejit._transforms.reflection.facets import Entries, Facet
 from tracejit._transforms.reflection.libraries import Owner, module_of
 from tracejit._transforms.reflection.reach import IDENTITY, Layout, Reach, Role
 from tracejit._transforms.reflection.snapshot import arrays_in, is_atom
-from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir.graph import Node
-from tracejit.runtime.evaluate import lock
 from tracejit.runtime.interrupts import completely
-from tracejit.runtime.recorder import Unrecordable, is_recording
+from tracejit.runtime.recorder import Unrecordable
 from tracejit.runtime.symints import ShapeEnv, SymInt
-
-T = TypeVar("T")
-
-
-class _Slot(threading.local):
-    is_slot = True  # For `tracejit._transforms.reflection`.
-
-    def __init__(self, real: Any) -> None:
-        self.real = real
-        self.own: dict[int, Any] = {}  # This thread's values, by the identities of their arrays.
-        self.made: set[int] | None = None  # The other arrays that it may use. None allows all.
-
-    def __get__(self, array: Any, kind: type[ArrayBase] | None = None) -> Any:
-        if array is None:
-            return self
-        if (value := self.own.get(id(array))) is not None:
-            return value
-        is_known = self.made is None or id(array) in self.made
-        if not is_known and array._family.is_traced and is_recording():
-            raise Unrecordable(
-                f"a {describe(array)} in a place that it cannot follow (return that from state_fn)"
-            )
-        return self.real.__get__(array)
-
-    def __set__(self, array: ArrayBase, value: Any) -> None:
-        if id(array) in self.own:
-            self.own[id(array)] = value
-            return
-        if self.made is not None:
-            self.made.add(id(array))  # One that is changed has been read first.
-        self.real.__set__(array, value)
-
-
-_NODES, _SHAPES = _Slot(vars(FlatBase)["_node"]), _Slot(vars(TensorBase)["_shape"])
-_users: set[int] = set()
-
-
-def overlaid(
-    action: Callable[[], T],
-    nodes: dict[int, Any],
-    shapes: dict[int, Any],
-    others: Iterable[FlatBase],
-) -> T:
-    """Calls `action` while flat arrays have these nodes, and tensors these shapes, by identity.
-
-    Whatever it assigns to those is dropped at the end. It may also use the `others`, and arrays
-    that it makes.
-    """
-    try:
-        _install(nodes, shapes, set(map(id, others)))
-        result = action()
-        _install({}, {}, None)  # In a `finally`, Ctrl-C could strike before this had begun.
-    except BaseException:
-        completely(partial(_install, {}, {}, None))
-        raise
-    return result
-
-
-def is_stranger(array: FlatBase) -> bool:
-    """Whether this thread's recording has neither a stand-in for an array, nor made it."""
-    return id(array) not in _NODES.own and id(array) not in (_NODES.made or ())
-
-
-def _install(nodes: dict[int, Any], shapes: dict[int, Any], made: set[int] | None) -> None:
-    with lock:
-        (_users.discard if made is None else _users.add)(threading.get_ident())
-        _NODES.own, _NODES.made, _SHAPES.own = nodes, made, shapes
-        for kind, name, slot in ((FlatBase, "_node", _NODES), (TensorBase, "_shape", _SHAPES)):
-            setattr(kind, name, slot if _users else slot.real)
 
 
 class Call(NamedTuple):
+    """What a tree definition is applied to."""
+
     objects: list[Any]  # Those of its snapshot, and then those that are made for it.
     nodes: list[Node]  # The results.
     sizes: Sequence[int]
 
 
-Maker = Callable[[Call], Any]
+Maker = Callable[[Call], Any]  # Builds one Python value for a call.
 
 _IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, slice)
 _EMPTY: facets.State = ((), ())
 
 
 class TreeDef:
-    def __init__(self, objects: Sequence[Any], shape_env: ShapeEnv) -> None:
+    """Built by `change`, `rebind` and `finish` while a call is captured, and used by `apply`."""
+
+    def __init__(self, objects: Sequence[object], shape_env: ShapeEnv) -> None:
         self._shape_env = shape_env
-        self._only: Any = None  # The type of the result, if that array is all there is.
+        self._only: type[FlatBase] | None = None  # Of the result, if one array is all there is.
         self._known = {id(value): place for place, value in enumerate(objects)}
-        self._kept: list[Any] = []  # So that no identity is used again meanwhile.
+        self._kept: list[object] = []  # So that no identity is used again meanwhile.
         self._blanks: list[Maker] = []
         self._data = Reach(None, is_keyed=True)  # For the objects that the function has made.
         self._assignments: list[tuple[Maker, Facet, list[tuple[Maker, Maker]]]] = []
         self._rebindings: list[tuple[int, int]] = []
         self._result: Maker = lambda call: None
-        self.nodes: dict[Node, tuple[int, Any]] = {}  # Each result, with its place and its family.
+        self.nodes: dict[Node, tuple[int, Family]] = {}  # Each result, with its position.
 
     def place(self, array: FlatBase) -> int:
+        """The array's position among the graph's results. It is added if it is new."""
         return self.nodes.setdefault(array._node, (len(self.nodes), array._family))[0]
 
     def rebind(self, place: int, array: FlatBase) -> int:
+        """Notes that the snapshot's array at `place` has a new node, and gives its position."""
         self._rebindings.append((place, self.place(array)))
         return self._rebindings[-1][1]
 
     def change(self, change: Change) -> None:
+        """Notes a write to a container or an attribute that existed before the call."""
         holder, facet, *_, is_fixed = change.reading
         maker = (lambda call: holder) if is_fixed else self._maker(holder)
         self._assign(maker, facet, facet.entries(change.old, change.new))
@@ -151,6 +82,7 @@ class TreeDef:
         self._assignments.append((holder, facet, makers))
 
     def finish(self, result: object) -> None:
+        """Notes the call's return value, and drops what only building needed."""
         try:
             self._result = self._maker(result)
         except RecursionError:
@@ -190,7 +122,7 @@ class TreeDef:
         return maker
 
     def _blank(self, value: Any) -> Maker | None:
-        """For an object that each call gets anew, and None for one that they can share."""
+        """A maker of an empty object like `value`, or None if all calls can share the value."""
         kind = type(value)
         if isinstance(value, FlatBase):
             place = self.place(value)
@@ -211,7 +143,7 @@ class TreeDef:
 
     def _holds_own_arrays(self, holder: type | ModuleType) -> bool:
         """Whether a class or a module has arrays that the function has made, and so is new."""
-        lineage: tuple[Any, ...] = holder.__mro__[:-1] if isinstance(holder, type) else (holder,)
+        lineage = holder.__mro__[:-1] if isinstance(holder, type) else (holder,)
         owners = [x for x in lineage if self._data.owner(module_of(x)) is not Owner.OURS]
         values = [x for owner in owners for x in vars(owner).values()]
         return not all(map(is_stranger, arrays_in(values, self._known)))
@@ -229,9 +161,16 @@ class TreeDef:
         return is_fixed or layout.facets[:1] == (IDENTITY,)
 
     def apply(
-        self, objects: list[Any], nodes: list[Node], sizes: Sequence[int], also: Any = None
+        self,
+        objects: list[Any],
+        nodes: list[Node],
+        sizes: Sequence[int],
+        also: Callable[[], None] | None = None,
     ) -> Any:
-        """Gives the result. It makes all the changes and calls `also`, or none. A hot path."""
+        """Repeats the call's changes on these objects, and returns its result. A hot path.
+
+        Either all changes are made and `also` is called, or none are.
+        """
         if self._only is not None and also is None:
             array = object.__new__(self._only)
             array._node = nodes[0]
@@ -246,7 +185,12 @@ class TreeDef:
         completely(partial(self._commit, call, assignments, also))
         return self._result(call)
 
-    def _commit(self, call: Call, assignments: list[tuple[Facet, Any, Entries]], also: Any) -> None:
+    def _commit(
+        self,
+        call: Call,
+        assignments: list[tuple[Facet, object, Entries]],
+        also: Callable[[], None] | None,
+    ) -> None:
         for place, result in self._rebindings:
             call.objects[place]._node = call.nodes[result]
         for facet, holder, entries in assignments:

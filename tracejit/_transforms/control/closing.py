@@ -1,12 +1,11 @@
-"""Turns the scopes of a symbolic loop or branch into one `REGION` node.
+"""Turns the scopes of a symbolic loop or branch into one `REGION` node. Start at `Body`.
 
 The nodes that depend on the scopes become its body, as terms, and end. Whatever else they use
 becomes its operands, literals too: so those are compiled in or not, like any others.
 
-Symbolic loops and branches over plain lists of nodes, for code that writes its own bodies.
-
-A body is traced exactly once, so it must keep to what `while_loop` would find out by tracing again:
-it changes nothing from outside in place, and reads no array that it scatters to.
+`repeat` and `choose` make regions from plain lists of nodes, for derivatives and `vmap`. They trace
+a body exactly once, so it must keep to what `while_loop` would find out by tracing again: it
+changes nothing from outside in place, and reads no array that it scatters to.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from tracejit._ops.flat import reads, scopes, tracking, writes
-from tracejit._ops.flat.base import FlatBase, count_operation, wrap
+from tracejit._ops.flat.base import Family, FlatBase, count_operation, wrap
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.scopes import OTHER_MODE, Construct, Scope, depth_of
 from tracejit._transforms.control import tracing
@@ -51,7 +50,7 @@ def _is_deterministic(target: scopes.ScatterTarget) -> bool:
 
 
 class Body:
-    """Add each block, and then `close`."""
+    """Builds a region's node. Add a block for a loop's body or for each arm, and then `close`."""
 
     def __init__(self, construct: Construct, depth: int) -> None:
         self._construct, self._depth = construct, depth
@@ -74,7 +73,9 @@ class Body:
         for column in self._columns:
             self._memories[column.memory] = self._add(g.LOCAL, column.memory.dtype, (), column.size)
 
-    def _add(self, op: Op, dtype: DType, operands: tuple[int, ...] = (), data: Any = None) -> int:
+    def _add(
+        self, op: Op, dtype: DType, operands: tuple[int, ...] = (), data: object = None
+    ) -> int:
         self._terms.append(_new_term((op, dtype, operands, False, data, None)))
         return len(self._terms) - 1
 
@@ -82,11 +83,13 @@ class Body:
         return self._add(g.BUFFER, node.dtype)
 
     def _source(self, node: Node) -> int:
+        """The term for an array that is read or written through indices."""
         if node not in self._memories and node not in self._sources:
             self._sources[node] = self._input(node)
         return self._memories[node] if node in self._memories else self._sources[node]
 
     def _value(self, node: Node) -> int:
+        """The term for a value from outside, which each lane reads its own element of."""
         if node not in self._values:
             if node.op is g.MEMORY:
                 raise self._read_as_a_value(node)
@@ -102,7 +105,7 @@ class Body:
         )
 
     def add_block(self, scope: Scope, results: Sequence[Node], state: Sequence[Node] = ()) -> None:
-        """Any of the scope's parameters that is not in `state` counts as its first value."""
+        """Adds a traced scope. A parameter of it that is not in `state` keeps its first value."""
         condition = self._value(scope.condition)
         firsts = [self._value(x.operands[0]) for x in state]
         known = {x: self._add(g.PARAMETER, x.dtype) for x in (scope.mask, *state)}
@@ -119,7 +122,7 @@ class Body:
     def _convert(
         self, root: Node, known: dict[Node, int], constant: set[Node], scope: Scope
     ) -> int:
-        """A hot path: it meets every operation of a body."""
+        """The term for a node, made after those of its operands. This is a hot path."""
         depth_of(root)
         stack, outside, terms = [root], -1 - self._depth, self._terms
         if root not in known and (root.stamp > outside or root.op in g.SYMBOLS):
@@ -147,7 +150,7 @@ class Body:
         return known[root]
 
     def _leaf(self, node: Node, constant: set[Node]) -> int:
-        """For a node from outside, or a symbol that is not state."""
+        """The term for a node from outside, or for a parameter that is not state."""
         if node.stamp > -1 - self._depth:
             return self._value(node)
         if node not in constant:
@@ -156,11 +159,12 @@ class Body:
 
     @staticmethod
     def _indexed(node: Node) -> int:
+        """How many of the node's first operands are arrays that it indexes."""
         if node.op is g.REGION:
             return node.data.control.indexed
         return 2 if node.op is g.MATVEC else int(node.op is g.GATHER or node.op in _STATEMENTS)
 
-    def _attribute(self, node: Node, scope: Scope) -> Any:
+    def _attribute(self, node: Node, scope: Scope) -> object:
         op, data = node.op, node.data
         if op.reference is not None or op is g.IOTA:
             return None
@@ -200,7 +204,7 @@ class Body:
         return wide[0] if wide else SINGLE
 
     def _require_determinism(self, targets: list[scopes.ScatterTarget]) -> None:
-        """A CPU runs such a kernel on one thread."""
+        """Refuses ordered, deterministic scatters on a GPU. A CPU runs those on one thread."""
         for target in targets:
             if (
                 _is_deterministic(target)
@@ -214,7 +218,7 @@ class Body:
                 )
 
     def close(self, dtypes: Sequence[DType]) -> list[Node]:
-        """The results, of these types. Targets and local memory get their new nodes too."""
+        """Makes the region, and returns its results. Targets and local memory get new nodes too."""
         construct, targets = self._construct, list(self._construct.targets.values())
         rows = tuple(
             (self._memories[c.memory], tuple([self._value(row) for row in c.first]))
@@ -257,6 +261,7 @@ class Body:
         return results[:count]
 
     def _version(self, region: Node, slot: int, target: scopes.ScatterTarget) -> Node:
+        """The node of a scatter target after the region."""
         access = g.Access(self._construct.operation, None, 0, region.shape, slot=slot)
         access.deterministic = _is_deterministic(target)
         if not _is_ordered(target):
@@ -272,6 +277,7 @@ class Body:
         return node
 
     def _publish(self, region: Node, rows: list[Node], versions: list[Node]) -> None:
+        """Hands targets and local memory back to their arrays, and ends the construct."""
         construct, outer = self._construct, scopes.symbolic_scope()
         if outer is not None and any(x.op in g.SYMBOLS for x in self._sources):
             outer.statements.append(region)
@@ -295,18 +301,21 @@ class Body:
 Arm = tuple[Node, Callable[[], list[Node | None]]]
 
 
-def _construct(label: str, family: Any, is_loop: bool) -> Construct:
+def _construct(label: str, family: Family, is_loop: bool) -> Construct:
     return Construct(label, user_location(), family, True, is_loop, label)
 
 
 def repeat(
     label: str,
-    family: Any,
+    family: Family,
     entering: Node,
     state: Sequence[Node],
     body: Callable[[list[Node]], list[Node]],
 ) -> list[Node]:
-    """The last state. Its first node says whether a lane goes on."""
+    """Traces a loop for the lanes in `entering`, and returns its last state.
+
+    The state's first node says whether a lane goes on.
+    """
     construct = _construct(label, family, is_loop=True)
     with tracing.attempt(construct, Tree(None)) as attempt:
         with attempt.scope(tracing.running(entering)) as scope:
@@ -323,8 +332,8 @@ def repeat(
     return [results.get(slot, node) for slot, node in enumerate(state)]
 
 
-def choose(label: str, family: Any, arms: Sequence[Arm]) -> list[Node | None]:
-    """What each lane's arm gives. None is zero, and comes back if all of them give it."""
+def choose(label: str, family: Family, arms: Sequence[Arm]) -> list[Node | None]:
+    """Traces a branch, and returns each lane's results. None is zero, and stays if all give it."""
     construct = _construct(label, family, is_loop=False)
     conditions = [tracing.running(condition) for condition, _ in arms]
     with tracing.attempt(construct, Tree(None)) as attempt:
@@ -349,7 +358,7 @@ def choose(label: str, family: Any, arms: Sequence[Arm]) -> list[Node | None]:
 class Scratch:
     """Local memory that starts undefined, and ends with the loop in whose body it is made."""
 
-    def __init__(self, family: Any, dtypes: Sequence[DType], size: int) -> None:
+    def __init__(self, family: Family, dtypes: Sequence[DType], size: int) -> None:
         scope = scopes.symbolic_scope()
         assert scope is not None
         self.columns = [Column(family[dtype], (), size) for dtype in dtypes]
@@ -359,13 +368,13 @@ class Scratch:
             if tracking.is_on() and column.memory.dtype.is_float:
                 column.memory.entry = tracking.make_entry(g.LOCAL, column.memory, family)
 
-    def read(self, index: Any, active: FlatBase | bool = True) -> list[Node]:
+    def read(self, index: FlatBase, active: FlatBase | bool = True) -> list[Node]:
         return [
             reads.read("scratch", c.cls, wrap(c.cls, c.memory), index, active, False)._node
             for c in self.columns
         ]
 
-    def write(self, index: Any, nodes: Sequence[Node], active: FlatBase | bool = True) -> None:
+    def write(self, index: FlatBase, nodes: Sequence[Node], active: FlatBase | bool = True) -> None:
         for column, node in zip(self.columns, nodes, strict=True):
             target, value = wrap(column.cls, column.memory), wrap(column.cls, node)
             writes.write(

@@ -1,12 +1,12 @@
 """`while_loop`. The condition is asked once beforehand, and then at the end of each iteration.
 
-Hands a symbolic loop's state to its body.
-
-The body gets copies, so other threads may go on reading the originals. If it also reaches one of
-those through a closure, that means the first value if the state is rebound, and the present one if
-it is changed in place. In the second case it is traced again, with the original itself.
+A symbolic loop's body gets copies of the state, so other threads may go on reading the originals.
+If it also reaches an original through a closure, that means the first value if the state is
+rebound, and the present one if it is changed in place. In the second case the body is traced again,
+with the original itself.
 
 What the body turns out to change outside its state is *captured*: the next tracing has it as state.
+Start at `while_loop`, and then `_Loop`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._ops.flat.tracking import track_state
-from tracejit._ops.flat.trees import leaves
+from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control import tracing, watching
 from tracejit._transforms.control.closing import Body
@@ -39,12 +39,16 @@ from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import need_values
 from tracejit.runtime.settings import JitFlag
 
+State = tuple[Any, ...]
+_OPERATION = "while_loop"
+_node = partial(tracing.lanewise, _OPERATION)
 
-class Captures:
-    """The arrays and the places that go through a loop after its own state, each with its name."""
+
+class _Captures:
+    """The arrays and Python places that a body changes outside its state, each with its name."""
 
     def __init__(self) -> None:
-        self.arrays: dict[int, tuple[Any, str]] = {}
+        self.arrays: dict[int, tuple[FlatBase, str]] = {}
         self.places: dict[Place, str] = {}
 
     def add(self, effects: Effects) -> None:
@@ -53,9 +57,9 @@ class Captures:
         self.arrays |= {key: x for key, x in effects.arrays.items() if key not in held}
         self.places |= effects.places
 
-    def within_reach(self, watch: Watch) -> Captures:
+    def within_reach(self, watch: Watch) -> _Captures:
         """Those that still apply when the same loop is met again."""
-        found = Captures()
+        found = _Captures()
         found.arrays = {key: x for key, x in self.arrays.items() if watch.reaches(x[0])}
         found.places = {x: name for x, name in self.places.items() if watch.covers(x)}
         return found
@@ -63,16 +67,16 @@ class Captures:
     def names(self) -> list[str]:
         return [name for _, name in self.arrays.values()] + list(self.places.values())
 
-    def values(self) -> list[Any]:
-        values = [array for array, _ in self.arrays.values()]
-        return values + list(map(seen_in, self.places))
+    def values(self) -> list[PyTree]:
+        return [*[array for array, _ in self.arrays.values()], *map(seen_in, self.places)]
 
-    def assign(self, values: Sequence[Any]) -> None:
+    def assign(self, values: Sequence[PyTree]) -> None:
         for place, value in zip(self.places, values[len(self.arrays) :], strict=True):
             place.set(value)
 
     @contextmanager
-    def holding(self, values: Sequence[Any]) -> Iterator[None]:
+    def holding(self, values: Sequence[PyTree]) -> Iterator[None]:
+        """A block in which the captured places have these values."""
         before = {place: place.get() for place in self.places}
         try:
             self.assign(values)
@@ -82,7 +86,9 @@ class Captures:
                 place.set(value)
 
 
-class Lender:
+class _StateBinder:
+    """Gives a symbolic loop's body its state, with the scope's parameters for the arrays' nodes."""
+
     def __init__(self, scope: Scope, shared: dict[int, bool]) -> None:
         """`shared` has the identities of the flat arrays that are not to be copied.
 
@@ -94,15 +100,16 @@ class Lender:
         self._bound: set[int] = set()
         self._containers: dict[int, Tree] = {}  # Those copied, by their own and their copies' ids.
 
-    def lend(self, tree: Tree, is_shared: bool = False) -> Any:
+    def bind(self, tree: Tree, is_shared: bool = False) -> PyTree:
+        """The tree for the body: a copy, except for the parts that are shared."""
         if tree.node is not None:
             is_shared |= self._shared.get(id(tree.value), False)
-            return self._lend_array(tree.value, tree.node, is_shared)
+            return self._bind_array(tree.value, tree.node, is_shared)
         if tree.keys is None:
             return tree.value
         if self._shared and tree.is_mutable:
             is_shared |= any(id(leaf.value) in self._shared for leaf in tree.leaves())
-        children = [self.lend(child, is_shared) for child in tree.children]
+        children = [self.bind(child, is_shared) for child in tree.children]
         if all(x is child.value for x, child in zip(children, tree.children, strict=True)):
             return tree.value
         copy = tree.holding(children)
@@ -110,7 +117,7 @@ class Lender:
             self._containers[id(getattr(container, "_items", container))] = tree
         return copy
 
-    def _lend_array(self, array: Any, node: Node, is_shared: bool) -> Any:
+    def _bind_array(self, array: FlatBase, node: Node, is_shared: bool) -> FlatBase:
         key = id(array)
         if node.op is MEMORY or (is_shared and key in self._bound):
             return array
@@ -130,21 +137,24 @@ class Lender:
     def finds_conflicts(
         self, before: Tree, given: Tree, left: Tree, watch: Watch, effects: Effects
     ) -> bool:
-        """Whether more has to be shared. `left` is what has become of the `given` objects."""
+        """Whether more has to be shared, and the body traced again.
+
+        `left` is what the body has made of the objects that it was `given`.
+        """
         shared, known = self._shared, dict(self._shared)
         shared |= dict.fromkeys(effects.arrays.keys() & self._copied, True)
         for place in effects.places:
             if (tree := self._containers.get(id(place.holder))) is not None:
                 for leaf in tree.leaves():
                     shared.setdefault(id(leaf.value), False)
-        for old, lent, now in _aligned(before, given, left):
+        for old, bound, now in _aligned(before, given, left):
             key = id(old.value)
-            is_changed = now.node is not lent.node and getattr(now.node, "op", None) is not MEMORY
+            is_changed = now.node is not bound.node and getattr(now.node, "op", None) is not MEMORY
             is_twice = key in self._repeated or (key in self._bound and key in self._copied)
             if is_changed and (is_twice or watch.reaches(old.value)):
                 is_in_place = (
-                    now.value is lent.value
-                    or id(lent.value) in self._scope.changed.keys() - self._bound
+                    now.value is bound.value
+                    or id(bound.value) in self._scope.changed.keys() - self._bound
                 )
                 shared[key] = shared.get(key, False) or is_in_place
         return shared != known
@@ -164,14 +174,9 @@ def _aligned(first: Tree, *others: Tree) -> list[tuple[Tree, ...]]:
     ]
 
 
-State = tuple[Any, ...]
-_OPERATION = "while_loop"
-_node = partial(tracing.lanewise, _OPERATION)
-
-
 def while_loop(
     state: State,
-    cond: Callable[..., Any],
+    cond: Callable[..., object],
     body: Callable[..., State],
     labels: Sequence[str] = (),
     label: str | None = None,
@@ -210,7 +215,7 @@ def while_loop(
 
 
 def _masked_loop(
-    cond: Callable[..., Any],
+    cond: Callable[..., object],
     body: Callable[..., State],
     state: State,
     going: FlatBase,
@@ -220,6 +225,7 @@ def _masked_loop(
     label: str | None,
     labels: Sequence[str],
 ) -> State:
+    """`while_loop` with a mask for its condition: symbolic if possible, or else evaluated."""
     construct = tracing.start(_OPERATION, going._family, mode, JitFlag.SymbolicLoops, label)
     construct.shape = shape
     if construct.symbolic:
@@ -252,7 +258,7 @@ def _twice(name: str) -> ScopeError:
 
 def _changed_and_replaced(
     watch: Watch, merger: Merger, before: Tree, scope: scopes.Scope
-) -> dict[int, tuple[Any, str]]:
+) -> dict[int, tuple[FlatBase, str]]:
     """Arrays of the state that the body changes through another name, and does not return."""
     kept = {id(slot.array) for slot in merger.slots}
     lost = scope.changed.keys() - kept
@@ -261,12 +267,14 @@ def _changed_and_replaced(
 
 
 class _Loop:
+    """One call of `while_loop` with a mask for its condition."""
+
     def __init__(
         self,
         construct: Construct,
-        cond: Callable[..., Any],
+        cond: Callable[..., object],
         body: Callable[..., State],
-        going: Any,
+        going: FlatBase,
         strict: bool,
         labels: Sequence[str],
     ) -> None:
@@ -274,7 +282,7 @@ class _Loop:
         self._mask, self._first = type(going), going._node
         self._labels, self._strict = labels, strict
         self._shared: dict[int, bool] = {}
-        self._captures = Captures()
+        self._captures = _Captures()
 
     def _watch(self, state: Tree) -> Watch:
         return Watch((self._body, self._cond), state, self._strict)
@@ -288,9 +296,10 @@ class _Loop:
         return state, again._node
 
     def evaluated(self, state: State) -> State:
+        """Runs a kernel for each iteration, until no lane is left."""
         need_values("an evaluated loop")
         construct, active = self._construct, wrap(self._mask, tracing.running(self._first))
-        changed: list[Any] = []
+        changed: list[PyTree] = []
         while True:
             evaluation.eval(active, state, changed, list(construct.locals.values()))
             construct.locals.clear()
@@ -299,7 +308,7 @@ class _Loop:
                 return state
             state, active._node, changed = self._evaluated_iteration(state, active._node)
 
-    def _evaluated_iteration(self, state: State, active: Node) -> tuple[State, Node, list[Any]]:
+    def _evaluated_iteration(self, state: State, active: Node) -> tuple[State, Node, list[PyTree]]:
         """The next state, the lanes that go on, and what has changed outside the state."""
         merger = Merger(self._construct, self._strict, {"state": self._labels})
         with tracing.attempt(self._construct, snapshot(state)) as attempt:
@@ -327,6 +336,7 @@ class _Loop:
         return state, _node(ops.AND, active, again), changed
 
     def symbolic(self, state: State) -> State:
+        """Traces the body into a region, as often as it takes to learn what its state is."""
         construct, count = self._construct, len(state)
         # Or each loop around this one would double the number of times that it is traced.
         around = scopes.symbolic_scope()
@@ -344,13 +354,16 @@ class _Loop:
             earlier[construct.location] = self._captures
 
     def _attempt(self, attempt: tracing.Attempt, count: int) -> tuple[State, bool]:
-        """The loop's result, or else the state to try again with. The captures follow `count`."""
+        """Traces the body once. Gives the loop's result and True, or a state to try again with.
+
+        The state has the captures after its first `count` items.
+        """
         construct, before, captures = self._construct, attempt.before, self._captures
         construct.found_tracked = False
         everyone = make_node(g.LITERAL, BOOL, self._first.shape, (), b"\1")
         with attempt.scope(tracing.running(everyone)) as scope:
-            lender = Lender(scope, self._shared)
-            given = snapshot(lender.lend(before))
+            binder = _StateBinder(scope, self._shared)
+            given = snapshot(binder.bind(before))
             with captures.holding(given.value[count:]):
                 if type(self._body) is Managed and self._body.load is not None:
                     self._body.load(*given.value[:count])
@@ -363,7 +376,7 @@ class _Loop:
             scopes.depth_of(node)
         attempt.restore()
         watching.refuse_unmergeable(construct, [outside])
-        retries = lender.finds_conflicts(before, given, left, watch, outside)
+        retries = binder.finds_conflicts(before, given, left, watch, outside)
         if construct.found_target:
             construct.found_target, construct.knows_targets, retries = False, True, True
         if outside and not retries:
@@ -388,7 +401,7 @@ class _Loop:
         return first.value, False
 
     def _finds_derivatives(self, merger: Merger) -> bool:
-        """Whether the body was traced without some that later iterations would bring."""
+        """Whether the body was traced without derivatives that later iterations would bring."""
         construct = self._construct
         found = construct.found_tracked
         for parameter, new in (slot.nodes for slot in merger.slots):
@@ -397,6 +410,7 @@ class _Loop:
         return found
 
     def _close(self, scope: scopes.Scope, merger: Merger, again: Node) -> None:
+        """Makes the region, and gives its results to the state's arrays."""
         following: dict[Node, Node] = {scope.parameter(self._first): again}
         for slot in merger.slots:
             parameter, new = slot.nodes

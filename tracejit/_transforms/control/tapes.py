@@ -24,6 +24,8 @@ from tracejit.runtime.faults import ScopeError
 
 
 class NeedsValues(ScopeError):
+    """A derivative cannot be traced into one kernel, so the loop or branch must be evaluated."""
+
     def __init__(self, reason: str) -> None:
         self._reason = f"This derivative cannot be taken inside one kernel, since {reason}."
         super().__init__(f"{self._reason} Make the loop or branch an evaluated one.")
@@ -37,7 +39,7 @@ class NeedsValues(ScopeError):
         return construct.evaluated()
 
 
-_warned: dict[Any, Any] = {}
+_warned: dict[str | tuple[str, type[Warning], int], int] = {}
 
 
 class MultiOutput(NamedTuple):
@@ -57,13 +59,12 @@ class RegionTape(NamedTuple):
 
     region: g.Region
     edges: dict[int, tuple[bool, ...]]  # For each tracked term, the operands that count.
-    multis: dict[
-        int, tuple[MultiOutput, int]
-    ]  # For each term that is a multi-output entry or a custom derivative's result, with slot.
+    # For an inner region or a custom derivative's result, its multi-output entry and its slot.
+    multis: dict[int, tuple[MultiOutput, int]]
     active: frozenset[int]  # The tracked ones among its results, and then all of its local rows.
     writes: tuple[g.Access | None, ...]  # For each target that is tracked, how it is written.
     targets: tuple[tuple[DType, g.Shape], ...]
-    # The kinds of reverse pass for which a loop has proved to need its trajectory. Trying again in
+    # The kinds of reverse pass for which a loop has proved to need checkpoints. Trying again in
     # each replay of the loops around it would take exponential time.
     unsummed: set[Hashable]
 
@@ -103,7 +104,7 @@ class RegionTapeBuilder:
         first: int,
         convert: Callable[[Node], int],
     ) -> None:
-        """The block's nodes are those of `own` from `first` on, and `convert` may add to them."""
+        """Notes the edges of a block's nodes: `own[first:]`, and those that `convert` adds."""
         self._scopes.append(scope)
         self._results.append(results)
         self._state = state
@@ -141,7 +142,7 @@ class RegionTapeBuilder:
             )
 
     def finish(self, region: Node, results: list[Node], versions: list[Node]) -> list[Node]:
-        """`versions` has the node for each target. Returns those that are to be used."""
+        """Tracks the region's results. Returns the targets' `versions`, or aliases of them."""
         if any(x.entry for x in (*region.operands, *self._extras)):
             self._find_active()
             if any(x.entry in self._active and x.entry.data is REACHED for x in self._state):
@@ -155,7 +156,7 @@ class RegionTapeBuilder:
         return versions
 
     def _find_active(self) -> None:
-        """Those entries that depend on one from outside."""
+        """Finds the body's entries that depend on a tracked value from outside."""
         carried = [*zip(self._results[0], self._state, strict=False)]
         carried += [(target.memory.operands[0], target.memory) for target in self._targets]
         carried += [(row, column.memory) for column in self._columns for row in column.first]
@@ -202,8 +203,7 @@ class RegionTapeBuilder:
         region.entry = None if writes else producer  # For the region around it, if there is one.
         for slot in sorted(shown):
             attach(results[slot], producer, slot)
-        # The multi-output entry may hold a final version, which must then not hold the multi-output
-        # entry.
+        # If the region's entry holds a final version, an alias holds that entry, to avoid a cycle.
         versions = [tracking.alias(x) if f else x for x, f in zip(versions, finals, strict=True)]
         for slot, write in enumerate(writes):
             if write is not None:
@@ -214,6 +214,7 @@ class RegionTapeBuilder:
         return [target.memory for target in self._targets]
 
     def _writing(self, target: scopes.ScatterTarget) -> g.Access | None:
+        """How a target is written, or None if it has no derivative."""
         if target.is_read:
             raise NeedsValues("a body reads what it scatters, or uses what an atomic found")
         if not self._is_active(target.memory):

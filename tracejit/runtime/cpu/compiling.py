@@ -8,13 +8,15 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tracejit.codegen_llvm.machines import LEVELS, Level
 from tracejit.runtime import disk, system
 from tracejit.runtime.cpu import jit
 from tracejit.runtime.cpu.jit import description, new_machine
-from tracejit.runtime.interrupts import completely, new_lock
+from tracejit.runtime.interrupts import new_lock, with_cleanup
+
+T = TypeVar("T")
 
 _KNOWN_VERSIONS = range(20, 23)
 # The first would move arithmetic down past every check of an index, and undo `cpu.ordering`. The
@@ -27,7 +29,7 @@ _MOST_THREADS = 8  # Each keeps some megabytes of LLVM's.
 _WORTH_A_THREAD = 20_000  # Characters that are waiting.
 
 # A machine serves one thread at a time, and takes milliseconds to warm up.
-_idle_machines: dict[tuple[Level, bool], deque[Any]] = {}
+_idle_machines: dict[tuple[Level, bool], deque[jit.Handle]] = {}
 
 
 class Compiled(NamedTuple):
@@ -36,13 +38,19 @@ class Compiled(NamedTuple):
 
 
 def _skip_passes(is_on: bool) -> None:
-    """Options are shared with Numba, and one that LLVM does not know ends the process."""
+    """Turns LLVM's `_SKIPPED` passes off, or on again.
+
+    Options are shared with Numba, and one that LLVM does not know ends the process.
+    """
     for name in _SKIPPED if jit.VERSION[0] in _KNOWN_VERSIONS else ():
         jit.call("SetCommandLine", "tracejit", f"-disable-{name}={is_on:d}")
 
 
 class _Batch:
-    """The thread that runs it holds llvmlite's lock throughout, on behalf of its helpers too."""
+    """Modules that are compiled side by side.
+
+    The thread that runs the batch holds llvmlite's lock throughout, on behalf of its helpers too.
+    """
 
     def __init__(self, level: Level, threads: int, optimises: bool) -> None:
         self._level, self._threads, self._optimises = level, min(threads, _MOST_THREADS), optimises
@@ -54,28 +62,30 @@ class _Batch:
         self._errors: list[BaseException] = []
 
     def run(self, sources: Iterable[str]) -> list[Compiled]:
-        options = str((jit.VERSION, self._optimises, _SKIPPED))
         with jit.lock:
-            try:
-                _skip_passes(True)
-                for number, source in enumerate(sources):
-                    name = disk.entry_name(source, *description(self._level), options)
-                    if (code := disk.load(name)) is not None:
-                        self._done[number] = Compiled(code, True)
-                    else:
-                        self._waiting.append((number, name, source + _SOME_DATA))
-                        self._call_for_help()
-                self._work()
-                self._finish()  # In a `finally`, Ctrl-C could strike before this had begun.
-            except BaseException:
-                completely(self._finish)
-                raise
+            with_cleanup(functools.partial(self._compile, sources), self._finish)
         if self._errors:
             raise self._errors[0]
         return [self._done[number] for number in range(len(self._done))]
 
+    def _compile(self, sources: Iterable[str]) -> None:
+        options = str((jit.VERSION, self._optimises, _SKIPPED))
+        _skip_passes(True)
+        for number, source in enumerate(sources):
+            name = disk.entry_name(source, *description(self._level), options)
+            if (code := disk.load(name)) is not None:
+                self._done[number] = Compiled(code, True)
+            else:
+                self._waiting.append((number, name, source + _SOME_DATA))
+                self._call_for_help()
+        self._work()
+
     def _call_for_help(self) -> None:
-        """Under `ulimit -v`, a thread's own heap could be too much, and end the process."""
+        """Starts a helper thread, if enough source is waiting.
+
+        Under `ulimit -v` none is started: a thread's own heap could be too much, and end the
+        process.
+        """
         if len(self._helpers) + 1 >= self._threads:
             return
         if sum(len(source) for *_, source in self._waiting.copy()) < _WORTH_A_THREAD:
@@ -111,8 +121,8 @@ class _Batch:
         _skip_passes(False)
 
 
-def _first_of(items: deque[Any]) -> Any:
-    """Takes it, or gives None. Other threads may be doing the same."""
+def _first_of(items: deque[T]) -> T | None:
+    """Pops the first item, or gives None. Other threads may be doing the same."""
     try:
         return items.popleft()
     except IndexError:
@@ -122,18 +132,22 @@ def _first_of(items: deque[Any]) -> Any:
 def compile_all(
     sources: Iterable[str], level: Level, threads: int = 1, optimises: bool = True
 ) -> list[Compiled]:
-    """Other threads may be compiling the first while an iterator is making the next."""
+    """An object file for each module. The first may compile while `sources` makes the next."""
     return _Batch(level, threads, optimises).run(sources)
 
 
 def assembly(source: str, level: str) -> str:
+    """The assembly that LLVM IR compiles to, for the instruction set that `level` names."""
     machine = new_machine(LEVELS[level])
+
+    def translate() -> bytes:
+        _skip_passes(True)
+        # Its comments name the blocks, and show the spills.
+        jit.call("SetTargetMachineAsmVerbosity", machine, True)
+        return jit.translate(source, machine, to_object=False)
+
     with jit.lock:
         try:
-            _skip_passes(True)
-            # Its comments name the blocks, and show the spills.
-            jit.call("SetTargetMachineAsmVerbosity", machine, True)
-            return jit.translate(source, machine, to_object=False).decode()
+            return with_cleanup(translate, functools.partial(_skip_passes, False)).decode()
         finally:
-            completely(functools.partial(_skip_passes, False))
             jit.call("DisposeTargetMachine", machine)

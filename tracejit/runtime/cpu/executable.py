@@ -1,6 +1,6 @@
-"""A kernel in memory, and the layout of its launches.
+"""A kernel in memory, the layout of its launches, and the pool of threads that run them.
 
-The threads that run kernels. Their code is in `pool.ll`; they never run Python.
+The pool's code is in `pool.ll`. Its threads never run Python.
 """
 
 from __future__ import annotations
@@ -39,6 +39,8 @@ def pool_source(triple: str) -> str:
 
 
 class Pool:
+    """The worker threads of the process, and the native function that launches a job on them."""
+
     def __init__(self) -> None:
         level = jit.host_levels()[-1]
         source = pool_source(jit.TRIPLE)
@@ -65,6 +67,8 @@ the_pool = functools.cache(Pool)
 
 
 class Signature(NamedTuple):
+    """What launching needs to know of a kernel: its stages, and how many arguments of each kind."""
+
     symbols: Sequence[str]  # Of the stages.
     pointers: int
     scalars: int

@@ -1,13 +1,8 @@
-"""The host as LLVM sees it, and object files in memory, through llvmlite's MCJIT.
+"""LLVM, through llvmlite: what it knows of the host, IR to object files, and those into memory.
 
-Finds the symbols that an object file needs.
-
-MCJIT does not report one that it cannot resolve: the kernel would jump to address zero.
-
-The C functions of llvmlite that tracejit needs, with plain pointers that the caller frees.
-
-llvmlite's classes are of no use here. Each has a `__del__` in Python, as has every string that
-LLVM returns, and Ctrl-C would be lost in those: see `interrupts`.
+We call llvmlite's C functions directly, with plain pointers that the caller frees. Its classes each
+have a `__del__` in Python, as has every string that LLVM returns, and Ctrl-C would be lost in
+those: see `interrupts`. Start at `Library`.
 """
 
 from __future__ import annotations
@@ -26,25 +21,9 @@ from tracejit.codegen_llvm.machines import LEVELS, Level
 from tracejit.runtime import system
 from tracejit.runtime.interrupts import Finaliser, leakproof, take_all
 
-_SYMBOL_TABLE = 2
+Handle = object  # A ctypes pointer to an object of LLVM's.
 
-
-def undefined_symbols(code: bytes) -> list[str]:
-    """For 64-bit little-endian ELF, which is the format on every system."""
-    first, size, count = struct.unpack_from("<Q10xHH", code, 40)
-    sections = [struct.unpack_from("<4xI16xQQI", code, first + n * size) for n in range(count)]
-    return [
-        _string(code, sections[strings][1] + name)
-        for kind, start, length, strings in sections
-        if kind == _SYMBOL_TABLE
-        for name, section in struct.iter_unpack("<I2xH16x", code[start : start + length])
-        if name and not section
-    ]
-
-
-def _string(code: bytes, start: int) -> str:
-    return code[start : code.index(0, start)].decode()
-
+_SYMBOL_TABLE = 2  # The type of that section, in ELF.
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -62,7 +41,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def call(name: str, *arguments: Any) -> Any:
+def call(name: str, *arguments: object) -> Any:
     """Calls `LLVMPY_<name>`. Strings are encoded."""
     encoded = [x.encode() if isinstance(x, str) else x for x in arguments]
     if thread.is_helper:
@@ -71,7 +50,7 @@ def call(name: str, *arguments: Any) -> Any:
         return getattr(_library, f"LLVMPY_{name}")(*encoded)
 
 
-def _call_with_text(name: str, *arguments: Any) -> tuple[Any, str]:
+def _call_with_text(name: str, *arguments: object) -> tuple[Handle, str]:
     """The result of a function whose last parameter receives a string, and that string."""
     pointer = ctypes.c_char_p()
     try:
@@ -81,12 +60,12 @@ def _call_with_text(name: str, *arguments: Any) -> tuple[Any, str]:
         call("DisposeString", pointer)
 
 
-def text(name: str, *arguments: Any) -> str:
+def text(name: str, *arguments: object) -> str:
     """The string that a function leaves in its last parameter."""
     return _call_with_text(name, *arguments)[1]
 
 
-def create(name: str, *arguments: Any) -> Any:
+def create(name: str, *arguments: object) -> Handle:
     """The result of a function that gives null if it fails, with the reason as `text` would."""
     result, reason = _call_with_text(name, *arguments)
     if not result:
@@ -94,8 +73,8 @@ def create(name: str, *arguments: Any) -> Any:
     return result
 
 
-def target_machine(triple: str, cpu: str = "", features: str = "", level: int = 2) -> Any:
-    """One for position-independent code, in the small code model, to be run by a JIT."""
+def target_machine(triple: str, cpu: str = "", features: str = "", level: int = 2) -> Handle:
+    """A code generator for position-independent code in the small code model, for a JIT."""
     target = create("GetTargetFromTriple", triple)
     machine = call(
         "CreateTargetMachine", target, triple, cpu, features, level, "pic", "small", 0, 1, ""
@@ -105,7 +84,7 @@ def target_machine(triple: str, cpu: str = "", features: str = "", level: int = 
     return machine
 
 
-def translate(source: str, machine: Any, to_object: bool) -> bytes:
+def translate(source: str, machine: Handle, to_object: bool) -> bytes:
     """LLVM IR, as an object file or as assembly."""
     # A context keeps every constant and type that it has seen, so each module gets its own.
     context, layout = call("ContextCreate"), call("CreateTargetMachineData", machine)
@@ -126,7 +105,7 @@ def translate(source: str, machine: Any, to_object: bool) -> bytes:
         call("ContextDispose", context)  # With its module.
 
 
-def new_engine(machine: Any) -> Any:
+def new_engine(machine: Handle) -> Handle:
     """An empty MCJIT engine, which takes the machine over."""
     empty = create("ParseAssembly", call("GetGlobalContext"), "")
     # Without llvmlite's memory manager, code and constants can land over 2 GiB apart, which ends
@@ -134,7 +113,7 @@ def new_engine(machine: Any) -> Any:
     return create("CreateMCJITCompiler", empty, machine, True)
 
 
-def link(engine: Any, code: bytes) -> None:
+def link(engine: Handle, code: bytes) -> None:
     """Loads an object file into an engine, and makes it executable."""
     file = call("CreateObjectFile", code, len(code))
     try:
@@ -146,12 +125,12 @@ def link(engine: Any, code: bytes) -> None:
 
 TRIPLE = system.elf_triple(text("GetProcessTriple"))
 _defined = {"_GLOBAL_OFFSET_TABLE_"}
-_dead_engines: list[Any] = []
+_dead_engines: list[Handle] = []
 
 
 @functools.cache
 def _host_features() -> dict[str, bool]:
-    """It may be empty, as on Apple silicon. The name of the CPU then implies them."""
+    """Whether the CPU has each feature. On Apple silicon it is empty, and the CPU's name tells."""
     listed = text("GetHostCPUFeatures").split(",")
     return {feature[1:]: feature[0] == "+" for feature in listed if feature}
 
@@ -171,6 +150,7 @@ def host_levels() -> list[Level]:
 
 
 def chosen_level() -> Level:
+    """The instruction set to compile for: the one in TRACEJIT_CPU, or else the widest."""
     levels = {level.target.name: level for level in host_levels()}
     if not levels:
         raise RuntimeError(f"tracejit runs on x86-64 and AArch64, and this is {TRIPLE}.")
@@ -186,7 +166,7 @@ def chosen_level() -> Level:
 
 @functools.cache
 def description(level: Level) -> tuple[str, str, str]:
-    """A triple, a CPU and its features."""
+    """The triple, the CPU's name and the features that LLVM is given for a level."""
     runnable = host_levels()
     triple, cpu, features = TRIPLE, level.cpu, []
     if level.architecture != runnable[0].architecture:
@@ -199,7 +179,7 @@ def description(level: Level) -> tuple[str, str, str]:
     return triple, cpu, ",".join(features)
 
 
-def new_machine(level: Level, optimises: bool = True) -> Any:
+def new_machine(level: Level, optimises: bool = True) -> Handle:
     return target_machine(*description(level), 2 * optimises)
 
 
@@ -218,6 +198,26 @@ def _provide(symbol: str) -> None:
             "report this, with the output of tracejit.kernel_source()."
         )
     define(symbol, address)
+
+
+def undefined_symbols(code: bytes) -> list[str]:
+    """The symbols that an object file needs. It is 64-bit little-endian ELF on every system.
+
+    MCJIT does not report a symbol that it cannot resolve: the kernel would jump to address zero.
+    """
+    first, size, count = struct.unpack_from("<Q10xHH", code, 40)
+    sections = [struct.unpack_from("<4xI16xQQI", code, first + n * size) for n in range(count)]
+    return [
+        _string(code, sections[strings][1] + name)
+        for kind, start, length, strings in sections
+        if kind == _SYMBOL_TABLE
+        for name, section in struct.iter_unpack("<I2xH16x", code[start : start + length])
+        if name and not section
+    ]
+
+
+def _string(code: bytes, start: int) -> str:
+    return code[start : code.index(0, start)].decode()
 
 
 def unload_dead_libraries() -> None:

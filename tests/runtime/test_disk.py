@@ -104,7 +104,7 @@ def test_a_full_disk_is_no_error_and_keeps_no_scraps(tmp_path):
 @pytest.mark.only("cpu")
 def test_another_cpu_or_llvm_has_entries_of_its_own(from_disk, monkeypatch):
     from_disk()
-    monkeypatch.setattr(jit.binding, "VERSION", (*jit.binding.VERSION[:2], 99))
+    monkeypatch.setattr(jit, "VERSION", (*jit.VERSION[:2], 99))
     assert not from_disk() and from_disk()
     describe = compiling.description
     monkeypatch.setattr(
@@ -141,7 +141,7 @@ def test_it_is_bounded_and_removes_only_its_own(folder, monkeypatch):
 def test_kernels_are_compiled_side_by_side(monkeypatch, tmp_path):
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiling, "_WORTH_A_THREAD", 0)
-    threads, translate, both = set(), compiling.binding.translate, threading.Event()
+    threads, translate, both = set(), jit.translate, threading.Event()
 
     def noted(*args, **options):
         threads.add(threading.get_ident())
@@ -152,7 +152,7 @@ def test_kernels_are_compiled_side_by_side(monkeypatch, tmp_path):
 
     tj.eval(tj.llvm.Float(1, 2) + 1)
     tj.flush_kernel_cache()
-    monkeypatch.setattr(compiling.binding, "translate", noted)
+    monkeypatch.setattr(jit, "translate", noted)
     totals = [tj.sum(tj.arange(tj.llvm.UInt32, n) * (n + 90)) for n in (3, 4, 5)]
     tj.eval(tj.prefix_sum(tj.arange(tj.llvm.UInt32, 7)), totals)
     assert [x[0] for x in totals] == [3 * 93, 6 * 94, 10 * 95] and len(threads) > 1

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from tracejit.runtime.device import Batch
 from tracejit.runtime.evaluate import exclusively
@@ -23,11 +23,17 @@ if TYPE_CHECKING:
 # These time each launch, or wait for it.
 _WATCHING = REPORTING | int(JitFlag.LaunchBlocking)
 
-Launcher = Callable[[Callable[[Any], Any], Any], Any]  # It calls a function with an argument.
+A = TypeVar("A")
+T = TypeVar("T")
+
+
+class Launcher(Protocol):
+    def __call__(self, run: Callable[[A], T], argument: A, /) -> T:
+        """`run(argument)`, under the evaluation lock."""
 
 
 def launcher(replicas: list[Launch | Call]) -> Launcher:
-    """For functions that each run all of these, in this order. Nothing else may run them."""
+    """What calls a function that runs all these replicas, in order. Nothing else may run them."""
     gpus = list(dict.fromkeys(launch.device for launch in replicas if launch.device.gpu))
     for device in gpus:
         own = [launch for launch in replicas if launch.device is device]
@@ -43,7 +49,7 @@ def launcher(replicas: list[Launch | Call]) -> Launcher:
     return partial(exclusively, gpus)
 
 
-def _batched(batch: Batch, journal: Journal, run: Callable[[Any], Any], argument: Any) -> Any:
+def _batched(batch: Batch, journal: Journal, run: Callable[[A], T], argument: A) -> T:
     try:
         if not thread.flags & _WATCHING and process.log_level < LOGGING:
             journal.is_ahead = batch.open()

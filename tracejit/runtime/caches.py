@@ -15,8 +15,9 @@ from tracejit.ir.function import APPLY
 from tracejit.ir.kernel import Kernel, Target
 from tracejit.runtime import timing
 from tracejit.runtime.device import Device
+from tracejit.runtime.expansion import ExpandedPlan, expanded
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.plans import ExpandedPlan, Observer, Plan, expanded, scalar_slots
+from tracejit.runtime.plans import Observer, Plan, scalar_slots
 from tracejit.runtime.programs import Variants, outline
 from tracejit.runtime.settings import process
 from tracejit.runtime.walk import Walk
@@ -29,7 +30,7 @@ _MOST_SIZES, _MOST_NESTINGS, _MOST_EXPANSIONS = 256, 16, 16  # For one graph.
 
 
 class NestedPlans:
-    """For a graph with reductions along axes, whose loop nests depend on the sizes."""
+    """The plans of a graph with reductions along axes, whose loop nests depend on the sizes."""
 
     def __init__(self, cache: Cache, graph: Graph) -> None:
         self._cache, self._graph = weakref.proxy(cache), graph
@@ -40,7 +41,7 @@ class NestedPlans:
         self.plan_for(walk).run(walk, observe)
 
     def plan_for(self, walk: Walk) -> Plan:
-        """It adds the nests' arguments to the walk's sizes."""
+        """The plan for the walk's sizes, to which it adds the arguments of the nests."""
         sizes = tuple(walk.sizes)
         plan, numbers = self._by_sizes.get(sizes) or self._by_sizes.add(sizes, self._new(sizes), 1)
         walk.sizes += numbers
@@ -54,7 +55,7 @@ class NestedPlans:
 
 
 class ExpandedPlans:
-    """For a graph that applies functions, whose own sizes are fixed."""
+    """The plans of a graph that applies functions, one for each set of sizes."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = weakref.proxy(cache)
@@ -99,6 +100,7 @@ class Cache:
         return Plan(self.device, graph, schedule(graph), self.variants)
 
     def variants(self, step: Step) -> Variants:
+        """The kernels of a step's fusion, which plans of other graphs may share."""
         if known := self._by_fusion.get(step.fusion):
             return known
         key = outline(step.fusion)
@@ -108,7 +110,7 @@ class Cache:
         return self._by_fusion.add(step.fusion, variants, _KERNEL_WEIGHT + len(step.members))
 
     def kernels(self, walk: Walk, target: Target) -> list[Kernel]:
-        """Those that evaluating would launch. The caches learn nothing of them."""
+        """The kernels that evaluating would launch. The caches learn nothing of them."""
         walk = expanded(walk)[0] if walk.applies else walk
         graph, found = form_nests(walk.graph(), walk.sizes, target)[0], []
         slots = scalar_slots(graph)

@@ -69,7 +69,7 @@ class Batch(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
-        """What its launches use in place of the device's."""
+        """The allocation that its launches use in place of the device's."""
 
     @abstractmethod
     def holding(self, runner: Runner) -> Runner:
@@ -77,7 +77,7 @@ class Batch(ABC):
 
     @abstractmethod
     def open(self) -> bool:
-        """False if it stays closed."""
+        """Starts to hold launches back. False if it cannot this time."""
 
     @abstractmethod
     def launch(self) -> None: ...
@@ -131,10 +131,10 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, kernels: Iterable[tuple[Kernel, str]], count: int) -> list[Executable]:
-        """So many, with their sources. It may compile some while the iterator makes the next."""
+        """Compiles and loads `count` kernels, given with their sources, perhaps side by side."""
 
     def batch(self, runners: list[Runner], size: int) -> Batch | None:
-        """One for these launches, which allocate `size` bytes in all, if that would pay."""
+        """A batch for these launches, which allocate `size` bytes in all, if that would pay."""
         return None
 
     @abstractmethod

@@ -1,20 +1,11 @@
-"""Evaluates nodes, along with whatever the calling thread has left pending.
+"""Evaluates nodes, along with whatever the calling thread has left pending, and reads results.
 
 One lock covers all evaluation: kernels use every core anyway. Tracing takes no lock, since it only
-creates nodes, and reads nothing of them that evaluation changes.
-
-Keeps the objects of a pending graph from setting off Python's cycle collector.
-
-They form no cycles, and yet it would go through each of them about seven times, which takes longer
-than tracing does. So its first threshold is raised by as many objects as tracing makes, and is put
-back by the next evaluation. Other garbage is collected about as soon as if nodes were not objects.
-
-Brings values to the host, and waits for a GPU. Either raises what its kernels have reported.
+creates nodes, and reads nothing of them that evaluation changes. Start at `evaluate`.
 """
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -22,7 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import BUFFER, Node, Reference
-from tracejit.runtime import faults, pending, recorder, settings, system
+from tracejit.runtime import collector, faults, pending, recorder, settings, system
+from tracejit.runtime.collector import raised
 from tracejit.runtime.device import Device
 from tracejit.runtime.interrupts import new_lock
 from tracejit.runtime.pending import thread
@@ -34,27 +26,6 @@ if TYPE_CHECKING:
     from tracejit.ir.kernel import Kernel, Target
     from tracejit.runtime.caches import Cache
     from tracejit.runtime.plans import Observer
-
-
-_OBJECTS_PER_OPERATION = 12  # With a tape entry, and the keys of a pass and a plan.
-
-raised: list[tuple[int, int]] = []  # If it is raised: from what, and to what.
-
-
-def defer_collection(operations: int) -> None:
-    """A threshold that someone else has set meanwhile is the one to go back to."""
-    now = gc.get_threshold()[0]
-    if now:
-        own = next((own for own, ours in raised if ours == now), now)
-        raised[:] = [(own, higher := min(now + operations * _OBJECTS_PER_OPERATION, 2**31 - 1))]
-        gc.set_threshold(higher)
-
-
-def restore_collection() -> None:
-    for own, ours in raised[:]:
-        if gc.get_threshold()[0] == ours:
-            gc.set_threshold(own)
-    raised.clear()
 
 
 A = TypeVar("A")
@@ -117,7 +88,7 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
             pending.call_followers(device)
         if raised:
             walk = roots = None  # type: ignore[assignment]  # Or it would go through the graph now.
-            restore_collection()
+            collector.restore()
 
 
 def _evaluate_checked(device: Device, nodes: list[Node]) -> bool:
@@ -128,7 +99,7 @@ def _evaluate_checked(device: Device, nodes: list[Node]) -> bool:
 
 
 def exclusively(gpus: Sequence[Device], launch: Callable[[A], T], argument: A) -> T:
-    """Calls a function that runs launches which it has kept.
+    """`launch(argument)` under the evaluation lock, for a function that repeats kept launches.
 
     A context manager would not do: Ctrl-C can strike as its `__exit__` begins.
     """
@@ -147,7 +118,7 @@ def exclusively(gpus: Sequence[Device], launch: Callable[[A], T], argument: A) -
 
 
 def kernels(device: Device, nodes: list[Node], target: Target) -> list[Kernel]:
-    """Those that `evaluate` would launch, if the device were that target."""
+    """The kernels that `evaluate` would launch, if the device were that target."""
     with lock:
         roots = [node for node in nodes if node.op is not BUFFER] + pending.nodes(device)
         walk = Walk(roots, target.gpu)
@@ -174,7 +145,7 @@ def _reentered() -> RuntimeError:
 
 
 def _can_be_walked(reference: Reference) -> bool:
-    """Whatever uses an array from a loop that has ended must not spoil every evaluation."""
+    """False for a pending node that uses an array from a loop that has ended."""
     try:
         Walk([node] if (node := reference()) is not None else []).forget()
     except faults.ScopeError:
@@ -183,7 +154,7 @@ def _can_be_walked(reference: Reference) -> bool:
 
 
 def _without_placeholders(walk: Walk) -> Walk:
-    """While a function is traced, what depends on its parameters has no values."""
+    """A walk of only those roots that depend on no parameter of a function being traced."""
     users: dict[Node, list[Node]] = {node: [] for node in walk.nodes}
     for node in walk.nodes:
         for operand in node.operands:
@@ -196,6 +167,7 @@ def _without_placeholders(walk: Walk) -> Walk:
 
 
 def _without_failures(device: Device, walk: Walk, wanted: list[Node]) -> Walk:
+    """A walk of the roots that depend on no unreadable array. Raises if a `wanted` one does."""
     roots = walk.nodes[: walk.root_count]
     failures = dict(zip(roots, faults.spread(roots), strict=True))
     walk.forget()
@@ -230,6 +202,7 @@ def read(device: Device, node: Node, start: int, count: int) -> HostArray:
 
 
 def wait(device: Device) -> None:
+    """Waits for a GPU, and raises what its kernels have reported."""
     if not device.gpu:  # Its launches have finished, and raised what they found.
         return
     with lock, faults.waiting(device):

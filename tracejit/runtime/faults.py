@@ -1,12 +1,9 @@
 """Arrays that cannot be read: computed with a bad index, left half-written, or symbolic.
 
-Finds out which launches met a bad index, and which arrays that has spoiled.
-
 A GPU's launch returns before its kernel has run, and later launches may use its results. So from
-the first launch that checks indices, the journal lists every launch until the next wait. If a
-kernel did report a fault, the list is replayed to follow it. A CPU's launch is settled at once.
-
-Callers hold the evaluation lock.
+the first launch that checks indices, the `Journal` lists every launch until the next wait. If a
+kernel did report a fault, the list is replayed to find which arrays that has spoiled. A CPU's
+launch is settled at once. Callers hold the evaluation lock.
 """
 
 from __future__ import annotations
@@ -50,6 +47,7 @@ def failure_of(node: Node) -> Failure | None:
 
 
 def refuse(device: Device, failure: Failure | None) -> None:
+    """Raises the failure, if there is one."""
     if failure is not None:
         if device.journal is not None:
             device.journal.count_as_reported(failure)
@@ -121,6 +119,8 @@ class _Entry(NamedTuple):
 
 
 class Journal:
+    """A device's launches since its last wait, from the first one that checks indices."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self.entries: list[_Entry] = []
@@ -205,6 +205,7 @@ class Journal:
 
 
 def _replay(entry: _Entry, spoiled: dict[int, Failure]) -> None:
+    """Marks a launch's outputs that depend on a bad index, its own or one in `spoiled`."""
     terms = entry.fusion.terms
     # An output that is updated in place counts as an input too.
     own = {term: spoiled.get(id(reference)) for term, reference in entry.buffers.items()}

@@ -1,6 +1,7 @@
-"""One kernel of a plan: its program, its buffers and its arguments. Start at `Launch.run`.
+"""The steps of a plan: a kernel with its buffers and arguments, or a call of a library.
 
-A step of a plan that a library carries out, such as BLAS. It passes for a launch.
+Start at `Launch.run`. A *replica* is a copy of a step that a frozen function runs on other buffers,
+with the program, the sizes and the scalars that the original last had.
 """
 
 from __future__ import annotations
@@ -32,11 +33,13 @@ _KEPT_SCRATCH = 1024  # Bytes. Allocating so few would cost as much as the kerne
 _BLOCKING = int(JitFlag.LaunchBlocking)
 
 
-def picker(slots: list[int]) -> Callable[[list[bytes]], Any]:
+def picker(slots: list[int]) -> Callable[[list[bytes]], object]:
+    """A fast function that takes these items out of a list of scalars."""
     return itemgetter(*slots) if slots else itemgetter(slice(0))
 
 
 def commit(nodes: list[Node], results: dict[int, Buffer]) -> None:
+    """Turns the nodes at those positions into buffers, which frees the graph behind them."""
     for position in results:
         node = nodes[position]
         node.data = results[position]
@@ -45,37 +48,13 @@ def commit(nodes: list[Node], results: dict[int, Buffer]) -> None:
 
 
 class Launch:
-    """It remembers the program and the sizes that it last ran with."""
+    """One kernel of a plan. It remembers the program and the sizes that it last ran with."""
 
     __slots__ = (
-        "_allocate",
-        "_baked",
-        "_buffer_terms",
-        "_checked",
-        "_journal",
-        "_kept_scratch",
-        "_on_gpu",
-        "_pick_baked",
-        "_record",
-        "_runner",
-        "_scalar_slots",
-        "_size_slots",
-        "arguments",
-        "baked_slots",
-        "buffers",
-        "cut",
-        "device",
-        "domain",
-        "donors",
-        "finished",
-        "inputs",
-        "is_replica",
-        "members",
-        "outputs",
-        "program",
-        "scratch",
-        "stale",
-        "variants",
+        "_allocate", "_baked", "_buffer_terms", "_checked", "_journal", "_kept_scratch", "_on_gpu",
+        "_pick_baked", "_record", "_runner", "_scalar_slots", "_size_slots", "arguments",
+        "baked_slots", "buffers", "cut", "device", "domain", "donors", "finished", "inputs",
+        "is_replica", "members", "outputs", "program", "scratch", "stale", "variants",
     )  # fmt: skip
 
     _runner: Runner
@@ -101,12 +80,16 @@ class Launch:
                 self.donors[step.members[output]] = step.members[first.operands[0]]
         # The scalars that the program has compiled in. There is no program yet, so none match.
         self._pick_baked = picker([])
-        self._baked: Any = None
+        self._baked: object = None
         self.stale = True  # The sizes have changed.
         self.is_replica = False
 
     def run(self, frame: Frame, nodes: list[Node]) -> None:
-        """A hot path, where even an empty loop costs. A replica's nodes are not the frame's."""
+        """Launches the kernel, and gives its output nodes their buffers.
+
+        This is a hot path, where even an empty loop costs. Only for a replica do the `nodes` differ
+        from the frame's.
+        """
         if not self.is_replica:
             if self._pick_baked(frame.scalars) != self._baked:
                 self._specialise(frame)
@@ -158,10 +141,11 @@ class Launch:
             self._journal.raise_unreported()
 
     def scalars(self, frame: Frame) -> dict[int, bytes]:
-        """By term."""
+        """The values of the fusion's scalars, by term."""
         return {term: frame.scalars[slot] for term, slot in self._scalar_slots.items()}
 
     def _specialise(self, frame: Frame) -> None:
+        """Finds or compiles a program whose compiled-in scalars are the frame's."""
         self._baked = None  # In case this is interrupted.
         self.program = program = self.variants.program(self.device, self.scalars(frame))
         self._buffer_terms = [p.source for p in program.parameters[Role.BUFFER]]
@@ -177,6 +161,7 @@ class Launch:
         self._baked = self._pick_baked(frame.scalars)
 
     def _resize(self, frame: Frame) -> None:
+        """Works out the sizes of buffers, scratch and tasks for the frame's sizes."""
         threads = self.device.parallelism()
 
         def fact(size: Any) -> int:
@@ -205,6 +190,7 @@ class Launch:
         self.stale = False
 
     def _note(self, frame: Frame, buffers: list[Buffer], record: FaultRecord | None) -> None:
+        """Enters the launch in the journal, if it or one before it may have met a bad index."""
         if record is not None or self._journal.entries:
             sites: dict[int, g.CheckedAccess] = {}
             for position, terms in groupby(self._checked, self.members.__getitem__):
@@ -230,7 +216,7 @@ class Launch:
         return len(self._checked)
 
     def replica(self, slots: dict[int, int]) -> Launch:
-        """One that does just what this last did, to the nodes in these other places."""
+        """A copy that does just what this last did, to the nodes in these other places."""
         twin = copy.copy(self)
         twin.is_replica, twin._record = True, None
         twin.buffers = [(slots[position], size) for position, size in self.buffers]
@@ -246,19 +232,24 @@ class Launch:
     def allocated_bytes(self) -> int:
         return sum(size or 0 for _, size in self.buffers) + sum(self.scratch)
 
-    def as_call(self, frame: Frame) -> tuple[list[tuple[int, int | None]], list[int], Any] | None:
+    def as_call(
+        self, frame: Frame
+    ) -> tuple[list[tuple[int, int | None]], list[int], list[bytes]] | None:
         """Its buffers, scratch sizes and arguments, if a replica only has to call its runner."""
         if self._on_gpu or self.donors or self._checked:
             return None
         return self.buffers, self.scratch, self.argument_bytes(frame.scalars)
 
     def join(self, batch: Batch) -> None:
-        """For a replica, since its program and its sizes never change."""
+        """Has a replica's launches go through a batch."""
         self._allocate, self._runner = batch.allocate, batch.holding(self._runner)
 
 
 class Call:
-    """A routine on the card is queued like a kernel. For any other, a GPU's arrays are copied."""
+    """A step that a library carries out, such as BLAS. It has the methods of a `Launch`.
+
+    A routine on the card is queued like a kernel. For any other, a GPU's arrays are copied.
+    """
 
     def __init__(self, device: Device, inputs: list[int], output: int) -> None:
         self.device, self.inputs, self.outputs = device, inputs, [output]
@@ -320,7 +311,7 @@ class Call:
     # The rest is for frozen functions, and says what it last did.
 
     def replica(self, slots: dict[int, int]) -> Call:
-        """One that does just what this last did, to the nodes in these other places."""
+        """A copy that does just what this last did, to the nodes in these other places."""
         twin = Call(self.device, [slots[x] for x in self.inputs], slots[self.outputs[0]])
         twin._is_replica, twin._routine, twin._sizes = True, self._routine, self._sizes
         return twin
@@ -330,8 +321,8 @@ class Call:
         return self._sizes[0]
 
     def join(self, batch: Batch) -> None:
-        """For a replica on the card."""
+        """Has a replica's launches on the card go through a batch."""
         self._allocate, self._held = batch.allocate, batch.holding(self.runner)
 
     def as_call(self, frame: Frame) -> None:
-        """It needs its nodes."""
+        """None, since a call always needs its nodes."""

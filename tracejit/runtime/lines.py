@@ -20,7 +20,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = (PACKAGE, contextlib.__file__)
 _NAMES = {ops.SCALE: "mul", ops.MULADD: "fma", ops.MULSUB: "fma"}
 
-noted = WeakTable[Any, Location]()  # For nodes, and for their tape entries.
+noted = WeakTable[object, Location]()  # For nodes, and for their tape entries.
 
 
 class DerivativeLine(tuple[str, int]):

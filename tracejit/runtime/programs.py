@@ -59,7 +59,7 @@ class Variants:
     """The kernels of one fusion. Only the newest is kept, as it can do all that the others did."""
 
     def __init__(self, fusion: Fusion, relative: Variants | None) -> None:
-        """A `relative` is an earlier one with the same `outline`."""
+        """A `relative` has the same `outline`, and tells users why this one had to be compiled."""
         self.fusion = fusion
         self._novelty = _difference(relative.fusion, fusion) if relative else "new operations"
         self._newest: Program | None = None
@@ -77,6 +77,7 @@ class Variants:
         return steady if steady == known or self._versions < _MOST_VERSIONS - 1 else {}
 
     def serves(self, scalars: Mapping[int, bytes]) -> bool:
+        """Whether the newest program has these values for all scalars that it has compiled in."""
         newest = self._newest
         return newest is not None and all(scalars[x] == y for x, y in newest.constants.items())
 
@@ -87,7 +88,7 @@ class Variants:
         return self._newest
 
     def draft(self, target: Target, uses: Uses) -> tuple[Kernel, Program]:
-        """One that serves them all. It has yet to be loaded."""
+        """A kernel and its program that serve all these uses. It has yet to be loaded."""
         constants, *others = map(self.constants, uses)
         for other in others:
             constants = {x: data for x, data in constants.items() if other.get(x) == data}
@@ -110,7 +111,7 @@ class Variants:
 
 @timing.phase("compiling")
 def build(device: Device, wanted: Mapping[Variants, Uses]) -> None:
-    """Gives each a new program. They may be compiled side by side, and so share that time."""
+    """Compiles a new program for each fusion, side by side where the device can."""
     programs, written, started = [], [], time.perf_counter()
 
     def drafts() -> Iterator[tuple[Kernel, str]]:
@@ -126,10 +127,8 @@ def build(device: Device, wanted: Mapping[Variants, Uses]) -> None:
     for variants, program, executable, own in zip(
         wanted, programs, executables, written, strict=True
     ):
-        program.executable, program.times = (
-            executable,
-            (1e3 * own, 1e3 * rest * len(program.source)),
-        )
+        program.executable = executable
+        program.times = 1e3 * own, 1e3 * rest * len(program.source)
         variants.adopt(program)
         if (watch := timing.stopwatch()) is not None:
             watch.compilations.append((at(user_location()), program.reason))

@@ -1,6 +1,6 @@
 """Flags, which each thread has for itself, and settings of the whole process.
 
-Lets tracing do something now and then, at the cost of one `next(ticks)` for each operation.
+`ticks` is here too, since some flags need to see every operation: see `unasked.checkpoint`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum, IntFlag
-from typing import Any
+from typing import Any, SupportsIndex
 
 from tracejit.runtime import system
 
@@ -138,11 +138,11 @@ class _ProcessState:
 
 thread = _ThreadState()
 process = _ProcessState()
-_watchers: dict[threading.Thread, dict[str, Any]] = {}  # Each with the variables of its `thread`.
+_watchers: dict[threading.Thread, dict[str, int]] = {}  # Each with the variables of its `thread`.
 
 
 def is_anyone_debugging() -> bool:
-    """It also forgets the threads that have stopped `WATCHING`."""
+    """Whether any thread has a `DEBUGGING` flag on. Drops those that have stopped `WATCHING`."""
     found = False
     for owner, state in list(_watchers.items()) if _watchers else ():
         if state["flags"] & WATCHING and owner.is_alive():
@@ -170,7 +170,7 @@ def _bits(operation: str, which: JitFlag) -> int:
     return int(which)
 
 
-def _integer(operation: str, value: Any) -> int:
+def _integer(operation: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except TypeError:

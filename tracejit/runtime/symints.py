@@ -1,6 +1,6 @@
 """Sizes that remember how they were computed, while a frozen function is being recorded.
 
-An `SymInt` passes for the integer that it holds. Arithmetic on it builds a formula, and whatever
+A `SymInt` passes for the integer that it holds. Arithmetic on it builds a formula, and whatever
 lets its value decide something adds a guard to the shape environment: a comparison guards its
 outcome, and any other use the value itself. So a recording is right for all sizes that pass its
 guards.
@@ -13,17 +13,17 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 # An integer, the place of an input's size as a tuple of one, or a function and its operands.
-Formula = Any
+Formula: TypeAlias = "int | tuple[int] | tuple[Callable[[int, int], int], Formula, Formula]"
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEEPEST = 40  # A longer formula is given up, and its value guarded.
 
 
-def value_of(formula: Formula, sizes: Sequence[int]) -> Any:
-    if type(formula) is not tuple:
+def value_of(formula: Formula, sizes: Sequence[int]) -> int:
+    if not isinstance(formula, tuple):
         return formula
     if len(formula) == 1:
         return sizes[formula[0]]
@@ -31,21 +31,25 @@ def value_of(formula: Formula, sizes: Sequence[int]) -> Any:
 
 
 class ShapeEnv:
+    """The guards of one recording: what it has assumed about the sizes of its inputs."""
+
     def __init__(self) -> None:
-        self.guards: dict[Formula, Any] = {}  # The value that each must have.
-        self.owner: int | None = (
-            threading.get_ident()
-        )  # To anyone else, a symbolic int is a number.
+        self.guards: dict[Formula, int] = {}  # The value that each must have.
+        self.owner: int | None = threading.get_ident()  # To other threads, a size is a number.
 
     def allows(self, sizes: Sequence[int]) -> bool:
-        """The guards are in order, so each may rely on those before it."""
+        """Whether these sizes pass all guards. Those are in order, so each may rely on earlier
+        ones.
+        """
         return all(value_of(formula, sizes) == value for formula, value in self.guards.items())
 
 
 class SymInt:
+    """An integer with the formula that gave it. It is *live* in the thread that is recording."""
+
     __slots__ = ("depth", "formula", "shape_env", "value")
 
-    def __init__(self, shape_env: ShapeEnv, formula: Formula, value: Any, depth: int = 0) -> None:
+    def __init__(self, shape_env: ShapeEnv, formula: Formula, value: int, depth: int = 0) -> None:
         self.shape_env, self.formula, self.value, self.depth = shape_env, formula, value, depth
 
     @property  # type: ignore[misc]
@@ -86,7 +90,7 @@ class SymInt:
             raise AttributeError(name)
         return getattr(self.__index__(), name)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+    def __array__(self, dtype: object = None, copy: object = None) -> object:
         return sys.modules["numpy"].array(self.__index__(), dtype)
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
@@ -127,7 +131,7 @@ def _operation(name: str, is_reflected: bool) -> Callable[[SymInt, Any], Any]:
     return method
 
 
-def _by_value(function: Any) -> Callable[..., Any]:
+def _by_value(function: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args: function(self.__index__(), *args)
 
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.graph import SCATTER, Node, is_broadcast
-from tracejit.runtime import pending, recorder, timing
+from tracejit.runtime import collector, pending, recorder, timing
 from tracejit.runtime.device import Device
-from tracejit.runtime.evaluate import defer_collection, evaluate, lock, restore_collection
+from tracejit.runtime.evaluate import evaluate, lock
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.history import occasion
 from tracejit.runtime.lines import note_line
@@ -39,9 +39,7 @@ LONG_CHAIN = LONGEST_CHAIN // 2
 _ACCESS = 2**18  # Elements that can be stored in the time that a lazy access to a part takes.
 _MOST_ACCOUNTS = 256
 
-_spent: dict[
-    int, int
-] = {}  # On lazy accesses, by the identity of an array. A stale one is harmless.
+_spent: dict[int, int] = {}  # On lazy accesses, by the id of an array. A stale one is harmless.
 _growth = 0  # Bytes, since the last checkpoints that they caused.
 _due = 0  # How many of the next operations are checkpoints.
 _operations = 0  # Since the graph was last measured.
@@ -64,6 +62,7 @@ def note_growth(size: int) -> None:
 
 
 def checkpoint(device: Device, node: Node) -> None:
+    """Called on a true tick. Evaluates the node's graph if that has grown too large."""
     global _due, _operations
     if is_anyone_debugging():
         ring(True)
@@ -71,17 +70,17 @@ def checkpoint(device: Device, node: Node) -> None:
         _operations += 1
     elif timing.running:
         ring(True)
-        defer_collection(1)
+        collector.make_room(1)
         timing.charge()
         _operations += 1
     else:
         ring(_due > 1)
-        defer_collection(INTERVAL)
+        collector.make_room(INTERVAL)
         _operations += INTERVAL
     if not _due and _operations < _PERIOD:
         return
     _due, _operations = max(_due - 1, 0), 0
-    restore_collection()
+    collector.restore()
     if flag(_WITHOUT_VALUES) or recorder.thread.is_in_pass:
         return
     # The program may never need this array whole, and hears of misuse once it does.
@@ -105,20 +104,20 @@ def _is_heavy(roots: list[Node]) -> bool:
 
 
 def store(device: Device, node: Node, reason: str) -> None:
-    """Evaluates it, if this thread has values. A large one may never be needed whole."""
+    """Evaluates a node if this thread has values. A large one may never be needed whole."""
     if node.shape[0] < LARGE and not flag(_WITHOUT_VALUES):
         with contextlib.suppress(MemoryError, ScopeError), occasion(reason):
             evaluate(device, [node])
 
 
 def after_chain(device: Device, node: Node) -> None:
-    """For the end of a chain that is long enough."""
+    """Stores a node that ends a long chain of operations, unless it is only a broadcast."""
     if node.operands and not flag(_WITHOUT_VALUES) and not is_broadcast(node):
         store(device, node, "a long chain of operations on arrays of any rank")
 
 
 def is_worth_storing(array: Any, count: int) -> bool:
-    """For a flat array of which `count` elements are about to be read or written.
+    """Whether to store a flat array, of which `count` elements are about to be read or written.
 
     It is true once its lazy accesses have cost half as much as storing or copying all of it. So a
     loop soon stops making them, and k of them still cost O(k).

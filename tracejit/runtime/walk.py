@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from sys import getrefcount
-from typing import Any
 
 from tracejit.compiler import choice
 from tracejit.compiler.terms import HUGE, LARGE, LONG_GRAPH, SMALL, Graph, Term
@@ -24,7 +23,6 @@ from tracejit.ir import graph as g
 from tracejit.ir.dtypes import DType
 from tracejit.ir.function import APPLY, INPUT, OUTPUT
 from tracejit.ir.graph import BUFFER, IOTA, SINGLE, CheckedAccess, Node, Shape, make_node
-from tracejit.ir.ops import Op
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import line_of, noted
 from tracejit.runtime.lru import LruCache
@@ -51,7 +49,7 @@ def _run(start: int, stop: int) -> tuple[int, ...]:
 
 
 def _unreadable(node: Node) -> ScopeError:
-    """For a symbolic node. It keeps its stamp, since the body may catch this and go on."""
+    """The error for a node of a symbolic body. It keeps its stamp, since the body may go on."""
     while node.op not in g.SYMBOLS:
         if not node.operands:  # It was made part of the body by its stamp alone.
             return ScopeError(
@@ -89,6 +87,12 @@ class Frame:
 
 
 class Walk(Frame):
+    """The nodes that some roots depend on, numbered, with the key of their plan.
+
+    A node is *named* if something outside the graph refers to it. Then it may be needed again, so
+    it is worth storing, and must not be updated in place.
+    """
+
     __slots__ = (
         "_structure_length", "accesses", "again", "applies", "attributes", "base", "failed",
         "fetched", "gpu", "is_abstract", "joined", "key", "named", "needs_names", "offered",
@@ -104,15 +108,15 @@ class Walk(Frame):
         self.scalars: list[bytes] = []
         self.sizes = [1]
         self.shapes: dict[Shape, int] = {SINGLE: 0}  # Where each shape's size is in `sizes`.
-        self.attributes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # With further sizes.
+        self.attributes: dict[int, tuple[object, tuple[int, ...]]] = {}  # With further sizes.
         self.sites: dict[int, CheckedAccess] = {}  # The gathers and effects.
-        self.again: list[int] = []
+        self.again: list[int] = []  # Nodes that an earlier evaluation has computed inline.
         self.accesses = self.fetched = self.offered = self.named = _NOTHING
         self.joined: list[int] = []  # Nodes that were added before any user had met them.
         self.routines = _NO_ROUTINES
         self.failed = self.needs_names = self.applies = self.is_abstract = False
-        structure: list[Any] = []
-        details: list[Any] = []
+        structure: list[object] = []
+        details: list[object] = []
         try:
             self._visit(roots, structure, details)
         except ScopeError:
@@ -134,7 +138,7 @@ class Walk(Frame):
         structure += details
         self.key = tuple(structure)
 
-    def _visit(self, roots: list[Node], structure: list[Any], details: list[Any]) -> None:
+    def _visit(self, roots: list[Node], structure: list[object], details: list[object]) -> None:
         fresh = base = self.base
         nodes = self.nodes
         for node in roots:
@@ -188,9 +192,10 @@ class Walk(Frame):
                 self.needs_names = True
         return self.shapes[shape]
 
-    def _describe(self, node: Node, details: list[Any]) -> None:
+    def _describe(self, node: Node, details: list[object]) -> None:
+        """Adds a node's attributes to the key, and its further sizes to `sizes`."""
         op, data = node.op, node.data
-        attribute: Any
+        attribute: object
         further: tuple[int, ...] = ()
         if op is g.GATHER:
             attribute = choice.gather_attributes(node)
@@ -280,7 +285,7 @@ class Walk(Frame):
             _repeated.add(digest, True, 1)
         return bool(_repeated.get(digest))
 
-    def _held_outside(self, structure: Sequence[Any], positions: Sequence[int]) -> list[int]:
+    def _held_outside(self, structure: Sequence[object], positions: Sequence[int]) -> list[int]:
         """Those of the nodes that something outside this graph refers to."""
         counts, joined = _reference_counts(self.nodes), self.joined and set(self.joined)
         if len(positions) <= _FEW:
@@ -296,8 +301,8 @@ class Walk(Frame):
             > get(position, 0) + (position >= first and position not in joined)
         ]
 
-    def _find_names(self, structure: list[Op | int | None]) -> None:
-        """A wrong guess of "named" costs a copy or a store.
+    def _find_names(self, structure: list[object]) -> None:
+        """Finds the named nodes, by reference counts. That only decides about copies and stores.
 
         An array that is updated in place is marked as lost, so a wrong guess of "unnamed" would
         raise, and never give a wrong value.

@@ -1,9 +1,8 @@
 """The host's memory. Touching fresh pages costs ten times a streaming kernel, so it is cached.
 
-How much memory the system can really give.
-
-Linux grants more than it has, and ends the process when the pages are touched. So this asks first,
-of the machine and of the control groups, such as a container's, that the process is in.
+Linux grants more than it has, and ends the process when the pages are touched. So a large
+allocation first asks what is free, on the machine and in the control groups, such as a container's,
+that the process is in.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -95,7 +94,7 @@ class Window:
 
     def __init__(self, address: int, dtype: DType, count: int, kept: object) -> None:
         self.kept = kept
-        self.__array_interface__: dict[str, Any] = {
+        self.__array_interface__: dict[str, object] = {
             "version": 3,
             "shape": (count,),
             "typestr": dtype.numpy.str,

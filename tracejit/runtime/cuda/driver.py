@@ -1,9 +1,7 @@
-"""The CUDA driver: finding a card, and ordering work on it.
+"""The CUDA driver: finding a card, ordering work on it, and its events.
 
 All work goes to one stream in the card's primary context, which other libraries share. That
 context is current only inside `with card:`, so their choice of GPU is never disturbed.
-
-The driver's events and profiler switch, as users see them.
 """
 
 from __future__ import annotations

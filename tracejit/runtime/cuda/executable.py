@@ -1,6 +1,4 @@
-"""A kernel on the card, and the layout of its launches.
-
-From PTX to machine code, with no GPU or driver.
+"""A kernel's way from PTX to machine code, which needs no GPU, and its launches on the card.
 
 The assembler is ptxas, which pip can only provide inside a library. nvJitLink takes PTX, but makes
 relocatable code of it, which is up to twice as long. NVRTC compiles whole programs, but only from

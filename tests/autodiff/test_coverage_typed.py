@@ -148,8 +148,8 @@ NOTHING_TO_DIFFERENTIATE = """
 REFUSED = "scatter_cas scatter_exch"
 # Derivatives themselves and control flow have their own tests.
 ELSEWHERE = (
-    "_transforms", "_ops.flat.gradients", "_typed.arrays.replacing", "_libraries.images",
-    "_libraries.inspection", "interop",
+    "_transforms", "_ops.flat.gradients", "_typed.arrays.replacing", "_libraries.colour",
+    "_libraries.resampling", "_libraries.census", "_libraries.profiling", "interop",
 )  # fmt: skip
 
 

@@ -80,13 +80,13 @@ def test_the_pool_and_kernels_need_only_what_is_there_and_link_to_it_from_afar(n
     linking = f"""
         from pathlib import Path
         from tracejit.runtime import system
-        from tracejit.runtime.cpu import binding, jit, symbols
+        from tracejit.runtime.cpu import jit
 
         for path in Path({str(tmp_path)!r}).iterdir():
-            for symbol in symbols.undefined_symbols(code := path.read_bytes()):
+            for symbol in jit.undefined_symbols(code := path.read_bytes()):
                 jit.define(symbol, 2**16)  # Further from the code than any branch reaches.
-            machine = binding.target_machine(system.elf_triple({triple!r}))
-            binding.link(binding.new_engine(machine), code)
+            machine = jit.target_machine(system.elf_triple({triple!r}))
+            jit.link(jit.new_engine(machine), code)
             print("linked")
     """
     assert run_python(linking, activate=False).count("linked") == len(objects)

@@ -19,7 +19,7 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
 from tracejit._ops.flat.trees import PyTree, leaves
-from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
+from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._typed.arrays.copying import as_argument
 from tracejit.functional import trees

@@ -22,7 +22,7 @@ from tracejit._ops.flat.escapes import PatientWatch
 from tracejit._ops.flat.gradients import derivatives
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree
-from tracejit._transforms.autodiff import library, passes  # noqa: F401  The first fills the table of rules.
+from tracejit._transforms.autodiff import passes
 from tracejit._typed.arrays.copying import as_argument
 from tracejit._typed.arrays.exporting import may_have_fault
 from tracejit._typed.arrays.flat import FlatArray

@@ -38,9 +38,7 @@ class ShapeEnv:
         self.owner: int | None = threading.get_ident()  # To other threads, a size is a number.
 
     def allows(self, sizes: Sequence[int]) -> bool:
-        """Whether these sizes pass all guards. Those are in order, so each may rely on earlier
-        ones.
-        """
+        """Whether these sizes pass all guards. Each guard may rely on those before it."""
         return all(value_of(formula, sizes) == value for formula, value in self.guards.items())
 
 
@@ -116,8 +114,9 @@ def _operation(name: str, is_reflected: bool) -> Callable[[SymInt, Any], Any]:
             return function(*pair[:: -1 if is_reflected else 1])
         if type(other) is int and other == neutral:
             return self
-        operands = [x if type(x) is SymInt else SymInt(self.shape_env, x, x) for x in (self, other)]
-        a, b = operands[:: -1 if is_reflected else 1]
+        if type(other) is int:
+            other = SymInt(self.shape_env, other, other)
+        a, b = (other, self) if is_reflected else (self, other)
         formula, value = (function, a.formula, b.formula), function(a.value, b.value)
         if name in _COMPARISONS:
             if a.formula != b.formula:
@@ -131,7 +130,7 @@ def _operation(name: str, is_reflected: bool) -> Callable[[SymInt, Any], Any]:
     return method
 
 
-def _by_value(function: Callable[..., object]) -> Callable[..., object]:
+def _by_value(function: Any) -> Callable[..., object]:
     return lambda self, *args: function(self.__index__(), *args)
 
 

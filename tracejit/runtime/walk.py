@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from sys import getrefcount
+from typing import Any
 
 from tracejit.compiler import choice
 from tracejit.compiler.terms import HUGE, LARGE, LONG_GRAPH, SMALL, Graph, Term
@@ -285,7 +286,7 @@ class Walk(Frame):
             _repeated.add(digest, True, 1)
         return bool(_repeated.get(digest))
 
-    def _held_outside(self, structure: Sequence[object], positions: Sequence[int]) -> list[int]:
+    def _held_outside(self, structure: Sequence[Any], positions: Sequence[int]) -> list[int]:
         """Those of the nodes that something outside this graph refers to."""
         counts, joined = _reference_counts(self.nodes), self.joined and set(self.joined)
         if len(positions) <= _FEW:

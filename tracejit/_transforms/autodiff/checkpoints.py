@@ -62,7 +62,7 @@ class _Checkpoints:
     def before(self, position: FlatBase) -> FlatBase:
         """The nearest earlier position that is still kept."""
         low, shift = self._lowest_digit(position)
-        return select(low == 0, 0, position - cast(type(position), 1 << shift))
+        return select(low == 0, 0, position - cast(type(position), type(shift)(1) << shift))
 
 
 def in_reverse(

@@ -162,6 +162,7 @@ class _Bucket:
         self.recordings: list[Recording] = []
         self.opaque: set[int] = set()  # The inputs that are not always the same literal.
         self.is_recordable = True
+        self.has_fixed_sizes = False  # It is recorded with plain integers, once for each size.
 
 
 class FrozenFunction:
@@ -327,7 +328,7 @@ class FrozenFunction:
         for recording in bucket.recordings:
             bucket.opaque.update(_changed_literals(recording, inputs))
         bucket.recordings[:] = [x for x in bucket.recordings if x.opaque == bucket.opaque]
-        return Recording(inputs, set(bucket.opaque))
+        return Recording(inputs, set(bucket.opaque), bucket.has_fixed_sizes)
 
     def _record(
         self,
@@ -341,6 +342,12 @@ class FrozenFunction:
         try:
             recording.trace(call, snapshot, inputs)
         except Overtaken:
+            return False
+        except TypeError:
+            # C code, such as `json`, may refuse a symbolic int. Any other error is raised again.
+            if bucket.has_fixed_sizes or not inputs.sizes:
+                raise
+            bucket.has_fixed_sizes = True
             return False
         except Unrecordable as reason:
             bucket.is_recordable = False

@@ -314,7 +314,7 @@ class Replay:
 class Recording:
     """A traced call, which stands for all calls with its key and with sizes that it `allows`."""
 
-    def __init__(self, inputs: Inputs, opaque: set[int]) -> None:
+    def __init__(self, inputs: Inputs, opaque: set[int], has_fixed_sizes: bool) -> None:
         """The inputs outside `opaque` are literals, whose values become part of it."""
         self.shape_env, self.opaque = ShapeEnv(), opaque
         nodes = [array._node for array in inputs.arrays]
@@ -322,7 +322,9 @@ class Recording:
         self._allowed = tuple(inputs.sizes)  # The last sizes that passed the guards.
         self._replays: LruCache[Replay] = LruCache(_MOST_REPLAYS)
         self._last: tuple[Hashable, Replay | None] = (None, None)
-        self._stand_ins = StandIns(inputs, opaque, self.shape_env)
+        self._stand_ins = StandIns(inputs, opaque, None if has_fixed_sizes else self.shape_env)
+        if has_fixed_sizes:
+            self.shape_env.guards = {(place,): size for size, place in inputs.sizes.items()}
 
     @property
     def held_bytes(self) -> int:

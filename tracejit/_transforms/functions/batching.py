@@ -312,8 +312,7 @@ class Batch:
         target: FlatBase,
         update: g.Access,
         where: Indexing,
-        row: list[FlatBase],
-        _: object,
+        row: Sequence[FlatBase],
     ) -> None:
         access = replace(where.access, lanes=update.lanes, deterministic=update.deterministic)
         length = 1 if access.outer else len(row)

@@ -16,7 +16,6 @@ from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.gradients import detached
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
-from tracejit._transforms.autodiff.traversal import fill_rules
 from tracejit._transforms.capture.taped import TapedFunction, close
 from tracejit._transforms.reflection import facets
 from tracejit._transforms.reflection.changes import Baseline, Change
@@ -159,7 +158,6 @@ class FunctionRule(Rule):
 
         Returns their tape entries, the results, and the serial number where this tape begins.
         """
-        fill_rules()
         oldest, pairs = next(tracking.serials), list(zip(arrays, chosen, strict=True))
         with tracking.in_grad_mode(tracking.EVERYTHING):
             nodes = [tracking.fresh(x._node, x._family) if is_on else x._node for x, is_on in pairs]

@@ -29,7 +29,7 @@ _MOST_THREADS = 8  # Each keeps some megabytes of LLVM's.
 _WORTH_A_THREAD = 20_000  # Characters that are waiting.
 
 # A machine serves one thread at a time, and takes milliseconds to warm up.
-_idle_machines: dict[tuple[Level, bool], deque[jit.Handle]] = {}
+_idle_machines: dict[tuple[tuple[str, str, str], bool], deque[jit.Handle]] = {}
 
 
 class Compiled(NamedTuple):
@@ -54,7 +54,7 @@ class _Batch:
 
     def __init__(self, level: Level, threads: int, optimises: bool) -> None:
         self._level, self._threads, self._optimises = level, min(threads, _MOST_THREADS), optimises
-        self._machines = _idle_machines.setdefault((level, optimises), deque())
+        self._machines = _idle_machines.setdefault((description(level), optimises), deque())
         self._waiting: deque[tuple[int, str, str]] = deque()  # A number, a name and the source.
         # Each holds one while it works. A `Thread` would run Python when it dies.
         self._helpers: list[threading.RLock] = []

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 EXTRAS := examples test lint docs frameworks bench bench-cuda
 HAS_GPU := import tracejit as tj; raise SystemExit(not tj.has_backend(tj.JitBackend.CUDA))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tracejit as tj
-from tests.support import devices
+from tests.support import devices, seeds
 from tests.support.interpreted import InterpretedExecutable
 from tracejit.codegen_llvm.machines import LEVELS
 from tracejit.codegen_ptx.machines import TARGETS
@@ -52,6 +52,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only(*devices): run on these devices alone")
     config.addinivalue_line("markers", "slow(*devices): needs --slow, on these devices or on all")
     os.environ[devices.VARIABLE] = config.getoption("device")
+    os.environ[seeds.SLOW] = "1" * config.getoption("slow")
     try:
         devices.activate()
     except RuntimeError as error:

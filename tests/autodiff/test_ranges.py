@@ -373,3 +373,33 @@ def test_a_small_cotangent_meets_a_large_slope():
     tj.backward([tj.log(1 / x), tj.log(half) * 2.0**-10])
     assert_allclose(x.grad.numpy(), [-1e30, -1e-30], 1e-6)
     assert list(half.grad) == [1024]
+
+
+@pytest.mark.parametrize(("cls", "tiny"), [(ad.Float, 2.0**-140), (ad.Float64, 2.0**-1060)])
+def test_a_small_cotangent_meets_a_subnormal_divisor(cls, tiny):
+    a, b, p, q = (inputs([x], cls=cls) for x in (tiny, tiny, tiny, tiny))
+    tj.backward([a / b * 2.0**-100, tiny * tj.log(p), tiny * tj.log2(q)])
+    slope = 2.0**-100 / tiny
+    assert_allclose([x.grad[0] for x in (a, b, p, q)], [slope, -slope, 1, 1 / np.log(2)], 1e-6)
+
+
+@pytest.mark.parametrize("zeros", range(5))
+@pytest.mark.parametrize("inner", [pytest.param("forward", marks=pytest.mark.slow), "reverse"])
+def test_higher_derivatives_of_a_product_with_zeros(zeros, inner):
+    start, rates = (
+        np.array([0.0] * zeros + [2, -3, 0.5, 4, 1][zeros:]),
+        np.array([1.0, -2, 3, 5, 7]),
+    )
+    polynomial = np.prod([np.polynomial.Polynomial(x) for x in zip(start, rates, strict=True)])
+
+    def slope(f):
+        return lambda t: functional.jvp(f, [t], [xp.ones_like(t)])[1]
+
+    def function(t):
+        return xp.prod(xp.asarray(start) + t * xp.asarray(rates))
+
+    function = slope(function) if inner == "forward" else functional.grad(function)
+    for order in (2, 3, 4):
+        function = functional.grad(function)
+        expected = np.nan if zeros == order == 4 else polynomial.deriv(order)(0)
+        assert_allclose(float(function(xp.asarray(0.0))), expected, 1e-12)

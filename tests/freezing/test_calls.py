@@ -1,5 +1,6 @@
 """A frozen function does what the plain one would, and is seldom traced."""
 
+import json
 import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -417,3 +418,12 @@ def test_a_replay_leaves_earlier_results_alone():
     frozen = tj.freeze(lambda x: x + x)
     results = [frozen(Float(n, -n)) for n in range(6)]
     assert [list(result) for result in results] == [[2 * n, -2 * n] for n in range(6)]
+
+
+def test_sizes_may_go_to_code_that_needs_plain_integers():
+    frozen = tj.freeze(lambda x: (x * len(text := json.dumps(x.shape)), text))
+    for size in (5, 5, 5, 500, 500, 5):
+        scaled, text = frozen(tj.arange(Float, size))
+        assert text == f"[{size}]"
+        assert_array_equal(scaled.numpy(), np.arange(size) * len(text))
+    assert frozen.n_recordings == 2

@@ -41,7 +41,7 @@ from tracejit.numpy import asarray
 from tracejit.random.generator import Philox4x32Generator
 from tracejit.runtime import pending
 from tracejit.runtime.interrupts import new_lock
-from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
+from tracejit.runtime.settings import JitFlag, scoped_set_flag
 
 Function = Callable[..., PyTree]
 Args = tuple[object, ...]
@@ -185,13 +185,11 @@ class _Loaded:
         call = args, kwargs, call[2]
         with self._unchanged(), Watch("sharded", [x._node.entry for x in self._tracked]):
             if isinstance(function, FrozenFunction) and function.enabled:
-                # No derivative goes through a frozen function, so the pass is frozen with it.
+                # With the pass inside the recording, the function runs once and not twice.
                 if (mode, shard) not in self._steps:
                     self._steps[mode, shard] = function._inside(_STEPS[mode])
                 return self._steps[mode, shard](call, function._state(args, kwargs), inputs, seeds)
-            may_freeze = mode is ADMode.Primal and flag(JitFlag.KernelFreezing)
-            with scoped_set_flag(JitFlag.KernelFreezing, may_freeze):
-                return _STEPS[mode](function, call, None, inputs, seeds)
+            return _STEPS[mode](function, call, None, inputs, seeds)
 
     def _held(self) -> list[FlatBase | int]:
         """The arrays that the function can reach, and the counters of its generators."""

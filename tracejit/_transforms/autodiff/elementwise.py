@@ -15,6 +15,7 @@ from tracejit._ops.flat.transcendental import cos, cosh, exp, exp2, log, sin, si
 from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._transforms.autodiff.factors import (
     Factor,
+    Harmless,
     at_least,
     at_most,
     result,
@@ -56,6 +57,13 @@ def _sign(x: FlatBase) -> FlatBase:
 def _either(first: Callable[[FlatBase, FlatBase], FlatBase]) -> tuple[Partial, Partial]:
     """The partials of an operation that picks its first operand where `first` is true."""
     return lambda y, a, b: first(a, b), lambda y, a, b: ~first(a, b)
+
+
+def _reciprocal(x: FlatBase) -> tuple[FlatBase, Harmless]:
+    """`1 / x` as two factors, since it overflows if `x` is subnormal."""
+    is_subnormal = abs(x) < 2.0 ** (1 - MAX_EXPONENT[x._dtype])
+    scale = select(is_subnormal, type(x)(2.0 ** PRECISION[x._dtype]), 1)
+    return 1 / (x * scale), Harmless(scale)
 
 
 def _sech_squared(x: FlatBase) -> FlatBase:
@@ -131,7 +139,7 @@ PARTIALS: dict[Op, tuple[Partial | float | None, ...]] = {
     ops.FMA: (*_PRODUCT, 1),
     ops.MULADD: (*_PRODUCT, 1),
     ops.MULSUB: (*_PRODUCT, -1),
-    ops.DIV: (lambda y, a, b: 1 / b, lambda y, a, b: (1 / b, -y)),
+    ops.DIV: (lambda y, a, b: _reciprocal(b), lambda y, a, b: (_reciprocal(b), -y)),
     ops.ABS: (lambda y, x: _sign(x),),
     ops.MIN: _either(lambda a, b: a <= b),
     ops.MAX: _either(lambda a, b: a > b),
@@ -144,8 +152,8 @@ PARTIALS: dict[Op, tuple[Partial | float | None, ...]] = {
     ops.HYPOT: (_by_leg, lambda y, a, b: _by_leg(y, b, a)),
     ops.EXP: (lambda y, x: y,),
     ops.EXP2: (_exp2_slope,),
-    ops.LOG: (lambda y, x: 1 / x,),
-    ops.LOG2: (lambda y, x: math.log2(math.e) / x,),
+    ops.LOG: (lambda y, x: _reciprocal(x),),
+    ops.LOG2: (lambda y, x: (_reciprocal(x), math.log2(math.e)),),
     ops.POW: (_by_base, _by_exponent),
     ops.SIN: (lambda y, x: cos(x),),
     ops.COS: (lambda y, x: -sin(x),),

@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tracejit._ops.flat.base import Family, FlatBase, wrap
@@ -24,7 +25,16 @@ from tracejit.runtime.lines import note_line, noted
 
 T = TypeVar("T")
 Derivative = FlatBase | None
-Factor = FlatBase | float | tuple["Factor", ...] | None  # A partial derivative: see `times`.
+
+
+@dataclass(slots=True)
+class Harmless:
+    """A factor that is finite and not zero in every lane, so that a plain product is safe."""
+
+    array: FlatBase
+
+
+Factor = FlatBase | Harmless | float | tuple["Factor", ...] | None  # See `times`.
 
 
 def at_least(dtype: DType, x: T) -> T:
@@ -65,8 +75,10 @@ def times(x: Derivative, factor: Factor) -> Any:
     if x is None or factor is None:
         return None
     if not isinstance(factor, FlatBase):
-        if type(factor) is tuple:
+        if isinstance(factor, tuple):
             return functools.reduce(times, factor, x)
+        if isinstance(factor, Harmless):
+            return x * factor.array
         return x if factor == 1 else -x if factor == -1 else x * factor
     if factor._dtype is BOOL:
         return select(factor, x, 0)

@@ -129,9 +129,9 @@ class _Unbounded(NamedTuple):
 class _Product(GroupPartials):
     """The product of the others is that of all *regular* members, less its own, times the rest.
 
-    The rest are zeros, infinities and NaNs, which are counted and not multiplied. For second
-    derivatives the sum of the zeros is kept as well: it is zero, and yet moves as the product of
-    one of them does.
+    The rest are zeros, infinities and NaNs, which are counted and not multiplied. For higher
+    derivatives, the sums of the zeros' first three powers are kept as well. They are zero, and yet
+    give the slopes of the zeros' products: see `_symmetric`.
 
     A running product may leave the range and come back, so the regular members' logarithms are
     summed, in float64. Members of that type first give up their exponents, and what is left of
@@ -155,7 +155,10 @@ class _Product(GroupPartials):
         found = [*map(_count, (x == 0, x < 0, isinf(x), x != x)), (ops.ADD, log2(fraction))]
         if exponent is not None:
             found += [(ops.ADD, exponent), (ops.MUL, fraction)]
-        return [*found, (ops.ADD, select(x == 0, x, 0))] if self._is_tracked else found
+        if self._is_tracked:
+            zero = select(x == 0, x, 0)
+            found += [(ops.ADD, power) for power in (zero, zero * zero, zero * zero * zero)]
+        return found
 
     def own(self, x: Any, y: FlatBase | None, is_forward: bool) -> Sequence[Factor]:
         (fraction, exponent), is_zero = self._size(x), x == 0
@@ -163,7 +166,10 @@ class _Product(GroupPartials):
         inverse = select(is_zero | ~isfinite(x), 0, sign / fraction)
         regular = _Unbounded(inverse, None if exponent is None else -exponent)
         factors = [*regular.in_bands(is_forward), select(isfinite(x), 0, sign), is_zero]
-        return [*factors, select(is_zero, -x, 0)] if self._is_tracked else factors
+        if self._is_tracked:
+            zero = select(is_zero, x, 0)
+            factors += [-zero, zero * zero]
+        return factors
 
     def _magnitude(self, logarithm: FlatBase, *others: FlatBase) -> _Unbounded:
         """The magnitude of the product of a group's regular members."""
@@ -184,14 +190,30 @@ class _Product(GroupPartials):
         less_one = select(infinities + nans > 1, whole, signed)
 
         def with_zeros(fraction: FlatBase, count: int) -> _Unbounded:
-            """It counts where the group has that many. With one more, it only has a slope."""
-            moving = select(zeros == count + 1, others[-1], 0) if self._is_tracked else None
-            rest = 0 if moving is None or count == 2 else times(fraction, moving)
+            """The fraction times the sum of all products of the zeros that leave `count` out."""
+            if not self._is_tracked:
+                return _Unbounded(select(zeros == count, fraction, 0), exponent)
+            rest = times(fraction, _symmetric(zeros, count, *others[-3:]))
             return _Unbounded(select(zeros == count, fraction, rest), exponent)
 
         regular = with_zeros(whole, 0).in_bands(not is_forward)
-        factors = [*regular, with_zeros(less_one, 0).value(), with_zeros(whole, 1).value()]
-        return [*factors, with_zeros(whole, 2).value()] if self._is_tracked else factors
+        factors = [*regular, with_zeros(less_one, 0).value()]
+        return factors + [
+            with_zeros(whole, n).value() for n in range(1, 4 if self._is_tracked else 2)
+        ]
+
+
+def _symmetric(zeros: FlatBase, count: int, p1: FlatBase, p2: FlatBase, p3: FlatBase) -> FlatBase:
+    """The elementary symmetric polynomial of degree `zeros - count`, from the zeros' power sums.
+
+    It is zero if that degree is below 1. With more than three zeros, so are its first two
+    derivatives, and the third is NaN: three power sums cannot tell it.
+    """
+    polynomials = [p1, (p1 * p1 - p2) * 0.5, (p1 * p1 * p1 - 3 * p1 * p2 + 2 * p3) * (1 / 6)]
+    found = select(zeros > 3, times(p3, type(p3)(math.nan)), 0)
+    for number, polynomial in enumerate(polynomials[: 3 - count], count + 1):
+        found = select(zeros == number, polynomial, found)
+    return found
 
 
 def group_partials(op: Op, dtype: DType) -> GroupPartials:

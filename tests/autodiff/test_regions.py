@@ -8,7 +8,7 @@ import tracejit as tj
 from tests.support.bodies import both_modes
 from tests.support.differences import check, inputs
 from tracejit import functional
-from tracejit._transforms.autodiff import regions
+from tracejit._transforms.autodiff import checkpoints
 from tracejit._transforms.control.closing import Body
 from tracejit.auto import ad
 
@@ -30,11 +30,13 @@ def when(mask, action, **options):
     tj.if_stmt((), mask, lambda: action() and None, lambda: None, **options)
 
 
-@pytest.mark.parametrize("digits", [regions._AMPLE, regions._USUAL, (2, 2), (1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "digits", [checkpoints._AMPLE, checkpoints._USUAL, (2, 2), (1, 1)], ids=str
+)
 def test_any_number_of_turns(digits, monkeypatch):
     """The small digits run out, and lanes start again from their first state."""
-    monkeypatch.setattr(regions, "_USUAL", digits)
-    monkeypatch.setattr(regions, "_AMPLE", digits)
+    monkeypatch.setattr(checkpoints, "_USUAL", digits)
+    monkeypatch.setattr(checkpoints, "_AMPLE", digits)
     counts = np.array([0, 1, 2, 15, 16, 17, 31, 32, 33, 64, 255, 256, 257, 300])
     counts = np.append(counts, [4097, 70_001] if digits[0] >= 4 else [])[::-1].astype(int)
     x, rate = inputs(np.full(len(counts), 0.5), np.full(len(counts), 0.01), cls=ad.Float64)

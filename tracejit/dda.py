@@ -12,7 +12,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tracejit._ops.flat import reduce
 from tracejit._ops.flat.arithmetic import abs, ceil, clip, floor, fma, maximum, minimum
-from tracejit._ops.flat.base import ArrayLike, Family, FlatBase, Nested, describe, require_size
+from tracejit._ops.flat.base import (
+    ArrayLike,
+    Family,
+    FlatBase,
+    Nested,
+    an_instance,
+    require_size,
+)
 from tracejit._ops.flat.checks import isfinite
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import (
@@ -82,7 +89,7 @@ def dda(
     given = grid_res if isinstance(grid_res, list | tuple) else [grid_res]
     if not promoted_type("dda", given).is_integer:
         raise OperandError(
-            f"dda(): grid_res is a {describe(grid_res)} that holds no integers. Pass the numbers "
+            f"dda(): grid_res is {an_instance(grid_res)} that holds no integers. Pass the numbers "
             "of cells, as in an Array3u."
         )
     counts = _reversed(convert("dda", int32_array_t(cls), grid_res))
@@ -98,7 +105,7 @@ def dda(
         result = func(state, uint32_array_t(cls)(_reversed(cell)), enters, leaves, active)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise OperandError(
-                f"dda(): func returned a {describe(result)}. It must return a pair of the state "
+                f"dda(): func returned {an_instance(result)}. It must return a pair of the state "
                 "and whether to go on."
             )
         return result
@@ -191,7 +198,7 @@ def _in_volume(
     """The vectors as one type, and the number of cells along each axis."""
     if not isinstance(vol, TensorBase) or not vol._dtype.is_float:
         raise OperandError(
-            f"{operation}(): the volume is a {describe(vol)}. Pass a tensor of floats, as in "
+            f"{operation}(): the volume is {an_instance(vol)}. Pass a tensor of floats, as in "
             "TensorXf(vol)."
         )
     rays = _vectors(operation, vectors, vol, *others)

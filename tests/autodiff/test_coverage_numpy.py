@@ -146,6 +146,7 @@ ON_THE_CPU = {
         !xp.fft.rfft(x * x), xp.fft.rfft(x, 5), xp.fft.ihfft(x, norm='forward')
         xp.fft.irfft(z), xp.fft.irfft(z, 7), xp.fft.hfft(z, 14), xp.fft.hfft(z, 4)
         xp.fft.fftn(C), xp.fft.ifftn(C), xp.fft.fft2(C), xp.fft.ifft2(C)
+        xp.fft.rfft2(C.real), xp.fft.irfft2(C)
         xp.fft.rfftn(A), xp.fft.irfftn(C, (2, 5), (0, 1))
         xp.fft.fftshift(x), xp.fft.ifftshift(x), xp.fft.fftfreq(6, s), xp.fft.rfftfreq(10, s)
     """,

@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -106,7 +107,8 @@ def test_flags(flags):
     assert list(y.grad) == [0 if flags & ADFlag.ClearInput else 1]
     assert list(middle.grad) == [0 if flags & ADFlag.ClearInterior else 3]
     tj.clear_grad((middle, y))
-    tj.forward(x)
+    with pytest.raises(RuntimeError) if flags & ADFlag.ClearEdges else nullcontext():
+        tj.forward(x)
     assert list(y.grad) == [0 if flags & ADFlag.ClearEdges else 6]
 
 
@@ -129,6 +131,37 @@ def test_a_cleared_computation_is_reported():
     with pytest.raises(RuntimeError, match="ClearVertices"):
         tj.backward(square * 5)
     assert list(x.grad) == [12]
+
+
+@pytest.mark.parametrize("first", ["backward", "forward", "forward_to"])
+@pytest.mark.parametrize("second", ["again", "onwards", "to"])
+def test_a_forward_pass_that_needs_cleared_edges_raises(first, second):
+    def run(flags):
+        x = inputs(3)
+        square = x * x
+        y, z = square * 2, square * 5
+        tj.set_grad(x, first == "forward_to")
+        getattr(tj, first)({"backward": [y, z], "forward": x, "forward_to": y}[first], flags=flags)
+        tj.clear_grad([x, y, z])
+        if second == "to":
+            tj.set_grad(x, 1)
+            return tj.forward_to(square + z)
+        result = z if second == "again" else square * x
+        tj.forward(x)
+        return result.grad
+
+    assert list(run(ADFlag.ClearVertices)) == [{"again": 30, "onwards": 27, "to": 36}[second]]
+    with pytest.raises(RuntimeError, match="ClearVertices"):
+        run(ADFlag.Default)
+
+
+def test_forward_passes_may_carry_a_tangent_through_time():
+    rate, y = inputs(3), ad.Float(1)
+    for _ in range(4):
+        y = y * rate
+        tj.set_grad(rate, 1)
+        tj.forward_to(y)
+    assert list(y.grad) == [4 * 3**3]
 
 
 def test_a_forward_pass_leaves_what_another_input_needs():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tracejit as tj
+import tracejit.numpy as xp
 from tests.support.bodies import both_modes, iterate, lists, repeat, when
 from tests.support.processes import run_python
 from tracejit import auto
@@ -350,3 +351,34 @@ def test_a_body_writes_to_one_target_twice(mode):
 
     repeat(UInt(2, 1), write, mode)
     assert list(pairs) == [1, -1, 2, -2, 1, -1, 0, 0]
+
+
+def grown(step, mode):
+    """A loop whose state starts with size 1, and has a value for each lane after one iteration."""
+    state = Int(0), Float(0)
+    body = lambda i, v: (i + 1, step(v) + Float(10, 1))  # noqa: E731
+    return tj.while_loop(state, lambda i, v: i < Int(3, 3), body, mode=mode)[1]
+
+
+@pytest.mark.parametrize("size", [len, tj.width, lambda v: v.shape[0]])
+def test_state_that_grows_has_the_size_of_the_loop(size):
+    assert list(grown(lambda v: Float(size(v)), "symbolic")) == [12, 3]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        tj.reverse,
+        tj.sort,
+        lambda v: v[::-1],
+        lambda v: tj.sum(TensorXf(v)).array,
+        lambda v: Float(xp.roll(xp.asarray(v), 1)),
+    ],
+)
+def test_state_that_grows_is_not_taken_for_one_element(step):
+    with pytest.raises(RuntimeError, match="evaluated"):
+        grown(step, "symbolic")
+    expected = np.zeros(1, np.float32)
+    for _ in range(3):
+        expected = step(Float(expected)).numpy() + np.float32([10, 1])
+    assert list(grown(step, "evaluated")) == list(expected)

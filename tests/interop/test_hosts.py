@@ -62,6 +62,11 @@ def test_torch_func_and_second_derivatives(torch):
 
 
 @pytest.mark.only("cpu")
+def test_torchs_vmap_is_refused(torch):
+    with pytest.raises(RuntimeError, match="Pass the whole batch"):
+        torch.func.vmap(tj.wrap("torch", "tracejit")(tj.square))(torch.ones(2, 3))
+
+
 def test_torchs_finite_differences_agree(torch):
     @tj.wrap("torch", "tracejit")
     def function(z, x):

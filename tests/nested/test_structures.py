@@ -158,3 +158,8 @@ def test_an_element_comes_whole_from_one_lane(make, mode, machine):
     for parts in ([x.numpy() for x in leaves(target)], rows.numpy().reshape(50, 3).T):
         assert (np.array(parts) == parts[0]).all()
         assert (places[parts[0].astype(int)] == np.arange(50)).all()
+
+
+def test_too_many_components_are_refused_at_once():
+    with pytest.raises(RuntimeError, match="number of components"):
+        tj.zeros(tj.auto.ArrayXf, (2**28 + 1, 1))

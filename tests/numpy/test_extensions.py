@@ -73,6 +73,8 @@ def test_what_needs_no_decomposition_is_lazy(launches):
         ("hfft", COMPLEX, "f4", {"n": 5, "norm": "forward"}),
         ("ihfft", REAL, "c8", {}),
         ("fftn", COMPLEX, "c8", {"s": (3, 5), "axes": (2, 0)}),
+        ("rfft2", REAL, "c8", {}),
+        ("irfft2", COMPLEX, "f4", {"norm": "ortho"}),
         ("ifft2", COMPLEX, "c8", {}),
         ("rfftn", REAL, "c8", {"axes": (2, 1)}),
         ("irfftn", COMPLEX, "f4", {"s": (3, 5), "axes": (0, 1)}),

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracejit._ops.flat import arithmetic
 from tracejit._ops.flat.arithmetic import cbrt, fma, mulsign, power
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, require_typed
+from tracejit._ops.flat.base import ArrayBase, FlatBase, an_instance, describe, require_typed
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.elementwise import select, takes_untyped
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -64,7 +64,7 @@ def _transfer(
 ) -> T:
     """A line up to the knee, and the curve beyond."""
     if not isinstance(x, NUMBERS) and require_typed(operation, "x", x)._family.is_algebra:
-        raise OperandError(f"{operation}(): a {describe(x)} is no colour. Pass its .array.")
+        raise OperandError(f"{operation}(): {an_instance(x)} is no colour. Pass its .array.")
     if clip:
         # Unlike `clip`, this keeps the derivative at both black and white.
         x = select(x < 0, 0.0, select(x > 1, 1.0, x))
@@ -109,7 +109,7 @@ def _converted(
     count = (value.shape or (0,))[-1] if is_tensor else len(value)
     if count not in (3, 4):
         raise SizeError(
-            f"{operation}(): a {describe(value)} of shape {value.shape} has {count} channels. "
+            f"{operation}(): {an_instance(value)} of shape {value.shape} has {count} channels. "
             f"Give 3 or 4, along its {'last' if is_tensor else 'first'} axis."
         )
     channels = [value[..., i] if is_tensor else value[i] for i in range(count)]

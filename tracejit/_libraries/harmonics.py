@@ -8,7 +8,7 @@ from typing import Any
 
 from tracejit._ops.flat.arguments import MOST_STEPS, require_few
 from tracejit._ops.flat.arithmetic import fma
-from tracejit._ops.flat.base import FlatBase, describe, require_size
+from tracejit._ops.flat.base import FlatBase, an_instance, require_size
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.traits import is_float_v, is_vector_v
 
@@ -23,7 +23,7 @@ def sh_eval(d: Any, order: int) -> list[Any]:
     """
     if not (is_vector_v(type(d)) and is_float_v(d) and len(d) == 3):
         raise OperandError(
-            f"sh_eval(): the direction is a {describe(d)}. Pass three floats, as in an Array3f."
+            f"sh_eval(): the direction is {an_instance(d)}. Pass three floats, as in an Array3f."
         )
     order = require_size("sh_eval", "the order", order)
     require_few("sh_eval", "the number of harmonics", (order + 1) ** 2, MOST_STEPS)

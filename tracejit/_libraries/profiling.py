@@ -13,7 +13,7 @@ from types import ModuleType
 
 from tracejit._ops.flat import evaluation, scopes
 from tracejit._ops.flat.arguments import require_callable
-from tracejit._ops.flat.base import describe
+from tracejit._ops.flat.base import an_instance
 from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.text import printable
 from tracejit.runtime import timing
@@ -56,7 +56,7 @@ def _nvtx() -> ModuleType | None:
 
 def _checked(operation: str, message: object) -> str:
     if not isinstance(message, str):
-        raise OperandError(f"{operation}(): the message is a {describe(message)}. Pass a string.")
+        raise OperandError(f"{operation}(): the message is {an_instance(message)}. Pass a string.")
     return printable(message)  # NVTX takes a C string.
 
 

@@ -25,6 +25,7 @@ from tracejit._ops.flat.base import (
     ArrayBase,
     FlatBase,
     Nested,
+    an_instance,
     describe,
     require_size,
     require_typed,
@@ -227,7 +228,7 @@ def _numbers(operation: str, given: object) -> HostArray:
         weights = np.asarray(None)
     if weights.ndim != 1 or weights.dtype.kind not in "biuf":
         raise OperandError(
-            f"{operation}(): the filter's weights, a {describe(given)}, are not one row of real "
+            f"{operation}(): the filter's weights, {an_instance(given)}, are not one row of real "
             "numbers. Give one number for each tap."
         )
     if not np.isfinite(weights).all():

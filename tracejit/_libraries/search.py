@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracejit._ops.flat.arguments import require_callable
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, require_integer
+from tracejit._ops.flat.base import ArrayBase, FlatBase, an_instance, describe, require_integer
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.elementwise import promote, promoted_type, select
 from tracejit._ops.flat.errors import OperandError
@@ -29,7 +29,7 @@ def binary_search(start: Any, end: Any, pred: Callable[[Any], object]) -> Any:
         holds = pred(copy(probe))
         if promoted_type("binary_search", [holds]) is not BOOL:
             raise OperandError(
-                f"binary_search(): pred gave a {describe(holds)}. It must give a mask, as "
+                f"binary_search(): pred gave {an_instance(holds)}. It must give a mask, as "
                 "gather(Float, data, index) < x does."
             )
         if isinstance(holds, ArrayBase) and isinstance(probe, int):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any, NamedTuple
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, an_instance, describe, wrap
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.escapes import Watch
 from tracejit._ops.flat.gradients import clear_grad, grad, map_stored, set_grad
@@ -88,7 +88,7 @@ def _outline(value: object) -> str:
 
 def _no_sum(value: object) -> OperandError:
     return OperandError(
-        f"sharded(): the function returned a {describe(value)}, and only traced arrays of numbers "
+        f"sharded(): the function returned {an_instance(value)}, and only traced arrays of numbers "
         "are added up. Convert it, as in Float(x) or UInt32(x), or leave it out."
     )
 

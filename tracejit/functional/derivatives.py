@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from tracejit._ops.flat import escapes, scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
-from tracejit._ops.flat.base import FlatBase, describe, wrap
+from tracejit._ops.flat.base import FlatBase, an_instance, describe, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
 from tracejit._ops.flat.tracking import GradMode, TapeEntry
@@ -76,7 +76,7 @@ class _Call:
                 result = function(*map_stored(lambda x: wrap(type(x), x._node), self.args))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise OperandError(
-                    f"{operation}(): the function returned a {describe(result)}. With has_aux it "
+                    f"{operation}(): the function returned {an_instance(result)}. With has_aux it "
                     "must return a pair."
                 )
             self.result = as_arrays(result[0] if has_aux else result)
@@ -164,7 +164,7 @@ def jvp(
     """The result, and its rate of change as the `primals` change at the rates `tangents`."""
     if not all(isinstance(x, tuple | list) for x in (primals, tangents)):
         raise OperandError(
-            f"jvp(): got a {describe(primals)} and a {describe(tangents)}. Pass a tuple of "
+            f"jvp(): got {an_instance(primals)} and {an_instance(tangents)}. Pass a tuple of "
             "arguments and one of their tangents, as in jvp(f, (x,), (dx,))."
         )
     call = _Call("jvp", function, primals, has_aux)

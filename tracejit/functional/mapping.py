@@ -8,7 +8,7 @@ from typing import Any
 
 from tracejit._ops.flat import scopes
 from tracejit._ops.flat.arguments import as_integer, require_callable, shown
-from tracejit._ops.flat.base import FlatBase, describe, require_size, wrap
+from tracejit._ops.flat.base import FlatBase, an_instance, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import PyTree, children_of, rebuilt
 from tracejit._ops.nd.axes import axis_of
@@ -33,7 +33,7 @@ def _with_axes(
     if children_of(axes) is None or children is None or given.keys() != dict(children).keys():
         entries = "" if children is None else f" with the entries {[key for key, _ in children]}"
         raise OperandError(
-            f"vmap(): {name} has {shown(axes)} for a {describe(tree)}{entries}. Give an integer, "
+            f"vmap(): {name} has {shown(axes)} for {an_instance(tree)}{entries}. Give an integer, "
             "None, or one of those for each entry."
         )
     return rebuilt(tree, [_with_axes(name, given[key], x, visit) for key, x in children])

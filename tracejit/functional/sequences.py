@@ -15,7 +15,14 @@ import numpy as np
 
 from tracejit._ops.flat import evaluation, scopes, tracking
 from tracejit._ops.flat.arguments import require_callable
-from tracejit._ops.flat.base import Family, FlatBase, Nested, describe, require_size, wrap
+from tracejit._ops.flat.base import (
+    Family,
+    FlatBase,
+    Nested,
+    an_instance,
+    require_size,
+    wrap,
+)
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_pairs
 from tracejit._transforms.autodiff.traversal import compute_soon
@@ -157,8 +164,8 @@ class _Scan:
     def _checked(self, result: object) -> tuple[PyTree, PyTree]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise OperandError(
-                f"scan(): the function returned a {describe(result)}. It must return a pair, as in "
-                "(carry, None)."
+                f"scan(): the function returned {an_instance(result)}. It must return a pair, as "
+                "in (carry, None)."
             )
         return result[0], trees.all_as_arrays(result[1])
 
@@ -254,7 +261,7 @@ def _aligned(carry: PyTree, following: PyTree) -> PyTree:
         count = len(trees.flatten(old))
         if count != len(trees.flatten(new)) or not (count or old == new):
             raise OperandError(
-                f"scan(): the carry has a {describe(old)} going in, and a {describe(new)} coming "
+                f"scan(): the carry has {an_instance(old)} going in, and {an_instance(new)} coming "
                 "out. Keep its structure, and only change arrays and numbers."
             )
         return new

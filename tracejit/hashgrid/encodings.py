@@ -19,6 +19,7 @@ from tracejit._ops.flat.base import (
     ArrayLike,
     FlatBase,
     Shaped,
+    an_instance,
     describe,
     rebind,
     require_integer,
@@ -263,7 +264,8 @@ class HashEncoding:
         """Checks that `values` can be this encoding's table."""
         if not isinstance(values, FlatArray) or not values._dtype.is_float:
             raise OperandError(
-                f"{operation}(): the table is a {describe(values)}. Give it a flat array of floats."
+                f"{operation}(): the table is {an_instance(values)}. Give it a flat array of "
+                "floats."
             )
         if values._size != self.n_params:
             raise SizeError(

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.trees import PyTree
@@ -123,6 +123,13 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(step: _Step, *tensors: _TorchTensor) -> tuple[_TorchTensor, ...]:
         return tuple(step.run(tensors))
+
+    @staticmethod
+    def vmap(*_: object) -> NoReturn:
+        raise RuntimeError(
+            "wrap(): torch.func.vmap cannot map a tracejit function, and so neither can jacrev or "
+            "jacfwd. Pass the whole batch, or use tracejit.functional.vmap inside the function."
+        )
 
     @staticmethod
     def setup_context(

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tracejit._ops.flat.arguments import require_few, require_number, shown
 from tracejit._ops.flat.arithmetic import abs, fma, round
-from tracejit._ops.flat.base import ArrayBase, describe, require_size
+from tracejit._ops.flat.base import ArrayBase, an_instance, describe, require_size
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.transcendental import sincos
@@ -97,7 +97,7 @@ class _WaveEncoding(Layer):
         name, features = describe(self), self._features()
         if not isinstance(x, Tensor) or x.ndim not in (1, 2):
             raise OperandError(
-                f"{name}(): got a {describe(x)} of shape {x.shape}. Pass an nn.CoopVec, or a "
+                f"{name}(): got {an_instance(x)} of shape {x.shape}. Pass an nn.CoopVec, or a "
                 "tensor with the features first and the samples last."
             )
         wide, octaves = _working_class(name, x), range(self.octaves)

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from tracejit._ops.flat.arguments import require_number, shown
 from tracejit._ops.flat.arithmetic import fma
-from tracejit._ops.flat.base import ArrayBase, describe, require_type
+from tracejit._ops.flat.base import ArrayBase, an_instance, describe, require_type
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.elementwise import select
@@ -79,7 +79,7 @@ class Linear(Layer):
 
     def _on_array(self, x: ArrayBase) -> Tensor:
         if not isinstance(x, Tensor):
-            raise OperandError(f"Linear(): got a {describe(x)}. Wrap it, as in nn.CoopVec(x).")
+            raise OperandError(f"Linear(): got {an_instance(x)}. Wrap it, as in nn.CoopVec(x).")
         matrix, bias = self._views()
         weights = matrix._as_matrix("Linear")
         if x.shape[-2:][:1] != weights.shape[1:]:

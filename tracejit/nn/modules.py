@@ -20,6 +20,7 @@ from tracejit._ops.flat.base import (
     ArrayBase,
     ArrayLike,
     Shaped,
+    an_instance,
     describe,
     rebind,
     require_size,
@@ -167,7 +168,7 @@ class Module(MutableMapping[str, Any]):
 
     def __delitem__(self, key: str, /) -> None:
         raise OperandError(
-            f"__delitem__(): a {describe(self)} needs all its parameters. Make one without that."
+            f"__delitem__(): {an_instance(self)} needs all its parameters. Make one without that."
         )
 
     def update(self, params: Any = None, /, **named: ArrayLike) -> None:
@@ -198,7 +199,7 @@ def _fitted(operation: str, key: str, old: Trainable, value: Any) -> Trainable:
     if type(value) is not type(old) and isinstance(old, ArrayBase):
         value = convert(operation, type(old), value)
     if type(value) is not type(old):
-        raise OperandError(f"{operation}(): {key!r} is a {describe(old)}. Pass another of those.")
+        raise OperandError(f"{operation}(): {key!r} is {an_instance(old)}. Pass another of those.")
     if value.shape != old.shape:
         raise SizeError(
             f"{operation}(): {key!r} has the shape {old.shape}, and the value has {value.shape}. "
@@ -252,7 +253,7 @@ class Layer(Module):
         if has_untyped([arg]):
             return through_tensors(name, self._on_array, [arg])
         if not isinstance(arg, ArrayBase):
-            raise OperandError(f"{name}(): got a {describe(arg)}. Pass an nn.CoopVec or a tensor.")
+            raise OperandError(f"{name}(): got {an_instance(arg)}. Pass an nn.CoopVec or a tensor.")
         return self._on_array(arg)
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from tracejit._ops.flat import matvec as primitive
 from tracejit._ops.flat.arguments import as_integer, shown, slice_error
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe, require_type
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, an_instance, describe, require_type
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import family_of
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -312,7 +312,7 @@ def multiply(
 def components(operation: str, x: object) -> list[FlatArray]:
     """The components of a `CoopVec`. They are its own handles, and must not be changed."""
     if not isinstance(x, CoopVec):
-        raise OperandError(f"{operation}(): got a {describe(x)}. Wrap it, as in nn.CoopVec(x).")
+        raise OperandError(f"{operation}(): got {an_instance(x)}. Wrap it, as in nn.CoopVec(x).")
     if not x._items:
         raise SizeError(f"{operation}(): the vector is empty. Give it at least one component.")
     return x._items

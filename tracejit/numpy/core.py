@@ -30,7 +30,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     Nested,
     Shaped,
-    describe,
+    an_instance,
     record,
     require_integer,
     wrap,
@@ -464,7 +464,7 @@ def asarray(
     if isinstance(obj, Elements):
         return asarray(copied(obj.base).reshape(-1), dtype, device=device)
     if copy is False:
-        raise ValueError(f"asarray(): a {describe(obj)} must be copied. Leave copy=False out.")
+        raise ValueError(f"asarray(): {an_instance(obj)} must be copied. Leave copy=False out.")
     family = family_on("asarray", device)
     is_short = type(obj) is list and wanted is None and len(obj) <= pins.MOST
     if is_short and _FLOATS.issuperset(map(type, obj)) and pins.is_eager(family):

@@ -50,7 +50,7 @@ from tracejit.numpy.views import along
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift",
-    "ihfft", "irfft", "irfftn", "rfft", "rfftfreq", "rfftn",
+    "ihfft", "irfft", "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn",
 ]  # fmt: skip
 
 _TAKES_OUT = int(np.__version__.split(".")[0]) >= 2
@@ -230,6 +230,20 @@ def ifft2(
 ) -> Array:
     """The inverse of `fft2`."""
     return _over_axes("ifft2", x, s, axes, norm)
+
+
+def rfft2(
+    x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
+) -> Array:
+    """`rfftn` along the last two axes."""
+    return _over_axes("rfft2", x, s, axes, norm)
+
+
+def irfft2(
+    x: ArrayLike, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward"
+) -> Array:
+    """The inverse of `rfft2`."""
+    return _over_axes("irfft2", x, s, axes, norm)
 
 
 def _frequencies(

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import require_plain
-from tracejit._ops.flat.base import ArrayBase, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, Shaped, an_instance
 from tracejit._ops.nd.strided import Strided
 from tracejit._typed.arrays.exporting import Placement
 from tracejit._typed.arrays.methods import exporting
@@ -196,9 +196,9 @@ def from_dlpack(x: object, /, *, device: str | None = None, copy: bool | None = 
     if isinstance(x, _OURS):
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__") and not hasattr(x, "__cuda_array_interface__"):
-        raise AttributeError(f"from_dlpack(): a {describe(x)} has no __dlpack__. Use asarray().")
+        raise AttributeError(f"from_dlpack(): {an_instance(x)} has no __dlpack__. Use asarray().")
     if copy is False:
-        raise BufferError(f"from_dlpack(): a {describe(x)} must be copied. Leave copy=False out.")
+        raise BufferError(f"from_dlpack(): {an_instance(x)} must be copied. Leave copy=False out.")
     require_plain("from_dlpack", x)
     family = home_of(x) if device is None else family_on("from_dlpack", device)
     flat, shape, is_complex, *_ = copy_in("from_dlpack", x, family)

@@ -7,7 +7,7 @@ from numbers import Real
 
 import tracejit as tj
 from tracejit._ops.flat.arguments import require_number
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, an_instance
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
 
@@ -23,7 +23,7 @@ def number(
 ) -> float:
     """A setting as a float. It must be finite, and in [least, below)."""
     if not isinstance(value, Real):
-        raise OperandError(f"{operation}(): {name} is a {describe(value)}. Pass a number.")
+        raise OperandError(f"{operation}(): {name} is {an_instance(value)}. Pass a number.")
     if not (least <= require_number(operation, name, value) < below and math.isfinite(value)):
         limits = ["finite" if below == math.inf else f"below {below:g}"]
         limits += [f"at least {least:g}"] if least > -math.inf else []
@@ -38,7 +38,7 @@ def factor(operation: str, name: str, value: object) -> Rate:
     arrays = leaves(value) if isinstance(value, ArrayBase | Shaped) else []
     if not arrays or not tj.is_float_v(arrays[0]):
         raise OperandError(
-            f"{operation}(): {name} is a {describe(value)}. Pass a number, or an array of floats."
+            f"{operation}(): {name} is {an_instance(value)}. Pass a number, or an array of floats."
         )
     return tj.detach(tj.copy(value))
 
@@ -49,7 +49,7 @@ def single_mask(operation: str, value: object) -> FlatBase | bool:
         return value
     arrays = leaves(tj.copy(value)) if isinstance(value, ArrayBase | Shaped) else []
     if len(arrays) != 1 or not tj.is_mask_v(arrays[0]):
-        raise OperandError(f"{operation}(): active is a {describe(value)}. Pass a bool or a Bool.")
+        raise OperandError(f"{operation}(): active is {an_instance(value)}. Pass a bool or a Bool.")
     if len(arrays[0]) != 1:
         raise SizeError(
             f"{operation}(): active has {len(arrays[0])} elements, and switches the whole step. "

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import tracejit as tj
 from tracejit._ops.flat import arguments
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, an_instance, describe
 from tracejit._ops.flat.convert import argument
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import leaves
@@ -166,7 +166,7 @@ class Optimizer(MutableMapping[str, Any]):
 
     def _checked(self, key: str, value: Trainable) -> tuple[Trainable, list[FlatArray]]:
         if not _is_key(key):
-            raise OperandError(f"{describe(self)}(): a {describe(key)} is no name. Use a string.")
+            raise OperandError(f"{describe(self)}(): {an_instance(key)} is no name. Use a string.")
         result = components(describe(self), key, value)
         self._check(key, value)
         return result
@@ -393,8 +393,8 @@ def as_mapping(
         return {} if params is None else dict(params)
     except (TypeError, ValueError):
         raise OperandError(
-            f"{operation}(): the parameters are a {describe(params)}. Pass a mapping from names to "
-            "arrays, as in {'x': x}."
+            f"{operation}(): the parameters are {an_instance(params)}. Pass a mapping from names "
+            "to arrays, as in {'x': x}."
         ) from None
 
 

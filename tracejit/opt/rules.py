@@ -9,7 +9,7 @@ import functools
 import math
 
 import tracejit as tj
-from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
+from tracejit._ops.flat.base import ArrayBase, Shaped, an_instance, describe, require_size
 from tracejit._ops.flat.errors import OperandError
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.tensors.tensor import Tensor
@@ -241,7 +241,7 @@ class Muon(Optimizer):
     def _check(self, key: str, value: Trainable) -> None:
         if not _is_matrix(value):
             raise OperandError(
-                f"Muon(): {key!r} is a {describe(value)} of shape {value.shape}, and not a real "
+                f"Muon(): {key!r} is {an_instance(value)} of shape {value.shape}, and not a real "
                 "tensor of two axes. Give it to another optimiser, such as AdamW."
             )
 

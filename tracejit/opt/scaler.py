@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tracejit as tj
-from tracejit._ops.flat.base import ArrayBase, Shaped, describe, require_size
+from tracejit._ops.flat.base import ArrayBase, Shaped, an_instance, require_size
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import map_stored
 from tracejit._ops.flat.trees import leaves
@@ -61,7 +61,7 @@ class GradScaler:
     ) -> Any:
         arrays = leaves(arg) if isinstance(arg, ArrayBase | Shaped) else []
         if not arrays or not tj.is_float_v(arrays[0]):
-            raise OperandError(f"{operation}(): got a {describe(arg)}. Pass an array of floats.")
+            raise OperandError(f"{operation}(): got {an_instance(arg)}. Pass an array of floats.")
         factor = wide_type(arrays[0])(self._factor(arrays[0]))
         if tj.is_half_v(arrays[0]):
             is_typed = isinstance(arg, ArrayBase)
@@ -81,7 +81,7 @@ class GradScaler:
     def step(self, opt: Optimizer, **kwargs: Any) -> None:
         """Steps `opt` with the unscaled gradients, and adapts the scale. It passes `kwargs` on."""
         if not isinstance(opt, Optimizer):
-            raise OperandError(f"step(): got a {describe(opt)}. Pass an optimiser, such as Adam.")
+            raise OperandError(f"step(): got {an_instance(opt)}. Pass an optimiser, such as Adam.")
         gradients = [gradient for key in opt for gradient in opt._gradients(key)]
         if not gradients:
             return

@@ -19,7 +19,7 @@ from tracejit._ops.flat.base import (
     Family,
     FlatBase,
     Nested,
-    describe,
+    an_instance,
     rebind,
     require_size,
     require_type,
@@ -151,7 +151,7 @@ class Generator(ABC):
             return self._order(x._family.flat, require_size("permutation", "n", n))
         if not isinstance(x, FlatBase | TensorBase):
             raise OperandError(
-                f"permutation(): cannot shuffle a {describe(x)}. Pass a flat array or a "
+                f"permutation(): cannot shuffle {an_instance(x)}. Pass a flat array or a "
                 "tensor, or gather with permutation(UInt32, n)."
             )
         axis = axis_of("permutation", axis if n is None else n, len(x.shape))
@@ -169,7 +169,7 @@ class Generator(ABC):
 def _bound(element: DType, value: ArrayLike, beyond: int) -> ArrayLike:
     """Checks one end of a range of integers. A number may be `beyond` past the type's highest."""
     if promoted_type("integers", [value]).is_float:
-        raise OperandError(f"integers(): a bound is a {describe(value)}. Pass integers.")
+        raise OperandError(f"integers(): a bound is {an_instance(value)}. Pass integers.")
     if not isinstance(value, NUMBERS):
         return value
     bound = Words().take("integers", "a bound", INT64, value)

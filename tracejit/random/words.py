@@ -17,6 +17,7 @@ from tracejit._ops.flat.base import (
     ArrayBase,
     Family,
     FlatBase,
+    an_instance,
     common_shape,
     describe,
     rebind,
@@ -53,8 +54,8 @@ class Words:
         """Checks and converts a user's mask, whose size must suit the words `beside` it."""
         if not isinstance(value, int | np.bool_):
             raise OperandError(
-                f"{operation}(): the mask is a {describe(value)}, and this generator has one lane. "
-                "Pass a bool, or use a generator from tracejit.auto."
+                f"{operation}(): the mask is {an_instance(value)}, and this generator has one "
+                "lane. Pass a bool, or use a generator from tracejit.auto."
             )
         return bool(value)
 

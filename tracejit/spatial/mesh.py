@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 
 import tracejit as tj
 from tracejit._ops.flat import reads, scopes
-from tracejit._ops.flat.base import ArrayLike, Form, common_shape, describe, require_device
+from tracejit._ops.flat.base import (
+    ArrayLike,
+    Form,
+    an_instance,
+    common_shape,
+    require_device,
+)
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -250,7 +256,7 @@ def _checked_vertices(operation: str, vertices: Any, like: Array3f | None = None
     """Checks vertices, and copies them with their derivatives. They must match any `like`."""
     if not _is_vector(vertices) or vertices._dtype is not FLOAT32:
         raise OperandError(
-            f"{operation}(): the vertices are a {describe(vertices)}. Pass an Array3f of "
+            f"{operation}(): the vertices are {an_instance(vertices)}. Pass an Array3f of "
             "tracejit.llvm, cuda or auto, as in Array3f(points.T) for rows of NumPy's."
         )
     count = _count(operation, "vertices", vertices)
@@ -279,7 +285,7 @@ def _checked_faces(faces: Any, vertices: Array3f) -> Array3u:
     """Checks that the faces index the vertices, and copies them."""
     if not _is_vector(faces) or not faces._dtype.is_integer:
         raise OperandError(
-            f"Mesh(): the faces are a {describe(faces)}. Pass an Array3u of tracejit.llvm, cuda "
+            f"Mesh(): the faces are {an_instance(faces)}. Pass an Array3u of tracejit.llvm, cuda "
             "or auto, as in Array3u(indices.T) for rows of NumPy's."
         )
     require_device("Mesh", vertices._family, faces)

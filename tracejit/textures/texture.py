@@ -27,6 +27,7 @@ from tracejit._ops.flat.base import (
     Form,
     Nested,
     TypeModule,
+    an_instance,
     describe,
     require_member,
     require_size,
@@ -143,7 +144,7 @@ class Texture:
         shape = texels.shape
         if len(shape) != self._dimension + 1 or 0 in shape:
             raise SizeError(
-                f"{operation}(): a {describe(self)} needs {self._dimension} extents and then the "
+                f"{operation}(): {an_instance(self)} needs {self._dimension} extents and then the "
                 f"channels, none of them 0, and the shape is {shape}. For one channel, add an axis "
                 "as in x[..., None]."
             )
@@ -223,7 +224,7 @@ class Texture:
     def set_value_with_event(self, value: ArrayLike, event: Event, migrate: bool = False) -> None:
         """`set_value(value)`, and then `event.record()`."""
         if not callable(getattr(type(event), "record", None)):
-            raise OperandError(f"set_value_with_event(): got a {describe(event)}. Pass an Event.")
+            raise OperandError(f"set_value_with_event(): got {an_instance(event)}. Pass an Event.")
         self.set_value(value)
         event.record()
 

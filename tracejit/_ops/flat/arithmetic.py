@@ -8,7 +8,7 @@ from typing import Any, TypeGuard, TypeVar
 import numpy as np
 
 from tracejit._ops.flat.arguments import plain_array, require_number
-from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, ArrayLike, FlatBase, describe
+from tracejit._ops.flat.base import MAX_SIZE, ArrayBase, ArrayLike, FlatBase, an_instance
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.create import identity, ones_like
 from tracejit._ops.flat.elementwise import (
@@ -198,7 +198,7 @@ def power(x: object, y: object, /) -> Any:
         return power(promote("power", x, y)[0], y)
     if y < 0 and not x._dtype.is_float:
         raise OperandError(
-            f"power(): a {describe(x)} cannot be raised to {y}. Convert it first, as in Float(x)."
+            f"power(): {an_instance(x)} cannot be raised to {y}. Convert it first, as in Float(x)."
         )
     # The reciprocal comes first, or a result that is merely tiny would pass through infinity.
     factor: Any = rcp(x) if y < 0 else +x

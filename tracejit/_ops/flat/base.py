@@ -20,7 +20,14 @@ import numpy.typing
 
 from tracejit._ops.flat.arguments import Axis, ShapeLike, shown
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.scopes import Scope, across_lanes, births, note_change, opened
+from tracejit._ops.flat.scopes import (
+    Scope,
+    across_lanes,
+    births,
+    note_change,
+    note_size_read,
+    opened,
+)
 from tracejit._ops.flat.tracking import track
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL, INT32, INT64, DType
@@ -186,7 +193,7 @@ class FlatBase(ArrayBase):
     _node: Node
 
     def __len__(self) -> int:
-        return self._node.shape[0]
+        return self.shape[0]
 
     @property
     def _size(self) -> int:
@@ -195,6 +202,8 @@ class FlatBase(ArrayBase):
 
     @property
     def shape(self) -> Shape:
+        if opened:
+            note_size_read(self._node)
         return self._node.shape
 
     if TYPE_CHECKING:  # The typed front end defines these.
@@ -389,6 +398,12 @@ def describe(value: object) -> str:
     return type(value).__name__
 
 
+def an_instance(value: object) -> str:
+    """`describe` with its article: "a Float", "an Array3f"."""
+    name = describe(value)
+    return f"{'an' if name[0] in 'AEIOaeio' or name == 'ndarray' else 'a'} {name}"
+
+
 def common_shape(operation: str, *nodes: Node) -> Shape:
     """The shape that flat nodes broadcast to. Raises if their sizes do not match."""
     shape = SINGLE
@@ -406,7 +421,7 @@ def common_shape(operation: str, *nodes: Node) -> Shape:
 def require_typed(operation: str, name: str, value: object) -> ArrayBase:
     if not isinstance(value, ArrayBase):
         raise OperandError(
-            f"{operation}(): {name} must be a tracejit array, and is a {describe(value)}. "
+            f"{operation}(): {name} must be a tracejit array, and is {an_instance(value)}. "
             "Convert it first, as in Float(values)."
         )
     return value
@@ -417,7 +432,7 @@ def require_array(operation: str, name: str, value: object) -> FlatBase:
         shape = require_typed(operation, name, value).shape
         way_out = "its .array, or index it, as in x[index]"
         raise OperandError(
-            f"{operation}(): {name} must be a flat array, and is a {describe(value)} of shape "
+            f"{operation}(): {name} must be a flat array, and is {an_instance(value)} of shape "
             f"{shape}. Pass {'a component' if isinstance(value, Nested) else way_out}."
         )
     return value

@@ -22,6 +22,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     Nested,
     Shaped,
+    an_instance,
     describe,
     record,
     require_device,
@@ -146,7 +147,7 @@ def convert(operation: str, cls: Any, value: object) -> Any:
         if not value._family.is_traced:
             return _from_numbers(operation, cls, value._items)
         raise OperandError(
-            f"{operation}(): a {cls.__name__} cannot hold a {describe(value)}. Pass one "
+            f"{operation}(): a {cls.__name__} cannot hold {an_instance(value)}. Pass one "
             "component, or flatten it with ravel()."
         )
     if is_foreign(value):
@@ -158,7 +159,7 @@ def convert(operation: str, cls: Any, value: object) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return _from_numbers(operation, cls, listed(operation, "the value", value))
     raise OperandError(
-        f"{operation}(): cannot make a {cls.__name__} from a {describe(value)}. Pass numbers, "
+        f"{operation}(): cannot make a {cls.__name__} from {an_instance(value)}. Pass numbers, "
         "a sequence of them, or an array."
     )
 

@@ -19,7 +19,7 @@ from tracejit._ops.flat.base import (
     Nested,
     Shaped,
     Typed,
-    describe,
+    an_instance,
     iota,
     rebind,
     record,
@@ -260,7 +260,7 @@ def linspace(
         )
     for name, end in (("start", start), ("stop", stop)):
         if not isinstance(end, NUMBERS):
-            raise OperandError(f"linspace(): {name} must be a number, and is a {describe(end)}.")
+            raise OperandError(f"linspace(): {name} must be a number, and is {an_instance(end)}.")
         require_number("linspace", name, end)
     family = dtype._family.flat
     count, wide = require_size("linspace", "num", num), family[FLOAT64]

@@ -21,6 +21,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     Nested,
     Shaped,
+    an_instance,
     common_shape,
     describe,
     joined,
@@ -151,7 +152,7 @@ def _least_type(operation: str, value: object) -> tuple[DType, bool]:
             raise
         return max(types, key=_RANK.__getitem__, default=BOOL), True
     raise OperandError(
-        f"{operation}(): a {describe(value)} is not a number or an array. Pass a tracejit array, "
+        f"{operation}(): {an_instance(value)} is not a number or an array. Pass a tracejit array, "
         "a NumPy array, a number or a list of numbers."
     )
 
@@ -291,7 +292,7 @@ def _on_numbers(operation: str, op: Op, values: Sequence[Any]) -> Number:
     for value in values:
         if not isinstance(value, NUMBERS):
             raise OperandError(
-                f"{operation}(): got a {describe(value)} and no tracejit array. Convert it "
+                f"{operation}(): got {an_instance(value)} and no tracejit array. Convert it "
                 "first, as in Float(values)."
             )
     if op.accepts == FLOATS or promoted_type(operation, values).is_float:
@@ -317,7 +318,7 @@ def as_mask(operation: str, family: Family, value: object) -> Any:
         not isinstance(value, OPERANDS) or _least_type(operation, value)[0].is_float
     ):
         raise OperandError(
-            f"{operation}(): the mask must hold booleans or integers, and is a {describe(value)}. "
+            f"{operation}(): the mask must hold booleans or integers, and is {an_instance(value)}. "
             "Compare it with something, as in x != 0."
         )
     return convert(operation, family[BOOL], value)

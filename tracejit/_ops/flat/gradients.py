@@ -6,7 +6,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tracejit._ops.flat import reduce, scopes, tracking
-from tracejit._ops.flat.base import A, ArrayBase, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.base import (
+    A,
+    ArrayBase,
+    FlatBase,
+    Nested,
+    Shaped,
+    an_instance,
+    wrap,
+)
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.create import full, zeros, zeros_like
 from tracejit._ops.flat.errors import SizeError
@@ -85,8 +93,8 @@ def matched(
         found = leaves(convert(operation, type(plain), given))
         if len(found) not in (1, len(arrays)):
             raise SizeError(
-                f"{operation}(): a {describe(target)} of {len(arrays)} components got {len(found)}."
-                " Pass one for each."
+                f"{operation}(): {an_instance(target)} of {len(arrays)} components got "
+                f"{len(found)}. Pass one for each."
             )
         return list(zip(arrays, found * (len(arrays) // len(found)), strict=True))
     try:

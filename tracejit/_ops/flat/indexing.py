@@ -8,7 +8,15 @@ import numpy as np
 
 from tracejit._ops.flat import reads, scopes, writes
 from tracejit._ops.flat.arguments import slice_error
-from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, describe, rebind, wrap
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    ArrayLike,
+    FlatBase,
+    an_instance,
+    describe,
+    rebind,
+    wrap,
+)
 from tracejit._ops.flat.convert import argument, convert, host_view
 from tracejit._ops.flat.create import arange, view
 from tracejit._ops.flat.elementwise import as_mask, promoted_type, select
@@ -53,7 +61,7 @@ def _array_key(operation: str, array: FlatBase, key: object) -> FlatBase:
     """A key that is an array or a list: as a mask, or as indices that are not negative."""
     if not isinstance(key, ArrayBase | np.ndarray | list | bool | np.bool_):
         raise OperandError(
-            f"{operation}(): cannot index with a {describe(key)}. Use an integer, a slice, an "
+            f"{operation}(): cannot index with {an_instance(key)}. Use an integer, a slice, an "
             "integer array or a mask."
         )
     is_empty_list = isinstance(key, list) and not key
@@ -91,7 +99,7 @@ def get_item(array: FlatBase, key: object) -> Any:
         position = _position(operation, array, int(key))
         return host_view(array, position, 1).item()
     if isinstance(key, slice):
-        start, step, count = sliced(operation, array._size, key)
+        start, step, count = sliced(operation, array.shape[0], key)
         if step == 1 and count == array._size:
             return wrap(type(array), array._node)
         return view(array, start, step, count)
@@ -108,7 +116,7 @@ def set_item(array: FlatBase, key: object, value: ArrayLike) -> None:
         _check_size(operation, "value", value, 1)
         key = argument(array._family[INT64], _position(operation, array, int(key)))
     elif isinstance(key, slice):
-        start, step, count = sliced(operation, array._size, key)
+        start, step, count = sliced(operation, array.shape[0], key)
         _check_size(operation, "value", value, count)
         if step == 1 and count == array._size == value._size and scopes.thread.scope is None:
             with scopes.lock:  # Nothing is left of the old value, or of its derivative.

@@ -17,8 +17,8 @@ from tracejit._ops.flat.base import (
     A,
     Family,
     FlatBase,
+    an_instance,
     common_shape,
-    describe,
     iota,
     record,
     require_device,
@@ -59,7 +59,7 @@ def as_index(operation: str, family: Family, index: object) -> FlatBase:
     dtype = promoted_type(operation, [index]) if isinstance(index, OPERANDS) else BOOL
     if not dtype.is_integer and not (isinstance(index, list | tuple) and not index):
         raise OperandError(
-            f"{operation}(): indices must be integers, and these are a {describe(index)}. "
+            f"{operation}(): indices must be integers, and these are {an_instance(index)}. "
             "Convert them first, as in UInt32(index)."
         )
     dtype = numpy_dtype(operation, index) if isinstance(index, np.ndarray) else INT64

@@ -146,6 +146,7 @@ class Scope:
         self.arguments: set[TapeEntry | None] = set()  # The entries of an arm's arguments.
         # By `id`, each array that the body was given, and the array outside that it stands for.
         self.originals: dict[int, tuple[FlatBase, FlatBase]] = {}
+        self.has_read_size = False  # See `note_size_read`.
         self.assumed: list[tuple[Node, str, Location]] = []  # State that must not change, and why.
 
     def parameter(self, first: Node) -> Node:
@@ -282,6 +283,16 @@ def across_lanes(node: Node) -> None:
         node.op, node.data = ops.CAST, node.dtype  # Each lane has a value of its own already.
     else:
         node.operands = tuple([concrete(node.op.name, x) for x in node.operands])
+
+
+def note_size_read(node: Node) -> None:
+    """Tells the open scopes if code has seen a size of 1 where each lane may have its own value.
+
+    A loop is then traced again, with its changing state at the full size.
+    """
+    if (scope := symbolic_scope()) is not None and node.shape == SINGLE and depth_of(node):
+        for outer in scope.outwards():
+            outer.has_read_size = True
 
 
 def note_change(array: FlatBase) -> None:

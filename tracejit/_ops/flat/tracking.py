@@ -49,8 +49,8 @@ class TapeEntry:
     """
 
     __slots__ = (
-        "__weakref__", "data", "depth", "dtype", "family", "grad", "is_cut", "op", "result",
-        "saved", "serial", "shape", "sources",
+        "__weakref__", "data", "depth", "dtype", "family", "grad", "is_cut", "lost", "op",
+        "result", "saved", "serial", "shape", "sources",
     )  # fmt: skip
 
     op: Op
@@ -65,6 +65,7 @@ class TapeEntry:
     depth: int  # As `scopes.depth_of` gives it.
     grad: Any  # A flat array of its size or of size 1, or None for zeros.
     is_cut: bool  # A pass has removed some of its edges.
+    lost: list[weakref.ref[TapeEntry]]  # The inputs of the passes that did. Otherwise it is unset.
 
     @property
     def cls(self) -> type[FlatBase]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describe
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, an_instance, describe
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.runtime.lines import PACKAGE
 
@@ -91,7 +91,7 @@ def require_shallow(tree: PyTree, operation: str | None = None) -> None:
         if not level:
             return
     raise SizeError(
-        f"{operation or _called()}(): a {describe(tree)} here contains itself, or is nested more "
+        f"{operation or _called()}(): {an_instance(tree)} here contains itself, or is nested more "
         f"than {_MOST_LEVELS} deep. Pass a flatter structure, with no cycle."
     ) from None
 
@@ -180,8 +180,8 @@ def pairs(operation: str, a: PyTree, b: PyTree) -> list[tuple[Any, Any]] | None:
     theirs = dict(children_of(b) or ())
     if not is_alike or theirs.keys() != dict(ours).keys():
         raise OperandError(
-            f"{operation}(): a {describe(a)} with the entries {[key for key, _ in ours]} does not "
-            f"match a {describe(b)} with {list(theirs)}. Pass structures of one layout."
+            f"{operation}(): {an_instance(a)} with the entries {[key for key, _ in ours]} does not "
+            f"match {an_instance(b)} with {list(theirs)}. Pass structures of one layout."
         )
     return [(child, theirs[key]) for key, child in ours]
 

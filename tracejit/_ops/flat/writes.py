@@ -15,9 +15,9 @@ from tracejit._ops.flat.base import (
     ArrayLike,
     Family,
     FlatBase,
+    an_instance,
     common_shape,
     count_operation,
-    describe,
     iota,
     record,
     require_array,
@@ -243,7 +243,7 @@ def scatter_inc(target: A, index: ArrayLike, active: ArrayLike = True) -> A:
     node = _effect("scatter_inc", g.INCREMENT, target, index, active)
     if not target._dtype.is_integer:
         raise OperandError(
-            f"scatter_inc(): the target must hold integers, and is a {describe(target)}. "
+            f"scatter_inc(): the target must hold integers, and is {an_instance(target)}. "
             f"Use a {target._family[UINT32].__name__}, or scatter_add."
         )
     return _fetch(target, node)

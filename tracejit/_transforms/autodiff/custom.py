@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit._ops.flat import escapes, scopes, tracking
 from tracejit._ops.flat.arguments import bound_arguments, shown
-from tracejit._ops.flat.base import FlatBase, describe, rebind, wrap
+from tracejit._ops.flat.base import FlatBase, an_instance, rebind, wrap
 from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.gradients import derivatives, detached, map_stored, matched
@@ -202,7 +202,7 @@ def custom(op: type[CustomOp], /, *args: object, **kwargs: object) -> Any:
     """`op().eval(*args, **kwargs)`, with the derivatives that the class defines."""
     if not (isinstance(op, type) and issubclass(op, CustomOp)):
         raise OperandError(
-            f"custom(): got {shown(op)}, a {describe(op)}. Pass a subclass of CustomOp."
+            f"custom(): got {shown(op)}, {an_instance(op)}. Pass a subclass of CustomOp."
         )
     instance = op()
     bound = bound_arguments("custom", instance.eval, args, kwargs)

@@ -135,7 +135,7 @@ def backward(
 def cut_short(operation: str) -> RuntimeError:
     return RuntimeError(
         f"{operation}(): an earlier pass has already gone through this part of the computation "
-        "and cleared it, so this gradient would stop short. Give the earlier one "
+        "and cleared it, so this derivative would stop short. Give the earlier one "
         "flags=ADFlag.ClearVertices, or detach() the value if stopping there is intended."
     )
 

@@ -196,25 +196,18 @@ class _Pass:
     def _cut(self, entries: Iterable[TapeEntry]) -> None:
         """Clears the edges that the pass has followed, unless this is a loop or a branch.
 
-        There a later iteration may need them, or the derivative of the whole. An edge also stays if
-        it carries the derivative by an input that is not in this pass.
+        There a later iteration may need them, or the derivative of the whole.
         """
-        if not self._flags & ADFlag.ClearEdges or self._scope is not None:
-            return
-        spent: set[TapeEntry | None] = set(self._members)
-        for entry in filter(self._follows_edge, entries):
-            entry.is_cut |= not spent.isdisjoint(entry.sources)
-            entry.sources = tuple([None if x in spent else x for x in entry.sources])
-            if any(entry.sources):
-                spent.discard(entry)
-            else:
-                entry.saved, entry.data = (), None
+        if self._flags & ADFlag.ClearEdges and self._scope is None:
+            clearing.clear_among(entries, self._members)
 
-    def forward(self) -> dict[TapeEntry, FlatBase]:
+    def forward(self, is_to: bool) -> dict[TapeEntry, FlatBase]:
         """Runs in forward mode. Returns all tangents, whether they stay in the tape or not."""
         if is_recording() and any(x.data is tracking.OUTSIDE for x in self._order):
             need_values("a forward pass from an argument that is computed from tracked arrays")
         tangents = {x: x.grad for x in self._order if x.grad is not None} | self._seeds
+        if clearing.stops_short(self._order, tangents, is_to):
+            raise passes.cut_short("forward")
         with tracking.in_grad_mode(tracking.NOTHING):
             passes.forward(self._order, tangents)
         own = [x for x in self._order if x.serial >= self._first_serial]
@@ -364,7 +357,11 @@ def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
 
 
 def _run(
-    mode: ADMode, members: set[TapeEntry], flags: int, seeds: dict[TapeEntry, FlatBase]
+    mode: ADMode,
+    members: set[TapeEntry],
+    flags: int,
+    seeds: dict[TapeEntry, FlatBase],
+    is_to: bool = False,
 ) -> dict[TapeEntry, FlatBase]:
     """Runs a pass over the members and the enqueued entries. Returns its tangents, if any."""
     refuse_in_transformation("backward() or forward(), which keep gradients")
@@ -378,7 +375,7 @@ def _run(
     grad_mode = tracking.thread.grad_mode
     try:
         if mode is ADMode.Forward:
-            return _Pass(members | queued, flags, seeds).forward()
+            return _Pass(members | queued, flags, seeds).forward(is_to)
         if seeds and not queued:
             _backward_from_seeds(members, flags, seeds)
         else:
@@ -452,7 +449,7 @@ def _to(operation: str, mode: ADMode, args: tuple[PyTree, ...], flags: int) -> A
     flags, tree = _checked_flags(operation, flags), args[0] if len(args) == 1 else args
     entries = [x._node.entry for x in _tracked(operation, tree, flags)]
     opposite = ADMode.Forward if mode is ADMode.Backward else ADMode.Backward
-    found = _run(mode, _reached(opposite, entries), flags, {})
+    found = _run(mode, _reached(opposite, entries), flags, {}, is_to=True)
     return derivatives(
         tree, lambda x: x._node.entry and found.get(x._node.entry, x._node.entry.grad)
     )

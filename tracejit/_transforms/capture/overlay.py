@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from tracejit._ops.flat.base import ArrayBase, FlatBase, describe
+from tracejit._ops.flat.base import ArrayBase, FlatBase, an_instance
 from tracejit._typed.tensors.core import TensorBase
 from tracejit.ir.graph import Node, Shape
 from tracejit.runtime.evaluate import lock
@@ -42,7 +42,7 @@ class _Slot(threading.local):
         is_known = self.made is None or id(array) in self.made
         if not is_known and array._family.is_traced and is_recording():
             raise Unrecordable(
-                f"a {describe(array)} in a place that it cannot follow (return that from state_fn)"
+                f"{an_instance(array)} in a place that it cannot follow (return that from state_fn)"
             )
         return self.real.__get__(array)
 

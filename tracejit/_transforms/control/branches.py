@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from tracejit._ops.flat import reads, reduce
 from tracejit._ops.flat.arguments import as_integer, listed
-from tracejit._ops.flat.base import ArrayLike, FlatBase, count_operation, describe
+from tracejit._ops.flat.base import ArrayLike, FlatBase, an_instance, count_operation
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
@@ -52,7 +52,7 @@ def if_stmt(
     """
     tracing.check_options("if_stmt", mode, label, true_fn, false_fn)
     if not isinstance(args, tuple | list):
-        raise OperandError(f"if_stmt(): args is a {describe(args)}. Pass a tuple, as in (x,).")
+        raise OperandError(f"if_stmt(): args is {an_instance(args)}. Pass a tuple, as in (x,).")
     shape = getattr(cond, "shape", ())
     mask = bool(cond) if mode == "scalar" else tracing.as_condition("if_stmt", cond)
     if isinstance(mask, bool):
@@ -98,7 +98,7 @@ def _switch(
         index = active._family[UINT32](number)
     if not index._dtype.is_integer or not any(targets):
         raise OperandError(
-            f"{operation}(): got a {describe(index)} and {len(targets)} targets. Pass integers as "
+            f"{operation}(): got {an_instance(index)} and {len(targets)} targets. Pass integers as "
             "the index, and at least one function."
         )
     values = (operation, index, targets, args, kwargs, active, mode, label)
@@ -152,7 +152,7 @@ def _without_mask(
 
 def _target_number(operation: str, index: object, count: int) -> int:
     if (number := as_integer(index)) is None:
-        raise OperandError(f"{operation}(): the index is a {describe(index)}. Pass integers.")
+        raise OperandError(f"{operation}(): the index is {an_instance(index)}. Pass integers.")
     if not 0 <= number < count:
         raise IndexError(f"{operation}(): index {number} is out of range for {count} targets.")
     return number
@@ -190,7 +190,7 @@ def dispatch(inst: Instances, target: Callee, *args: PyTree, **kwargs: PyTree) -
     tracing.check_options("dispatch", None, None, target)
     if not isinstance(inst, Instances):
         raise OperandError(
-            f"dispatch(): got a {describe(inst)}. Pass tracejit.Instances(objects, index)."
+            f"dispatch(): got {an_instance(inst)}. Pass tracejit.Instances(objects, index)."
         )
     targets = [None if x is None else partial(target, x) for x in inst.objects]
     return _switch("dispatch", inst.index, targets, args, kwargs)

@@ -16,6 +16,7 @@ from tracejit._ops.flat.arguments import as_integer
 from tracejit._ops.flat.base import (
     ArrayLike,
     FlatBase,
+    an_instance,
     describe,
     require_device_of_scope,
     require_size,
@@ -70,7 +71,7 @@ class Local(Opaque, Generic[T]):
     def __init__(self, other: Local[T]) -> None:
         """Copies another. Use `alloc_local` to make a new one."""
         if not isinstance(other, Local):
-            raise OperandError(f"Local(): cannot copy a {describe(other)}. Use alloc_local().")
+            raise OperandError(f"Local(): cannot copy {an_instance(other)}. Use alloc_local().")
         self._start(other._like.value, [other.read(index) for index in range(len(other))])
 
     def _start(self, like: PyTree, values: list[T]) -> None:
@@ -153,7 +154,7 @@ class Local(Opaque, Generic[T]):
         if isinstance(index, FlatBase) and self.columns:
             return None
         if (position := as_integer(index)) is None:
-            raise OperandError(f"{operation}(): the index is a {describe(index)}. Pass integers.")
+            raise OperandError(f"{operation}(): the index is {an_instance(index)}. Pass integers.")
         if not 0 <= position < self._size:
             raise IndexError(
                 f"{operation}(): index {index} is out of range for memory of size {self._size}."

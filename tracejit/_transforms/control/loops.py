@@ -11,6 +11,7 @@ Start at `while_loop`, and then `_Loop`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,8 +19,9 @@ from typing import Any
 
 from tracejit._ops.flat import evaluation, reduce, scopes, tracking
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import FlatBase, count_operation, describe, wrap
+from tracejit._ops.flat.base import FlatBase, an_instance, count_operation, wrap
 from tracejit._ops.flat.convert import convert
+from tracejit._ops.flat.create import full
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._ops.flat.tracking import track_state
@@ -89,12 +91,14 @@ class _Captures:
 class _StateBinder:
     """Gives a symbolic loop's body its state, with the scope's parameters for the arrays' nodes."""
 
-    def __init__(self, scope: Scope, shared: dict[int, bool]) -> None:
+    def __init__(self, scope: Scope, shared: dict[int, bool], wide: dict[int, g.Shape]) -> None:
         """`shared` has the identities of the flat arrays that are not to be copied.
 
         False marks one that is only shared as part of a container, which is changed in place.
+        `wide` has the shapes that some leaves are broadcast to, by their positions.
         """
-        self._scope, self._shared = scope, shared
+        self._scope, self._shared, self._wide = scope, shared, wide
+        self._positions = itertools.count()
         self._copied: set[int] = set()
         self._repeated: set[int] = set()  # Those that are in the state twice.
         self._bound: set[int] = set()
@@ -118,10 +122,11 @@ class _StateBinder:
         return copy
 
     def _bind_array(self, array: FlatBase, node: Node, is_shared: bool) -> FlatBase:
-        key = id(array)
+        key, shape = id(array), self._wide.get(next(self._positions))
         if node.op is MEMORY or (is_shared and key in self._bound):
             return array
-        parameter = self._scope.parameter(node)
+        first = node if shape is None else full(type(array), wrap(type(array), node), shape)._node
+        parameter = self._scope.parameter(first)
         track_state(parameter, array._family, self._scope.construct.tracks_state)
         if is_shared:
             self._scope.changed[key] = (array, node)
@@ -174,6 +179,12 @@ def _aligned(first: Tree, *others: Tree) -> list[tuple[Tree, ...]]:
     ]
 
 
+def _tensor_leaves(tree: Tree) -> Iterator[int]:
+    """The identities of the subtrees that are the flat arrays of tensors."""
+    for child in tree.children:
+        yield from _tensor_leaves(child) if tree.shape is None else [id(child)]
+
+
 def while_loop(
     state: State,
     cond: Callable[..., object],
@@ -195,7 +206,7 @@ def while_loop(
     """
     tracing.check_options(_OPERATION, mode, label, cond, body)
     if not isinstance(state, tuple | list):
-        raise OperandError(f"while_loop(): the state is a {describe(state)}. Pass a tuple: (x,).")
+        raise OperandError(f"while_loop(): the state is {an_instance(state)}. Pass a tuple: (x,).")
     state, labels = tuple(state), listed(_OPERATION, "labels", labels)
     while True:
         going = cond(*state)
@@ -240,7 +251,9 @@ def _iteration(body: Callable[..., State], state: State) -> State:
     result = body(*state)
     if not isinstance(result, tuple | list) or len(result) != len(state):
         found = (
-            f"{len(result)} values" if isinstance(result, tuple | list) else f"a {describe(result)}"
+            f"{len(result)} values"
+            if isinstance(result, tuple | list)
+            else f"{an_instance(result)}"
         )
         raise OperandError(
             f"while_loop(): the body returned {found}. It must return the whole state, as a tuple "
@@ -282,6 +295,7 @@ class _Loop:
         self._mask, self._first = type(going), going._node
         self._labels, self._strict = labels, strict
         self._shared: dict[int, bool] = {}
+        self._wide: dict[int, g.Shape] = {}
         self._captures = _Captures()
 
     def _watch(self, state: Tree) -> Watch:
@@ -362,7 +376,7 @@ class _Loop:
         construct.found_tracked = False
         everyone = make_node(g.LITERAL, BOOL, self._first.shape, (), b"\1")
         with attempt.scope(tracing.running(everyone)) as scope:
-            binder = _StateBinder(scope, self._shared)
+            binder = _StateBinder(scope, self._shared, self._wide)
             given = snapshot(binder.bind(before))
             with captures.holding(given.value[count:]):
                 if type(self._body) is Managed and self._body.load is not None:
@@ -387,7 +401,9 @@ class _Loop:
         merger = Merger(construct, self._strict, {"state": labels})
         merger.changed.update(scope.changed)
         first = snapshot(merger.widened(before, after))
-        if not retries and not merger.has_widened:
+        if merger.has_widened:  # There are new leaves, so positions have changed.
+            self._wide.clear()
+        elif not retries and not (scope.has_read_size and self._widens(given, after, again)):
             result = merger.follow(before, given, after, ("state",))
             moved = {id(x.value) for x in left.leaves() if x.node.op not in (g.PARAMETER, g.MEMORY)}
             for key, (_, name) in _changed_and_replaced(watch, merger, before, scope).items():
@@ -399,6 +415,16 @@ class _Loop:
         attempt.undo()
         first.restore()
         return first.value, False
+
+    def _widens(self, given: Tree, after: Tree, again: Node) -> bool:
+        """Whether some state of size 1 gets a value for each lane, and must start at full size."""
+        known, in_tensors = len(self._wide), set(_tensor_leaves(given))
+        for position, (old, new) in enumerate(_aligned(given, after)):
+            if old.node and new.node and new.node is not old.node and id(old) not in in_tensors:
+                lanes = max(new.node.shape, again.shape, self._first.shape)
+                if old.node.shape == g.SINGLE != lanes:
+                    self._wide[position] = lanes
+        return len(self._wide) > known
 
     def _finds_derivatives(self, merger: Merger) -> bool:
         """Whether the body was traced without derivatives that later iterations would bring."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import evaluation
-from tracejit._ops.flat.base import ArrayBase, describe
+from tracejit._ops.flat.base import ArrayBase, an_instance, describe
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.trees import children_of
@@ -36,7 +36,7 @@ def lay_out(
     if not isinstance(fmt, str):
         if args:
             raise OperandError(
-                f"{operation}(): got a {describe(fmt)} and further values. Start with a format "
+                f"{operation}(): got {an_instance(fmt)} and further values. Start with a format "
                 "string, as in '{} {}'."
             )
         fmt, args = "{}", (fmt,)

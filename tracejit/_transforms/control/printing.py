@@ -17,7 +17,7 @@ import numpy as np
 
 from tracejit._ops.flat import evaluation, reduce, scopes, writes
 from tracejit._ops.flat.arguments import require_short, shown
-from tracejit._ops.flat.base import FlatBase, describe, require_size, wrap
+from tracejit._ops.flat.base import FlatBase, an_instance, describe, require_size, wrap
 from tracejit._ops.flat.convert import argument, constant_view, convert, host_view, upload
 from tracejit._ops.flat.create import arange, empty, full, zeros
 from tracejit._ops.flat.errors import OperandError
@@ -120,7 +120,7 @@ def print(
         raise ValueError(f"print(): mode is {shown(mode)}. Use one of {_MODES[:3]}.")
     if not isinstance(end, str) or not (file is None or hasattr(file, "write")):
         raise OperandError(
-            f"print(): end is a {describe(end)} and file a {describe(file)}. Pass a string, and "
+            f"print(): end is {an_instance(end)} and file {an_instance(file)}. Pass a string, and "
             "something with a write() method."
         )
     limit, location = require_size("print", "the limit", limit, 1), user_location()

@@ -16,6 +16,7 @@ from tracejit._ops.flat.base import (
     ArrayBase,
     FlatBase,
     Shaped,
+    an_instance,
     describe,
     rebind,
     require_device,
@@ -147,7 +148,7 @@ def _kind(value: object) -> str:
     """Describes a value's type, or a plain value itself, for an error message."""
     if isinstance(value, ArrayBase):
         return f"a {type(value).__module__}.{describe(value)}"
-    return repr(value) if isinstance(value, _COMPARED) or value is None else f"a {describe(value)}"
+    return repr(value) if isinstance(value, _COMPARED) or value is None else f"{an_instance(value)}"
 
 
 def _fits(number: object, tree: Tree) -> bool:

@@ -18,8 +18,8 @@ from tracejit._ops.flat.base import (
     Family,
     FlatBase,
     Shaped,
+    an_instance,
     common_shape,
-    describe,
     require_device_of_scope,
 )
 from tracejit._ops.flat.create import copy
@@ -53,7 +53,7 @@ def as_condition(operation: str, value: object) -> Any:
     """A condition as a flat mask, or as a Python bool if `value` is no traced array."""
     if isinstance(value, tuple | list) and any(is_traced(x) and x._dtype is BOOL for x in value):
         raise OperandError(
-            f"{operation}(): the condition is a {describe(value)} of masks, which would always be "
+            f"{operation}(): the condition is {an_instance(value)} of masks, which would always be "
             "true. Pass one mask, or combine them with & or |."
         )
     if not is_traced(value):
@@ -62,7 +62,7 @@ def as_condition(operation: str, value: object) -> Any:
     if not isinstance(value, FlatBase) or value._dtype is not BOOL:
         way_out = "Combine its components with all() or any()" if value._dtype is BOOL else ""
         raise OperandError(
-            f"{operation}(): the condition must be a Bool, and is a {describe(value)}. "
+            f"{operation}(): the condition must be a Bool, and is {an_instance(value)}. "
             f"{way_out or 'Compare it with something, as in x != 0'}."
         )
     return value

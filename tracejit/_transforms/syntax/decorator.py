@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import TypeVar, overload
 
-from tracejit._ops.flat.base import describe
+from tracejit._ops.flat.base import an_instance
 from tracejit._ops.flat.errors import OperandError
 
 T = TypeVar("T")
@@ -46,7 +46,8 @@ def syntax(
         )
     if not isinstance(f, FunctionType):
         raise OperandError(
-            f"syntax(): a {describe(f)} is not a Python function. Put @syntax directly above a def."
+            f"syntax(): {an_instance(f)} is not a Python function. Put @syntax directly "
+            "above a def."
         )
     from tracejit._transforms.syntax.source import rewritten
 

@@ -21,6 +21,7 @@ from tracejit._ops.flat.base import (
     Family,
     FlatBase,
     Nested,
+    an_instance,
     common_shape,
     describe,
     record,
@@ -199,7 +200,7 @@ def _from_tree(dtype: Any, source: PyTree, index: ArrayLike, active: ArrayLike) 
             return dtype._of(read_each("gather", source._items, index, active))
     elif not isinstance(dtype, type) or not isinstance(source, dtype):
         raise OperandError(
-            f"gather(): asked for {getattr(dtype, '__name__', dtype)} from a {describe(source)}. "
+            f"gather(): asked for {getattr(dtype, '__name__', dtype)} from {an_instance(source)}. "
             "Name the source's own type, or convert it to an array first, as in Float(values)."
         )
 

@@ -18,7 +18,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     Nested,
     Shaped,
-    describe,
+    an_instance,
     wrap,
 )
 from tracejit._ops.flat.convert import NUMBERS
@@ -178,8 +178,8 @@ def _replace(value: object, other: object) -> object:
         return value
     if not all(isinstance(x, (ArrayBase, Shaped, *NUMBERS)) for x in (value, other)):
         raise OperandError(
-            f"replace_grad(): got a {describe(value)} and a {describe(other)}. Pass two arrays, or "
-            "two structures of one layout."
+            f"replace_grad(): got {an_instance(value)} and {an_instance(other)}. Pass two arrays, "
+            "or two structures of one layout."
         )
     if not all(isinstance(x, (ArrayBase, *NUMBERS)) for x in (value, other)):
         return map_stored(detached, value) + (other - map_stored(detached, other))

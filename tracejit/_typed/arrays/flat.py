@@ -18,6 +18,7 @@ from tracejit._ops.flat.base import (
     Compound,
     FlatBase,
     Nested,
+    an_instance,
     describe,
     rebind,
     require_type,
@@ -114,7 +115,7 @@ class FlatArray(FlatBase, CommonMethods):
     def __bool__(self) -> bool:
         if self._dtype is not BOOL:
             raise OperandError(
-                f"bool(): a {describe(self)} has no truth value. Compare it, as in x != 0."
+                f"bool(): {an_instance(self)} has no truth value. Compare it, as in x != 0."
             )
         if len(self) > 1:
             raise SizeError(
@@ -136,7 +137,7 @@ class FlatArray(FlatBase, CommonMethods):
         if copy is False and (converts or self._family.device.gpu):
             place = f"as {dtype}" if converts else "from the host"
             raise ValueError(
-                f"asarray(): a {describe(self)} cannot be seen {place} without a copy. "
+                f"asarray(): {an_instance(self)} cannot be seen {place} without a copy. "
                 "Leave copy=False out."
             )
         if copy or converts:

@@ -17,7 +17,7 @@ from tracejit._ops.flat.base import (
     ArrayLike,
     Dynamic,
     Shaped,
-    describe,
+    an_instance,
     require_type,
 )
 from tracejit._ops.flat.convert import adopted, host_view, is_foreign
@@ -118,7 +118,7 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
         if self._dtype is BOOL and self.shape in ((0,), (1,)):
             return any(self._items)
         way_out = "Reduce it with all() or any()" if self._dtype is BOOL else "Compare it first"
-        raise OperandError(f"bool(): a {describe(self)} has no one truth value. {way_out}.")
+        raise OperandError(f"bool(): {an_instance(self)} has no one truth value. {way_out}.")
 
     def _lane(self, lane: int) -> list[str]:
         """The text of each element of one lane, in row-major order."""
@@ -149,7 +149,7 @@ class NestedArray(NestedBase, CommonMethods, Generic[Component]):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError(
-                f"asarray(): the components of a {describe(self)} lie apart, so it must be "
+                f"asarray(): the components of {an_instance(self)} lie apart, so it must be "
                 "copied. Leave copy=False out."
             )
         return self.numpy() if dtype is None else self.numpy().astype(dtype)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import listed, plain_array, require_plain
-from tracejit._ops.flat.base import Dynamic, FlatBase, Nested, Shaped, describe, wrap
+from tracejit._ops.flat.base import Dynamic, FlatBase, Nested, Shaped, an_instance, describe, wrap
 from tracejit._ops.flat.convert import NUMBERS, adopted, convert, is_foreign, rounded
 from tracejit._ops.flat.errors import OperandError
 
@@ -65,7 +65,7 @@ def components(
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return _unpacked(operation, cls, listed(operation, "the value", value), explicit)
     raise OperandError(
-        f"{operation}(): cannot make a {cls.__name__} from a {describe(value)}. Pass numbers, "
+        f"{operation}(): cannot make a {cls.__name__} from {an_instance(value)}. Pass numbers, "
         "a sequence of components, or an array."
     )
 
@@ -118,7 +118,7 @@ def _from_nested(operation: str, cls: type[Nested], value: Nested, explicit: boo
             return _repeated(operation, cls, value, explicit)
         if is_matrix and len(theirs) == 1:
             raise OperandError(
-                f"{operation}(): a {describe(value)} does not broadcast to a {cls.__name__}. "
+                f"{operation}(): {an_instance(value)} does not broadcast to a {cls.__name__}. "
                 "For a diagonal matrix, use diag()."
             )
     elif theirs[0] == 1 and not explicit:

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Form, Nested, Shaped, describe
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    Dynamic,
+    FlatBase,
+    Form,
+    Nested,
+    Shaped,
+    an_instance,
+)
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import children_of, require_shallow
@@ -36,8 +44,8 @@ def _flattened(value: object) -> list[object]:
         items = listed("CoopVec", "an argument", value)
     else:
         raise OperandError(
-            f"CoopVec(): a {describe(value)} cannot be a component. Pass tracejit arrays, numbers, "
-            "or structures of them."
+            f"CoopVec(): {an_instance(value)} cannot be a component. Pass tracejit arrays, "
+            "numbers, or structures of them."
         )
     return [part for item in items for part in _flattened(item)]
 
@@ -53,7 +61,7 @@ def _component_class(parts: Sequence[object]) -> type[FlatBase]:
     first = arrays[0]
     if not first._dtype.is_float and any(x._dtype.is_float for x in arrays):
         raise OperandError(
-            f"CoopVec(): the first array is a {describe(first)}, and floats follow it. Convert it "
+            f"CoopVec(): the first array is {an_instance(first)}, and floats follow it. Convert it "
             "first, as in Float(x)."
         )
     families = [x._family for x in arrays if x._family.device is first._family.device]

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from tracejit._ops.flat import writes
+from tracejit._ops.flat.arguments import require_few
 from tracejit._ops.flat.base import (
     ArrayBase,
     Dynamic,
     FlatBase,
     Form,
     Nested,
+    an_instance,
     describe,
     plain,
     require_size,
@@ -214,6 +216,7 @@ class NestedBase(Nested):
             shape = shape[: len(dims) + lanes]
         shape = checked_shape(operation, shape)
         if dims[0] == Dynamic and shape:
+            require_few(operation, "the number of components", shape[0])
             dims, items = shape[:1], items * shape[0] if len(items) == 1 else items
         if len(shape) != len(dims) + lanes or shape[: len(dims)] != dims or len(items) != dims[0]:
             raise SizeError(
@@ -236,7 +239,7 @@ class NestedBase(Nested):
         axes = sorted(self._axes(operation, axis))
         if keepdims and axes and axes[0] < len(self._dims):
             raise OperandError(
-                f"{operation}(): keepdims=True would change the type of a {describe(self)}. "
+                f"{operation}(): keepdims=True would change the type of {an_instance(self)}. "
                 "Convert it to a tensor first."
             )
         result = self._plain() if axes else copy(self)

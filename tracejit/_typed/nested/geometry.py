@@ -20,6 +20,7 @@ from tracejit._ops.flat.base import (
     ArrayLike,
     Form,
     Nested,
+    an_instance,
     describe,
     plain,
     require_size,
@@ -64,7 +65,7 @@ def _require(operation: str, value: Any, kind: str, *sizes: int) -> NestedArray[
 def _require_class(operation: str, cls: object, kind: str, *sizes: int) -> None:
     """Raises unless `cls` is a class of that kind, with one of the `sizes` if any are given."""
     if not isinstance(cls, type):
-        raise OperandError(f"{operation}(): dtype is a {describe(cls)}. Pass a type.")
+        raise OperandError(f"{operation}(): dtype is {an_instance(cls)}. Pass a type.")
     form = cls._family.form if issubclass(cls, Nested) and hasattr(cls, "_dims") else None
     if form is None or form.kind != kind or (sizes and form.dims[0] not in sizes):
         wanted = " or ".join(f"{kind}{size}f" for size in sizes) or kind.lower()
@@ -152,8 +153,8 @@ def frob(arg: Nested, /) -> Any:
 def polar_decomp(arg: Result, it: int = 10) -> tuple[Result, Result]:
     """An orthogonal `Q` and a symmetric `P` with `arg = Q @ P`, by `it` scaled Newton steps."""
     q: Any = _require("polar_decomp", arg, "Matrix")
-    steps = require_size("polar_decomp", "it", it)
-    for _ in range(require_few("polar_decomp", "it", steps, MOST_STEPS)):
+    steps = require_size("polar_decomp", "the number of steps", it)
+    for _ in range(require_few("polar_decomp", "the number of steps", steps, MOST_STEPS)):
         dual = rcp(q).T
         scale = rsqrt(rsqrt(frob(dual) / frob(q)))
         q = type(q)(q.array * (0.5 * scale) + dual.array * (0.5 / scale))

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import shown, slice_error
-from tracejit._ops.flat.base import ArrayBase, ArrayLike, Dynamic, Nested, describe, rebind
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    ArrayLike,
+    Dynamic,
+    Nested,
+    an_instance,
+    describe,
+    rebind,
+)
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.create import copy, full
 from tracejit._ops.flat.elementwise import select
@@ -33,12 +41,12 @@ def _position(array: NestedBase, key: object) -> int:
     """`key` as the index of a component. It raises if there is no such one."""
     if not isinstance(key, int | np.integer):
         raise OperandError(
-            f"Cannot index a {describe(array)} with a {describe(key)}. Use an integer, a slice or "
-            "a mask. To choose lanes, use gather()."
+            f"Cannot index {an_instance(array)} with {an_instance(key)}. Use an integer, a slice "
+            "or a mask. To choose lanes, use gather()."
         )
     if not -len(array) <= key < len(array):
         raise IndexError(
-            f"Index {key} is out of range for a {describe(array)} of {len(array)} components."
+            f"Index {key} is out of range for {an_instance(array)} of {len(array)} components."
         )
     return int(key)
 
@@ -70,7 +78,7 @@ def _set_one(array: NestedBase, place: int, value: object) -> None:
 def _require_count(array: object, wanted: int, given: int) -> None:
     if given not in (1, wanted):
         raise ComponentError(
-            f"Cannot assign {given} components to {wanted} of a {describe(array)}. "
+            f"Cannot assign {given} components to {wanted} of {an_instance(array)}. "
             "Give one value for each, or a single one for all."
         )
 
@@ -100,7 +108,7 @@ def get_item(array: NestedBase, key: object) -> Any:
     if isinstance(key, tuple):
         if any(isinstance(one, slice) for one in key[:-1]):
             raise OperandError(
-                f"Only the last index of a {describe(array)} may be a slice. Index each "
+                f"Only the last index of {an_instance(array)} may be a slice. Index each "
                 "component, or convert it to a tensor."
             )
         for one in key:

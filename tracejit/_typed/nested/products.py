@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import require_plain
-from tracejit._ops.flat.base import ArrayBase, Dynamic, FlatBase, Form, Nested, describe, plain
+from tracejit._ops.flat.base import (
+    ArrayBase,
+    Dynamic,
+    FlatBase,
+    Form,
+    Nested,
+    an_instance,
+    plain,
+)
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.elementwise import check_accepts, promoted_type, require_operands
 from tracejit._ops.flat.errors import OperandError, SizeError
@@ -91,7 +99,7 @@ def product(operation: str, a: Any, b: Any) -> ArrayBase:
         not is_row(square, other) or (not isinstance(other, ArrayBase) and _has_rows(other))
     )
     if dims[:2] != (size, size):
-        raise OperandError(f"{operation}(): a {describe(square)} is not square. Use a tensor.")
+        raise OperandError(f"{operation}(): {an_instance(square)} is not square. Use a tensor.")
     modules = [x._family.module for x in (a, b) if isinstance(x, ArrayBase)]
     module, dtype = max(modules, key=lambda x: x.rank), promoted_type(operation, (a, b))
     cls = module[square._family.form][dtype]
@@ -126,7 +134,7 @@ def _transformed(operation: str, a: Any, b: Any) -> Nested:
         shape = getattr(rows, "shape", (len(rows), *lengths))
         side = "rows" if is_left else "columns"
         raise SizeError(
-            f"{operation}(): a {describe(vector)} of {len(vector)} components does not fit a "
+            f"{operation}(): {an_instance(vector)} of {len(vector)} components does not fit a "
             f"matrix of shape {shape}. Give it {len(vector)} {side}, or use dot() for a vector in "
             "each lane."
         )

@@ -19,6 +19,7 @@ from tracejit._ops.flat.base import (
     FlatBase,
     Nested,
     Shaped,
+    an_instance,
     describe,
     require_array,
     require_size,
@@ -73,7 +74,7 @@ class TensorBase(Compound, Shaped):
     def _as_flat(self, operation: str) -> FlatBase:
         if self.ndim > 1:
             raise OperandError(
-                f"{operation}(): this needs one dimension, and got a {describe(self)} of shape "
+                f"{operation}(): this needs one dimension, and got {an_instance(self)} of shape "
                 f"{self._shape}. Pass its .array."
             )
         return self._view.flat()

@@ -17,6 +17,7 @@ from tracejit._ops.flat.base import (
     Family,
     FlatBase,
     Shaped,
+    an_instance,
     describe,
     rebind,
     require_type,
@@ -131,7 +132,8 @@ def take_along(operation: str, x: Strided, index: object, axis: int) -> Strided:
     item = _item(operation, x.base._family, index)
     if not isinstance(item, int | Strided) or is_mask(item):
         raise OperandError(
-            f"{operation}(): the index is a {describe(index)}. Pass an integer or an integer array."
+            f"{operation}(): the index is {an_instance(index)}. Pass an integer or an "
+            "integer array."
         )
     return nd.read(operation, [x], [*[slice(None)] * axis, item])[0]
 

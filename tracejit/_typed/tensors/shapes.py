@@ -21,6 +21,7 @@ from tracejit._ops.flat.base import (
     Nested,
     Shaped,
     Typed,
+    an_instance,
     describe,
     require_array,
     require_device,
@@ -329,7 +330,7 @@ def _sources(cls: type[FlatBase], repeats: object, length: int) -> FlatBase:
     """For each element of `repeat`'s result, its index among the `length` original ones."""
     if not isinstance(repeats, OPERANDS) or not promoted_type("repeat", [repeats]).is_integer:
         raise OperandError(
-            f"repeat(): repeats is a {describe(repeats)}. Pass an integer, or an array of them."
+            f"repeat(): repeats is {an_instance(repeats)}. Pass an integer, or an array of them."
         )
     counts = as_view("repeat", cls, repeats)
     if counts.shape != (length,):

@@ -13,6 +13,7 @@ from tracejit._ops.flat.arguments import ShapeLike
 from tracejit._ops.flat.base import (
     ArrayLike,
     Compound,
+    an_instance,
     describe,
     rebind,
     require_type,
@@ -55,7 +56,7 @@ def _nested_operand(name: str, value: object, transposed: bool) -> object:
     if not transposed:
         return value
     if not hasattr(value, "mT"):
-        raise SizeError(f"matmul(): {name} is set for a {describe(value)}. Pass a matrix.")
+        raise SizeError(f"matmul(): {name} is set for {an_instance(value)}. Pass a matrix.")
     return value.mT
 
 

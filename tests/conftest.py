@@ -21,9 +21,10 @@ from tracejit.compiler.verifying import verify_graph, verify_steps
 from tracejit.ir.verifier import verify
 from tracejit.numpy import pins
 from tracejit.runtime import caches, programs
+from tracejit.runtime.context import thread
 from tracejit.runtime.cpu import CPU, jit
 from tracejit.runtime.cuda import CUDA, executable
-from tracejit.runtime.settings import is_anyone_debugging, process, thread
+from tracejit.runtime.settings import is_anyone_debugging, process
 from tracejit.runtime.walk import Walk
 
 FOLDERS = {

@@ -93,9 +93,10 @@ from tracejit.runtime.history import (
     KernelRecordingMode, KernelType, kernel_history, kernel_history_clear,
 )
 from tracejit.runtime.settings import (
-    JitBackend, JitFlag, LogLevel, expand_threshold, flag, log_level, scoped_set_flag,
-    set_expand_threshold, set_flag, set_log_level, set_thread_count, thread_count,
+    JitBackend, LogLevel, expand_threshold, flag, log_level, scoped_set_flag, set_expand_threshold,
+    set_flag, set_log_level, set_thread_count, thread_count,
 )
+from tracejit.runtime.context import JitFlag
 from tracejit._typed.tensors.indexing import newaxis, slice_index, take, take_interp
 from tracejit._typed.tensors.shapes import (
     array_split, column_stack, concat, dstack, expand_dims, hstack, moveaxis, ravel, repeat,

@@ -9,12 +9,13 @@ import tracejit as tj
 from tests.support.bodies import both_modes, iterate, lists, repeat, when
 from tracejit._ops.flat import scopes
 from tracejit.auto import Array2f, Float, Int, TensorXf, UInt
+from tracejit.runtime.context import thread
 
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
     yield
-    assert not scopes.opened and scopes.thread.scope is None
+    assert not scopes.opened and thread.scope is None
     assert list(iterate(UInt(1, 2), lambda i, x: x + 2, UInt(0))) == [2, 4]
 
 

@@ -10,7 +10,7 @@ import tracejit.numpy as xp
 from tests.support import devices
 from tracejit.auto.ad import Float
 from tracejit.runtime import programs, timing
-from tracejit.runtime.settings import thread
+from tracejit.runtime.context import thread
 
 
 @pytest.fixture

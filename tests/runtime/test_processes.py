@@ -9,9 +9,9 @@ from tests.support.bodies import iterate
 from tests.support.processes import run_python
 from tracejit._ops.flat import scopes
 from tracejit.auto.ad import Float, UInt32
+from tracejit.runtime.context import thread
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lines import PACKAGE
-from tracejit.runtime.settings import thread
 
 pytestmark = pytest.mark.only("cpu")
 

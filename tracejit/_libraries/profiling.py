@@ -11,12 +11,13 @@ from contextlib import ContextDecorator
 from importlib import import_module
 from types import ModuleType
 
-from tracejit._ops.flat import evaluation, scopes
+from tracejit._ops.flat import evaluation
 from tracejit._ops.flat.arguments import require_callable
 from tracejit._ops.flat.base import an_instance
 from tracejit._ops.flat.errors import OperandError
 from tracejit.ir.text import printable
 from tracejit.runtime import timing
+from tracejit.runtime.context import thread
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.recorder import is_recording
@@ -33,7 +34,7 @@ def time_report(
     the function returns or scatters is evaluated too.
     """
     require_callable("time_report", function)
-    if is_recording() or scopes.thread.scope is not None:
+    if is_recording() or thread.scope is not None:
         raise RuntimeError(
             "time_report(): a frozen function or a body is traced once, and not timed. Make the "
             "report outside it."

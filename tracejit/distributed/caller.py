@@ -38,9 +38,9 @@ from tracejit.distributed.parcels import (
 )
 from tracejit.distributed.worker import Place, Resident, refuse_tracked, run_shard
 from tracejit.ir.graph import Node
+from tracejit.runtime.context import thread
 from tracejit.runtime.interrupts import WeakTable, new_lock
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import thread
 
 _expired: queue.SimpleQueue[tuple[_Client, str]] = (
     queue.SimpleQueue()

@@ -40,8 +40,9 @@ from tracejit.ir.graph import SCALARS, Node
 from tracejit.numpy import asarray
 from tracejit.random.generator import Philox4x32Generator
 from tracejit.runtime import pending
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.interrupts import new_lock
-from tracejit.runtime.settings import JitFlag, scoped_set_flag
+from tracejit.runtime.settings import scoped_set_flag
 
 Function = Callable[..., PyTree]
 Args = tuple[object, ...]

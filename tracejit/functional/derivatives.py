@@ -17,7 +17,7 @@ from tracejit._ops.flat.arguments import require_callable, shown
 from tracejit._ops.flat.base import FlatBase, an_instance, describe, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import derivatives, detached, fitted, map_stored, matched
-from tracejit._ops.flat.tracking import GradMode, TapeEntry
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.traversal import compute_soon
@@ -27,6 +27,7 @@ from tracejit.functional.mapping import vmap
 from tracejit.functional.trees import Function, Leaf, as_arrays
 from tracejit.numpy import eye, zeros_like
 from tracejit.numpy.core import Array, asarray
+from tracejit.runtime.context import NOTHING, GradMode, thread
 from tracejit.runtime.faults import ScopeError
 
 _Seeds = list[tuple[TapeEntry, FlatBase]]  # The tangents or cotangents that a pass starts from.
@@ -60,7 +61,7 @@ class _Call:
         require_callable(operation, function)
         self._operation, self._oldest = operation, next(tracking.serials)
         is_on = tracking.is_on()
-        self._grad_mode = grad_mode = tracking.thread.grad_mode
+        self._grad_mode = grad_mode = thread.grad_mode
         if not grad_mode.by_default:
             outer = grad_mode.exceptions if is_on else set()
             self._grad_mode = GradMode(False, _Resumed(outer, self._oldest))
@@ -117,7 +118,7 @@ class _Call:
         is_lanewise = any(entry.depth for entry in (*order, *self.inputs))
         if is_lanewise:
             passes.enter_body(order)
-        grad_mode = self._grad_mode if is_tracked else tracking.NOTHING
+        grad_mode = self._grad_mode if is_tracked else NOTHING
         with tracking.in_grad_mode(grad_mode), nullcontext() if is_lanewise else scopes.lifted():
             yield is_lanewise
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit._ops.flat import evaluation, scopes, tracking
+from tracejit._ops.flat import evaluation, tracking
 from tracejit._ops.flat.arguments import require_callable
 from tracejit._ops.flat.base import (
     Family,
@@ -34,7 +34,7 @@ from tracejit.functional.trees import Function, Layout
 from tracejit.numpy import broadcast_to, empty, stack
 from tracejit.numpy.core import asarray
 from tracejit.numpy.promotion import device_name
-from tracejit.runtime import recorder
+from tracejit.runtime.context import thread
 from tracejit.runtime.recorder import TracingError
 
 _NUMBERS = (int, float, complex)
@@ -44,7 +44,7 @@ _MOST_AT_ONCE = 32  # Iterations.
 
 def _cut_here(flats: Sequence[FlatBase]) -> list[FlatBase]:
     """The same values, marked so that a derivative pass evaluates its work on reaching them."""
-    if recorder.thread.transformation is not None:
+    if thread.transformation is not None:
         return list(flats)
     pairs = [(x, tracking.counted(x._node.entry)) for x in flats]
     found = [
@@ -64,7 +64,7 @@ def checkpoint(function: Function, *, static_argnums: int | Sequence[int] = ()) 
 
     @functools.wraps(function, updated=())
     def wrapped(*args: object, **kwargs: object) -> PyTree:
-        if tracking.tape.references and tracking.is_on() and scopes.thread.scope is None:
+        if tracking.tape.references and tracking.is_on() and thread.scope is None:
             with suppress(TracingError):
                 return _checkpointed(function, args, kwargs)
         return function(*args, **kwargs)
@@ -122,7 +122,7 @@ def scan(
     loop = _Scan(function, xs, range(count)[:: -1 if reverse else 1])
     if count and any(map(_adapts, _values(init))):
         init = loop.step(init)
-    if scopes.thread.scope is None:
+    if thread.scope is None:
         try:
             return loop.traced(init)
         except TracingError:
@@ -239,11 +239,7 @@ class _Scan:
             state, row = found[: len(state)], found[len(state) :]
             for y, layout, flat in zip(ys, layouts, row, strict=True):
                 y[index] = layout.over(flat)
-            if (
-                done % at_once == 0
-                and done < len(self._order)
-                and recorder.thread.transformation is None
-            ):
+            if done % at_once == 0 and done < len(self._order) and thread.transformation is None:
                 state = _cut_here(state)
                 evaluation.eval(state, ys)
         carry = trees.from_flats(body.carry, state)

@@ -10,7 +10,6 @@ thread's state belongs to symbolic bodies and recordings, which no wrapped call 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -31,9 +30,10 @@ from tracejit._typed.tensors.tensor import Tensor
 from tracejit.interop.guests import PARAMETERS
 from tracejit.interop.packing import TYPED, TreeDef, flat_like, split
 from tracejit.ir.graph import BUFFER
-from tracejit.runtime import evaluate, settings
+from tracejit.runtime import evaluate
+from tracejit.runtime.context import EVERYTHING, GradMode, JitFlag, thread
 from tracejit.runtime.cuda import CUDA
-from tracejit.runtime.settings import JitFlag, scoped_set_flag
+from tracejit.runtime.settings import scoped_set_flag
 
 Tensors = list[Tensor]
 TensorFunction = Callable[[Tensors], Tensors]
@@ -81,7 +81,7 @@ class Trace:
         self, function: TensorFunction, arguments: Tensors, parent: Trace | None = None
     ) -> None:
         self._oldest: int = next(tracking.serials) if parent is None else parent._oldest
-        with tracking.in_grad_mode(tracking.EVERYTHING):
+        with tracking.in_grad_mode(EVERYTHING):
             own = list(map(_as_input, arguments))
             self.inputs: Tensors = own if parent is None else parent.inputs + own
             if parent is None:
@@ -149,7 +149,7 @@ class Settings(NamedTuple):
     """A snapshot of one thread's flags and grad mode."""
 
     flags: int
-    grad_mode: tracking.GradMode
+    grad_mode: GradMode
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -169,15 +169,15 @@ class Caller:
     """Stands for the thread that made it, whose current settings any thread can then read."""
 
     def __init__(self) -> None:
-        self._flags, self._tracking = vars(settings.thread), vars(tracking.thread)
+        self._context = vars(thread)
 
     def settings(self) -> Settings:
-        return Settings(self._flags["flags"], self._tracking.get("grad_mode", tracking.EVERYTHING))
+        return Settings(self._context["flags"], self._context["grad_mode"])
 
     @contextmanager
     def served(self) -> Iterator[None]:
         """For a block that does this caller's work. On its own thread, nothing changes."""
-        if self._flags is vars(settings.thread) or thread.serving is self:
+        if self._context is vars(thread) or thread.serving is self:
             yield
             return
         before, thread.serving = thread.serving, self
@@ -186,10 +186,3 @@ class Caller:
                 yield
         finally:
             thread.serving = before
-
-
-class _Thread(threading.local):
-    serving: Caller | None = None
-
-
-thread = _Thread()

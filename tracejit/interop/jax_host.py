@@ -44,6 +44,7 @@ from tracejit.interop.hosts import (
 from tracejit.interop.packing import jax_side, split, tensor_from
 from tracejit.ir.dtypes import BY_NAME, HostArray
 from tracejit.random.generator import Generator
+from tracejit.runtime.context import NOTHING
 from tracejit.runtime.interrupts import new_lock
 
 jax = import_module("jax")
@@ -211,7 +212,7 @@ class _Pass(_Function):
 
     def __call__(self, tensors: Tensors) -> Tensors:
         trace = self._recalled(tensors)
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             return self._over(trace, tensors)
 
     def traced(self, tensors: Tensors) -> Trace:

@@ -17,9 +17,9 @@ from typing import Any, ClassVar, NoReturn, Protocol
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.trees import PyTree
 from tracejit._typed.arrays.exporting import to_torch
-from tracejit.interop import hosts
 from tracejit.interop.hosts import Caller, Flattened, TensorFunction, Tensors, Trace, refuse_strays
 from tracejit.interop.packing import split, tensor_from, torch_side
+from tracejit.runtime.context import NOTHING, thread
 
 torch: Any = import_module("torch")
 _SIDE = torch_side(torch)
@@ -42,8 +42,8 @@ class _Callers(threading.local):
 
     def current(self) -> Caller:
         """The caller of a new call. In a pass, a hook or `checkpoint` may be making it."""
-        if hosts.thread.serving is not None:
-            return hosts.thread.serving
+        if thread.serving is not None:
+            return thread.serving
         if self.own is None and self.latest is not None and _is_in_pass():
             return self.latest
         self.own = _Callers.latest = self.own or Caller()
@@ -79,7 +79,7 @@ class _Step:
         if self.parent is None:
             with torch.set_grad_enabled(self._records):  # For PyTorch's functions inside ours.
                 return to_torch(self.trace.outputs)
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             return to_torch(self._function(self._arguments))
 
 

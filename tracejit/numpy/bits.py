@@ -19,7 +19,8 @@ from tracejit.numpy.core import Array, as_reals, copied, make, viewing
 from tracejit.numpy.hosted import refused
 from tracejit.numpy.indexing import set_item
 from tracejit.numpy.promotion import PARTS, Dtype, as_dtype
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.context import JitFlag
+from tracejit.runtime.settings import flag
 
 if TYPE_CHECKING:
     from tracejit.numpy.methods import Reinterpreted

@@ -27,6 +27,7 @@ from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
 from tracejit.numpy.rearranging import pad, resized
 from tracejit.numpy.reductions import inexact
 from tracejit.numpy.views import broadcast_to, moveaxis
+from tracejit.runtime.context import NOTHING, JitFlag
 from tracejit.runtime.cuda.routines import (
     MOST_ELEMENTS,
     PIVOT_ROW,
@@ -38,7 +39,7 @@ from tracejit.runtime.cuda.routines import (
 )
 from tracejit.runtime.evaluate import evaluate
 from tracejit.runtime.recorder import is_recording
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import flag
 
 FROM_REALS, TO_REALS = ("rfft", "ihfft"), ("irfft", "hfft")
 _INVERSES = ("ifft", "irfft", "ihfft")
@@ -66,7 +67,7 @@ def can_transform(x: Array) -> bool:
     return Fourier.on(x._family.device) is not None and x.size > 0
 
 
-@tracking.in_grad_mode(tracking.NOTHING)
+@tracking.in_grad_mode(NOTHING)
 def transform(x: Array, passes: Sequence[Pass], norm: str | None, dtype: Dtype) -> Array:
     """Applies the passes to `x` in turn, and scales by `norm`. `dtype` is the complex type used."""
     groups: list[list[Pass]] = []
@@ -171,7 +172,7 @@ def _checked(operation: str, result: Array, factors: Array, problem: str, advice
     return where(make(Strided(is_good, (*has_failed.shape, 1, 1))), copied(result), np.nan)
 
 
-@tracking.in_grad_mode(tracking.NOTHING)
+@tracking.in_grad_mode(NOTHING)
 def solve(operation: str, a: Array, b: Array | None, advice: str) -> Array:
     """The `x` with `a @ x == b`. With no `b`, the inverse."""
     b = eye(a.shape[-1], dtype=inexact(a.dtype), device=a.device) if b is None else b
@@ -188,7 +189,7 @@ def solve(operation: str, a: Array, b: Array | None, advice: str) -> Array:
     return _checked(operation, x.mT, factors, "Singular matrix", advice)
 
 
-@tracking.in_grad_mode(tracking.NOTHING)
+@tracking.in_grad_mode(NOTHING)
 def cholesky(a: Array, advice: str) -> Array:
     """The lower factor. Only the lower triangle of `a` and its diagonal's real part are read."""
     a, n = converted(a, inexact(a.dtype)), a.shape[-1]
@@ -211,13 +212,13 @@ def _sign_and_logarithm(operation: str, a: Array) -> tuple[Array, Array]:
     return where(is_singular, 0, signs.prod(-1)), where(is_singular, -np.inf, logarithm)
 
 
-@tracking.in_grad_mode(tracking.NOTHING)
+@tracking.in_grad_mode(NOTHING)
 def slogdet(a: Array) -> list[Array]:
     sign, logarithm = _sign_and_logarithm("slogdet", a)
     return [converted(sign, inexact(a.dtype)), converted(logarithm, PARTS[inexact(a.dtype)].numpy)]
 
 
-@tracking.in_grad_mode(tracking.NOTHING)
+@tracking.in_grad_mode(NOTHING)
 def det(a: Array) -> Array:
     sign, logarithm = _sign_and_logarithm("det", a)
     return converted(sign * FUNCTIONS["exp"](logarithm), inexact(a.dtype))

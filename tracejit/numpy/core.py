@@ -60,7 +60,7 @@ from tracejit.numpy.promotion import (
     family_on,
     promote,
 )
-from tracejit.runtime.settings import tracers
+from tracejit.runtime.context import tracers
 from tracejit.runtime.unasked import LONG_CHAIN, LONGEST_CHAIN, after_chain
 
 _COMPLEX64 = np.dtype("complex64")

@@ -45,8 +45,8 @@ from tracejit.numpy.hosted import on_behalf_of
 from tracejit.numpy.pins import HostValues, held, small_values
 from tracejit.numpy.promotion import family_on
 from tracejit.numpy.spelling import hosted
+from tracejit.runtime.context import tracers
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import tracers
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _OPERANDS = (Shaped, ArrayBase, int, float, complex, np.ndarray, np.generic, list, tuple, range)

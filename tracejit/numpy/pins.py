@@ -33,18 +33,12 @@ from tracejit.ir.dtypes import BOOL, HostArray
 from tracejit.ir.graph import BUFFER, Node, make_node
 from tracejit.numpy.promotion import FAMILIES, PARTS
 from tracejit.runtime import unasked
+from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.cpu.memory import Window
 from tracejit.runtime.device import Buffer
 from tracejit.runtime.recorder import Unrecordable, is_recording
-from tracejit.runtime.settings import (
-    WATCHING,
-    JitFlag,
-    is_anyone_debugging,
-    scoped_set_flag,
-    thread,
-    tracers,
-)
+from tracejit.runtime.settings import WATCHING, is_anyone_debugging, scoped_set_flag
 
 if TYPE_CHECKING:
     from tracejit.numpy.core import Array, ArrayState
@@ -73,7 +67,7 @@ def quietly(function: Callable[..., T], *arguments: object) -> T:
 def is_eager(family: Family = _CPU) -> bool:
     """Whether this thread computes small arrays of that family at once."""
     if tracers:
-        if thread.flags & _TRACING or scopes.thread.scope is not None:
+        if thread.flags & _TRACING or thread.scope is not None:
             return False
         is_anyone_debugging()
     return family is _CPU and _HAS_OUR_RULES
@@ -152,7 +146,7 @@ def strided_of(x: ArrayState) -> Strided:
 
 def _flat(node: Node) -> FlatBase:
     flat = wrap(_CPU[node.dtype], node)
-    if scopes.thread.scope is not None:  # Its elements are from before this body.
+    if thread.scope is not None:  # Its elements are from before this body.
         del flat._birth
     return flat
 

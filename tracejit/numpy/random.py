@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tracejit._ops.flat import scopes
 from tracejit.numpy.fallback import in_numpy
 from tracejit.numpy.spelling import missing, runs_in_numpy
+from tracejit.runtime.context import thread
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import need_values
 
@@ -30,7 +30,7 @@ def _draw(
     """Calls NumPy's `function`, unless a trace would repeat the one draw."""
     name = function.__name__
     need_values("a draw from NumPy's generator")
-    if (scope := scopes.thread.scope) is not None:
+    if (scope := thread.scope) is not None:
         raise ScopeError(
             f"{name}(): NumPy would draw once for all lanes and iterations of {scope.construct}. "
             "Draw outside it, or use tracejit.rng()."

@@ -25,8 +25,9 @@ from tracejit.ir.graph import LEAST_BROADCAST, Node
 from tracejit.numpy import pins
 from tracejit.numpy.core import Array, end_chain, extended, filled, make
 from tracejit.numpy.promotion import PARTS, Dtype
+from tracejit.runtime.context import EVERYTHING, JitFlag, thread
 from tracejit.runtime.recorder import recordings
-from tracejit.runtime.settings import JitFlag, thread, ticks
+from tracejit.runtime.settings import ticks
 from tracejit.runtime.unasked import LONGEST_CHAIN, checkpoint
 
 F = TypeVar("F", bound=Callable[..., Array])
@@ -154,7 +155,7 @@ class _Trace:
     ) -> None:
         self.arrays = [self._stand_in(x, is_tracked) for x in models]
         parameters = [x._view.base._node for x in self.arrays]
-        with tracking.in_grad_mode(tracking.EVERYTHING), pins.lazily():
+        with tracking.in_grad_mode(EVERYTHING), pins.lazily():
             self.result = function(*self.arrays)
         builder = FunctionBuilder(parameters)
         self.function: Function = builder.function(builder.add([self.result._view.base._node]))

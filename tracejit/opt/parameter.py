@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import tracejit as tj
-from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat import scopes
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped, describe
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import map_stored
@@ -24,6 +24,7 @@ from tracejit._typed.arrays.flat import FlatArray
 from tracejit.ir.graph import Shape
 from tracejit.opt import checks
 from tracejit.opt.checks import Rate
+from tracejit.runtime.context import EVERYTHING, NOTHING, thread
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.recorder import is_recording
 
@@ -75,12 +76,12 @@ def tracking_if(is_on: bool, function: Callable[..., T], *arguments: object) -> 
 
     A context manager would not do: Ctrl-C can strike as its `__exit__` begins.
     """
-    before = tracking.thread.grad_mode
+    before = thread.grad_mode
     try:
-        tracking.thread.grad_mode = tracking.EVERYTHING if is_on else tracking.NOTHING
+        thread.grad_mode = EVERYTHING if is_on else NOTHING
         return function(*arguments)
     finally:
-        tracking.thread.grad_mode = before
+        thread.grad_mode = before
 
 
 def components(operation: str, key: str, value: Trainable) -> tuple[Trainable, list[FlatArray]]:
@@ -221,7 +222,7 @@ def packed(parameter: Parameter) -> Stored:
 
 def unpacked(stored: Stored) -> Parameter:
     """The inverse of `packed`. The stored value itself becomes the array that the user is given."""
-    if scopes.thread.scope is not None:
+    if thread.scope is not None:
         with scopes.lifted():  # A deep copy made in a loop or a branch has the original's inputs.
             tj.disable_grad(stored["value"])
             return unpacked(stored)

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.device import Batch
 from tracejit.runtime.evaluate import exclusively
 from tracejit.runtime.launches import Call
-from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, thread
+from tracejit.runtime.settings import LOGGING, REPORTING, process
 
 if TYPE_CHECKING:
     from tracejit.runtime.faults import Journal

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, TypeVar
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import BUFFER, Node, Reference
-from tracejit.runtime import collector, faults, pending, recorder, settings, system
+from tracejit.runtime import collector, faults, pending, recorder, system
 from tracejit.runtime.collector import raised
+from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.device import Device
 from tracejit.runtime.interrupts import new_lock
-from tracejit.runtime.pending import thread
 from tracejit.runtime.recorder import recordings
-from tracejit.runtime.settings import JitFlag, scoped_set_flag, tracers
+from tracejit.runtime.settings import scoped_set_flag
 from tracejit.runtime.walk import Walk
 
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
     This is the hottest path of all, so it has its own copy of `exclusively`.
     """
     global _running
-    if recordings and (cuts := recorder.thread.cuts) is not None:
+    if recordings and (cuts := thread.cuts) is not None:
         cuts.append((device, [*nodes, *pending.take(device)]))
         return True
-    if tracers and settings.thread.flags & _CHECK_NAN and observe is None:
+    if tracers and thread.flags & _CHECK_NAN and observe is None:
         return _evaluate_checked(device, nodes)
     postponed = None
     try:
@@ -60,9 +60,9 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
                     roots.append(node)
             # After an interruption or a lack of memory, an effect that has not run waits until its
             # array is needed. Otherwise it could spoil every evaluation that follows.
-            if thread.references and observe is None:
+            if thread.pending and observe is None:
                 roots += pending.nodes(device)
-                postponed = thread.references.pop(device, None)
+                postponed = thread.pending.pop(device, None)
             if not roots:
                 return False
             try:
@@ -78,7 +78,7 @@ def evaluate(device: Device, nodes: list[Node], observe: Observer | None = None)
                 (cache.plans.get(walk.key) or cache.new_plan(walk)).run(walk, observe)
             except (IndexError, ValueError, faults.ScopeError):
                 if postponed:
-                    thread.references[device] = list(filter(_can_be_walked, postponed))
+                    thread.pending[device] = list(filter(_can_be_walked, postponed))
                 raise
             finally:
                 _running = False
@@ -187,7 +187,7 @@ def read(device: Device, node: Node, start: int, count: int) -> HostArray:
         evaluate(device, [node])
         if node.op is not BUFFER:
             raise recorder.TracingError(
-                f"{recorder.thread.transformation or 'vmap'}(): this array stands for any argument "
+                f"{thread.transformation or 'vmap'}(): this array stands for any argument "
                 "of the function, and has no values. Return it, or choose by where() or select()."
             )
     if node.data.failure is not None:

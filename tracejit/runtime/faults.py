@@ -20,8 +20,9 @@ from tracejit.compiler.terms import Fusion
 from tracejit.ir.dtypes import UINT64, DType
 from tracejit.ir.graph import BUFFER, CheckedAccess, Node
 from tracejit.runtime import timing
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.device import Buffer, Device, Failure, Moment
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import flag
 
 
 class ScopeError(RuntimeError):

@@ -6,7 +6,6 @@ import io
 import os
 import reprlib
 import sys
-import threading
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from enum import EnumMeta, IntEnum
@@ -15,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from tracejit.ir.text import table
 from tracejit.runtime import timing
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import JitFlag, LogLevel, flag, log_level
+from tracejit.runtime.settings import LogLevel, flag, log_level
 
 if TYPE_CHECKING:
     from tracejit.runtime.launches import Launch
@@ -68,22 +68,17 @@ def _compilation(entry: dict[str, Any]) -> str:
     return f"{time:.0f} ms{', from disk' * entry['cache_disk']}: {entry['compiled']}"
 
 
-class _Thread(threading.local):
-    occasion = "a new evaluation"
-
-
-_thread = _Thread()
 _entries: list[dict[str, Any]] = []
 
 
 @contextmanager
 def occasion(text: str) -> Iterator[None]:
     """For a block that evaluates without having been asked to."""
-    before, _thread.occasion = _thread.occasion, text
+    before, thread.occasion = thread.occasion, text
     try:
         yield
     finally:
-        _thread.occasion = before
+        thread.occasion = before
 
 
 def kernel_history(types: Sequence[KernelType] = ()) -> list[dict[str, Any]]:
@@ -145,7 +140,7 @@ def reporting(launch: Launch, size: int) -> Iterator[None]:
                 "hash": program.hash,
                 "ir": io.StringIO(program.source),
                 "location": at(user_location()),
-                "cut": launch.cut or _thread.occasion,
+                "cut": launch.cut or thread.occasion,
                 "compiled": None if program.times is None else program.reason,
                 "uses_optix": False,
                 "cache_hit": program.times is None or from_disk,

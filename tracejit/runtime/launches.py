@@ -23,10 +23,11 @@ from tracejit.ir import sizes as formulas
 from tracejit.ir.graph import BUFFER, CALL, Node, Routine
 from tracejit.ir.kernel import Role
 from tracejit.runtime import faults, history, timing
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.device import Batch, Buffer, Device, Job, NotStartedError, Runner, Span
 from tracejit.runtime.faults import FaultRecord, Journal
 from tracejit.runtime.programs import Variants
-from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, flag, process, thread
+from tracejit.runtime.settings import LOGGING, REPORTING, flag, process
 from tracejit.runtime.walk import Frame
 
 _KEPT_SCRATCH = 1024  # Bytes. Allocating so few would cost as much as the kernel.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -13,8 +12,9 @@ from typing import Any
 from tracejit.ir import ops
 from tracejit.ir.graph import Location, Node
 from tracejit.ir.ops import Op
+from tracejit.runtime.context import thread
 from tracejit.runtime.interrupts import WeakTable
-from tracejit.runtime.settings import DEBUGGING, thread
+from tracejit.runtime.settings import DEBUGGING
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = (PACKAGE, contextlib.__file__)
@@ -27,13 +27,6 @@ class DerivativeLine(tuple[str, int]):
     """The line of an operation, as that of a part of its derivative."""
 
     operation: str
-
-
-class _Thread(threading.local):
-    line: Location | None = None  # While a rule runs: that of its operation.
-
-
-_thread = _Thread()
 
 
 def user_location() -> Location:
@@ -50,7 +43,7 @@ def at(location: Location) -> str:
 def note_line(node: Node, line: Location | None = None) -> None:
     """By default, the line that is being run. Does nothing unless `DEBUGGING`."""
     if thread.flags & DEBUGGING:
-        noted.put(node, line := line or _thread.line or user_location())
+        noted.put(node, line := line or thread.line or user_location())
         if node.entry is not None and noted.find(node.entry) is None:
             noted.put(node.entry, line)
 
@@ -58,12 +51,12 @@ def note_line(node: Node, line: Location | None = None) -> None:
 @contextmanager
 def on_line(line: Location | None) -> Iterator[None]:
     """What is traced in here gets that line, if it is one."""
-    before = _thread.line
+    before = thread.line
     try:
-        _thread.line = line or before
+        thread.line = line or before
         yield
     finally:
-        _thread.line = before
+        thread.line = before
 
 
 def in_derivative(entry: Any) -> AbstractContextManager[None]:

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from tracejit.ir.graph import BUFFER, Node, Reference
 from tracejit.runtime import recorder
+from tracejit.runtime.context import thread
 from tracejit.runtime.device import Device
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.references: dict[Device, list[Reference]] = {}
-        self.followers: dict[Device, list[tuple[Node, Callable[[], None]]]] = {}
-
-
-thread = _Thread()
 
 
 def add_pending(device: Device, reference: Reference) -> None:
     """The next evaluation also computes what this gives by then."""
-    thread.references.setdefault(device, []).append(reference)
+    thread.pending.setdefault(device, []).append(reference)
 
 
 def add_effect(device: Device, node: Node) -> None:
@@ -38,11 +29,11 @@ def add_follower(device: Device, effect: Node, follower: Callable[[], None]) -> 
 
 
 def devices() -> list[Device]:
-    return list(thread.references)
+    return list(thread.pending)
 
 
 def nodes(device: Device) -> list[Node]:
-    references = thread.references.get(device, [])
+    references = thread.pending.get(device, [])
     references[:] = [reference for reference in references if reference() is not None]
     found = [reference() for reference in references]
     return [node for node in found if node is not None and node.op is not BUFFER]
@@ -50,14 +41,14 @@ def nodes(device: Device) -> list[Node]:
 
 def take(device: Device) -> list[Node]:
     found = nodes(device)
-    thread.references.pop(device, None)
+    thread.pending.pop(device, None)
     return found
 
 
 def call_followers(device: Device) -> None:
     """If one raises, the others are still called."""
     followers = thread.followers.pop(device, [])
-    if device in thread.references:
+    if device in thread.pending:
         thread.followers[device] = [x for x in followers if x[0].op is not BUFFER]
     with ExitStack() as stack:
         for effect, follower in reversed(followers):

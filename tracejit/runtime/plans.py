@@ -11,11 +11,12 @@ from typing import Any
 from tracejit.compiler.steps import Step
 from tracejit.compiler.terms import Graph
 from tracejit.ir import graph as g
+from tracejit.runtime.context import thread
 from tracejit.runtime.device import Device
 from tracejit.runtime.launches import Call, Launch
 from tracejit.runtime.programs import Variants, build
 from tracejit.runtime.sequences import WORTH_SEQUENCING, LaunchSequence, runs_of
-from tracejit.runtime.settings import LOGGING, REPORTING, process, thread
+from tracejit.runtime.settings import LOGGING, REPORTING, process
 from tracejit.runtime.walk import Frame
 
 _RUNS_TO_SETTLE = 2  # By then, most scalars that ever change have done so.

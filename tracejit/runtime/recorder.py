@@ -5,9 +5,8 @@ What needs values stops such a recording, and also the tracing of a function by 
 
 from __future__ import annotations
 
-import threading
-
 from tracejit.ir.graph import Node
+from tracejit.runtime.context import thread
 from tracejit.runtime.device import Device
 
 Cut = tuple[Device, list[Node]]
@@ -15,17 +14,6 @@ Cut = tuple[Device, list[Node]]
 _MOST_PARTS = 35_000  # Planning so many takes some seconds.
 
 recordings: set[object] = set()  # One for each, in any thread. Hot paths test this first.
-
-
-class _Thread(threading.local):
-    cuts: list[Cut] | None = None
-    parts = 0  # How many times it has read or written a part of an array.
-    refusal: str | None = None  # What has stopped the recording, in case its code catches that.
-    is_in_pass = False  # Its graph is bounded by the tape, and cutting it would spoil its kernels.
-    transformation: str | None = None  # The innermost one that is tracing a function.
-
-
-thread = _Thread()
 
 
 class FreezeError(RuntimeError):

@@ -1,6 +1,6 @@
-"""Flags, which each thread has for itself, and settings of the whole process.
+"""Functions that set a thread's flags, and the settings of the whole process.
 
-`ticks` is here too, since some flags need to see every operation: see `unasked.checkpoint`.
+`ticks` is here too, since some flags need to see every operation: see `auto_eval.on_tick`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import reprlib
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum, IntFlag
+from enum import IntEnum
 from typing import Any, SupportsIndex
 
 from tracejit.runtime import system
+from tracejit.runtime.context import JitFlag, thread, tracers
 
 INTERVAL = 127  # Operations. They make fewer objects than set off the cycle collector twice.
 
@@ -29,53 +30,6 @@ def ring(is_due: bool) -> None:
 
 
 MAX_THREADS = 1024
-
-
-class JitFlag(IntFlag):
-    """Switches for `set_flag`. The guide lists those that have an effect."""
-
-    Debug = 1 << 0
-    ReuseIndices = 1 << 1
-    ConstantPropagation = 1 << 2
-    FastMath = 1 << 3
-    ValueNumbering = 1 << 4
-    SymbolicLoops = 1 << 5
-    OptimizeLoops = 1 << 6
-    CompressLoops = 1 << 7
-    SymbolicCalls = 1 << 8
-    OptimizeCalls = 1 << 9
-    MergeFunctions = 1 << 10
-    SymbolicConditionals = 1 << 11
-    PacketOps = 1 << 12
-    ForceOptiX = 1 << 13
-    PrintIR = 1 << 14
-    KernelHistory = 1 << 15
-    LaunchBlocking = 1 << 16
-    ForbidSynchronization = 1 << 17
-    ScatterReduceLocal = 1 << 18
-    SymbolicScope = 1 << 19
-    KernelFreezing = 1 << 20
-    FreezingScope = 1 << 21
-    EnableObjectTraversal = 1 << 22
-    ShaderExecutionReordering = 1 << 23
-    SpillToSharedMemory = 1 << 24
-    CheckNaN = 1 << 28
-    Deterministic = 1 << 29
-    BoundsCheck = 1 << 30
-
-    Default = (
-        ReuseIndices | ConstantPropagation | FastMath | ValueNumbering | SymbolicLoops
-        | OptimizeLoops | SymbolicCalls | OptimizeCalls | MergeFunctions | SymbolicConditionals
-        | PacketOps | ScatterReduceLocal | KernelFreezing | ShaderExecutionReordering
-        | SpillToSharedMemory | BoundsCheck
-    )  # fmt: skip
-
-    VCallRecord = SymbolicCalls
-    VCallOptimize = OptimizeCalls
-    VCallDeduplicate = MergeFunctions
-    LoopRecord = SymbolicLoops
-    LoopOptimize = OptimizeLoops
-    Recording = SymbolicScope
 
 
 class JitBackend(IntEnum):
@@ -102,18 +56,6 @@ REPORTING, LOGGING = _SHOWING | TIMING, int(LogLevel.Info)
 OBSERVING = REPORTING | int(JitFlag.LaunchBlocking)  # These change nothing about tracing.
 DEBUGGING = int(JitFlag.Debug | JitFlag.CheckNaN)  # Each operation is traced anew, with its line.
 WATCHING = _SHOWING | DEBUGGING  # These ask for kernels, even where arrays are small.
-# What needs some thread to trace every operation: a body, a recording, a transformation, or one of
-# those flags. Hot paths test this before they look at their own thread.
-tracers: set[object] = set()
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        # A plain integer: testing an `IntFlag` costs more than tracing an operation.
-        self.flags = int(JitFlag.Default)
-        if os.environ.get("TRACEJIT_PRINT_IR", "0") not in ("", "0"):
-            self.flags |= int(JitFlag.PrintIR)
-            tracers.add(JitFlag.PrintIR)
 
 
 def _initial_threads() -> int:
@@ -136,7 +78,6 @@ class _ProcessState:
         self.in_place = True  # Tests turn this off, to show that no result depends on it.
 
 
-thread = _ThreadState()
 process = _ProcessState()
 _watchers: dict[threading.Thread, dict[str, int]] = {}  # Each with the variables of its `thread`.
 

@@ -16,8 +16,9 @@ from typing import Any
 
 from tracejit.ir.graph import Location
 from tracejit.ir.text import table
+from tracejit.runtime.context import thread
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import TIMING, ring, thread
+from tracejit.runtime.settings import TIMING, ring
 
 PHASES = ("tracing", "compiling", "kernels", "waiting")
 

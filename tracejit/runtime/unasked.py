@@ -15,13 +15,14 @@ from typing import Any
 
 from tracejit.compiler.terms import LARGE
 from tracejit.ir.graph import SCATTER, Node, is_broadcast
-from tracejit.runtime import collector, pending, recorder, timing
+from tracejit.runtime import collector, pending, timing
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.device import Device
 from tracejit.runtime.evaluate import evaluate, lock
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.history import occasion
 from tracejit.runtime.lines import note_line
-from tracejit.runtime.settings import INTERVAL, JitFlag, flag, is_anyone_debugging, ring
+from tracejit.runtime.settings import INTERVAL, flag, is_anyone_debugging, ring
 from tracejit.runtime.walk import Walk
 
 _MOST_NODES = 50_000  # No renderer is split below this.
@@ -81,7 +82,7 @@ def checkpoint(device: Device, node: Node) -> None:
         return
     _due, _operations = max(_due - 1, 0), 0
     collector.restore()
-    if flag(_WITHOUT_VALUES) or recorder.thread.is_in_pass:
+    if flag(_WITHOUT_VALUES) or thread.is_in_pass:
         return
     # The program may never need this array whole, and hears of misuse once it does.
     with contextlib.suppress(MemoryError, ScopeError), occasion(_TOO_HEAVY):

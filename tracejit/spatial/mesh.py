@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import tracejit as tj
-from tracejit._ops.flat import reads, scopes
+from tracejit._ops.flat import reads
 from tracejit._ops.flat.base import (
     ArrayLike,
     Form,
@@ -28,6 +28,7 @@ from tracejit._transforms.capture.composites import composite
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.llvm import Array2f, Array3f, Array3f64, Array3u, Bool, Float, UInt32
 from tracejit.runtime import recorder
+from tracejit.runtime.context import thread
 from tracejit.runtime.faults import ScopeError
 from tracejit.spatial import building, queries
 from tracejit.spatial.arrays import NOTHING, T, at, correctly_rounded, types_of
@@ -221,7 +222,7 @@ def _searched(options: tuple[str, int], arrays: Sequence[Any]) -> list[Float | U
 
 
 def _require_top_level(operation: str) -> None:
-    if scopes.thread.scope is not None:
+    if thread.scope is not None:
         raise ScopeError(
             f"{operation}(): all lanes share a mesh, so it cannot be built or refitted in a loop "
             "or branch with a mask as its condition. Do that outside, or in a Python loop."
@@ -269,7 +270,7 @@ def _checked_vertices(operation: str, vertices: Any, like: Array3f | None = None
             )
     vertices = tj.copy(vertices)
     is_bad = ~tj.all(abs(tj.detach(vertices)) <= LARGEST)
-    if recorder.is_recording() or recorder.thread.transformation:
+    if recorder.is_recording() or thread.transformation:
         number = tj.arange(types_of(vertices).UInt32, count)
         complaint = "vertex {} is not finite, or is too large", _RULE
         return type(vertices)(

@@ -22,9 +22,10 @@ from tests.support import devices
 from tests.support.misuse import api, values
 from tests.support.misuse.verdicts import fault_in
 from tests.support.processes import ROOT
-from tracejit._ops.flat import scopes, tracking
+from tracejit._ops.flat import scopes
 from tracejit._ops.flat.trees import leaves
 from tracejit.runtime import settings
+from tracejit.runtime.context import thread
 
 MOST_BYTES = 4 * 2**30
 PATIENCE = 20  # Seconds of this process's own work, which a busy machine does not shorten.
@@ -38,8 +39,8 @@ class Hang(BaseException):
 
 def _state():
     process = dict(vars(settings.process))
-    inside = len(scopes.opened), scopes.thread.scope, tracking.thread.grad_mode
-    return settings.thread.flags, process, inside
+    inside = len(scopes.opened), thread.scope, thread.grad_mode
+    return thread.flags, process, inside
 
 
 class Sweep:
@@ -60,7 +61,7 @@ class Sweep:
         self.counts, self.unguessed = collections.Counter(), set()
         self.kinds, self.codes = set(), collections.Counter()
         self.waiting = collections.deque()
-        self.flags, self.process = settings.thread.flags, dict(vars(settings.process))
+        self.flags, self.process = thread.flags, dict(vars(settings.process))
 
     def tick(self, *_):
         """Stops a call that hangs. If it is deaf to signals, the other timer ends the process."""
@@ -120,7 +121,7 @@ class Sweep:
             if _state() != before:
                 self.report(call, f"It raised, and left {_state()}.", "the state")
         self.seconds = None
-        settings.thread.flags = self.flags
+        thread.flags = self.flags
         vars(settings.process).update(self.process)
         return outcome
 

@@ -23,7 +23,6 @@ from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import (
     Scope,
     across_lanes,
-    births,
     note_change,
     note_size_read,
     opened,
@@ -34,6 +33,7 @@ from tracejit.ir.dtypes import BOOL, INT32, INT64, DType
 from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import ReduceMode
+from tracejit.runtime.context import thread
 from tracejit.runtime.device import Device
 from tracejit.runtime.settings import ticks
 from tracejit.runtime.symints import SymInt
@@ -189,7 +189,7 @@ class FlatBase(ArrayBase):
 
     __slots__ = ("_birth", "_node")
 
-    _birth: tuple[object, int]  # See `scopes.births`.
+    _birth: tuple[object, int]  # See `TracingContext.birth`.
     _node: Node
 
     def __len__(self) -> int:
@@ -347,7 +347,7 @@ def wrap(cls: type[A], node: Node) -> A:
     array = object.__new__(cls)
     array._node = node
     if opened:
-        array._birth = births.stamp
+        array._birth = thread.birth
     return array
 
 
@@ -365,7 +365,7 @@ def record(
     array = object.__new__(cls)
     array._node = make_node(op, cls._dtype, shape, operands, data)
     if opened:
-        array._birth = births.stamp
+        array._birth = thread.birth
         if operands and op in _ACROSS_LANES:
             across_lanes(array._node)
     if operands:

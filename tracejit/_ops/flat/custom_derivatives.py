@@ -16,6 +16,7 @@ from tracejit.ir import graph as g
 from tracejit.ir.function import APPLY
 from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
+from tracejit.runtime.context import NOTHING, thread
 
 CUSTOM = Op("custom", -1)  # Only entries have it, and their `data` is a `CustomDerivative`.
 # The results of these have `RESULT` entries.
@@ -94,12 +95,12 @@ def by_rule(rule: Rule, inputs: Sequence[FlatBase], compute: Callable[[], list[A
             break
     else:
         return compute()
-    grad_mode = tracking.thread.grad_mode
+    grad_mode = thread.grad_mode
     try:
-        tracking.thread.grad_mode = tracking.NOTHING
+        thread.grad_mode = NOTHING
         outputs = compute()
     finally:
-        tracking.thread.grad_mode = grad_mode
+        thread.grad_mode = grad_mode
     return with_rule(outputs, inputs, rule)
 
 

@@ -29,7 +29,7 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit._ops.flat.errors import OperandError, RangeError
-from tracejit._ops.flat.scopes import births, opened
+from tracejit._ops.flat.scopes import opened
 from tracejit._ops.flat.tracking import track
 from tracejit._ops.flat.trees import PyTree, map_leaves, map_pairs, require_shallow
 from tracejit.ir import ops
@@ -48,7 +48,8 @@ from tracejit.ir.dtypes import (
 )
 from tracejit.ir.graph import SINGLE, Node
 from tracejit.ir.ops import Op
-from tracejit.runtime.settings import JitFlag, scoped_set_flag, thread, ticks
+from tracejit.runtime.context import JitFlag, thread
+from tracejit.runtime.settings import scoped_set_flag, ticks
 from tracejit.runtime.unasked import checkpoint
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -258,7 +259,7 @@ def _record_uniform(
     node.stamp = 0
     array._node = node
     if opened:
-        array._birth = births.stamp
+        array._birth = thread.birth
     if is_tracked:
         track(node)
     if next(ticks):

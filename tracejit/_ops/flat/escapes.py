@@ -8,7 +8,6 @@ itself, or whose result has none, is marked `unwatched`. Start at `Watch`.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ParamSpec, Self, TypeVar
@@ -17,6 +16,7 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.tracking import TapeEntry
+from tracejit.runtime.context import NOTHING, thread
 from tracejit.runtime.lines import at, user_location
 
 P = ParamSpec("P")
@@ -92,23 +92,15 @@ class PatientWatch(Watch):
                 raise OperandError(self._losses[entry])
 
 
-class _Thread(threading.local):
-    start = 0  # Of the innermost `excused` block.
-    excused: list[TapeEntry | None]
-
-
-_thread = _Thread()
-
-
 @contextmanager
 def excused() -> Iterator[list[TapeEntry | None]]:
     """A block that enclosing watches ignore. It yields the entries that they would check."""
-    before = _thread.start, getattr(_thread, "excused", [])
-    _thread.start, _thread.excused = next(tracking.serials), []
+    before = thread.excused_since, thread.excused
+    thread.excused_since, thread.excused = next(tracking.serials), []
     try:
-        yield _thread.excused
+        yield thread.excused
     finally:
-        _thread.start, _thread.excused = before
+        thread.excused_since, thread.excused = before
 
 
 def check(
@@ -120,8 +112,8 @@ def check(
     """
     counted = [x for x in entries if tracking.counted(x)]
     for watch in watches[::-1] if counted else ():
-        if watch.start < _thread.start:
-            _thread.excused += counted
+        if watch.start < thread.excused_since:
+            thread.excused += counted
         elif inputs := watch.inputs_behind(counted, ends):
             watch.lose(inputs, fault)
 
@@ -135,7 +127,7 @@ def check_read(arrays: Iterable[FlatBase]) -> None:
 def is_watched(arrays: Iterable[FlatBase]) -> bool:
     """Whether any of the flat arrays depends on an argument that is being differentiated."""
     entries = [tracking.counted(x._node.entry) for x in arrays]
-    return any(x.start > _thread.start and x.inputs_behind(entries) for x in watches[:])
+    return any(x.start > thread.excused_since and x.inputs_behind(entries) for x in watches[:])
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
@@ -145,7 +137,7 @@ def unwatched(function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if not watches:
             return function(*args, **kwargs)
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             return function(*args, **kwargs)
 
     return wrapped

@@ -18,6 +18,7 @@ from tracejit._ops.flat.trees import PyTree, leaves, require_shallow
 from tracejit.ir.dtypes import UINT32, UINT64
 from tracejit.ir.graph import BUFFER, SCALARS, Node
 from tracejit.runtime import evaluate, pending
+from tracejit.runtime.context import thread
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device
 from tracejit.runtime.recorder import is_recording, recordings
@@ -45,7 +46,7 @@ def eval(*args: PyTree) -> bool:
             node = array._node
             if node.operands:
                 return evaluate.evaluate(array._family.device, [node])
-            if node.op is BUFFER and not pending.thread.references and not recordings:
+            if node.op is BUFFER and not thread.pending and not recordings:
                 return False
         elif isinstance(array, Shaped):
             return eval(array._stored())

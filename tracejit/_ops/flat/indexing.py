@@ -23,6 +23,7 @@ from tracejit._ops.flat.elementwise import as_mask, promoted_type, select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit.ir.dtypes import BOOL, INT64
 from tracejit.ir.reductions import ReduceMode
+from tracejit.runtime.context import thread
 
 
 def _is_position(key: object) -> TypeGuard[SupportsIndex]:
@@ -118,7 +119,7 @@ def set_item(array: FlatBase, key: object, value: ArrayLike) -> None:
     elif isinstance(key, slice):
         start, step, count = sliced(operation, array.shape[0], key)
         _check_size(operation, "value", value, count)
-        if step == 1 and count == array._size == value._size and scopes.thread.scope is None:
+        if step == 1 and count == array._size == value._size and thread.scope is None:
             with scopes.lock:  # Nothing is left of the old value, or of its derivative.
                 scopes.await_release(array)
                 rebind(array, value._node)

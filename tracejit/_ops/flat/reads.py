@@ -32,8 +32,8 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64, UINT32
 from tracejit.ir.graph import Node, make_node
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.lines import user_location
-from tracejit.runtime.settings import JitFlag, thread
 
 _BOUNDS_CHECK = int(JitFlag.BoundsCheck)
 moments = itertools.count()
@@ -111,7 +111,7 @@ def gathered(
     cls: type[A], source: FlatBase, lanes: list[Node], access: g.Access, checked: bool
 ) -> A:
     """Records a gather, confined to the running lanes if it is inside a loop or a branch."""
-    node, scope = source._node, scopes.thread.scope if scopes.opened else None
+    node, scope = source._node, thread.scope if scopes.opened else None
     if scope is None:
         return record(cls, g.GATHER, access.lanes, (node, *lanes), access)
     if node.op is g.MEMORY:

@@ -55,7 +55,8 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, UINT64
 from tracejit.ir.reductions import COMBINE, ReduceOp, identity
-from tracejit.runtime.settings import JitFlag, scoped_set_flag
+from tracejit.runtime.context import NOTHING, JitFlag
+from tracejit.runtime.settings import scoped_set_flag
 
 T = TypeVar("T")
 Reducible: TypeAlias = ArrayLike | Iterable[ArrayLike]
@@ -378,7 +379,7 @@ def _total(terms: Sequence[FlatBase]) -> FlatBase:
 
 def _direction(components: list[FlatBase]) -> tuple[list[FlatBase], FlatBase, FlatBase]:
     """The unit vector, or zeros, and two factors of the reciprocal of the length."""
-    with tracking.in_grad_mode(tracking.NOTHING):
+    with tracking.in_grad_mode(NOTHING):
         scale = scale_to_one(_total([abs(x) for x in components]))
     components = [x * scale for x in components]
     inverse = rsqrt(_total([x * x for x in components]))

@@ -31,8 +31,8 @@ from tracejit._ops.flat.trees import PyTree
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.reductions import ReduceOp
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import JitFlag, thread
 
 T = TypeVar("T")
 

@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.graph import SINGLE, Location, Node, Shape, make_node
+from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.evaluate import lock as lock
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.interrupts import WeakTable
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import JitFlag, set_flag, tracers
+from tracejit.runtime.settings import set_flag
 
 if TYPE_CHECKING:
     from tracejit._ops.flat.base import Family, FlatBase
@@ -34,23 +35,9 @@ _released = threading.Condition(lock)
 opened: list[Scope] = []  # In any thread. Hot paths test this before they look any further.
 
 
-class _Thread(threading.local):
-    scope: Scope | None = None
-
-
-class _Births(threading.local):
-    """While any scope is `opened`, each new flat array gets its thread's `stamp` as `_birth`."""
-
-    def __init__(self) -> None:
-        self.stamp = (object(), 0)  # The thread, and the number of scopes that it has begun.
-
-
-thread, births = _Thread(), _Births()
-
-
 def is_from_other_thread(array: FlatBase) -> bool:
     """Whether another thread made the array while some scope was open."""
-    return getattr(array, "_birth", births.stamp)[0] is not births.stamp[0]
+    return getattr(array, "_birth", thread.birth)[0] is not thread.birth[0]
 
 
 @dataclass
@@ -136,7 +123,7 @@ class Scope:
                 f"is {_DEEPEST}. Every arm is traced, so a function cannot call itself under a "
                 "mask: use a loop with a stack from alloc_local(), or switch() for many arms."
             )
-        self._birth = births.stamp = (births.stamp[0], births.stamp[1] + 1)
+        self._birth = thread.birth = (thread.birth[0], thread.birth[1] + 1)
         self.parameters: list[Node] = []
         self.mask = self.parameter(condition) if construct.symbolic else condition
         self.statements: list[Node] = []

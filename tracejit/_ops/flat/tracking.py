@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, call
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tracejit._ops.flat import scopes
 from tracejit.ir import graph as g
@@ -25,6 +25,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.ops import Op
+from tracejit.runtime.context import EVERYTHING, NOTHING, GradMode, thread
 
 if TYPE_CHECKING:
     from tracejit._ops.flat.base import Family, FlatBase
@@ -72,21 +73,6 @@ class TapeEntry:
         return self.family[self.dtype]
 
 
-class GradMode(NamedTuple):
-    """Which tape entries count as tracked. Operations treat the others as constants."""
-
-    by_default: bool
-    exceptions: set[int]  # Serials.
-
-
-EVERYTHING, NOTHING = GradMode(True, set()), GradMode(False, set())
-
-
-class _Thread(threading.local):
-    grad_mode = EVERYTHING
-
-
-thread = _Thread()
 serials = itertools.count()
 
 
@@ -174,7 +160,7 @@ def make_entry(
     entry.is_cut = False
     entry.serial = serial = next(serials)
     entry.depth = 0
-    if scopes.opened and (scope := scopes.thread.scope) is not None and scope.depth:
+    if scopes.opened and (scope := thread.scope) is not None and scope.depth:
         entry.depth = depth = scopes.depth_of(like)
         while scope.parent is not None and scope.depth > depth:
             scope = scope.parent
@@ -230,7 +216,7 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
 
 def _join_arm(node: Node, sources: Sequence[TapeEntry | None]) -> None:
     """Puts what an arm computes from its arguments in that arm, so its derivative is masked too."""
-    scope = scopes.thread.scope
+    scope = thread.scope
     while scope is not None and scope.depth > scopes.depth_of(node):
         if node.shape in (g.SINGLE, scope.mask.shape) and not scope.arguments.isdisjoint(sources):
             node.stamp = -1 - scope.depth
@@ -302,7 +288,7 @@ def track_memory(memory: Node, family: Family) -> None:
     """Tracks a `MEMORY` or a `LOCAL`, and tells enclosing loops, which may have read it already."""
     if memory.entry is None:
         memory.entry = make_entry(memory.op, memory, family)
-        scope = scopes.thread.scope
+        scope = thread.scope
         for outer in scope.outwards() if scope else ():
             if outer.depth >= memory.entry.depth:
                 outer.construct.found_tracked = True

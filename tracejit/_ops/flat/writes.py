@@ -34,9 +34,9 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import DISTINCT, ReduceMode
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.lines import note_line
 from tracejit.runtime.pending import add_effect
-from tracejit.runtime.settings import JitFlag, thread
 
 _REDUCE_LOCAL, _DETERMINISTIC = int(JitFlag.ScatterReduceLocal), int(JitFlag.Deterministic)
 
@@ -82,7 +82,7 @@ def commit(target: FlatBase, node: Node) -> None:
 
 
 def _commit(target: FlatBase, node: Node) -> None:
-    if scopes.opened and (scope := scopes.thread.scope) is not None:
+    if scopes.opened and (scope := thread.scope) is not None:
         require_device_of_scope(node.data.operation, target._family, scope)
         memory, *lanes = node.operands
         confine(node.data, lanes, scope)
@@ -231,7 +231,7 @@ def _fetch(target: A, node: Node) -> A:
     """Commits an atomic update, and returns what each lane found in the target."""
     fetched = make_node(g.FETCHED, node.dtype, node.data.lanes, (node,))
     node.data.fetched = weakref.ref(fetched)
-    if scopes.opened and (scope := scopes.thread.scope) is not None:
+    if scopes.opened and (scope := thread.scope) is not None:
         fetched.shape = scope.restrict(node.operands[2], fetched.shape).shape
     commit(target, node)
     tracking.track(fetched)

@@ -22,6 +22,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, HostArray
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Shape
+from tracejit.runtime.context import NOTHING
 from tracejit.runtime.cuda.routines import Blas
 
 # A product is fused if one factor has at most so many elements, and its sums so many terms.
@@ -159,7 +160,7 @@ def multiply(a: Strided, b: Strided) -> Strided:
     product = MatrixProduct(a, b)
     if not product.needs_rule:
         return product.computed()
-    with tracking.in_grad_mode(tracking.NOTHING):
+    with tracking.in_grad_mode(NOTHING):
         result = product.computed()
     return with_derivative([result], [a, b], _forward, _backward)[0]
 

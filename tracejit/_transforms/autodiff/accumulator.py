@@ -28,6 +28,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT16, FLOAT64, DType, working_type
 from tracejit.ir.graph import Node, Shape, make_node
 from tracejit.ir.reductions import DISTINCT, ReduceMode
+from tracejit.runtime.context import thread
 from tracejit.runtime.pending import add_effect
 
 _FEW_TERMS = 64  # So many lose two or three bits of a running sum, and six at the worst.
@@ -166,7 +167,7 @@ class Accumulator:
     ) -> None:
         self.wanted, self._sink = wanted, sink
         self.is_lanewise = sink is not None
-        self.scope = scopes.thread.scope
+        self.scope = thread.scope
         self._terms: dict[TapeEntry, _Terms] = {}
         self._results: dict[TapeEntry, dict[int, FlatBase]] = {}
         if sink is not None and (scope := scopes.symbolic_scope()) is not None:
@@ -333,7 +334,7 @@ def sink_for(entry: TapeEntry) -> FlatBase:
 
 def added(entry: TapeEntry, value: FlatBase) -> FlatBase:
     """The entry's stored gradient plus a value. In an evaluated loop, a float64 sum is kept too."""
-    gradient, scope = entry.grad, scopes.thread.scope
+    gradient, scope = entry.grad, thread.scope
     if gradient is None or value is None:
         return value if gradient is None else gradient
     if scope is None or scope.depth or gradient._dtype is FLOAT64:

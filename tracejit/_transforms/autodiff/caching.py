@@ -17,7 +17,6 @@ from tracejit._ops.flat import reads, scopes, tracking
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import MULTI_OUTPUT, CustomDerivative
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._transforms.autodiff import state
 from tracejit._transforms.autodiff.factors import is_harmless
 from tracejit._transforms.capture.taped import TapedFunction
 from tracejit._transforms.control.tapes import RegionTape
@@ -27,8 +26,9 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
 from tracejit.ir.function import INPUT, Function
 from tracejit.ir.graph import LEAST_BROADCAST, Node, make_node
+from tracejit.runtime.context import NOTHING, JitFlag, thread
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.settings import DEBUGGING, OBSERVING, JitFlag, thread
+from tracejit.runtime.settings import DEBUGGING, OBSERVING
 
 Found = TypeVar("Found", bound=FlatBase | None)  # A cotangent, or None for one that is cleared.
 # From entries and seeds.
@@ -70,9 +70,9 @@ def cached(
     `run` must change nothing, and depend on nothing but its arguments and the `options`.
     """
     is_short = len(entries) < _LEAST_ENTRIES and not any(x.op in MULTI_OUTPUT for x in entries)
-    if is_short or thread.flags & _NEVER or state.thread.isolations:
+    if is_short or thread.flags & _NEVER or thread.isolations:
         return None
-    if scopes.opened and scopes.thread.scope is not None:
+    if scopes.opened and thread.scope is not None:
         return None
     try:
         tape = _KeyedTape(entries, arrays)
@@ -159,7 +159,7 @@ class _KeyedTape:
         for node, stand_in in nodes.items():
             stand_in.entry = copies[node.entry]
         arrays = [None if x is None else wrap(type(x), nodes[x._node]) for x in self._arrays]
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             found = run([copies[x] for x in own], arrays)
         numbers = {copies[entry]: number for number, entry in enumerate(self.entries)}
         results = [x._node for x in found.values() if x is not None]

@@ -7,20 +7,13 @@ too. So a tracked value that a program merely logs keeps no more than one step's
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.passes import ancestors
-
-
-class _Thread(threading.local):
-    spared: Sequence[weakref.ref[TapeEntry]] = ()
-
-
-_thread = _Thread()
+from tracejit.runtime.context import thread
 
 
 def still_needed(
@@ -37,7 +30,7 @@ def still_needed(
 
 def spare(entries: set[TapeEntry]) -> None:
     """For a pass that has ended. What only the pass before it spared is cleared now."""
-    earlier, _thread.spared = _thread.spared, list(map(weakref.ref, entries))
+    earlier, thread.spared = thread.spared, list(map(weakref.ref, entries))
     if stale := [x for ref in earlier if (x := ref()) is not None and x not in entries]:
         clear([*stale, *[x for x in ancestors(stale) if not any(x.sources)]])
 

@@ -24,6 +24,7 @@ from tracejit._transforms.autodiff.factors import total
 from tracejit._transforms.autodiff.state import detach
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import UNDEFINED, Node, make_node
+from tracejit.runtime.context import thread
 
 
 class CustomOp:
@@ -102,7 +103,7 @@ class _Call(Rule):
 
     def __init__(self, op: CustomOp, arguments: dict[str, Any]) -> None:
         self._op, self._arguments = op, _skeleton(arguments)
-        self._grad_mode = tracking.thread.grad_mode
+        self._grad_mode = thread.grad_mode
         self.other_inputs: list[FlatBase] = []
         self.other_outputs: list[FlatBase] = []
         self.kept: list[FlatBase] = []  # Arrays in its attributes that belong to a symbolic body.

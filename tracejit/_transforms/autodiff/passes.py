@@ -21,7 +21,8 @@ from tracejit._transforms.autodiff.rules import RULES
 from tracejit._transforms.control.tapes import NeedsValues
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import FLOAT16
-from tracejit.runtime import lines, recorder
+from tracejit.runtime import lines
+from tracejit.runtime.context import thread
 
 _ANYWHERE = nullcontext()
 
@@ -87,7 +88,7 @@ def _on_line(entry: TapeEntry) -> AbstractContextManager[None]:
 def forward(order: Sequence[TapeEntry], tangents: dict[TapeEntry, Any]) -> None:
     """Forward mode: adds the tangent of each entry to `tangents`, which has the seeds."""
     iteration, state = None, list[FlatBase]()
-    is_inside = scopes.thread.scope is not None
+    is_inside = thread.scope is not None
     for entry in order:
         incoming = [None if x is None else tangents.get(x) for x in entry.sources]
         if all(x is None for x in incoming):
@@ -108,9 +109,9 @@ def backward(
 ) -> dict[TapeEntry, FlatBase]:
     """Reverse mode, from the accumulator's seeds. Returns the cotangents of those in `keeps`."""
     kept, iteration, wanted = {}, None, accumulator.wanted
-    was_in_pass = recorder.thread.is_in_pass
+    was_in_pass = thread.is_in_pass
     try:
-        recorder.thread.is_in_pass = True
+        thread.is_in_pass = True
         for entry in reversed(order):
             if _starts_iteration(entry, iteration):
                 iteration = entry.data
@@ -128,7 +129,7 @@ def backward(
                         cotangent = at_most(entry.dtype, cotangent)
                     rules.backward(entry, cotangent, accumulator)
     finally:
-        recorder.thread.is_in_pass = was_in_pass
+        thread.is_in_pass = was_in_pass
     return kept
 
 

@@ -36,6 +36,7 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, working_type
 from tracejit.ir.graph import Node
+from tracejit.runtime.context import EVERYTHING
 
 # The operands whose values no partial derivative needs.
 _ADDENDS: dict[ops.Op, tuple[int, ...]] = {ops.ADD: (0, 1), ops.SUB: (0, 1), ops.SELECT: (1, 2)}
@@ -145,7 +146,7 @@ class _RegionRule:
         Yields the new state, its tape entries by slot, and the first serial of the replay.
         """
         oldest, state, identities = next(tracking.serials), list(state), {}
-        with tracking.in_grad_mode(tracking.EVERYTHING):
+        with tracking.in_grad_mode(EVERYTHING):
             for slot in self.active:
                 if slot >= self.offset and (self.is_loop or slot == self.token):
                     place = slot - self.offset

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tracejit._ops.flat import reads, scopes, tracking
+from tracejit._ops.flat import reads, tracking
 from tracejit._ops.flat.base import Family, FlatBase, common_shape
 from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
@@ -26,6 +26,7 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import UINT32
 from tracejit.ir.graph import Node, make_node
+from tracejit.runtime.context import thread
 from tracejit.runtime.lines import note_line
 
 
@@ -99,7 +100,7 @@ class RegionInterpreter:
         """
         if number == len(self.control.blocks):
             return [None] * len(self.control.blocks[0].results) + list(state)
-        block, scope = self.control.blocks[number], scopes.thread.scope
+        block, scope = self.control.blocks[number], thread.scope
         assert scope is not None
         self._known = self._given | {block.mask: scope.mask}
         self._known.update(zip([x for x, _ in self.control.state], state, strict=False))
@@ -242,7 +243,7 @@ class RegionInterpreter:
         return tracking.make_entry(op, like, self._family, sources, tuple(saved), multi.data)
 
     def _custom(self, position: int, value: Node, multi: MultiOutput, saved: list[Node]) -> Node:
-        scope = scopes.thread.scope
+        scope = thread.scope
         assert scope is not None
         node = tracking.lane_alias(value, scope)
         if id(multi) not in self._producers:

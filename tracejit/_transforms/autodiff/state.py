@@ -6,7 +6,6 @@ An *isolation* is a block whose reverse passes wait at the entries from outside 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -21,10 +20,11 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.gradients import detached, map_stored, plain_types
-from tracejit._ops.flat.tracking import GradMode, TapeEntry
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff.accumulator import Accumulator
 from tracejit._typed.arrays.copying import replace_grad
+from tracejit.runtime.context import EVERYTHING, NOTHING, GradMode, thread
 
 T = TypeVar("T")
 
@@ -38,20 +38,12 @@ class Isolation:
     followers: list[Callable[[], None]] = field(default_factory=list)
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.isolations: list[Isolation] = []
-
-
-thread = _Thread()
-
-
 @contextmanager
 def isolated(
     accumulator: Accumulator | None = None, producer: TapeEntry | None = None
 ) -> Iterator[Isolation]:
     caught = frozenset(() if producer is None else producer.sources)
-    isolation = Isolation(next(tracking.serials), scopes.thread.scope, accumulator, caught)
+    isolation = Isolation(next(tracking.serials), thread.scope, accumulator, caught)
     thread.isolations.append(isolation)
     try:
         yield isolation
@@ -65,7 +57,7 @@ def isolated(
 def innermost() -> Isolation | None:
     """The innermost isolation, unless a loop or a branch has begun inside it."""
     last = thread.isolations[-1] if thread.isolations else None
-    return last if last is not None and last.scope is scopes.thread.scope else None
+    return last if last is not None and last.scope is thread.scope else None
 
 
 def catcher(entry: TapeEntry) -> Accumulator | None:
@@ -116,10 +108,10 @@ def relative_grad(x: Any) -> Any:
 
 @contextmanager
 def _selective_grad_mode(args: PyTree, when: bool, counts: bool) -> Iterator[None]:
-    grad_mode = tracking.thread.grad_mode
+    grad_mode = thread.grad_mode
     named = {tracking.origin(x._node.entry).serial for x in leaves(args) if x._node.entry}
     if when and not args:
-        grad_mode = tracking.EVERYTHING if counts else tracking.NOTHING
+        grad_mode = EVERYTHING if counts else NOTHING
     elif when and named and (counts or tracking.is_on()):
         default, exceptions = grad_mode
         grad_mode = GradMode(

@@ -7,7 +7,6 @@ caller's changes until a pass has succeeded. Start at `_from`, and then `_Pass`.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable
@@ -52,6 +51,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32, UINT64
 from tracejit.ir.graph import Node
 from tracejit.runtime import timing
+from tracejit.runtime.context import NOTHING, thread
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.pending import add_effect, add_pending
 from tracejit.runtime.recorder import is_recording, need_values, refuse_in_transformation
@@ -75,18 +75,10 @@ class ADFlag(IntFlag):
     AllowNoGrad = 8  # An argument that is not tracked is no error.
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.queue: set[TapeEntry] = set()
-
-
-_thread = _Thread()
-
-
 def accumulate(entry: TapeEntry, value: FlatBase) -> None:
     """Adds to a stored gradient. In a symbolic body, each running lane adds its own value."""
     scope, accumulator = scopes.symbolic_scope(), state.catcher(entry)
-    if accumulator is not None and accumulator.scope is scopes.thread.scope:
+    if accumulator is not None and accumulator.scope is thread.scope:
         accumulator.add_each(entry, value)
     elif scope is not None and not entry.depth:
         size = entry.shape[0]
@@ -178,7 +170,7 @@ class _Pass:
         self._members, self._flags, self._seeds = members, flags, seeds
         self._order = passes.in_order(members)
         self._used = {x for entry in self._order for x in entry.sources if x in members}
-        self._scope, self._isolation = scopes.thread.scope, state.innermost()
+        self._scope, self._isolation = thread.scope, state.innermost()
         self._depth = self._scope.depth if self._scope else 0
         block = self._isolation or (self._scope and self._scope.construct)
         self._first_serial = block.first_serial if block else 0
@@ -208,7 +200,7 @@ class _Pass:
         tangents = {x: x.grad for x in self._order if x.grad is not None} | self._seeds
         if clearing.stops_short(self._order, tangents, is_to):
             raise passes.cut_short("forward")
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             passes.forward(self._order, tangents)
         own = [x for x in self._order if x.serial >= self._first_serial]
         ends = [] if self._scope else [x for x in self._order if x not in self._used]
@@ -239,7 +231,7 @@ class _Pass:
             x for x in inner if x.depth < self._depth and x.op is ops.CAST and not any(x.sources)
         }
         is_evaluated = self._scope is not None and not self._depth
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             with scopes.lifted() if is_evaluated else nullcontext():
                 accumulator = Accumulator(self._members, _sink if self._depth else None)
                 for entry, value in starts.items():
@@ -287,9 +279,7 @@ class _Pass:
         later = Postponed.among(followers)
         later.members |= held
         # A rule that is running belongs to a pass that still needs its edges.
-        if not self._flags & ADFlag.ClearEdges or any(
-            x.accumulator for x in state.thread.isolations
-        ):
+        if not self._flags & ADFlag.ClearEdges or any(x.accumulator for x in thread.isolations):
             later.flags = ADFlag.ClearVertices
 
 
@@ -305,7 +295,7 @@ def _backward_from_seeds(
 ) -> None:
     """A reverse pass through all that the seeds depend on."""
     order = passes.in_order(members)
-    is_plain = scopes.thread.scope is None and state.innermost() is None
+    is_plain = thread.scope is None and state.innermost() is None
     spares = is_plain and flags & ADFlag.Default == ADFlag.Default
     spared = clearing.still_needed(order, members, seeds) if spares else set()
     if not _backward_from_cache(order, flags, seeds):
@@ -352,7 +342,7 @@ def _reached(mode: ADMode, entries: list[TapeEntry]) -> set[TapeEntry]:
     if mode is ADMode.Backward:
         return passes.ancestors(entries)
     later = tracking.tape.since(passes.in_order(entries)[0]) if entries else []
-    depth = scope.depth if (scope := scopes.thread.scope) else 0
+    depth = scope.depth if (scope := thread.scope) else 0
     return passes.descendants(entries, [x for x in later if x.depth <= depth])
 
 
@@ -365,14 +355,14 @@ def _run(
 ) -> dict[TapeEntry, FlatBase]:
     """Runs a pass over the members and the enqueued entries. Returns its tangents, if any."""
     refuse_in_transformation("backward() or forward(), which keep gradients")
-    queued, _thread.queue = _thread.queue, set()
+    queued, thread.enqueued = thread.enqueued, set()
     if escapes.watches:
         escapes.check(
             members | queued,
             "is met by backward() or forward(), which would clear or lose its derivative. Use "
             "tracejit.functional inside too, or detach() the array.",
         )
-    grad_mode = tracking.thread.grad_mode
+    grad_mode = thread.grad_mode
     try:
         if mode is ADMode.Forward:
             return _Pass(members | queued, flags, seeds).forward(is_to)
@@ -382,7 +372,7 @@ def _run(
             _Pass(members | queued, flags, seeds).backward()
         return {}
     finally:
-        tracking.thread.grad_mode = grad_mode  # Ctrl-C can strike as a `with` block ends.
+        thread.grad_mode = grad_mode  # Ctrl-C can strike as a `with` block ends.
 
 
 def _direction(operation: str, mode: ADMode) -> ADMode:
@@ -415,7 +405,7 @@ def _tracked(operation: str, tree: object, flags: int) -> list[FlatBase]:
 def enqueue(mode: ADMode, *args: PyTree) -> None:
     """Adds to the next `traverse` what depends on `args`, or for `Backward`, what they do on."""
     entries = [x._node.entry for x in _tracked("enqueue", args, ADFlag.AllowNoGrad)]
-    _thread.queue |= _reached(_direction("enqueue", mode), entries)
+    thread.enqueued |= _reached(_direction("enqueue", mode), entries)
 
 
 def traverse(mode: ADMode, flags: ADFlag | int = ADFlag.Default) -> None:
@@ -493,7 +483,7 @@ def accum_grad(target: PyTree, source: PyTree) -> None:
             if entry.shape != g.SINGLE:
                 fitted("accum_grad", entry, value)
             changes.append((tracking.origin(entry), detached(value)))
-    scope = scopes.thread.scope
+    scope = thread.scope
     for entry, value in changes:
         if scope is not None and not scope.depth and not state.catcher(entry):
             lanes = common_shape(

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.escapes import watches
-from tracejit._ops.flat.tracking import GradMode, TapeEntry
+from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.nd.strided import row_major
 from tracejit._transforms.capture.overlay import is_stranger, overlaid
 from tracejit._transforms.capture.treedefs import TreeDef
@@ -28,10 +28,10 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node, make_node
-from tracejit.runtime import pending, recorder
+from tracejit.runtime import recorder
+from tracejit.runtime.context import GradMode, JitFlag, thread, tracers
 from tracejit.runtime.interrupts import with_cleanup
 from tracejit.runtime.recorder import Cut, FreezeError, Unrecordable
-from tracejit.runtime.settings import JitFlag, thread, tracers
 from tracejit.runtime.symints import ShapeEnv, SymInt
 
 T = TypeVar("T")
@@ -127,8 +127,8 @@ class StandIns:
 
     def _grad_mode(self, real: list[TapeEntry]) -> GradMode:
         """A grad mode under which each stand-in's tape entry counts if the real one does."""
-        grad_mode = tracking.thread.grad_mode
-        if grad_mode is tracking.EVERYTHING or grad_mode is tracking.NOTHING:
+        grad_mode = thread.grad_mode
+        if not grad_mode.is_selective:
             return grad_mode
         pairs = zip(self.entries, map(tracking.counted, real), strict=True)
         default = grad_mode.by_default
@@ -190,12 +190,12 @@ class Capture:
             and id(x._stored()) in nodes
         }
         gradients = [x.grad for x in stand_ins.entries if x.grad is not None]
-        waiting = pending.thread.references
+        waiting = thread.pending
         try:
-            pending.thread.references = {}
+            thread.pending = {}
             return overlaid(partial(self._undone, function, close), nodes, shapes, gradients)
         finally:
-            pending.thread.references = waiting
+            thread.pending = waiting
             scopes.end([x for x in stand_ins.nodes if x.op is INPUT], _Left)  # type: ignore[arg-type]
 
     def _undone(self, function: Callable[[], object], close: Callable[[], T]) -> T:
@@ -210,25 +210,25 @@ class Capture:
     def _recorded(
         self, function: Callable[[], object], close: Callable[[], T], baseline: Baseline
     ) -> T:
-        grad_mode = tracking.thread.grad_mode
+        grad_mode = thread.grad_mode
         try:  # A context manager would not do: Ctrl-C can strike as it ends.
             recorder.recordings.add(self)
             tracers.add(self)
-            recorder.thread.cuts, recorder.thread.refusal = self.cuts, None
-            recorder.thread.parts = 0
-            tracking.thread.grad_mode = self.stand_ins.grad_mode
+            thread.cuts, thread.refusal = self.cuts, None
+            thread.parts = 0
+            thread.grad_mode = self.stand_ins.grad_mode
             thread.flags |= _SCOPE
             row_major.cache_clear()  # A symbolic int and its number are equal as keys.
             result = function()
-            if recorder.thread.refusal is not None:
-                raise Unrecordable(recorder.thread.refusal)
+            if thread.refusal is not None:
+                raise Unrecordable(thread.refusal)
             self._note_changes(baseline)
             self.treedef.finish(result)
             return close()
         finally:
-            self._shape_env.owner = recorder.thread.cuts = None
+            self._shape_env.owner = thread.cuts = None
             thread.flags &= ~_SCOPE
-            tracking.thread.grad_mode = grad_mode
+            thread.grad_mode = grad_mode
             recorder.recordings.discard(self)
             tracers.discard(self)
             row_major.cache_clear()

@@ -17,9 +17,10 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.capture.taped import TapedFunction, close
 from tracejit.ir import ops
 from tracejit.ir.function import APPLY, OUTPUT, placeholder
+from tracejit.runtime.context import NOTHING, JitFlag, thread
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.lru import LruCache
-from tracejit.runtime.settings import DEBUGGING, OBSERVING, JitFlag, thread
+from tracejit.runtime.settings import DEBUGGING, OBSERVING
 
 # From a value that says what to do, and flat arrays, to flat arrays. It has no effects.
 Formula = Callable[[Any, Sequence[Any]], list[Any]]
@@ -43,12 +44,11 @@ _misses: LruCache[list[int]] = LruCache(4096)  # By a line, and by the hash of a
 
 def composite(formula: Formula, options: Hashable, arrays: Sequence[Any]) -> list[Any]:
     """`formula(options, arrays)`, as one node and one tape entry where that is possible."""
-    family, grad_mode = arrays[0]._family, tracking.thread.grad_mode
-    is_selective = grad_mode is not tracking.EVERYTHING and grad_mode is not tracking.NOTHING
-    if thread.flags & _NEVER or is_selective or scopes.thread.scope or not family.is_traced:
+    family, grad_mode = arrays[0]._family, thread.grad_mode
+    if thread.flags & _NEVER or grad_mode.is_selective or thread.scope or not family.is_traced:
         return formula(options, arrays)
     nodes = [array._node for array in arrays]
-    sources = tuple([None if grad_mode is tracking.NOTHING else x.entry for x in nodes])
+    sources = tuple([None if grad_mode is NOTHING else x.entry for x in nodes])
     line = (formula, user_location())
     key = (
         line,

@@ -33,12 +33,13 @@ from tracejit.ir import graph as g
 from tracejit.ir.function import INPUT
 from tracejit.ir.graph import Node
 from tracejit.ir.ops import Op
-from tracejit.runtime import pending, recorder
+from tracejit.runtime import pending
+from tracejit.runtime.context import NOTHING, JitFlag, thread
 from tracejit.runtime.device import Device
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.recorder import Unrecordable
-from tracejit.runtime.settings import DEBUGGING, OBSERVING, JitFlag, thread
+from tracejit.runtime.settings import DEBUGGING, OBSERVING
 from tracejit.runtime.symints import ShapeEnv
 
 _MOST_VALUES = 20_000
@@ -165,10 +166,10 @@ def memoised(call: Callable[[], T], functions: Sequence[object], values: Sequenc
 
     `call` must depend only on what the `functions` and `values` lead to, and change nothing else.
     """
-    grad_mode = tracking.thread.grad_mode
-    if thread.flags & _DECIDING != _WANTED or scopes.thread.scope is not None or _is_debugged():
+    grad_mode = thread.grad_mode
+    if thread.flags & _DECIDING != _WANTED or thread.scope is not None or _is_debugged():
         return call()
-    if grad_mode is not tracking.EVERYTHING and grad_mode is not tracking.NOTHING:
+    if grad_mode.is_selective:
         return call()
     location = user_location()
     with scopes.lock:
@@ -185,7 +186,7 @@ def memoised(call: Callable[[], T], functions: Sequence[object], values: Sequenc
         site.reach = None
         return call()
     site.reach = snapshot.reach
-    setting = location, thread.flags & ~OBSERVING, grad_mode is tracking.NOTHING
+    setting = location, thread.flags & ~OBSERVING, grad_mode is NOTHING
     return _look_up(call, site, snapshot, (len(functions), len(values), *setting, *snapshot.key))
 
 
@@ -265,12 +266,12 @@ def _capture(
         return _Memo(literals, function, capture.treedef, [device for device, _ in effects])
 
     try:
-        recorder.thread.transformation = "memoised"
+        thread.transformation = "memoised"
         memo = capture.trace(call, finish)
     except (Exception, Unrecordable):  # If it is the user's, the plain call raises it again.
         return False
     finally:
-        recorder.thread.transformation = None
+        thread.transformation = None
     if memo is None or not _is_self_contained(memo.function):
         return False
     steps = memo.function.function.steps

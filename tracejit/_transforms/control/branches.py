@@ -26,8 +26,8 @@ from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.recorder import is_recording
-from tracejit.runtime.settings import JitFlag
 
 Callee = Callable[..., PyTree]
 Arm = tuple[FlatBase, Callee]  # A mask and a function. Each lane is in exactly one arm's mask.

@@ -33,6 +33,7 @@ from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import ReduceMode
+from tracejit.runtime.context import thread
 
 T = TypeVar("T")
 
@@ -135,7 +136,7 @@ class Local(Opaque, Generic[T]):
 
     def _move_to_memory(self) -> bool:
         """Gives the rows to the outermost region inside their own scope. False without one."""
-        around = scopes.thread.scope.outwards() if scopes.thread.scope else []
+        around = thread.scope.outwards() if thread.scope else []
         if self._home is not None and self._home not in around:
             raise self._home.construct.ended()
         depth = self._home.depth if self._home else 0
@@ -212,8 +213,8 @@ class Local(Opaque, Generic[T]):
             return
         family, changes = self.columns[0].cls._family, []
         for row, mask in self._masks(operation, index, active).items():
-            if scopes.thread.scope is not None and self._home is None:
-                require_device_of_scope(operation, family, scopes.thread.scope)
+            if thread.scope is not None and self._home is None:
+                require_device_of_scope(operation, family, thread.scope)
                 mask = wrap(family[BOOL], tracing.running(as_mask(operation, family, mask)._node))
             changes += [(c.rows[row], select(mask, part, c.rows[row])) for c, part in pairs]
         for array, new in changes:

@@ -37,9 +37,9 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import MEMORY, Node, make_node
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import JitFlag
 
 State = tuple[Any, ...]
 _OPERATION = "while_loop"

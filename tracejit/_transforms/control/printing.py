@@ -33,11 +33,12 @@ from tracejit._typed.arrays.flat import MOST_PRINTED, abridged
 from tracejit._typed.tensors.core import TensorBase, make
 from tracejit.ir.dtypes import BOOL, UINT64, HostArray
 from tracejit.ir.graph import MEMORY, SINGLE
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.pending import add_follower
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import JitFlag, flag, scoped_set_flag
+from tracejit.runtime.settings import flag, scoped_set_flag
 
 _MODES = ("auto", "symbolic", "evaluated", "evaluate")
 
@@ -186,7 +187,7 @@ def _report(
     to: Callable[[_Report], None],
 ) -> None:
     """Calls `to` with the message's text, now or later, if any running lane is `active`."""
-    scope = scopes.thread.scope
+    scope = thread.scope
     if scope is None or active is False:
         return _report_now(message, active, limit, to)
     mask = scope.construct.family[BOOL]

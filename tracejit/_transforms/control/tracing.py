@@ -29,9 +29,10 @@ from tracejit._transforms.control.state import Tree, is_traced
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import MEMORY, Node, make_node
 from tracejit.ir.ops import Op
+from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.faults import ScopeError
 from tracejit.runtime.lines import at, user_location
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import flag
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
@@ -77,7 +78,7 @@ def start(
     operation: str, family: Family, mode: str | None, default: JitFlag, label: str | None
 ) -> Construct:
     """Begins a loop or a branch. Inside symbolic code it is always symbolic."""
-    require_device_of_scope(operation, family, scopes.thread.scope)
+    require_device_of_scope(operation, family, thread.scope)
     around = scopes.symbolic_scope()
     if mode == "evaluated" and around is not None:
         raise ScopeError(
@@ -99,7 +100,7 @@ def lanewise(operation: str, op: Op, *operands: Node) -> Node:
 
 def running(condition: Node) -> Node:
     """`condition`, restricted to the lanes that are running in the current scope."""
-    scope = scopes.thread.scope
+    scope = thread.scope
     return condition if scope is None else scope.restrict(condition, condition.shape)
 
 

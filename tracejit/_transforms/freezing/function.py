@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
-from tracejit._ops.flat import evaluation, scopes, tracking
+from tracejit._ops.flat import evaluation, scopes
 from tracejit._ops.flat.base import FlatBase, describe
 from tracejit._ops.flat.convert import constant_view, upload
 from tracejit._ops.writing import WORTH_WRITING, Writer
@@ -26,10 +26,11 @@ from tracejit._transforms.reflection.facets import MISSING, Chosen
 from tracejit._transforms.reflection.reach import IDENTITY, Reach
 from tracejit._transforms.reflection.snapshot import Reading, Snapshot, is_atom
 from tracejit.ir.graph import ARGUMENT, BUFFER, MEMORY, SCALARS
+from tracejit.runtime.context import NOTHING, GradMode, JitFlag, thread
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lines import user_location
 from tracejit.runtime.recorder import Unrecordable
-from tracejit.runtime.settings import OBSERVING, JitFlag, thread
+from tracejit.runtime.settings import OBSERVING
 from tracejit.runtime.symints import SymInt
 
 _FREEZING = int(JitFlag.KernelFreezing)
@@ -146,7 +147,7 @@ class _Shortcut:
     """The guard for the call that keeps repeating, and what to run if it passes."""
 
     flags: int
-    grad_mode: tracking.GradMode
+    grad_mode: GradMode
     guard: Guard
     recording: Recording
     sizes: tuple[int, ...]
@@ -226,7 +227,7 @@ class FrozenFunction:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Replays the call's recording, after making one if need be. A hot path."""
         flags, shortcut = thread.flags, self._shortcut
-        is_inside = scopes.opened and scopes.thread.scope is not None
+        is_inside = scopes.opened and thread.scope is not None
         if flags & _DECIDING != _FREEZING or not self.enabled or is_inside:
             return self.f(*args, **kwargs)
         roots = args
@@ -235,7 +236,7 @@ class FrozenFunction:
         if (
             shortcut is not None
             and flags == shortcut.flags
-            and tracking.thread.grad_mode is shortcut.grad_mode
+            and thread.grad_mode is shortcut.grad_mode
         ):
             with lock:  # No other thread may change the arrays between the test and the launch.
                 found, recording, entries = shortcut.guard(roots), shortcut.recording, None
@@ -315,7 +316,7 @@ class FrozenFunction:
         if self._repeats == WORTH_WRITING:
             guard = guard_for(count, snapshot, inputs, recording.opaque)
             relations = inputs.relations if inputs.entries else None
-            setting = thread.flags, tracking.thread.grad_mode
+            setting = thread.flags, thread.grad_mode
             self._shortcut = _Shortcut(*setting, guard, recording, sizes, key, relations)
 
     def _begin(self, bucket: _Bucket, inputs: Inputs) -> Recording:
@@ -398,8 +399,8 @@ class FrozenFunction:
 
 
 def _key_of(snapshot: Snapshot, inputs: Inputs, count: int) -> tuple[Hashable, ...]:
-    grad_mode = tracking.thread.grad_mode
-    setting = thread.flags & ~OBSERVING, grad_mode is tracking.NOTHING, grad_mode.by_default
+    grad_mode = thread.grad_mode
+    setting = thread.flags & ~OBSERVING, grad_mode is NOTHING, grad_mode.by_default
     return count, *setting, *snapshot.key, *inputs.relations
 
 

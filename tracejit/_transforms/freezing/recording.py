@@ -35,10 +35,11 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.function import FunctionBuilder
 from tracejit.ir.graph import BUFFER, REGION, Node, Shape
 from tracejit.runtime import batches, evaluate, pending
+from tracejit.runtime.context import EVERYTHING, JitFlag, thread
 from tracejit.runtime.device import Device
 from tracejit.runtime.lru import LruCache
 from tracejit.runtime.sequences import LaunchSequence, runs_of
-from tracejit.runtime.settings import LOGGING, REPORTING, JitFlag, process, scoped_set_flag, thread
+from tracejit.runtime.settings import LOGGING, REPORTING, process, scoped_set_flag
 from tracejit.runtime.symints import ShapeEnv
 from tracejit.runtime.walk import Frame
 
@@ -145,7 +146,7 @@ class Derivatives:
                 array._node.entry = made[number]
                 sources += [array] * (self._function is None)
         if outputs:
-            with tracking.in_grad_mode(tracking.EVERYTHING):
+            with tracking.in_grad_mode(EVERYTHING):
                 tracked = with_rule(list(outputs.values()), sources, self._rule(sizes))
             for number, array in zip(outputs, tracked, strict=True):
                 made[number] = array._node.entry or tracking.fresh(array._node, array._family).entry
@@ -332,7 +333,7 @@ class Recording:
 
     def trace(self, function: Callable[[], object], snapshot: Snapshot, inputs: Inputs) -> None:
         """Traces the call `function()`, and undoes all its effects."""
-        stand_ins, isolations = self._stand_ins, len(state.thread.isolations)
+        stand_ins, isolations = self._stand_ins, len(thread.isolations)
         capture = Capture(snapshot, inputs, stand_ins, self.shape_env)
         self._treedef, gradients, postponed = capture.treedef, stand_ins.gradients(), Postponed()
         # The key has the identities of the modules' variables, which must not be used again.
@@ -349,7 +350,7 @@ class Recording:
         try:
             capture.trace(run, lambda: self._close(capture, gradients, postponed))
         finally:
-            del state.thread.isolations[isolations:], self._stand_ins
+            del thread.isolations[isolations:], self._stand_ins
         self._is_plain = not self._aliased and not self._derivatives
 
     def _close(self, capture: Capture, gradients: list[Node | None], postponed: Postponed) -> None:

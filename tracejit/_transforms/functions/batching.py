@@ -32,6 +32,7 @@ from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tracejit.ir.function import Function, Step, access_of, instantiate
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import identity
+from tracejit.runtime.context import NOTHING
 from tracejit.runtime.lines import note_line, on_line
 from tracejit.runtime.recorder import TracingError
 
@@ -364,7 +365,7 @@ class Mapping(NamedTuple):
 def mapped(function: TapedFunction, arrays: Sequence[FlatBase], mapping: Mapping) -> list[FlatBase]:
     """Applies `function` to a batch, with a derivative that is batched in turn."""
     family, slots = mapping.family, function.function.results
-    with tracking.in_grad_mode(tracking.NOTHING):
+    with tracking.in_grad_mode(NOTHING):
         batch = Batch(function, mapping.size, family, arrays, mapping.arguments)
         pairs = zip(slots, mapping.results, strict=True)
         nodes = [

@@ -28,9 +28,9 @@ from tracejit.ir.dtypes import DType
 from tracejit.ir.function import placeholder
 from tracejit.ir.graph import Node
 from tracejit.runtime import recorder
+from tracejit.runtime.context import EVERYTHING, NOTHING, JitFlag, thread, tracers
 from tracejit.runtime.interrupts import completely
 from tracejit.runtime.recorder import TracingError, Unrecordable
-from tracejit.runtime.settings import JitFlag, thread, tracers
 
 T = TypeVar("T")
 
@@ -58,19 +58,19 @@ def trace(
 ) -> tuple[TapedFunction, list[FlatBase]]:
     """The function that `body` computes, and the arrays from outside that it closes over."""
     oldest, nodes = next(tracking.serials), []
-    before = recorder.thread.transformation, thread.flags & _SCOPE
+    before = thread.transformation, thread.flags & _SCOPE
     with scopes.lifted():
         for dtype, size, is_tracked in parameters:
             nodes.append(node := placeholder(dtype, (size,)))
             if is_tracked:
                 node.entry = tracking.make_entry(ops.CAST, node, family, (None,))
         try:
-            recorder.thread.transformation = operation
+            thread.transformation = operation
             thread.flags |= _SCOPE
             tracers.add(oldest)
             results = body([wrap(family[node.dtype], node) for node in nodes])
         finally:
-            recorder.thread.transformation = before[0]
+            thread.transformation = before[0]
             thread.flags = thread.flags & ~_SCOPE | before[1]
             tracers.discard(oldest)
     for result in results:
@@ -159,7 +159,7 @@ class FunctionRule(Rule):
         Returns their tape entries, the results, and the serial number where this tape begins.
         """
         oldest, pairs = next(tracking.serials), list(zip(arrays, chosen, strict=True))
-        with tracking.in_grad_mode(tracking.EVERYTHING):
+        with tracking.in_grad_mode(EVERYTHING):
             nodes = [tracking.fresh(x._node, x._family) if is_on else x._node for x, is_on in pairs]
             results = self._function.inline(nodes)
         inputs = [x.entry if is_on else None for x, is_on in zip(nodes, chosen, strict=True)]
@@ -194,6 +194,6 @@ def with_rule_of(
 
 def call(function: TapedFunction, arrays: Sequence[FlatBase], family: Family) -> list[FlatBase]:
     """Applies `function` to `arrays`. The tape keeps only those, as for `checkpoint`."""
-    with tracking.in_grad_mode(tracking.NOTHING):
+    with tracking.in_grad_mode(NOTHING):
         results = [wrap(family[x.dtype], x) for x in function.inline([x._node for x in arrays])]
     return with_rule_of(function, results, arrays, FunctionRule(function))

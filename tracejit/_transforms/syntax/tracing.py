@@ -33,7 +33,7 @@ from tracejit._transforms.reflection.bytecode import GENERATED
 from tracejit._transforms.reflection.facets import Place
 from tracejit._typed.arrays.access import scatter
 from tracejit.ir.dtypes import UINT32
-from tracejit.runtime.settings import JitFlag
+from tracejit.runtime.context import JitFlag
 
 RESULT = "_tj_result"  # The variable that a traced `return` assigns.
 _LOOP_OPTIONS = ("compress", "max_iterations")

@@ -45,6 +45,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT64
 from tracejit.ir.graph import Node, Shape
 from tracejit.ir.reductions import COMBINE, DISTINCT, ReduceMode, ReduceOp
+from tracejit.runtime.context import thread
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ def running_lanes(
     """`index` broadcast to at least `count` lanes, and `active` restricted by the scope's mask."""
     address, mask = reads.as_address(operation, family, index), as_mask(operation, family, active)
     shape = common_shape(operation, address._node, mask._node, zeros(family[BOOL], count)._node)
-    if (scope := scopes.thread.scope) is not None:
+    if (scope := thread.scope) is not None:
         mask = wrap(type(mask), scope.restrict(mask._node, shape))
         shape = mask.shape
     return full(type(address), address, shape), mask

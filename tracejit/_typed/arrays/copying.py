@@ -26,7 +26,6 @@ from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.elementwise import promote
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.gradients import detached, map_stored, widened
-from tracejit._ops.flat.scopes import births
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree, map_pairs
 from tracejit._typed.arrays.labels import label_node
@@ -35,6 +34,7 @@ from tracejit._typed.arrays.labels import node_label as node_label
 from tracejit._typed.arrays.labels import set_label as set_label
 from tracejit.ir import ops
 from tracejit.ir.graph import SINGLE, Node
+from tracejit.runtime.context import thread
 
 Memo = dict[Any, Any]  # That of `deepcopy`, in which a `_TapeCopy` is kept as well.
 ARGUMENT = "argument"  # The `data` of a tape entry that a caller's derivative starts or ends at.
@@ -123,7 +123,7 @@ def separate(array: FlatBase, memo: Memo, can_wait: bool = True) -> None:
     loop or a branch the copy stays the identity: symbolic loop state is never an input, and the
     evaluated mode must agree with that.
     """
-    if array._node.entry is not None and scopes.thread.scope is None:
+    if array._node.entry is not None and thread.scope is None:
         if _TapeCopy not in memo:
             memo[_TapeCopy] = _TapeCopy()
         memo[_TapeCopy].add(array, can_wait)
@@ -133,7 +133,7 @@ def deep_copy(array: Any, memo: Memo) -> Any:
     """The `__deepcopy__` of typed arrays."""
     twin = memo[id(array)] = object.__new__(type(array))
     if isinstance(array, FlatBase):
-        twin._node, twin._birth = array._node, births.stamp
+        twin._node, twin._birth = array._node, thread.birth
         separate(twin, memo)
     elif isinstance(array, Nested):
         twin._items = deepcopy(array._items, memo)

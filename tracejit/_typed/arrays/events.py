@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from tracejit._ops.flat.base import describe
 from tracejit._ops.flat.errors import OperandError
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device, Moment
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import flag
 
 if TYPE_CHECKING:
     from tracejit.runtime.cuda.driver import KeptEvent

@@ -27,11 +27,12 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import Shape, make_node
 from tracejit.runtime import evaluate
+from tracejit.runtime.context import JitFlag
 from tracejit.runtime.cuda import CUDA
 from tracejit.runtime.device import Device
 from tracejit.runtime.lines import PACKAGE, user_location
 from tracejit.runtime.recorder import need_values
-from tracejit.runtime.settings import JitFlag, flag
+from tracejit.runtime.settings import flag
 
 if TYPE_CHECKING:
     from tracejit._typed.arrays.methods import Exportable

@@ -35,11 +35,12 @@ from tracejit._ops.flat.convert import (
 )
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.reduce import dot
-from tracejit._ops.flat.scopes import births, opened
+from tracejit._ops.flat.scopes import opened
 from tracejit._typed.arrays.methods import CommonMethods, exporting
 from tracejit._typed.arrays.operators import binary, define_operators
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL, HostArray
+from tracejit.runtime.context import thread
 
 if TYPE_CHECKING:
     from tracejit._typed.arrays.exporting import Placement
@@ -83,7 +84,7 @@ class FlatArray(FlatBase, CommonMethods):
         cls = type(self)
         require_type(cls.__name__, cls)
         if opened:
-            self._birth = births.stamp
+            self._birth = thread.birth
         value: Any = values[0] if len(values) == 1 else values
         if type(value) is cls and value._node.entry is None:
             self._node = value._node

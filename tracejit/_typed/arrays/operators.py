@@ -21,14 +21,15 @@ from tracejit._ops.flat.elementwise import (
     promoted_type,
     select,
 )
-from tracejit._ops.flat.scopes import await_release, births, lock, note_change, opened
+from tracejit._ops.flat.scopes import await_release, lock, note_change, opened
 from tracejit._ops.flat.tracking import track_pair
 from tracejit._ops.flat.trees import leaves
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, MEMORY, SINGLE, Node, make_node
 from tracejit.ir.ops import MULADD, Op
-from tracejit.runtime.settings import JitFlag, thread, ticks
+from tracejit.runtime.context import JitFlag, thread
+from tracejit.runtime.settings import ticks
 from tracejit.runtime.unasked import checkpoint
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             if in_place:
                 note_change(self)
             else:
-                result._birth = births.stamp
+                result._birth = thread.birth
         if a.entry is not None or b.entry is not None:
             track_pair(node)
         result._node = node

@@ -31,6 +31,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64, HostArray, working_type
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import DISTINCT, ReduceMode
+from tracejit.runtime.context import thread
 from tracejit.runtime.faults import ScopeError
 
 # How far `_off_real_line` steps aside. The cube of its reciprocal must be finite.
@@ -133,7 +134,7 @@ def _multiply_at(
             # Grouping drops the lanes with negative keys, so this reports them.
             probe = target if isinstance(target, FlatBase) else target.real
             writes.write(operation, None, probe, [0], index, active & (keys < 0), mode)
-        factors, is_masked = formulas.Complex(*value), scopes.thread.scope is not None
+        factors, is_masked = formulas.Complex(*value), thread.scope is not None
         index, active, products = grouped(select(active, keys, -1), factors, in_order=is_masked)
         value = cls(*products)
     if isinstance(target, FlatBase):

@@ -45,6 +45,7 @@ from tracejit._typed.nested.matrices import Matrix, determinant
 from tracejit._typed.nested.products import rows_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
+from tracejit.runtime.context import NOTHING
 
 Result = TypeVar("Result", bound=NestedArray[Any])
 
@@ -99,7 +100,7 @@ def normalize(arg: Any, /) -> Any:
         return arg._of(found)
     # The slope may be in range where the squares are not.
     if is_tracked(arg) and not isinstance(arg, Matrix):
-        with tracking.in_grad_mode(tracking.NOTHING):
+        with tracking.in_grad_mode(NOTHING):
             scale = map_stored(scale_to_one, sum(abs(plain(arg))))
         arg = arg * scale
     return arg * rsqrt(squared_norm(arg))

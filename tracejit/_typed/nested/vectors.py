@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 from tracejit._ops.flat.base import MAX_SIZE, ArrayLike, FlatBase, Nested, record, wrap
 from tracejit._ops.flat.convert import literal
 from tracejit._ops.flat.elementwise import apply, select
-from tracejit._ops.flat.scopes import births, opened
+from tracejit._ops.flat.scopes import opened
 from tracejit._ops.flat.tracking import copied
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.arrays.operators import Method, binary, define_operators, in_place
@@ -25,6 +25,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tracejit.ir.graph import LITERAL, SINGLE
 from tracejit.ir.ops import Op
+from tracejit.runtime.context import thread
 
 _new = object.__new__
 
@@ -102,7 +103,7 @@ class Vector(NestedArray[Component]):
         for value in given:
             item = _new(flat)
             if opened:
-                item._birth = births.stamp
+                item._birth = thread.birth
             if type(value) is flat:
                 node = value._node
                 item._node = node if node.entry is None else copied(node, flat._family)

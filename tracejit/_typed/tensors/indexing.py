@@ -48,6 +48,7 @@ from tracejit._typed.tensors.core import (
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 from tracejit.ir.graph import Shape
+from tracejit.runtime.context import thread
 from tracejit.runtime.unasked import before_part
 
 newaxis = None
@@ -110,7 +111,7 @@ def set_item(tensor: TensorBase, key: object, value: ArrayLike) -> None:
             rebind(tensor._array, chosen._array._node)
     else:
         before_part(tensor._array, value._array._size, is_write=True)
-        nd.write(operation, tensor._view, items, value._view, lanewise=bool(scopes.thread.scope))
+        nd.write(operation, tensor._view, items, value._view, lanewise=bool(thread.scope))
 
 
 def slice_index(dtype: type[A], shape: ShapeLike, indices: tuple[object, ...]) -> tuple[Shape, A]:

@@ -30,10 +30,11 @@ from tracejit.numpy.eager.operands import (
 )
 from tracejit.numpy.pins import MOST, SILENCE, HostValues, lazily, small_values
 from tracejit.numpy.promotion import FAMILIES, NUMPY_NAMES, PARTS, Dtype, OperandType
+from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.device import Buffer
 from tracejit.runtime.evaluate import evaluate, lock
-from tracejit.runtime.settings import JitFlag, process, thread, tracers
+from tracejit.runtime.settings import process
 
 _FAST_MATH = int(JitFlag.FastMath)
 _WIDEST = 16  # Bytes of an element.

@@ -33,7 +33,7 @@ from tracejit.numpy.pins import (
     small_values,
 )
 from tracejit.numpy.promotion import PARTS
-from tracejit.runtime.settings import tracers
+from tracejit.runtime.context import tracers
 
 F = TypeVar("F", bound=Callable[..., object])
 Axis = int | tuple[int, ...] | None

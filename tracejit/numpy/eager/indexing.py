@@ -46,7 +46,7 @@ from tracejit.numpy.pins import (
     quietly,
     small_values,
 )
-from tracejit.runtime.settings import tracers
+from tracejit.runtime.context import tracers
 
 Get = Callable[..., Array]  # Of the array, the key and the operation's name.
 Set = Callable[..., None]  # Of the array, the key, the value and the operation's name.

@@ -15,7 +15,7 @@ from tracejit._ops.flat.scopes import lock
 from tracejit.numpy.core import Array, host_only
 from tracejit.numpy.eager.operands import REAL_NUMBERS, REFUSALS
 from tracejit.numpy.pins import HOST_ONLY, MOST, SILENCE, owned, small_values
-from tracejit.runtime.settings import tracers
+from tracejit.runtime.context import tracers
 
 T = TypeVar("T")
 Method = Callable[[Array, object], Array]

@@ -19,7 +19,7 @@ from tracejit.compiler.nests.forming import form_nests
 from tracejit.compiler.schedule import schedule
 from tracejit.compiler.verifying import verify_graph, verify_steps
 from tracejit.ir.verifier import verify
-from tracejit.numpy import pins
+from tracejit.numpy import host_views
 from tracejit.runtime import caches, programs
 from tracejit.runtime.context import thread
 from tracejit.runtime.cpu import CPU, jit
@@ -98,7 +98,7 @@ def private_cache(tmp_path_factory):
 def small_arrays(request, monkeypatch):
     is_about_tracing = TRACED & {request.path.stem, request.path.parent.name}
     if is_about_tracing or getattr(request, "param", None) == "traced":
-        monkeypatch.setattr(pins, "_HAS_OUR_RULES", False)
+        monkeypatch.setattr(host_views, "_HAS_OUR_RULES", False)
 
 
 def checked_graph(walk, graph_of=Walk.graph):

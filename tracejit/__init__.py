@@ -15,7 +15,8 @@ from tracejit._ops.flat.arithmetic import (
     abs, cbrt, ceil, clip, copysign, floor, fma, fmax, fmin, hypot, lerp, maximum, minimum, mulsign,
     power, rcp, round, rsqrt, safe_acos, safe_asin, safe_sqrt, sign, sqrt, square, step, trunc,
 )
-from tracejit._ops.flat.base import ArrayBase, Dynamic
+from tracejit._ops.flat.base import ArrayBase
+from tracejit._ops.flat.families import Dynamic
 from tracejit._ops.flat.bits import (
     brev, log2i, lzcnt, mul_hi, mul_wide, popcnt, reinterpret_array, tzcnt,
 )
@@ -36,7 +37,8 @@ from tracejit._ops.flat.evaluation import (
 )
 from tracejit._typed.arrays.flat import VarState
 from tracejit._ops.flat.gradients import clear_grad, grad, set_grad
-from tracejit._typed.arrays.copying import replace_grad, set_label
+from tracejit._typed.arrays.copying import replace_grad
+from tracejit._typed.arrays.labels import set_label
 from tracejit._typed.arrays.pickling import from_pickle as _from_pickle  # noqa: F401
 from tracejit._ops.flat.reduce import (
     abs_dot, all, any, argmax, argmin, block_reduce, block_sum, count, dot, max, mean, min, none,
@@ -70,7 +72,7 @@ from tracejit._transforms.autodiff.traversal import (
     forward_from, forward_to, traverse,
 )
 from tracejit._transforms.control.branches import Instances, dispatch, if_stmt, switch
-from tracejit._transforms.control.tracing import func, reorder_threads
+from tracejit._transforms.control.hints import func, reorder_threads
 from tracejit._transforms.control.local import Local, alloc_local
 from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.printing import (

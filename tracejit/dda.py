@@ -12,14 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tracejit._ops.flat import reduce
 from tracejit._ops.flat.arithmetic import abs, ceil, clip, floor, fma, maximum, minimum
-from tracejit._ops.flat.base import (
-    ArrayLike,
-    Family,
-    FlatBase,
-    Nested,
-    an_instance,
-    require_size,
-)
+from tracejit._ops.flat.base import ArrayLike, FlatBase, Nested, an_instance, require_size
 from tracejit._ops.flat.checks import isfinite
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import (
@@ -30,6 +23,7 @@ from tracejit._ops.flat.elementwise import (
     select,
 )
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.traits import int32_array_t, mask_t, uint32_array_t, value_t
 from tracejit._transforms.control.loops import while_loop
 from tracejit._transforms.control.tracing import check_options

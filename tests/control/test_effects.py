@@ -27,7 +27,7 @@ import tracejit as tj
 import tracejit.numpy as xp
 from tests.support.bodies import both_modes, iterate, lists, repeat, when
 from tests.support.processes import run_python
-from tracejit._transforms.control import watching
+from tracejit._transforms.control import side_effects
 from tracejit.auto import PCG32, Array2f, Bool, Float, UInt
 
 pytestmark = pytest.mark.only("cpu")
@@ -606,8 +606,8 @@ def test_the_code_of_an_installed_package(imports, tmp_path, monkeypatch):
 
 def test_a_branch_for_each_object_does_not_walk_them_all(monkeypatch):
     scene, sizes = SimpleNamespace(shapes=[Counter() for _ in range(300)]), []
-    walk = watching._walk
-    monkeypatch.setattr(watching, "_walk", lambda *x: sizes.append(y := walk(*x)) or y)
+    walk = side_effects._walk
+    monkeypatch.setattr(side_effects, "_walk", lambda *x: sizes.append(y := walk(*x)) or y)
     for i in (7, -1):
         tj.if_stmt((), Bool(True, False, True), lambda i=i: scene.shapes[i].step(), lambda: None)
         when(Bool(True, False, True), lambda: scene.shapes[i].step())  # noqa: B023

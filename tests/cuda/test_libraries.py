@@ -119,7 +119,7 @@ def test_products_read_their_factors_in_place(name, launches):
 
 
 def test_a_batch_that_would_take_many_calls_is_copied(monkeypatch):
-    monkeypatch.setattr("tracejit._ops.nd.card._MOST_CALLS", 1)
+    monkeypatch.setattr("tracejit._ops.nd.cublas._MOST_CALLS", 1)
     check(lambda _, a, b: a @ b, a := noise(2, 1, 64, 65), b := noise(2, 65, 66))
     with counting() as calls:
         tj.eval(xp.asarray(a) @ xp.asarray(b))

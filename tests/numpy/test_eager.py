@@ -16,15 +16,15 @@ from tests.support.processes import run_python
 from tests.support.samples import EVERY, assert_same, edge_values
 from tracejit.functional import grad, scan, vmap
 from tracejit.llvm.ad import UInt32
-from tracejit.numpy import pins
+from tracejit.numpy import host_views
 from tracejit.numpy.elementwise import FUNCTIONS
 from tracejit.runtime.launches import Launch
 
 pytestmark = [
     pytest.mark.only("cpu"),
-    pytest.mark.skipif(not pins.is_eager(), reason="NumPy 1 has other rules of promotion"),
+    pytest.mark.skipif(not host_views.is_eager(), reason="NumPy 1 has other rules of promotion"),
 ]
-LARGE = 4 * pins.MOST
+LARGE = 4 * host_views.MOST
 OPERATORS = "+ - * / // % ** & | ^ << >> == != < <= > >=".split()  # noqa: SIM905
 rng = np.random.default_rng(18)
 
@@ -54,7 +54,7 @@ def outcome(function, *values):
 
 def alike(function, *values, note="", rounds=False):
     eager = outcome(function, *values)
-    with pins.lazily(), tj.scoped_set_flag(tj.JitFlag.FreezingScope, False):
+    with host_views.lazily(), tj.scoped_set_flag(tj.JitFlag.FreezingScope, False):
         with tj.scoped_set_flag(tj.JitFlag.KernelHistory):
             traced = outcome(function, *values)
         tj.kernel_history_clear()
@@ -143,8 +143,8 @@ def test_other_functions_give_what_kernels_do(table, dtype):
 
 
 def test_long_sums_stay_accurate():
-    x = xp.full((pins.MOST // 2, 2), 0.1, xp.float32)
-    total = pins.MOST // 2 * float(np.float32(0.1))
+    x = xp.full((host_views.MOST // 2, 2), 0.1, xp.float32)
+    total = host_views.MOST // 2 * float(np.float32(0.1))
     for found in (
         x.sum(0)[0],
         x.cumsum(0)[-1, 0],

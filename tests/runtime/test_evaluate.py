@@ -10,7 +10,7 @@ from tests.support.processes import run_python
 from tests.support.samples import assert_same
 from tracejit._ops.flat.convert import host_view
 from tracejit.auto import Float, Float64, UInt32
-from tracejit.runtime import unasked
+from tracejit.runtime import auto_eval
 from tracejit.runtime.settings import process
 
 
@@ -140,11 +140,11 @@ def test_results_do_not_pile_up_in_a_graph():
 
 
 def test_pending_effects_do_not_get_another_array_stored(monkeypatch):
-    monkeypatch.setattr(unasked, "_MOST_NODES", 20)
+    monkeypatch.setattr(auto_eval, "_MOST_NODES", 20)
     x = tj.zeros(Float, 10)
     for position in range(10):
         x[position] = position
-    unasked.check_next(1)
+    auto_eval.check_next(1)
     lazy = tj.arange(UInt32, 1000) * 2
     assert (x.state, lazy.state) == (tj.VarState.Evaluated, tj.VarState.Unevaluated)
 
@@ -172,12 +172,12 @@ def test_a_renderer_is_not_split(launches):
 
 
 def test_a_loop_may_be_evaluated_while_it_is_being_closed(monkeypatch):
-    monkeypatch.setattr(unasked, "_MOST_NODES", 1)
+    monkeypatch.setattr(auto_eval, "_MOST_NODES", 1)
     total, lane = tj.zeros(UInt32, 3), tj.arange(UInt32, 3)
 
     def body(i):
         tj.scatter_add(total, i, lane)
-        unasked.check_next(50)
+        auto_eval.check_next(50)
         return (i + 1,)
 
     tj.while_loop((UInt32(0),), lambda i: i < lane + 2, body)

@@ -9,7 +9,7 @@ from tests.support.processes import run_python
 from tests.support.samples import INTEGERS, array_type
 from tests.support.systems import on_posix
 from tracejit.auto import Float, Int32, UInt32, UInt64
-from tracejit.runtime import launches, unasked
+from tracejit.runtime import auto_eval, launches
 
 
 @pytest.fixture(autouse=True)
@@ -189,7 +189,7 @@ def test_what_escapes_from_a_loop_does_not_spoil_other_evaluations():
         return (x + 1,)
 
     tj.while_loop((Float(0, 1),), lambda x: x < 3, body)
-    unasked.check_next(2)
+    auto_eval.check_next(2)
     tj.scatter(film, leaked[0], UInt32(0, 1))
     with pytest.raises(RuntimeError, match="has been left"):
         tj.eval()

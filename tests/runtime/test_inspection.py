@@ -9,7 +9,7 @@ from tests.support import devices
 from tests.support.processes import run_python
 from tests.support.systems import on_posix
 from tracejit.auto import Float, Float64, UInt32
-from tracejit.runtime import lines, unasked
+from tracejit.runtime import auto_eval, lines
 
 ON_CPU = devices.name() == "cpu"
 
@@ -127,8 +127,8 @@ def test_other_threads_do_not_take_a_threads_lines_away():
 
 @pytest.mark.only("cpu")
 def test_debugging_still_keeps_the_graph_bounded(launches, monkeypatch):
-    monkeypatch.setattr(unasked, "_MOST_NODES", 40)
-    monkeypatch.setattr(unasked, "_PERIOD", 53)
+    monkeypatch.setattr(auto_eval, "_MOST_NODES", 40)
+    monkeypatch.setattr(auto_eval, "_PERIOD", 53)
     x = y = UInt32(1, 2)
     with tj.scoped_set_flag(tj.JitFlag.Debug):
         for _ in range(200):

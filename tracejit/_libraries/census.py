@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.tracking import TapeEntry
-from tracejit._typed.arrays.copying import labelled_nodes, node_label
+from tracejit._typed.arrays.labels import labelled_nodes, node_label
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.graph import Node

@@ -9,7 +9,7 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from tracejit._ops.flat.base import FLAT, Dynamic, Form, TypeModule
+from tracejit._ops.flat.families import FLAT, Dynamic, Form, TypeModule
 from tracejit._ops.flat.traits import python_type
 from tracejit._typed.nested.classes import class_name, make_class
 from tracejit.ir.dtypes import BOOLS, DTYPES, FLOAT32, FLOAT64, FLOATS, DType

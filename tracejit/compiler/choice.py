@@ -214,7 +214,7 @@ def _is_affine(node: g.Node) -> bool:
     return is_own and index.shape == node.data.lanes and len(node.operands) == 4
 
 
-def statement(node: g.Node, is_ordered: bool) -> ScatterAttributes:
+def statement_attributes(node: g.Node, is_ordered: bool) -> ScatterAttributes:
     """The attributes of an effect inside a region. If it `is_ordered`, lanes are not combined."""
     access, mode = node.data, ReduceMode.Direct
     if node.op is g.SCATTER:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracejit.compiler.steps import Step
+from tracejit.compiler.steps import ScheduledKernel
 from tracejit.compiler.terms import Graph, Term, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir import nest as n
@@ -19,7 +19,7 @@ def print_graph(graph: Graph) -> str:
     return _text([*lines, f"return {', '.join(names[x] for x in graph.roots)}"])
 
 
-def print_steps(graph: Graph, steps: Sequence[Step]) -> str:
+def print_steps(graph: Graph, steps: Sequence[ScheduledKernel]) -> str:
     """Each kernel with its terms, which have the names that `print_graph` gives them."""
     order = {position: x for x, position in enumerate(operands_first(graph.terms, graph.roots))}
     lines = []

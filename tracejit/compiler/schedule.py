@@ -11,7 +11,7 @@ Start at `schedule`, which lists the reasons for storing a term.
 from __future__ import annotations
 
 from tracejit.compiler.splitting import computed_by, long_cuts, wide_groups
-from tracejit.compiler.steps import Decisions, Step, make_step
+from tracejit.compiler.steps import Decisions, ScheduledKernel, make_step
 from tracejit.compiler.terms import LONG_GRAPH, LONGEST_CHAIN, Graph, Output, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir.reductions import ReduceMode
@@ -37,7 +37,7 @@ _BACKWARDS, _ALONE, _FOLDED, _TALL = -1, -2, -3, -4  # Tags that keep domains of
 _BYPRODUCTS = (g.FETCHED, g.RESULT, g.UPDATED)  # Made by the kernel that stores their last operand.
 
 
-def schedule(graph: Graph) -> list[Step]:
+def schedule(graph: Graph) -> list[ScheduledKernel]:
     """The kernels that compute a graph's roots, in the order in which they must run."""
     scheduler = _Scheduler(graph)
     scheduler.chain_scatters()
@@ -59,8 +59,8 @@ class _Scheduler:
         self.terms = terms = list(graph.terms)
         self.users: list[list[int]] = [[] for _ in terms]
         time, order = [0] * len(terms), operands_first(terms, graph.roots)
-        for moment, position in enumerate(graph.accesses, 1):
-            time[position] = moment
+        for timestamp, position in enumerate(graph.accesses, 1):
+            time[position] = timestamp
         for position in order:
             for operand in terms[position].operands:
                 self.users[operand].append(position)
@@ -414,9 +414,9 @@ class _Scheduler:
                 found = True
         return found
 
-    def steps(self, kernels: list[_Kernel]) -> list[Step]:
+    def steps(self, kernels: list[_Kernel]) -> list[ScheduledKernel]:
         """Writes the kernels out as steps, splitting those that have too many outputs."""
-        terms, steps = self.terms, list[Step]()
+        terms, steps = self.terms, list[ScheduledKernel]()
         decisions = Decisions(terms, self.stored, self.follows, self.after, self.reasons, self.rank)
         for (_, domain), outputs in kernels:
             leaders = {x: self.follows[x] for x in outputs if x in self.follows}

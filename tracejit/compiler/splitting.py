@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Container, Sequence
 from itertools import accumulate
 
-from tracejit.compiler.terms import Output, Term
+from tracejit.compiler.terms import Output, Term, reachable
 from tracejit.ir import graph as g
 
 # The weight at which a kernel is split, and the least of a piece: with many lanes, and with few.
@@ -27,13 +27,9 @@ _SINK = 8  # The weight of any output but a plain store: it has loops or stages 
 
 def computed_by(terms: Sequence[Term], outputs: Sequence[int], stored: Container[int]) -> set[int]:
     """The outputs, and the terms that their kernel computes on the way."""
-    found, stack = set(outputs), list(outputs)
-    while stack:
-        for operand in terms[stack.pop()].operands:
-            if operand not in found and operand not in stored and terms[operand].operands:
-                found.add(operand)
-                stack.append(operand)
-    return found
+    return reachable(
+        outputs, lambda x: [y for y in terms[x].operands if y not in stored and terms[y].operands]
+    )
 
 
 def long_cuts(

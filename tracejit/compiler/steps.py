@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tracejit.compiler.nesting import splice
-from tracejit.compiler.terms import Fusion, Graph, Term
+from tracejit.compiler.placement import splice
+from tracejit.compiler.terms import Fusion, Graph, Term, reachable
 from tracejit.ir import graph as g
 from tracejit.ir.sizes import STRIDES
 
@@ -32,7 +32,7 @@ class Decisions(NamedTuple):
     rank: dict[int, int]  # Each term's place in the order of the code.
 
 
-class Step(NamedTuple):
+class ScheduledKernel(NamedTuple):
     """One kernel of a schedule, and how its terms relate to the graph's."""
 
     fusion: Fusion
@@ -44,15 +44,15 @@ class Step(NamedTuple):
 
 def make_step(
     graph: Graph, decisions: Decisions, stored: list[int], domain: int, is_first: bool
-) -> Step:
+) -> ScheduledKernel:
     """The step that stores the terms in `stored`, with every inline term that they need."""
-    needed, stack = set(stored), list(stored)
-    inputs: set[int] = set()
-    while stack:
-        for operand in decisions.terms[stack.pop()].operands:
-            if operand not in needed:
-                needed.add(operand)
-                (inputs.add if operand in decisions.stored else stack.append)(operand)
+    own = set(stored)
+
+    def is_input(position: int) -> bool:
+        return position in decisions.stored and position not in own
+
+    needed = reachable(own, lambda x: () if is_input(x) else decisions.terms[x].operands)
+    inputs = set(filter(is_input, needed))
     members: list[int] = []
     local: dict[int, int] = {}
     terms: list[Term] = []
@@ -80,7 +80,9 @@ def make_step(
     )
     cut = None if is_first else _cut(decisions, stored, inputs)
     bounds = _shared_bounds(terms, [graph.sizes[position][0] for position in members])
-    return Step(Fusion(tuple(terms), outputs, domain == 0, bounds), tuple(members), domain, cut)
+    return ScheduledKernel(
+        Fusion(tuple(terms), outputs, domain == 0, bounds), tuple(members), domain, cut
+    )
 
 
 def _shared_bounds(terms: list[Term], sizes: list[int]) -> tuple[tuple[int, int], ...]:

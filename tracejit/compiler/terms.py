@@ -6,7 +6,7 @@ Start at `Term`. A `Graph` is the scheduler's input, and a `Fusion` is one kerne
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -326,3 +326,14 @@ def operands_first(
             operands = terms[position].operands[::-1]
             stack += operands if weight is None else sorted(operands, key=weight.__getitem__)
     return order
+
+
+def reachable(roots: Iterable[int], operands_of: Callable[[int], Iterable[int]]) -> set[int]:
+    """The roots, and all the terms that `operands_of` leads to from them."""
+    stack = list(found := set(roots))
+    while stack:
+        for operand in operands_of(stack.pop()):
+            if operand not in found:
+                found.add(operand)
+                stack.append(operand)
+    return found

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tracejit.compiler import expand, neighbours, rows
 from tracejit.compiler.indices import IndexAnalysis
 from tracejit.compiler.lanes import common_value
-from tracejit.compiler.nesting import Nesting
+from tracejit.compiler.placement import Nesting
 from tracejit.compiler.places import Pieces, Place, Ramp, RollMap, ViewMap, piece, through, window
 from tracejit.compiler.terms import Fusion, GatherAttributes, Output, ScatterAttributes, Term
 from tracejit.ir import graph as g

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from tracejit.compiler.steps import Step
+from tracejit.compiler.steps import ScheduledKernel
 from tracejit.compiler.terms import Graph, Term, operands_first
 from tracejit.ir import graph as g
 from tracejit.ir import nest as n
@@ -133,7 +133,7 @@ class _NestChecker:
         return rules
 
 
-def verify_steps(graph: Graph, steps: Sequence[Step]) -> None:
+def verify_steps(graph: Graph, steps: Sequence[ScheduledKernel]) -> None:
     """Checks that kernels read only what is stored by then, and store each root exactly once."""
     stored = {position for position, term in enumerate(graph.terms) if term.op is g.BUFFER}
     for step in steps:

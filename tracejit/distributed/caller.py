@@ -178,7 +178,7 @@ class _Sharded(StaysBehind):
         self._client, self._shards, self._shipper = client, shards, _Shipper(function, client)
         self._shipper.current(refuses_tracked=True)
 
-    def _surveyed(self) -> tuple[()]:
+    def _snapshot_children(self) -> tuple[()]:
         """A frozen function need not look inside."""
         return ()
 

@@ -22,7 +22,7 @@ from tracejit._transforms.autodiff.passes import ancestors
 from tracejit._transforms.autodiff.state import detach, enable_grad
 from tracejit._transforms.autodiff.traversal import ADFlag, ADMode, backward, forward_to
 from tracejit._transforms.freezing.function import FrozenFunction
-from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.policy import WalkPolicy
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.copying import as_argument
 from tracejit.distributed.parcels import (
@@ -195,7 +195,7 @@ class _Loaded:
     def _held(self) -> list[FlatBase | int]:
         """The arrays that the function can reach, and the counters of its generators."""
         roots = [self._function, self._args, self._kwargs]
-        found = Snapshot(Reach(self._function, is_keyed=False), roots)
+        found = Snapshot(WalkPolicy(self._function, is_keyed=False), roots)
         generators = [x for x in found.objects if isinstance(x, Philox4x32Generator)]
         return found.arrays + [x._counter for x in generators]
 

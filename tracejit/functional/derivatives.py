@@ -114,7 +114,7 @@ class _Call:
     @contextmanager
     def _in_pass(self, seeds: _Seeds, order: Sequence[TapeEntry]) -> Iterator[bool]:
         """The context for a pass. It yields whether each lane of a symbolic body is on its own."""
-        is_tracked = self._is_nested or any(tracking.counted(x._node.entry) for _, x in seeds)
+        is_tracked = self._is_nested or any(tracking.if_tracked(x._node.entry) for _, x in seeds)
         is_lanewise = any(entry.depth for entry in (*order, *self.inputs))
         if is_lanewise:
             passes.enter_body(order)

@@ -12,7 +12,7 @@ from tracejit._ops.flat.base import FlatBase, an_instance, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import PyTree, children_of, rebuilt
 from tracejit._ops.nd.axes import axis_of
-from tracejit._transforms.functions.batching import Mapping, batched_slots, mapped
+from tracejit._transforms.functions.batching import BatchAxes, batched_slots, mapped
 from tracejit._transforms.functions.tracing import trace, without_effects
 from tracejit.functional import trees
 from tracejit.functional.trees import Function, Layout, Leaf
@@ -120,7 +120,7 @@ def vmap(
         slots = traced.function.results
         with scopes.lifted():
             found = mapped(
-                traced, flats + captured, Mapping(count, family, are_mapped, [True] * len(slots))
+                traced, flats + captured, BatchAxes(count, family, are_mapped, [True] * len(slots))
             )
         is_batched = batched_slots(traced.function, are_mapped)
         rest = zip(found, [is_batched[slot] for slot in slots], strict=True)

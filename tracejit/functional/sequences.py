@@ -15,15 +15,9 @@ import numpy as np
 
 from tracejit._ops.flat import evaluation, tracking
 from tracejit._ops.flat.arguments import require_callable
-from tracejit._ops.flat.base import (
-    Family,
-    FlatBase,
-    Nested,
-    an_instance,
-    require_size,
-    wrap,
-)
+from tracejit._ops.flat.base import FlatBase, Nested, an_instance, require_size, wrap
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_pairs
 from tracejit._transforms.autodiff.traversal import compute_soon
 from tracejit._transforms.capture.taped import TapedFunction
@@ -46,7 +40,7 @@ def _cut_here(flats: Sequence[FlatBase]) -> list[FlatBase]:
     """The same values, marked so that a derivative pass evaluates its work on reaching them."""
     if thread.transformation is not None:
         return list(flats)
-    pairs = [(x, tracking.counted(x._node.entry)) for x in flats]
+    pairs = [(x, tracking.if_tracked(x._node.entry)) for x in flats]
     found = [
         wrap(type(x), tracking.fresh(x._node, x._family)) if entry else x for x, entry in pairs
     ]

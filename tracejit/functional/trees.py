@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tracejit._ops.flat.base import ArrayBase, Family, FlatBase, Shaped
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Shaped
 from tracejit._ops.flat.convert import cast
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import PyTree, children_of, map_leaves, rebuilt, require_shallow
 from tracejit._ops.nd.strided import Strided
 from tracejit._transforms.functions.tracing import Parameter

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from tracejit._ops.flat.arguments import listed, require_few, require_number
 from tracejit._ops.flat.base import (
-    ANY_LENGTH,
     ArrayBase,
     ArrayLike,
     FlatBase,
@@ -30,6 +29,7 @@ from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import schedule
+from tracejit._ops.flat.families import ANY_LENGTH
 from tracejit._transforms.capture.composites import composite
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.arrays.pickling import check_version

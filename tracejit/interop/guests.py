@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Generic
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import Family, wrap
+from tracejit._ops.flat.base import wrap
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.custom_derivatives import Refusal, Rule, with_rule
 from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import PyTree, is_tracked, leaves
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.arrays.importing import typed_family

@@ -19,14 +19,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import Family
 from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.autodiff.custom import difference
+from tracejit._transforms.reflection.accessors import is_generator
 from tracejit._transforms.reflection.changes import Baseline
-from tracejit._transforms.reflection.facets import is_generator
-from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.policy import WalkPolicy
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit._typed.arrays.exporting import Placement, copies, narrowed, to_jax
 from tracejit._typed.arrays.importing import typed_family
@@ -85,13 +85,15 @@ def _blank(like: _Aval) -> Tensor:
 def _undone(function: Flattened) -> Iterator[None]:
     """For a run that does not count. Arrays and generators that it can reach are put back."""
     roots = [function.function, function.arguments.tree]
-    found = Snapshot(Reach(function.function, is_keyed=False), roots)
+    found = Snapshot(WalkPolicy(function.function, is_keyed=False), roots)
     baseline, nodes = Baseline(found), [(x, x._node) for x in found.arrays]
     try:
         yield
     finally:
         for change in baseline.changes():
-            if is_generator(change.reading.facet) or isinstance(change.reading.holder, Generator):
+            if is_generator(change.reading.accessor) or isinstance(
+                change.reading.holder, Generator
+            ):
                 change.undo()
         for array, node in nodes:
             array._node = node

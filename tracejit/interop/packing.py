@@ -12,9 +12,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tracejit._ops.flat.base import ArrayBase, Family, Nested, Shaped, wrap
+from tracejit._ops.flat.base import ArrayBase, Nested, Shaped, wrap
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import PyTree, children_of, rebuilt
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.arrays.importing import copy_in, home_of

@@ -40,7 +40,7 @@ class Application(NamedTuple):
     """The `data` of an `APPLY` node."""
 
     function: Function
-    access: g.Access  # Its moment places all the function's accesses in program order.
+    access: g.Access  # Its timestamp places all the function's accesses in program order.
     outputs: list[g.Reference]  # Its `OUTPUT` nodes, if the function `runs_once`.
 
 
@@ -52,7 +52,7 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
 class Function:
     """Parameters, steps and the slots of the results. It keeps alive only the buffers it reads."""
 
-    __slots__ = ("_moments", "parameters", "results", "runs_once", "steps")
+    __slots__ = ("_timestamps", "parameters", "results", "runs_once", "steps")
 
     def __init__(
         self, parameters: Sequence[tuple[DType, Shape]], steps: Sequence[Step], results: list[int]
@@ -62,8 +62,10 @@ class Function:
         # Clear it for a cheap function with no effects: each output is then as lazy as any other
         # node.
         self.runs_once = True
-        moments = sorted({access.moment for x in steps if (access := access_of(x))})
-        self._moments = {moment: rank / len(moments) for rank, moment in enumerate(moments)}
+        timestamps = sorted({access.timestamp for x in steps if (access := access_of(x))})
+        self._timestamps = {
+            timestamp: rank / len(timestamps) for rank, timestamp in enumerate(timestamps)
+        }
 
     @classmethod
     def between(cls, parameters: Sequence[Node], results: Iterable[Node]) -> Function:
@@ -91,27 +93,27 @@ class Function:
     def inline(
         self,
         arguments: Sequence[Node],
-        moment: float,
+        timestamp: float,
         rewrite: Callable[[Step], Step] | None = None,
     ) -> list[Node]:
         """Copies the steps into the graph, and gives an untracked node for each slot.
 
-        Gathers and effects keep their order, with moments between `moment` and `moment + 1`. If
+        Gathers and effects keep their order, with timestamps between `timestamp` and the next. If
         `rewrite` is given, it maps each step before the copy is made.
         """
         nodes = list(arguments)
         for step in self.steps if rewrite is None else map(rewrite, self.steps):
             nodes.append(node := instantiate(step, tuple([nodes[x] for x in step.operands])))
             if access := access_of(node):
-                access.moment = moment + self._moments[access.moment]
+                access.timestamp = timestamp + self._timestamps[access.timestamp]
         return nodes
 
-    def applied(self, arguments: Sequence[Node], moment: float) -> list[Node]:
+    def applied(self, arguments: Sequence[Node], timestamp: float) -> list[Node]:
         """Records a call as one `APPLY` node, and gives a node for each result.
 
         A result that is an argument or a leaf is given directly, and any other as an `OUTPUT`.
         """
-        application = Application(self, g.Access("apply", None, moment, g.SINGLE), [])
+        application = Application(self, g.Access("apply", None, timestamp, g.SINGLE), [])
         shape = max([shape for _, shape in self.parameters], default=g.SINGLE)
         node = make_node(APPLY, BOOL, shape, tuple(arguments), application)
         found = {}

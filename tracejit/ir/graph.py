@@ -214,7 +214,7 @@ class Access:
 
     operation: str  # The public function's name, for error messages.
     location: Location | None  # The user's line, or None if bad indices go unreported.
-    moment: float  # A timestamp, which keeps accesses in program order.
+    timestamp: float  # A timestamp, which keeps accesses in program order.
     lanes: Shape  # The shape to which the index, the mask and the values broadcast.
 
     # Effects.

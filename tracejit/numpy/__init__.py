@@ -45,7 +45,7 @@ from tracejit.numpy.sets import (
     bincount, histogram, isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
 from tracejit.numpy.sorting import argsort, digitize, searchsorted, sort
-from tracejit.numpy.sorting import corrcoef, cov, median, nanmedian, percentile, quantile
+from tracejit.numpy.statistics import corrcoef, cov, median, nanmedian, percentile, quantile
 from tracejit.numpy.ufuncs import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
     bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, cbrt, ceil, copysign, cos,

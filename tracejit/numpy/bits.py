@@ -44,7 +44,7 @@ class Origin:
     def array(self, view: Strided, dtype: Dtype) -> Array:
         """An array with the layout of `view`, over `base`."""
         array = object.__new__(self.public)
-        array._host = array._pin = None
+        array._host = array._guard = None
         array._strided = Strided(self.base, view.shape, view.strides, view.offset)
         array._origin, array.dtype, array._depth, array._is_boxed = self, dtype, 0, True
         array._signature = None

@@ -15,7 +15,7 @@ import numpy as np
 
 from tracejit._ops.flat import reads, tracking
 from tracejit._ops.flat.bits import reinterpret_array
-from tracejit._ops.nd import card
+from tracejit._ops.nd import cublas
 from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import BUFFER, Shape
@@ -58,8 +58,8 @@ def _call(name: str, shape: Shape, dtype: Dtype, run: Callable[..., None], *arra
     """`nd.card.call` on contiguous copies of arrays that may be complex."""
     operands = [as_reals(x).copy() for x in arrays]
     if dtype.kind != "c":
-        return make(card.call(name, shape, run, *operands))
-    return from_pairs(card.call(name, (*shape, 2), run, *operands).base, shape)
+        return make(cublas.call(name, shape, run, *operands))
+    return from_pairs(cublas.call(name, (*shape, 2), run, *operands).base, shape)
 
 
 def can_transform(x: Array) -> bool:

@@ -22,7 +22,7 @@ from tracejit._ops.flat.arguments import Axes, ShapeLike, listed, shown
 from tracejit._ops.flat.base import ArrayLike
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.formulas import COMPLEX, Complex
-from tracejit._ops.nd import card, folds
+from tracejit._ops.nd import cublas, folds
 from tracejit._ops.nd.axes import axes_of, axis_of
 from tracejit._ops.nd.host import MOST_AXES
 from tracejit._ops.nd.products import MatrixProduct, fill_with_product, multiply
@@ -73,7 +73,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if dtype.kind == "c" and product.suits_blas(PARTS[dtype], is_complex=True):
         operands = converted(a, dtype), converted(b, dtype)
         if family.device.gpu:
-            pairs = card.product(as_reals(operands[0]), as_reals(operands[1]), is_complex=True)
+            pairs = cublas.product(as_reals(operands[0]), as_reals(operands[1]), is_complex=True)
             return from_pairs(pairs.base, product.shape)
         return call("matmul", product.shape, dtype, fill_with_product, *operands)
     is_streamed = a.dtype == b.dtype and product.suits_blas(PARTS[dtype])

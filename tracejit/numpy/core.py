@@ -8,7 +8,7 @@ a subclass because they call the functions that are built on this module.
 - One class stands for both NumPy's scalars and its arrays. With no dimensions, an array is a scalar
   (immutable, like `np.float64(1)`) unless it is *boxed* (a 0-d array, like `np.array(1.0)`).
 - A small array that NumPy has computed is *host-only*: it has no base until something asks for
-  one. See `pins`.
+  one. See `guards`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,6 @@ from tracejit._ops.flat.arguments import plain_array, require_short, shown
 from tracejit._ops.flat.base import (
     MAX_SIZE,
     ArrayBase,
-    Family,
     FlatBase,
     Nested,
     Shaped,
@@ -37,6 +36,7 @@ from tracejit._ops.flat.base import (
 )
 from tracejit._ops.flat.convert import cast, literal, move
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import is_tracked, leaves, require_shallow
 from tracejit._ops.nd import host
 from tracejit._ops.nd.axes import integers as symbolic_integers
@@ -46,8 +46,8 @@ from tracejit._typed.tensors.core import TensorBase, tensor_of, view_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, HostArray
 from tracejit.ir.graph import BUFFER, VIEW, AffineMap, Shape
-from tracejit.numpy import pins
-from tracejit.numpy.pins import HOST_ONLY, HostValues, Pin
+from tracejit.numpy import host_views
+from tracejit.numpy.host_views import HOST_ONLY, Guard, HostValues
 from tracejit.numpy.promotion import (
     DEFAULTS,
     FAMILIES,
@@ -60,8 +60,8 @@ from tracejit.numpy.promotion import (
     family_on,
     promote,
 )
+from tracejit.runtime.auto_eval import LONG_CHAIN, LONGEST_CHAIN, after_chain
 from tracejit.runtime.context import tracers
-from tracejit.runtime.unasked import LONG_CHAIN, LONGEST_CHAIN, after_chain
 
 _COMPLEX64 = np.dtype("complex64")
 _FLOATS = frozenset({float})
@@ -72,8 +72,18 @@ class ArrayState(Shaped):
     """The state of an `ndarray`. Hot paths elsewhere fill these slots in as `make` does."""
 
     __slots__ = (
-        "__weakref__", "_depth", "_displaced", "_host", "_is_boxed", "_is_locked", "_key",
-        "_pin", "_signature", "_source", "_strided", "dtype",
+        "__weakref__",
+        "_depth",
+        "_displaced",
+        "_guard",
+        "_host",
+        "_is_boxed",
+        "_is_locked",
+        "_key",
+        "_signature",
+        "_source",
+        "_strided",
+        "dtype",
     )  # fmt: skip
 
     public: ClassVar[type[Array]]  # Set by `methods`.
@@ -81,8 +91,8 @@ class ArrayState(Shaped):
 
     dtype: Dtype
     _strided: Strided | None  # The `_view`, or None until that is asked for.
-    _host: Any  # NumPy's view of the elements, or its scalar. Valid only while the `_pin` holds.
-    _pin: Pin | None
+    _host: Any  # NumPy's view of the elements, or its scalar. Valid only while the `_guard` holds.
+    _guard: Guard | None
     _depth: int  # How many unevaluated operations lead to this array.
     _signature: object  # Caches `recipes.signature`, or is None.
     _is_boxed: bool  # Even with no dimensions, it is an array and not a scalar.
@@ -95,7 +105,7 @@ class ArrayState(Shaped):
 
     @property
     def _view(self) -> Strided:
-        return self._strided or pins.strided_of(self)
+        return self._strided or host_views.strided_of(self)
 
     @property
     def _is_scalar(self) -> bool:
@@ -178,7 +188,7 @@ def make(view: Strided, dtype: Dtype | None = None) -> Array:
     """The array over `view`. For a complex `dtype`, that is the view of the real parts."""
     array = object.__new__(Array.public)
     array._strided, array._depth, array._is_boxed, array._is_locked = view, 0, False, False
-    array._host = array._pin = None
+    array._host = array._guard = None
     array.dtype, array._signature = view.base._dtype.numpy if dtype is None else dtype, None
     return array
 
@@ -191,13 +201,13 @@ def host_only(values: HostValues) -> Array:
         return array
     array = object.__new__(Array.public)
     array._host = values
-    array._pin = HOST_ONLY
+    array._guard = HOST_ONLY
     array.dtype = values.dtype
     array._strided = array._signature = None
     array._is_boxed = array._is_locked = False
     array._depth = 0
     if tracers:  # Another thread's body or recording tells its own arrays from this by its base.
-        pins.strided_of(array)
+        host_views.strided_of(array)
     return array
 
 
@@ -248,7 +258,9 @@ def boxed(x: Array) -> Array:
     """Marks a new array as a true array, which is no scalar even with no dimensions."""
     x._is_boxed = True
     if isinstance(x._host, np.generic):
-        x._host, x._pin = (np.array(x._host), HOST_ONLY) if x._pin is HOST_ONLY else (None, None)
+        x._host, x._guard = (
+            (np.array(x._host), HOST_ONLY) if x._guard is HOST_ONLY else (None, None)
+        )
     return x
 
 
@@ -305,7 +317,7 @@ def as_reals(x: Array) -> Strided:
 
 def copied(x: Array) -> Array:
     """An independent, contiguous array. A large one is free until one of the two is changed."""
-    if (values := pins.small_values(x)) is not None:
+    if (values := host_views.small_values(x)) is not None:
         return host_only(values.copy() if values.ndim else values[()])
     if x.dtype.kind == "c" and as_reals(x).is_whole:
         return from_pairs(as_reals(x).flat(), x.shape)
@@ -378,8 +390,8 @@ def converted(x: Array, dtype: Dtype) -> Array:
     """`x` as `dtype`, or `x` itself if it has that. A real dtype drops the imaginary part."""
     if x.dtype == dtype:
         return x
-    if (values := pins.small_values(x)) is not None:
-        return host_only(pins.quietly(cast_on_host, values, dtype))
+    if (values := host_views.small_values(x)) is not None:
+        return host_only(host_views.quietly(cast_on_host, values, dtype))
     view, cls = x._view, x._family[PARTS[dtype]]
     if view.strides is row_major(view.shape) and "c" not in (dtype.kind, x.dtype.kind):
         return made_from(x, Strided(cast(cls, view.flat()), view.shape, view.strides))
@@ -420,7 +432,7 @@ def from_numpy(values: HostArray, family: Family) -> Array:
     """A copy of NumPy's array, on the device of `family`."""
     dtype = as_dtype("asarray", values.dtype)
     cls = family[PARTS[dtype]]
-    if values.size <= pins.MOST and pins.is_eager(family):
+    if values.size <= host_views.MOST and host_views.is_eager(family):
         return host_only(np.array(values, dtype, order="C") if values.ndim else dtype.type(values))
     if dtype.kind != "c":
         return make(host.from_host(cls, values))
@@ -466,8 +478,8 @@ def asarray(
     if copy is False:
         raise ValueError(f"asarray(): {an_instance(obj)} must be copied. Leave copy=False out.")
     family = family_on("asarray", device)
-    is_short = type(obj) is list and wanted is None and len(obj) <= pins.MOST
-    if is_short and _FLOATS.issuperset(map(type, obj)) and pins.is_eager(family):
+    is_short = type(obj) is list and wanted is None and len(obj) <= host_views.MOST
+    if is_short and _FLOATS.issuperset(map(type, obj)) and host_views.is_eager(family):
         return host_only(np.array(obj))  # The usual case, quickly.
     if type(obj) in DEFAULTS:
         found = wanted or (np.asarray(obj).dtype if type(obj) is int else DEFAULTS[type(obj)])

@@ -14,10 +14,11 @@ from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import create
 from tracejit._ops.flat.arguments import ShapeLike, require_number, require_plain, shown
-from tracejit._ops.flat.base import ArrayBase, ArrayLike, Family, Shaped
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped
 from tracejit._ops.flat.convert import argument, encode
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.escapes import unwatched
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import is_tracked
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.host import MOST_AXES

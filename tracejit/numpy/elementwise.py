@@ -47,7 +47,7 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.eager.elementwise import applier
-from tracejit.numpy.pins import is_eager
+from tracejit.numpy.host_views import is_eager
 from tracejit.numpy.promotion import (
     DEFAULTS,
     NUMPY_NAMES,

@@ -135,7 +135,7 @@ def moving_as(value: Array, other: Array) -> Array:
 
 def refused(result: Array, sources: PyTree, message: str) -> Array:
     """`result`, whose derivative by any array in `sources` raises an error with `message`."""
-    flats = [x for x in leaves(sources) if tracking.counted(x._node.entry)]
+    flats = [x for x in leaves(sources) if tracking.if_tracked(x._node.entry)]
     if not flats or result.dtype.kind not in "fc":
         return result
     return result._over(with_rule([result._stored()], flats, Refusal(message))[0])

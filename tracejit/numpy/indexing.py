@@ -43,9 +43,9 @@ from tracejit.numpy.core import (
 )
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.eager.indexing import assign_row, may_be_swapped, note_row, reader, writer
-from tracejit.numpy.pins import MOST
+from tracejit.numpy.host_views import MOST
+from tracejit.runtime.auto_eval import before_part
 from tracejit.runtime.recorder import count_part, recordings
-from tracejit.runtime.unasked import before_part
 
 _PLAIN = frozenset({int, slice, type(None), type(...)})
 _HOST_ARRAYS = (np.ndarray, list, tuple, range)
@@ -180,7 +180,7 @@ def set_item(x: Array, key: object, value: object, operation: str) -> None:
     items, value, view = _key(operation, x, key), _value(operation, x, value), x._view
     if recordings and _is_small(value._view):
         count_part()
-    x._host = x._pin = None  # Or they would keep its old memory.
+    x._host = x._guard = None  # Or they would keep its old memory.
     if value._view.base is not view.base and key is not ...:
         before_part(view.base, value.size, is_write=True)
     _write(operation, x, items, value, None, False)

@@ -41,8 +41,8 @@ from tracejit.numpy.eager import operators
 from tracejit.numpy.eager.indexing import view_of
 from tracejit.numpy.eager.operators import Method, scalar_class
 from tracejit.numpy.elementwise import FUNCTIONS, store
+from tracejit.numpy.host_views import HostValues, held, small_values
 from tracejit.numpy.hosted import on_behalf_of
-from tracejit.numpy.pins import HostValues, held, small_values
 from tracejit.numpy.promotion import family_on
 from tracejit.numpy.spelling import hosted
 from tracejit.runtime.context import tracers
@@ -258,7 +258,7 @@ class ndarray(ArrayState, Exportable):
                 f"shape: this view needs a copy to become {wanted}. Use reshape(), which makes one."
             )
         self._strided, self._is_boxed = view, True
-        self._host = self._pin = self._signature = None
+        self._host = self._guard = self._signature = None
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -278,7 +278,7 @@ class ndarray(ArrayState, Exportable):
         resized = _namespace().zeros(_spread(shape), self.dtype, device=self.device)
         count = min(self._require_array("resize").size, resized.size)
         resized.reshape(-1)[:count] = self.ravel()[:count]
-        self._strided, self._host, self._pin, self._signature = resized._view, None, None, None
+        self._strided, self._host, self._guard, self._signature = resized._view, None, None, None
 
     @property
     def at(self) -> indexing.At:

@@ -9,8 +9,8 @@ import numpy as np
 
 from tracejit import auto, cuda, llvm
 from tracejit._ops.flat.arguments import shown
-from tracejit._ops.flat.base import FLAT, Family
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import FLAT, Family
 from tracejit.ir.dtypes import BY_NAME, FLOAT32, FLOAT64, DType
 
 Dtype = np.dtype[Any]

@@ -22,13 +22,13 @@ from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.function import Function, FunctionBuilder, Step, placeholder
 from tracejit.ir.graph import LEAST_BROADCAST, Node
-from tracejit.numpy import pins
+from tracejit.numpy import host_views
 from tracejit.numpy.core import Array, end_chain, extended, filled, make
 from tracejit.numpy.promotion import PARTS, Dtype
+from tracejit.runtime.auto_eval import LONGEST_CHAIN, on_tick
 from tracejit.runtime.context import EVERYTHING, JitFlag, thread
 from tracejit.runtime.recorder import recordings
 from tracejit.runtime.settings import ticks
-from tracejit.runtime.unasked import LONGEST_CHAIN, checkpoint
 
 F = TypeVar("F", bound=Callable[..., Array])
 Recipe = Callable[..., Array | None]  # Maps the operands to the result, or to None to decline.
@@ -155,7 +155,7 @@ class _Trace:
     ) -> None:
         self.arrays = [self._stand_in(x, is_tracked) for x in models]
         parameters = [x._view.base._node for x in self.arrays]
-        with tracking.in_grad_mode(EVERYTHING), pins.lazily():
+        with tracking.in_grad_mode(EVERYTHING), host_views.lazily():
             self.result = function(*self.arrays)
         builder = FunctionBuilder(parameters)
         self.function: Function = builder.function(builder.add([self.result._view.base._node]))
@@ -198,7 +198,7 @@ class _RecipeWriter(Writer):
         self._arrays = [slot for slot, x in enumerate(operands) if isinstance(x, Array)]
         self._count = len(operands)
         sizes = [x.size for x in (*trace.arrays, trace.result)]
-        self._is_small = max(sizes) <= pins.MOST and not trace.result._family.device.gpu
+        self._is_small = max(sizes) <= host_views.MOST and not trace.result._family.device.gpu
 
     def recipe(self) -> Recipe:
         c = self.constant
@@ -214,7 +214,7 @@ class _RecipeWriter(Writer):
             self._give_up_if(is_tracked)
         if self._is_small:  # If no operand is lazy or tracked, the result is computed at once.
             is_lazy = " or ".join(f"n{slot}.operands" for slot in self._arrays)
-            self._give_up_if(f"not ({is_lazy} or {is_tracked}) and {c(pins.is_eager)}()")
+            self._give_up_if(f"not ({is_lazy} or {is_tracked}) and {c(host_views.is_eager)}()")
         for slot, step in enumerate(self._steps, self._count):
             self._make(slot, step)
         self._give_result()
@@ -264,7 +264,7 @@ class _RecipeWriter(Writer):
             self.lines.append(f"if is_tracked: {c(tracking.track)}({name})")
         if step.operands and (step.op is not g.VIEW or slot in self._trace.function.results):
             device = c(self._trace.result._family.device)
-            self.lines.append(f"if next({c(ticks)}): {c(checkpoint)}({device}, {name})")
+            self.lines.append(f"if next({c(ticks)}): {c(on_tick)}({device}, {name})")
 
     def _give_result(self) -> None:
         c, result = self.constant, self._trace.result
@@ -274,7 +274,7 @@ class _RecipeWriter(Writer):
             f"view = {new}({c(Strided)}); view.base = flat; view.offset = {view.offset}",
             f"view.shape = {c(view.shape)}; view.strides = {c(view.strides)}",
             f"x = {new}({c(Array.public)}); x._strided = view; x.dtype = {c(result.dtype)}",
-            "x._host = x._pin = None",
+            "x._host = x._guard = None",
             f"x._is_boxed = {result._is_boxed}; x._is_locked = False",
             f"x._signature = {c(signature(result))}; x._depth = depth + 1",
             f"if depth >= {LONGEST_CHAIN}: {c(end_chain)}(x)",

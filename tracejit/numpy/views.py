@@ -297,7 +297,7 @@ class Flags:
         if value and x._origin is not None and x._is_locked:
             raise ValueError("flags: this view() as another type is read-only. Change a copy().")
         x._strided, x._is_locked = x._view, not value
-        x._host = x._pin = None
+        x._host = x._guard = None
 
     def _name(self, key: object) -> str:
         name = _LETTERS.get(key, key.lower()) if isinstance(key, str) else ""

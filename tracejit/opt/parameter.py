@@ -67,7 +67,7 @@ class LearningRate:
         """The rate as it was given, or in a frozen function, the array that holds it."""
         return self._array if self._array is not None and is_recording() else self._value
 
-    def _surveyed(self) -> tuple[Rate]:
+    def _snapshot_children(self) -> tuple[Rate]:
         return (self._value if self._array is None else self._array,)
 
 

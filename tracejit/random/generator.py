@@ -16,7 +16,6 @@ from tracejit._ops.flat.arithmetic import fma, maximum
 from tracejit._ops.flat.base import (
     ArrayBase,
     ArrayLike,
-    Family,
     FlatBase,
     Nested,
     an_instance,
@@ -29,6 +28,7 @@ from tracejit._ops.flat.create import Size, empty, full
 from tracejit._ops.flat.elementwise import promoted_type, select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import schedule, width
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.reads import read
 from tracejit._ops.flat.scopes import symbolic_scope
 from tracejit._ops.nd.axes import axis_of

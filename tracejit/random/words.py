@@ -15,7 +15,6 @@ from tracejit._ops.flat.arguments import shown
 from tracejit._ops.flat.arithmetic import fma, maximum, minimum
 from tracejit._ops.flat.base import (
     ArrayBase,
-    Family,
     FlatBase,
     an_instance,
     common_shape,
@@ -28,6 +27,7 @@ from tracejit._ops.flat.convert import cast, convert, encode
 from tracejit._ops.flat.create import arange
 from tracejit._ops.flat.elementwise import as_mask, promoted_type
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.transcendental import erfinv
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
 

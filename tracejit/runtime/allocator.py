@@ -15,9 +15,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tracejit.runtime.auto_eval import note_growth
 from tracejit.runtime.device import Buffer, Device
 from tracejit.runtime.interrupts import take_all
-from tracejit.runtime.unasked import note_growth
 
 T = TypeVar("T")
 Block = tuple[int, Any]  # An address, and whatever keeps it valid.

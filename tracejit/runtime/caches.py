@@ -8,7 +8,7 @@ from functools import partial
 from tracejit.compiler.lower import lower
 from tracejit.compiler.nests.forming import form_nests, has_axes
 from tracejit.compiler.schedule import schedule
-from tracejit.compiler.steps import Step
+from tracejit.compiler.steps import ScheduledKernel
 from tracejit.compiler.terms import Graph
 from tracejit.ir import graph as g
 from tracejit.ir.function import APPLY
@@ -99,7 +99,7 @@ class Cache:
     def plan_of(self, graph: Graph) -> Plan:
         return Plan(self.device, graph, schedule(graph), self.variants)
 
-    def variants(self, step: Step) -> Variants:
+    def variants(self, step: ScheduledKernel) -> Variants:
         """The kernels of a step's fusion, which plans of other graphs may share."""
         if known := self._by_fusion.get(step.fusion):
             return known

@@ -58,7 +58,7 @@ def _copies(walk: Walk) -> list[Any]:
             elif copies[position := stack.pop().stamp - walk.base] is not None:
                 continue
             elif node.op is APPLY:
-                copies[position] = node.data.function.inline(operands, node.data.access.moment)
+                copies[position] = node.data.function.inline(operands, node.data.access.timestamp)
             elif node.op is OUTPUT:
                 copies[position] = operands[0][node.data]
             else:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.compiler.steps import Step
+from tracejit.compiler.steps import ScheduledKernel
 from tracejit.compiler.terms import Fusion, Graph, Term
 from tracejit.ir import graph as g
 from tracejit.ir import sizes as formulas
@@ -62,7 +62,12 @@ class Launch:
     _record: FaultRecord | None  # One that is known to be clear.
 
     def __init__(
-        self, device: Device, step: Step, variants: Variants, graph: Graph, slots: dict[int, int]
+        self,
+        device: Device,
+        step: ScheduledKernel,
+        variants: Variants,
+        graph: Graph,
+        slots: dict[int, int],
     ) -> None:
         self.device, self.variants, self.members = device, variants, step.members
         self.domain, self.cut, self._allocate = step.domain, step.cut, device.allocate

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tracejit.compiler.steps import Step
+from tracejit.compiler.steps import ScheduledKernel
 from tracejit.compiler.terms import Graph
 from tracejit.ir import graph as g
 from tracejit.runtime.context import thread
@@ -34,7 +34,11 @@ def scalar_slots(graph: Graph) -> dict[int, int]:
 
 class Plan:
     def __init__(
-        self, device: Device, graph: Graph, steps: list[Step], variants: Callable[[Step], Variants]
+        self,
+        device: Device,
+        graph: Graph,
+        steps: list[ScheduledKernel],
+        variants: Callable[[ScheduledKernel], Variants],
     ) -> None:
         slots = scalar_slots(graph)
         self.launches: list[Launch | Call] = []

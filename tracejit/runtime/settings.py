@@ -20,7 +20,7 @@ from tracejit.runtime.context import JitFlag, thread, tracers
 INTERVAL = 127  # Operations. They make fewer objects than set off the cycle collector twice.
 
 # Zeros, then ones. Stepping through bytes allocates nothing, unlike counting with an integer. The
-# spare ones are for other threads, which may trace on until a checkpoint has rewound it.
+# spare ones are for other threads, which may trace on until `on_tick` has rewound it.
 ticks: Any = iter(bytes(INTERVAL - 1) + b"\1" * 2**16)
 
 

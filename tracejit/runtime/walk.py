@@ -346,7 +346,7 @@ class Walk(Frame):
     def _program_order(self) -> tuple[int, ...]:
         if self.needs_names:
             sites = self.sites
-            self.accesses = tuple(sorted(sites, key=lambda position: sites[position][0].moment))
+            self.accesses = tuple(sorted(sites, key=lambda position: sites[position][0].timestamp))
         return self.accesses
 
     def _at_least(self, size: int) -> frozenset[int]:

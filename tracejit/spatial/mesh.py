@@ -13,16 +13,11 @@ from typing import Any, NamedTuple
 
 import tracejit as tj
 from tracejit._ops.flat import reads
-from tracejit._ops.flat.base import (
-    ArrayLike,
-    Form,
-    an_instance,
-    common_shape,
-    require_device,
-)
+from tracejit._ops.flat.base import ArrayLike, an_instance, common_shape, require_device
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Form
 from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.capture.composites import composite
 from tracejit.ir.dtypes import FLOAT32, FLOAT64

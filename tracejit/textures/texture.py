@@ -18,15 +18,10 @@ from tracejit._ops.flat import writes
 from tracejit._ops.flat.arguments import bound_arguments, listed
 from tracejit._ops.flat.arithmetic import fma, power
 from tracejit._ops.flat.base import (
-    ANY_LENGTH,
-    FLAT,
-    TENSOR,
     ArrayBase,
     ArrayLike,
     FlatBase,
-    Form,
     Nested,
-    TypeModule,
     an_instance,
     describe,
     require_member,
@@ -37,6 +32,7 @@ from tracejit._ops.flat.create import zeros
 from tracejit._ops.flat.elementwise import as_mask, select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import width
+from tracejit._ops.flat.families import ANY_LENGTH, FLAT, TENSOR, Form, TypeModule
 from tracejit._transforms.capture.composites import composite
 from tracejit._typed.arrays.access import sole_writers
 from tracejit._typed.arrays.events import Event

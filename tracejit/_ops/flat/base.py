@@ -1,8 +1,4 @@
-"""The base classes of all arrays, the families that relate them, and checks of array arguments.
-
-An array class is identified by a type module, a form and an element type: `module[form][dtype]`.
-Classes are made on first use, so a result may have one that no module lists, such as the integers
-that count an `Array33b`.
+"""The base classes of all arrays, and checks of array arguments.
 
 A flat array is a mutable handle on an immutable graph node. Every other array is made of flat ones.
 Start at `FlatBase`, and then read `wrap`, `rebind` and `record`, which make and change them.
@@ -13,13 +9,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy.typing
 
 from tracejit._ops.flat.arguments import Axis, ShapeLike, shown
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import (
+    Family,
+)
 from tracejit._ops.flat.scopes import (
     Scope,
     across_lanes,
@@ -29,130 +27,17 @@ from tracejit._ops.flat.scopes import (
 )
 from tracejit._ops.flat.tracking import track
 from tracejit.ir import graph as g
-from tracejit.ir.dtypes import BOOL, INT32, INT64, DType
+from tracejit.ir.dtypes import DType
 from tracejit.ir.graph import SINGLE, Fold, Node, Shape, make_node
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import ReduceMode
+from tracejit.runtime.auto_eval import on_tick
 from tracejit.runtime.context import thread
-from tracejit.runtime.device import Device
 from tracejit.runtime.settings import ticks
 from tracejit.runtime.symints import SymInt
-from tracejit.runtime.unasked import checkpoint
 
-Dynamic = -1  # An extent that is known only at run time.
 MAX_SIZE = 2**56  # Leaves room in 64 bits for counts of bytes, and for rounding them up.
-SCALAR = "tracejit.scalar"
-TYPE_MODULES: dict[str, TypeModule] = {}
 _ACROSS_LANES = frozenset({g.VIEW, g.ROLL, g.CALL, g.COMPRESS, g.INTERLEAVE, *g.FOLDS})
-
-
-class Form(NamedTuple):
-    """How a class arranges its elements."""
-
-    kind: str  # "Flat", "Tensor", "Array", "CoopVec", "Matrix", "Complex" or "Quaternion".
-    dims: tuple[int, ...] = ()  # Of the components, without the lanes.
-
-    @property
-    def is_algebra(self) -> bool:
-        """Whether `*` is the product of matrices, complex numbers or quaternions."""
-        return self.kind in ("Matrix", "Complex", "Quaternion")
-
-    @property
-    def plain(self) -> Form:
-        """The same components, with elementwise operations."""
-        return Form("Array", self.dims) if self.is_algebra else self
-
-
-FLAT, TENSOR, ANY_LENGTH = Form("Flat"), Form("Tensor"), Form("Array", (Dynamic,))
-
-
-class Family(dict[DType, Any]):
-    """The classes of one form in one type module, by element type."""
-
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
-
-    def __init__(self, module: TypeModule, form: Form) -> None:
-        self.module, self.form = module, form
-        self.device = module.device
-        self.differentiable = module.differentiable
-        self.is_traced, self.approximates = module.is_traced, module.approximates
-        self.is_flat, self.is_algebra = form == FLAT, form.is_algebra
-        self.flat: Family = self if self.is_flat else module[FLAT]
-
-    @cached_property
-    def tensors(self) -> Family:
-        return self.module[TENSOR]
-
-    def counter(self, most: int) -> type[FlatBase]:
-        """The flat class of int32, or of int64 if that is needed to count up to `most`."""
-        return self.flat[INT32 if most <= INT32.highest else INT64]
-
-    def __missing__(self, dtype: DType) -> Any:
-        if dtype is BOOL and self.is_algebra:
-            return self.setdefault(dtype, self.module[self.form.plain][dtype])
-        return self.setdefault(dtype, self.module.make_class(self, dtype))
-
-
-class TypeModule(dict[Form, Family]):
-    """The families of one module, such as `tracejit.llvm.ad`.
-
-    In `tracejit.scalar`, which is not traced, the flat classes go by the name of `ArrayX`.
-    """
-
-    def __init__(
-        self, name: str, device: Device, make_class: Callable[[Family, DType], type[ArrayBase]]
-    ) -> None:
-        self.name, self.device, self.make_class = name, device, make_class
-        self.is_traced = name != SCALAR
-        self.differentiable = name.endswith(".ad")
-        self.rank = self.is_traced + self.differentiable  # The higher wins a promotion.
-        self.approximates = device.gpu  # Under `JitFlag.FastMath`.
-        TYPE_MODULES.setdefault(name, self)
-
-    def exact(self) -> TypeModule:
-        """A module of the same name with classes of its own, which never approximate."""
-        twin = TypeModule(self.name, self.device, self.make_class)
-        twin.approximates = False
-        return twin
-
-    def __missing__(self, form: Form) -> Family:
-        is_flat = form == ANY_LENGTH and not self.is_traced
-        return self.setdefault(form, self[FLAT] if is_flat else Family(self, form))
-
-
-def _extent(a: int, b: int) -> int | None:
-    """What two extents broadcast to, or None if they do not."""
-    if Dynamic in (a, b):
-        return Dynamic
-    return a if b in (a, 1) else b if a == 1 else None
-
-
-def _joined_form(a: Form, b: Form) -> Form | None:
-    if a == b or FLAT in (a, b):
-        return b if a == FLAT else a
-    if TENSOR in (a, b) or (a.kind != b.kind and a.is_algebra and b.is_algebra):
-        return None
-    if (len(b.dims), b.is_algebra) > (len(a.dims), a.is_algebra):
-        a, b = b, a
-    added = len(a.dims) - len(b.dims)
-    if a.is_algebra or b.is_algebra:
-        same = a.dims[: len(b.dims)] if a.kind == b.kind else a.dims[added:]
-        fits = a.is_algebra and (b.dims == same or b == ANY_LENGTH)
-        return a if fits else None
-    dims = [_extent(x, y) for x, y in zip(a.dims[added:], b.dims, strict=True)]
-    if None in dims or (added and tuple(dims) != a.dims[added:] and b != ANY_LENGTH):
-        return None
-    return a if added else Form("Array", tuple([extent or 0 for extent in dims]))
-
-
-def joined(a: Family, b: Family) -> Family | None:
-    """The family of the result of an elementwise operation, or None if the two cannot be mixed."""
-    module = b.module if b.module.rank > a.module.rank else a.module
-    forms = [a.form, b.form]
-    if TENSOR not in forms:
-        forms = [ANY_LENGTH if x.is_flat and not x.is_traced else x.form for x in (a, b)]
-    form = _joined_form(*forms)
-    return None if form is None else module[form]
 
 
 class ArrayBase:
@@ -385,7 +270,7 @@ def iota(cls: type[A], size: int) -> A:
 def count_operation(array: FlatBase) -> None:
     """Counts the operation that made `array` towards the next automatic evaluation."""
     if next(ticks):
-        checkpoint(array._family.device, array._node)
+        on_tick(array._family.device, array._node)
 
 
 def plain(value: object) -> Any:

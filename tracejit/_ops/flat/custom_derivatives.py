@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from tracejit._ops.flat import scopes, tracking
-from tracejit._ops.flat.base import A, Family, FlatBase, wrap
+from tracejit._ops.flat.base import A, FlatBase, wrap
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir.function import APPLY
@@ -68,7 +69,7 @@ def with_rule(
     outputs: Sequence[A], inputs: Sequence[FlatBase], rule: Rule, saved: Sequence[FlatBase] = ()
 ) -> list[A]:
     """New flat arrays with the values of `outputs`, whose derivative is the rule's alone."""
-    sources = tuple([tracking.counted(x._node.entry) for x in inputs])
+    sources = tuple([tracking.if_tracked(x._node.entry) for x in inputs])
     if not any(sources) or not outputs:
         return [wrap(type(x), tracking.detached(x._node)) for x in outputs]
     arrays, scope = [*inputs, *saved], scopes.symbolic_scope()

@@ -17,18 +17,17 @@ import numpy as np
 from tracejit._ops.flat.arguments import require_short, shown
 from tracejit._ops.flat.base import (
     ArrayBase,
-    Family,
     FlatBase,
     Nested,
     Shaped,
     an_instance,
     common_shape,
     describe,
-    joined,
     record,
 )
 from tracejit._ops.flat.convert import NUMBERS, convert, literal, numpy_dtype
 from tracejit._ops.flat.errors import OperandError, RangeError
+from tracejit._ops.flat.families import Family, joined
 from tracejit._ops.flat.scopes import opened
 from tracejit._ops.flat.tracking import track
 from tracejit._ops.flat.trees import PyTree, map_leaves, map_pairs, require_shallow
@@ -48,9 +47,9 @@ from tracejit.ir.dtypes import (
 )
 from tracejit.ir.graph import SINGLE, Node
 from tracejit.ir.ops import Op
+from tracejit.runtime.auto_eval import on_tick
 from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.settings import scoped_set_flag, ticks
-from tracejit.runtime.unasked import checkpoint
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -263,7 +262,7 @@ def _record_uniform(
     if is_tracked:
         track(node)
     if next(ticks):
-        checkpoint(cls._family.device, node)
+        on_tick(cls._family.device, node)
     return array
 
 

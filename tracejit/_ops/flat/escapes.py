@@ -110,11 +110,11 @@ def check(
 
     `fault` ends the error's sentence about such an array. Paths through the `ends` do not count.
     """
-    counted = [x for x in entries if tracking.counted(x)]
-    for watch in watches[::-1] if counted else ():
+    if_tracked = [x for x in entries if tracking.if_tracked(x)]
+    for watch in watches[::-1] if if_tracked else ():
         if watch.start < thread.excused_since:
-            thread.excused += counted
-        elif inputs := watch.inputs_behind(counted, ends):
+            thread.excused += if_tracked
+        elif inputs := watch.inputs_behind(if_tracked, ends):
             watch.lose(inputs, fault)
 
 
@@ -126,7 +126,7 @@ def check_read(arrays: Iterable[FlatBase]) -> None:
 
 def is_watched(arrays: Iterable[FlatBase]) -> bool:
     """Whether any of the flat arrays depends on an argument that is being differentiated."""
-    entries = [tracking.counted(x._node.entry) for x in arrays]
+    entries = [tracking.if_tracked(x._node.entry) for x in arrays]
     return any(x.start > thread.excused_since and x.inputs_behind(entries) for x in watches[:])
 
 

@@ -35,7 +35,7 @@ from tracejit.runtime.faults import ScopeError
 T = TypeVar("T")
 
 
-def widened(array: Any, shape: Shape) -> Any:
+def at_full_size(array: Any, shape: Shape) -> Any:
     """A derivative broadcast to `shape`. One of size 1 stands for that value in every lane."""
     return array if array.shape == shape or shape == SINGLE else full(type(array), array, shape)
 
@@ -55,7 +55,7 @@ def derivatives(tree: PyTree, of: Callable[[FlatBase], FlatBase | None]) -> Any:
     def whole(array: FlatBase) -> FlatBase:
         value = of(array)
         value = zeros(type(array)) if value is None else value
-        return wrap(type(array), widened(value, array.shape)._node)
+        return wrap(type(array), at_full_size(value, array.shape)._node)
 
     if isinstance(tree, FlatBase | Shaped) or (isinstance(tree, Nested) and leaves(tree)):
         return map_stored(whole, tree)
@@ -148,7 +148,7 @@ def set_grad(target: PyTree, source: PyTree) -> None:
     """Replaces the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("set_grad", target, source):
-        if (entry := tracking.counted(array._node.entry)) is not None:
+        if (entry := tracking.if_tracked(array._node.entry)) is not None:
             if scopes.opened and scopes.depth_of(value._node) > entry.depth:
                 raise ScopeError(
                     "set_grad(): each lane of a symbolic body has its own value for this gradient, "

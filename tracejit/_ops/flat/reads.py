@@ -15,7 +15,6 @@ import numpy as np
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import (
     A,
-    Family,
     FlatBase,
     an_instance,
     common_shape,
@@ -28,6 +27,7 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import convert, numpy_dtype
 from tracejit._ops.flat.elementwise import OPERANDS, apply, as_mask, promoted_type, select
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import Family
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64, UINT32
@@ -36,13 +36,13 @@ from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.lines import user_location
 
 _BOUNDS_CHECK = int(JitFlag.BoundsCheck)
-moments = itertools.count()
+timestamps = itertools.count()
 
 
 def new_access(operation: str, lanes: list[Node], checked: bool = True) -> g.Access:
     """The `Access` for a gather or a scatter that is being traced, with these lane operands."""
     location = user_location() if checked and thread.flags & _BOUNDS_CHECK else None
-    return g.Access(operation, location, next(moments), common_shape(operation, *lanes))
+    return g.Access(operation, location, next(timestamps), common_shape(operation, *lanes))
 
 
 def confine(access: g.Access, lanes: list[Node], scope: scopes.Scope, widens: bool = True) -> None:
@@ -182,7 +182,10 @@ def read_each(operation: str, sources: Sequence[A], index: object, active: objec
     lanes = index_and_mask(operation, cls._family, index, active)
     first = new_access(operation, lanes)
     location, shape = first.location, first.lanes
-    accesses = [first, *[g.Access(operation, location, next(moments), shape) for _ in sources[1:]]]
+    accesses = [
+        first,
+        *[g.Access(operation, location, next(timestamps), shape) for _ in sources[1:]],
+    ]
     return [gathered(cls, x, lanes[:], y, True) for x, y in zip(sources, accesses, strict=True)]
 
 
@@ -228,6 +231,6 @@ def read_rows(
     lanes, columns = [index._node, read(operation, masks, rows, index, active)._node], []
     lanes[1].data.guarded_row = length
     for column in range(length):
-        access = g.Access(operation, None, next(moments), lanes[1].shape, row=(length, column))
+        access = g.Access(operation, None, next(timestamps), lanes[1].shape, row=(length, column))
         columns.append(gathered(cls, source, lanes[:], access, checked=False))
     return columns

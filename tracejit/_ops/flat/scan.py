@@ -114,7 +114,7 @@ def compress(mask: ArrayBase, /) -> Any:
 
 def extract(mask: FlatBase, *columns: A) -> list[A]:
     """Each column's elements where `mask` is true. All have its size, and are read in one pass."""
-    if any(tracking.counted(x._node.entry) for x in columns):
+    if any(tracking.if_tracked(x._node.entry) for x in columns):
         places = compress(mask)
         return [reads.read_unchecked("compress", x, places) for x in columns]
     need_values("a result whose size depends on a mask")

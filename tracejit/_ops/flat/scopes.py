@@ -24,7 +24,8 @@ from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.settings import set_flag
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.base import Family, FlatBase
+    from tracejit._ops.flat.base import FlatBase
+    from tracejit._ops.flat.families import Family
     from tracejit._ops.flat.tracking import TapeEntry
 
 OTHER_MODE = "pass mode='evaluated'"

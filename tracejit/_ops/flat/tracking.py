@@ -28,7 +28,8 @@ from tracejit.ir.ops import Op
 from tracejit.runtime.context import EVERYTHING, NOTHING, GradMode, thread
 
 if TYPE_CHECKING:
-    from tracejit._ops.flat.base import Family, FlatBase
+    from tracejit._ops.flat.base import FlatBase
+    from tracejit._ops.flat.families import Family
 
 # Their derivative is zero wherever they have one, so their results are not tracked.
 PIECEWISE_CONSTANT = frozenset({ops.FLOOR, ops.CEIL, ops.TRUNC, ops.ROUND, ops.BITCAST})
@@ -97,7 +98,7 @@ def origin(entry: TapeEntry) -> TapeEntry:
     return entry
 
 
-def counted(entry: TapeEntry | None) -> TapeEntry | None:
+def if_tracked(entry: TapeEntry | None) -> TapeEntry | None:
     """The entry if it counts as tracked in this thread's grad mode, and otherwise None."""
     grad_mode = thread.grad_mode
     if entry is None or grad_mode is EVERYTHING:
@@ -194,7 +195,7 @@ def track(node: Node, edges: Sequence[bool] | None = None) -> None:
         return
     sources = (operands[0].entry,) if len(operands) == 1 else (*map(_entry_of, operands),)
     if grad_mode is not EVERYTHING:
-        sources = tuple(map(counted, sources))
+        sources = tuple(map(if_tracked, sources))
     if edges is not None:
         sources = tuple([x if edge else None for x, edge in zip(sources, edges, strict=True)])
     for source in sources:
@@ -265,7 +266,7 @@ def detached(node: Node) -> Node:
 
 def copied(node: Node, family: Family) -> Node:
     """The node for a copy of a tracked node in `family`: itself, unless the copy is untracked."""
-    return node if family.differentiable and counted(node.entry) else alias(node)
+    return node if family.differentiable and if_tracked(node.entry) else alias(node)
 
 
 def fresh(node: Node, family: Family) -> Node:
@@ -273,7 +274,7 @@ def fresh(node: Node, family: Family) -> Node:
     scope, new = scopes.symbolic_scope(), alias(node)
     if scope is not None and node.shape in (g.SINGLE, scope.mask.shape):
         new = lane_alias(node, scope)
-    new.entry = make_entry(ops.CAST, new, family, (counted(node.entry),))
+    new.entry = make_entry(ops.CAST, new, family, (if_tracked(node.entry),))
     return new
 
 

@@ -8,20 +8,10 @@ from math import prod
 from typing import Any
 
 from tracejit._ops.flat.arguments import listed, require_few, shown
-from tracejit._ops.flat.base import (
-    FLAT,
-    SCALAR,
-    TENSOR,
-    TYPE_MODULES,
-    ArrayBase,
-    Dynamic,
-    Form,
-    Nested,
-    require_integer,
-    require_member,
-)
+from tracejit._ops.flat.base import ArrayBase, Nested, require_integer, require_member
 from tracejit._ops.flat.elementwise import family_of, promoted_type
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import FLAT, SCALAR, TENSOR, TYPE_MODULES, Dynamic, Form
 from tracejit.ir import dtypes
 from tracejit.ir.dtypes import BOOL, BY_NAME, DType
 from tracejit.runtime.settings import JitBackend

@@ -132,7 +132,7 @@ def is_tracked(*trees: PyTree) -> bool:
     """Whether any array in the pytrees is tracked, in the present grad mode."""
     if not tracking.tape.references:
         return False
-    return any(tracking.counted(array._node.entry) for array in leaves(trees))
+    return any(tracking.if_tracked(array._node.entry) for array in leaves(trees))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: PyTree) -> Any:

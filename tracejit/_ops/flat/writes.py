@@ -13,7 +13,6 @@ from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.base import (
     A,
     ArrayLike,
-    Family,
     FlatBase,
     an_instance,
     common_shape,
@@ -28,7 +27,8 @@ from tracejit._ops.flat.base import (
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.elementwise import as_mask, check_accepts
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.reads import confine, index_and_mask, moments, new_access, read
+from tracejit._ops.flat.families import Family
+from tracejit._ops.flat.reads import confine, index_and_mask, new_access, read, timestamps
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
@@ -93,7 +93,7 @@ def _commit(target: FlatBase, node: Node) -> None:
             memory = known.memory
         node.operands = (memory, *lanes)
         if scope.depth:
-            if any(tracking.counted(x.entry) for x in (*memory.operands, *node.operands)):
+            if any(tracking.if_tracked(x.entry) for x in (*memory.operands, *node.operands)):
                 tracking.track_memory(memory, target._family)
                 tracking.track(node)
             note_line(node)
@@ -113,7 +113,11 @@ def _tracked(family: Family, node: Node) -> Node:
         return node
     (old, index, mask, *values), access = node.operands, node.data
     is_plain = node.op is g.SCATTER and access.combine is None and access.lanes != g.SINGLE
-    if is_plain and access.mode not in DISTINCT and any(tracking.counted(x.entry) for x in values):
+    if (
+        is_plain
+        and access.mode not in DISTINCT
+        and any(tracking.if_tracked(x.entry) for x in values)
+    ):
         lanes = wrap(family[index.dtype], index), wrap(family[BOOL], mask)
         size = old.shape[0] // len(values)
         last = last_lanes(access.operation, size, *lanes, access.lanes[0], access.wraps)
@@ -220,7 +224,7 @@ def write_each(
     for target, value in zip(targets[1:], values[1:], strict=True):
         old, shape = target._node, common_shape(operation, *lanes, value._node)
         access = g.Access(
-            operation, like.location, next(moments), shape, combine, mode, like.aggregate
+            operation, like.location, next(timestamps), shape, combine, mode, like.aggregate
         )
         nodes.append(make_node(g.SCATTER, old.dtype, old.shape, (old, *lanes, value._node), access))
     for target, node in zip(targets, nodes, strict=True):

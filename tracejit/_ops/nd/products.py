@@ -14,7 +14,7 @@ import numpy as np
 from tracejit._ops.flat import tracking
 from tracejit._ops.flat.base import record
 from tracejit._ops.flat.errors import SizeError
-from tracejit._ops.nd import card, folds, host
+from tracejit._ops.nd import cublas, folds, host
 from tracejit._ops.nd.strided import Frame, Strided, broadcast_shapes, with_derivative
 from tracejit.compiler.terms import TILE_SIDE
 from tracejit.ir import graph as g
@@ -134,7 +134,7 @@ class MatrixProduct:
         cls = type(self.rows.base)
         if self.suits_blas(cls._dtype):
             if cls._family.device.gpu:
-                return card.product(*self._operands)
+                return cublas.product(*self._operands)
             return host.call("matmul", cls, self.shape, fill_with_product, *self._operands)
         if self._suits_tiles:
             return self._tiled()

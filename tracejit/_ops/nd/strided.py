@@ -18,7 +18,7 @@ from tracejit._ops.flat.base import A, FlatBase, iota, record, wrap
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.errors import SizeError
 from tracejit._ops.flat.gradients import detached
-from tracejit._ops.flat.tracking import counted
+from tracejit._ops.flat.tracking import if_tracked
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import INT64
 from tracejit.ir.graph import Shape, make_node
@@ -89,7 +89,7 @@ class Strided:
 
     @property
     def is_tracked(self) -> bool:
-        return counted(self.base._node.entry) is not None
+        return if_tracked(self.base._node.entry) is not None
 
     def flat(self) -> Any:
         """The present values in row-major order, as a new flat array."""

@@ -19,7 +19,7 @@ from tracejit._ops.flat import evaluation, reads, reduce, scopes, tracking, writ
 from tracejit._ops.flat.base import FlatBase, common_shape, wrap
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.create import empty, zeros
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.factors import Derivative, at_least, at_most
 from tracejit.compiler.terms import LONGEST_CHAIN
@@ -46,8 +46,8 @@ class Indexing(NamedTuple):
 
     def _again(self, *lanes: Node, **changes: Any) -> g.Access:
         shape = common_shape(self.access.operation, self.indices, self.mask, *lanes)
-        moment = next(reads.moments)
-        return replace(self.access, moment=moment, lanes=shape, ordered=False, **changes)
+        timestamp = next(reads.timestamps)
+        return replace(self.access, timestamp=timestamp, lanes=shape, ordered=False, **changes)
 
     def is_distinct(self) -> bool:
         """Whether it is certain that no two lanes have one index."""
@@ -81,7 +81,7 @@ class Indexing(NamedTuple):
             cls = type(max(row, key=lambda x: x._dtype.size))
         row = [cls(0) if x is None else x if type(x) is cls else cast(cls, x) for x in row]
         if (scope := scopes.symbolic_scope()) is None:
-            row[0] = widened(row[0], self.access.lanes)
+            row[0] = at_full_size(row[0], self.access.lanes)
         else:
             claim(scope, target)
         nodes, old = [value._node for value in row], target._node
@@ -152,7 +152,7 @@ class _Terms:
 def _own(entry: TapeEntry, dtype: DType, value: FlatBase | None) -> FlatBase:
     """A full array that may be scattered to, of that type or a wider one. None is zero."""
     start = entry.family[dtype](0) if value is None else at_least(dtype, value)
-    return wrap(type(start), widened(start, entry.shape)._node)
+    return wrap(type(start), at_full_size(start, entry.shape)._node)
 
 
 class Accumulator:
@@ -240,7 +240,7 @@ class Accumulator:
         value = None
         for lanes, term in found.dense.items():
             if lanes != entry.shape:
-                term = reduce.sum(widened(at_least(working_type(entry.dtype), term), lanes))
+                term = reduce.sum(at_full_size(at_least(working_type(entry.dtype), term), lanes))
             value = found.plus(entry, value, term)
         if found.sink is not None:
             value = found.plus(entry, value, found.sink)

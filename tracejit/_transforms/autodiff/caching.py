@@ -88,7 +88,7 @@ def cached(
                 return None
             traced = tape.trace(run)
             _passes.add(key, traced, _SURCHARGE + len(entries) + len(traced.function.steps))
-    nodes = iter(traced.function.applied(tape.nodes, next(reads.moments)))
+    nodes = iter(traced.function.applied(tape.nodes, next(reads.timestamps)))
     return {tape.entries[n]: cls and wrap(cls, next(nodes)) for n, cls in traced.outputs}
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import CUSTOM, CustomDerivative
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.autodiff.accumulator import Accumulator
@@ -61,7 +61,7 @@ def _saved(producer: TapeEntry) -> list[FlatBase]:
 
 
 def _whole(x: FlatBase | None, shape: g.Shape) -> FlatBase | None:
-    return x if x is None or x._size != 1 else widened(x, shape)
+    return x if x is None or x._size != 1 else at_full_size(x, shape)
 
 
 def _custom_forward(

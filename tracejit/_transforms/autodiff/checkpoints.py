@@ -12,10 +12,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import Family, FlatBase
+from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.bits import tzcnt
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.families import Family
 from tracejit._transforms.autodiff.factors import array_of
 from tracejit._transforms.control.closing import Scratch, repeat
 from tracejit.ir.dtypes import BOOL, UINT32, UINT64

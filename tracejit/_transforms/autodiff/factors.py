@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tracejit._ops.flat.base import Family, FlatBase, wrap
+from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.elementwise import apply, select
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit.ir import graph as g
 from tracejit.ir import ops

@@ -18,7 +18,7 @@ from tracejit._ops.flat.checks import isfinite, isinf
 from tracejit._ops.flat.convert import cast
 from tracejit._ops.flat.create import arange, view
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.flat.ranges import MAX_EXPONENT, decompose, power_of_two
 from tracejit._ops.flat.scan import as_flagged
 from tracejit._ops.flat.tracking import TapeEntry
@@ -229,7 +229,7 @@ class _Groups:
 
     def collect(self, op: ops.Op, x: FlatBase, **changes: Any) -> FlatBase:
         """Combines values over each group, with the entry's fold but for `op` and the `changes`."""
-        entry, node = self._entry, widened(x, self._source.shape)._node
+        entry, node = self._entry, at_full_size(x, self._source.shape)._node
         fold = self._fold._replace(op=op, **changes)
         fold = as_flagged(fold) if entry.op is g.SCAN else fold
         return record(type(x), entry.op, entry.shape, (node,), fold)
@@ -278,10 +278,12 @@ def _follows_leaders(entry: TapeEntry) -> bool:
 def _forward(entry: TapeEntry, tangents: list[FlatBase]) -> FlatBase:
     if len(tangents) > 1:
         shape = next(filter(None, entry.sources)).shape
-        return sum_together(*[widened(entry.cls(0) if x is None else x, shape) for x in tangents])
+        return sum_together(
+            *[at_full_size(entry.cls(0) if x is None else x, shape) for x in tangents]
+        )
     groups, (tangent,) = _Groups(entry), tangents
     if _follows_leaders(entry):
-        source = widened(tangent, entry.shape)
+        source = at_full_size(tangent, entry.shape)
         return reads.read("scan", entry.cls, source, groups.leaders(), checked=False)
     if entry.data.op is not ops.ADD:
         tangent = at_least(working_type(entry.dtype), tangent)

@@ -18,7 +18,7 @@ from tracejit._ops.flat.base import FlatBase, record, wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import empty, view
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.writes import scatter_exch
 from tracejit._ops.nd import folds
@@ -51,7 +51,7 @@ def _source(entry: TapeEntry) -> TapeEntry:
 
 
 def _gather_forward(entry: TapeEntry, tangents: list[FlatBase | None]) -> FlatBase:
-    source = widened(tangents[0], _source(entry).shape)
+    source = at_full_size(tangents[0], _source(entry).shape)
     return Indexing(entry.data, *entry.saved[1:]).read(source, *entry.data.row)
 
 
@@ -73,7 +73,7 @@ def _view_backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulat
     source, (size,), (offset, strides, extents) = _source(entry), entry.shape, entry.data
     if not size:
         return
-    values, are_distinct = widened(cotangent, entry.shape), False
+    values, are_distinct = at_full_size(cotangent, entry.shape), False
     if size % prod(extents) == 0:
         shape = (size // prod(extents), *extents)
         kept = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
@@ -171,7 +171,7 @@ class Writes:
 
     def _own(self, values: Derivative) -> FlatBase:
         """A full array that may be scattered to."""
-        values = widened(self._cls(0) if values is None else values, self._shape)
+        values = at_full_size(self._cls(0) if values is None else values, self._shape)
         return wrap(type(values), values._node)
 
     def tally(self) -> Visitor | None:
@@ -311,7 +311,7 @@ class _Combining(Writes):
 
     def start_backward(self, cotangent: FlatBase) -> None:
         self._parts = [times(cotangent, common) for common in self._common(False)]
-        self._whole = [widened(part, self._shape) for part in self._parts]
+        self._whole = [at_full_size(part, self._shape) for part in self._parts]
 
     def pull(self, indexing: Indexing, row: Sequence[FlatBase]) -> list[FlatBase]:
         if indexing.access.outer:

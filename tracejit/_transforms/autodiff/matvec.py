@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tracejit._ops.flat.base import FlatBase
 from tracejit._ops.flat.elementwise import select
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.flat.matvec import product
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff.accumulator import Accumulator, Indexing
@@ -51,9 +51,9 @@ def _forward(entry: TapeEntry, tangents: list[Derivative]) -> dict[int, FlatBase
     of_weights, of_bias, _, _, *of_inputs = tangents
     addend, terms = None, []
     if of_bias is not None:
-        addend = widened(at_most(entry.dtype, of_bias), bias.shape)._node, bias_offset._node
+        addend = at_full_size(at_most(entry.dtype, of_bias), bias.shape)._node, bias_offset._node
     if of_weights is not None:
-        of_weights = widened(at_most(entry.dtype, of_weights), weights.shape)
+        of_weights = at_full_size(at_most(entry.dtype, of_weights), weights.shape)
         terms.append(_times(entry.data, of_weights, offset._node, inputs, addend))
         addend = None
     if _has_any(of_inputs) or addend is not None:

@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any
 
 from tracejit._ops.flat import reads, tracking
-from tracejit._ops.flat.base import Family, FlatBase, common_shape
+from tracejit._ops.flat.base import FlatBase, common_shape
 from tracejit._ops.flat.convert import cast, literal
 from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.elementwise import select
+from tracejit._ops.flat.families import Family
 from tracejit._transforms.autodiff.accumulator import Indexing
 from tracejit._transforms.autodiff.factors import array_of
 from tracejit._transforms.control import closing
@@ -194,7 +195,7 @@ class RegionInterpreter:
 
     def _access(self, position: int, term: Term, lanes: g.Shape) -> g.Access:
         operation, location = self._accesses.get(position, (self.control.label, None))
-        access = g.Access(operation, location, next(reads.moments), lanes)
+        access = g.Access(operation, location, next(reads.timestamps), lanes)
         access.wraps = term.attribute.wraps
         if term.op is g.GATHER:
             access.row = (term.row_length, term.attribute.column)
@@ -237,7 +238,7 @@ class RegionInterpreter:
         self, op: ops.Op, like: Node, multi: MultiOutput, saved: list[Node]
     ) -> tracking.TapeEntry | None:
         pairs = zip(multi.edges, saved, strict=False)
-        sources = tuple([tracking.counted(x.entry) if edge else None for edge, x in pairs])
+        sources = tuple([tracking.if_tracked(x.entry) if edge else None for edge, x in pairs])
         if not any(sources):
             return None
         return tracking.make_entry(op, like, self._family, sources, tuple(saved), multi.data)
@@ -264,7 +265,7 @@ class RegionInterpreter:
             given = [*operands, *extras]
             return RegionInterpreter(tape, self._family, given, token, self._keeps_scratch).run()
         shape = common_shape("replay", *operands[region.control.indexed :])
-        access = replace(region.access, moment=next(reads.moments), lanes=shape)
+        access = replace(region.access, timestamp=next(reads.timestamps), lanes=shape)
         data = region._replace(access=access, results=[])
         node = make_node(g.REGION, self.control.terms[position].dtype, shape, tuple(operands), data)
         node.entry = multi and self._producer(g.REGION, node, multi, [*operands, *extras])

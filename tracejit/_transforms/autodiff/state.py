@@ -89,7 +89,7 @@ def set_grad_enabled(arg: PyTree, value: bool, /) -> None:
 
 def grad_enabled(*args: PyTree) -> bool:
     """Whether derivatives are tracked for any array in `args`, and are not suspended."""
-    return any(tracking.counted(array._node.entry) for array in leaves(args))
+    return any(tracking.if_tracked(array._node.entry) for array in leaves(args))
 
 
 def detach(arg: T, preserve_type: bool = True) -> T:

@@ -31,7 +31,7 @@ from tracejit._ops.flat.create import arange, zeros
 from tracejit._ops.flat.custom_derivatives import MULTI_OUTPUT
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import OperandError
-from tracejit._ops.flat.gradients import derivatives, detached, fitted, matched, widened
+from tracejit._ops.flat.gradients import at_full_size, derivatives, detached, fitted, matched
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.autodiff import clearing, passes, state
@@ -109,7 +109,7 @@ def _sink(entry: TapeEntry) -> FlatBase:
         if entry.grad is None or entry.grad._node.op is not g.MEMORY:
             with scopes.lifted():
                 start = zeros(entry.cls) if entry.grad is None else entry.grad
-                entry.grad = wrap(entry.cls, widened(start, entry.shape)._node)
+                entry.grad = wrap(entry.cls, at_full_size(start, entry.shape)._node)
         return sink_for(entry)
 
 
@@ -118,7 +118,7 @@ def _masked(operation: str, scope: scopes.Scope, value: FlatBase, lanes: g.Shape
     require_device_of_scope(operation, value._family, scope)
     mask = value._family[BOOL]
     running = scope.restrict(mask(True)._node, lanes)
-    return select(wrap(mask, running), widened(value, running.shape), 0)
+    return select(wrap(mask, running), at_full_size(value, running.shape), 0)
 
 
 def compute_soon(array: FlatBase) -> None:
@@ -392,7 +392,7 @@ def _checked_flags(operation: str, flags: object) -> int:
 
 
 def _tracked(operation: str, tree: object, flags: int) -> list[FlatBase]:
-    arrays = [x for x in leaves(tree) if tracking.counted(x._node.entry)]
+    arrays = [x for x in leaves(tree) if tracking.if_tracked(x._node.entry)]
     if not arrays and not flags & ADFlag.AllowNoGrad:
         raise OperandError(
             f"{operation}(): no derivative is tracked for this {describe(tree)}. Use the types of "
@@ -421,7 +421,7 @@ def _from(operation: str, mode: ADMode, tree: PyTree, flags: int, overrides: boo
         tree = [x.__copy__() for x in leaves(tree, stored=False)] or tree
         arrays = _tracked(operation, tree, flags)
     for array, one in chain(*[matched(operation, x, 1) for x in leaves(tree, stored=False)]):
-        entry = tracking.counted(array._node.entry)
+        entry = tracking.if_tracked(array._node.entry)
         if entry is not None and (overrides or entry.grad is None or entry in seeds):
             # An array that is among the outputs twice counts twice.
             seeds[entry] = total((seeds.get(entry), one)) if mode is ADMode.Backward else one
@@ -479,7 +479,7 @@ def accum_grad(target: PyTree, source: PyTree) -> None:
     """Adds to the gradient of each tracked array in `target`. `source` may broadcast."""
     changes = []
     for array, value in matched("accum_grad", target, source):
-        if (entry := tracking.counted(array._node.entry)) is not None and value._size:
+        if (entry := tracking.if_tracked(array._node.entry)) is not None and value._size:
             if entry.shape != g.SINGLE:
                 fitted("accum_grad", entry, value)
             changes.append((tracking.origin(entry), detached(value)))

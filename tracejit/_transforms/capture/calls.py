@@ -18,9 +18,9 @@ from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.nd.strided import row_major
 from tracejit._transforms.capture.overlay import is_stranger, overlaid
 from tracejit._transforms.capture.treedefs import TreeDef
-from tracejit._transforms.reflection import facets
+from tracejit._transforms.reflection import accessors
 from tracejit._transforms.reflection.changes import Baseline
-from tracejit._transforms.reflection.reach import has_free_rows
+from tracejit._transforms.reflection.policy import has_free_rows
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
 from tracejit._typed.arrays.copying import ARGUMENT
 from tracejit._typed.tensors.core import TensorBase
@@ -73,7 +73,7 @@ class Inputs:
                 if entry not in self.entries and entry.grad is not None:
                     queue.append(entry.grad)
                 number = self.entries.setdefault(entry, len(self.entries))
-                counts = tracking.counted(entry) is not None
+                counts = tracking.if_tracked(entry) is not None
                 key.append((number, counts, _origin(entry), entry.grad is None))
 
 
@@ -130,7 +130,7 @@ class StandIns:
         grad_mode = thread.grad_mode
         if not grad_mode.is_selective:
             return grad_mode
-        pairs = zip(self.entries, map(tracking.counted, real), strict=True)
+        pairs = zip(self.entries, map(tracking.if_tracked, real), strict=True)
         default = grad_mode.by_default
         return GradMode(default, {own.serial for own, counts in pairs if bool(counts) != default})
 
@@ -237,12 +237,12 @@ class Capture:
         """Adds the function's changes to Python's state and to arrays to the tree definition."""
         snapshot = self._snapshot
         for change in baseline.changes():
-            facet, position = change.reading.facet, change.reading.position
-            if facet is facets.CACHE or not baseline.may_have_made(change):
+            accessor, position = change.reading.accessor, change.reading.position
+            if accessor is accessors.CACHE or not baseline.may_have_made(change):
                 raise Overtaken
-            if facets.is_generator(facet):
+            if accessors.is_generator(accessor):
                 raise Unrecordable(f"a draw from the generator {snapshot.path_at(position)!r}")
-            if not facet.is_replayable:
+            if not accessor.is_replayable:
                 raise Unrecordable(f"a write to {snapshot.path_at(position)!r}")
             self.changes_globals |= change.reading.is_fixed
             self.treedef.change(change)

@@ -64,7 +64,7 @@ def composite(formula: Formula, options: Hashable, arrays: Sequence[Any]) -> lis
             found = _traced(formula, options, arrays, sources)
             _composites.add(key, found, _SURCHARGE + len(found.taped.function.steps))
     taped, classes = found
-    results = taped.function.applied(nodes, next(reads.moments))
+    results = taped.function.applied(nodes, next(reads.timestamps))
     if taped.tape:
         like = max(results, key=lambda node: node.shape)
         family = next(filter(None, sources)).family

@@ -25,9 +25,9 @@ from tracejit._ops.flat.custom_derivatives import CUSTOM
 from tracejit._transforms.capture.calls import Capture, Inputs, StandIns
 from tracejit._transforms.capture.taped import TapedFunction, close
 from tracejit._transforms.capture.treedefs import TreeDef
-from tracejit._transforms.reflection import facets, libraries
-from tracejit._transforms.reflection.facets import Facet
-from tracejit._transforms.reflection.reach import PREPARED, Reach, signature
+from tracejit._transforms.reflection import accessors, libraries
+from tracejit._transforms.reflection.accessors import Accessor
+from tracejit._transforms.reflection.policy import PREPARED, WalkPolicy, signature
 from tracejit._transforms.reflection.snapshot import Snapshot
 from tracejit.ir import graph as g
 from tracejit.ir.function import INPUT
@@ -62,11 +62,11 @@ class TooLarge(Exception):
 class BoundedSnapshot(Snapshot):
     """A snapshot that raises `TooLarge` on much state, and does not look into optimisers."""
 
-    def _read(self, holder: object, facet: Facet, position: int, is_fixed: bool) -> None:
-        if facet is facets.KEYED_BUFFER and np.asarray(holder).nbytes > _MOST_ARRAY_BYTES:
+    def _read(self, holder: object, accessor: Accessor, position: int, is_fixed: bool) -> None:
+        if accessor is accessors.KEYED_BUFFER and np.asarray(holder).nbytes > _MOST_ARRAY_BYTES:
             raise TooLarge
-        if facet is not PREPARED:
-            super()._read(holder, facet, position, is_fixed)
+        if accessor is not PREPARED:
+            super()._read(holder, accessor, position, is_fixed)
         if len(self.found) > _MOST_VALUES:
             raise TooLarge
 
@@ -75,7 +75,9 @@ def is_reusable(snapshot: Snapshot) -> bool:
     """Whether one tracing can stand for all calls with this state, without that showing."""
     if snapshot.obstacles or not _SIDE_EFFECTS.isdisjoint(_names(snapshot)):
         return False
-    if any(x.facet is facets.CACHE for x in snapshot.readings):  # Filling one cannot be undone.
+    if any(
+        x.accessor is accessors.CACHE for x in snapshot.readings
+    ):  # Filling one cannot be undone.
         return False
     kinds = {id(kind): kind for kind in map(type, snapshot.found)}
     kinds |= {id(x): x for x in snapshot.found if issubclass(type(x), type)}
@@ -92,8 +94,8 @@ def is_reusable(snapshot: Snapshot) -> bool:
 
 def _names(snapshot: Snapshot) -> Iterator[str]:
     """The names that the code uses, and the real names of the functions and modules it reaches."""
-    yield from snapshot.reach.usage.names
-    for namespace in snapshot.reach.namespaces.values():
+    yield from snapshot.policy.usage.names
+    for namespace in snapshot.policy.namespaces.values():
         yield from namespace.chains
     for value in snapshot.found:
         if type(value) in (FunctionType, BuiltinFunctionType, ModuleType):
@@ -107,7 +109,7 @@ def _holds_data(kind: type) -> bool:
         return False
     if libraries.package_of(libraries.module_of(kind)) == "tracejit":
         return False
-    held = Snapshot(Reach(None, is_keyed=False), list(vars(kind).values()))
+    held = Snapshot(WalkPolicy(None, is_keyed=False), list(vars(kind).values()))
     functions = [x for x in held.found if type(x) is FunctionType]
     is_lasting = all(x.__module__ in sys.modules or x.__module__ is None for x in functions)
     return not is_lasting or bool(held.arrays) or np.ndarray in map(type, held.found)
@@ -130,7 +132,7 @@ Literals = dict[int, tuple[Op, bytes]]  # By input, the operation and the value.
 class _CallSite:
     """The calls from one line, with the same code."""
 
-    reach: Reach | None  # None once it has proved not to be worth looking at.
+    policy: WalkPolicy | None  # None once it has proved not to be worth looking at.
     credit: int = _MOST_CREDIT
     calls: int = 0
     opaque: set[int] = field(default_factory=set)  # The inputs that were not always one literal.
@@ -174,18 +176,18 @@ def memoised(call: Callable[[], T], functions: Sequence[object], values: Sequenc
     location = user_location()
     with scopes.lock:
         if (site := _sites.get(name := (location, *map(signature, functions)))) is None:
-            reach = Reach(functions[0], is_keyed=True)
-            reach.is_sealed = True  # Several threads may be the first to use it.
-            site = _sites.add(name, _CallSite(reach), 1)
+            policy = WalkPolicy(functions[0], is_keyed=True)
+            policy.is_sealed = True  # Several threads may be the first to use it.
+            site = _sites.add(name, _CallSite(policy), 1)
         site.calls += 1
-    if site.reach is None or site.calls == 1 or (site.credit <= 0 and site.calls % _PATIENCE):
+    if site.policy is None or site.calls == 1 or (site.credit <= 0 and site.calls % _PATIENCE):
         return call()
     try:
-        snapshot = BoundedSnapshot(site.reach, [*functions, *values])
+        snapshot = BoundedSnapshot(site.policy, [*functions, *values])
     except TooLarge:
-        site.reach = None
+        site.policy = None
         return call()
-    site.reach = snapshot.reach
+    site.policy = snapshot.policy
     setting = location, thread.flags & ~OBSERVING, grad_mode is NOTHING
     return _look_up(call, site, snapshot, (len(functions), len(values), *setting, *snapshot.key))
 
@@ -225,7 +227,7 @@ def _look_up(
             stand_ins = StandIns(inputs, set(range(len(inputs.arrays))) - literals.keys(), None)
         site.earn(_CAPTURE)
         if not _capture(call, snapshot, inputs, stand_ins, key, literals):
-            site.reach = None
+            site.policy = None
             break
     return call()
 

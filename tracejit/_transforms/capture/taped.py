@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import reads, tracking
-from tracejit._ops.flat.base import Family
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._typed.arrays.copying import ARGUMENT
 from tracejit.ir import graph as g
@@ -52,14 +52,14 @@ class TapedFunction(NamedTuple):
 
     def inline(self, arguments: Sequence[Node]) -> list[Node]:
         """The results, tracked as if the code had run on these."""
-        nodes, _ = self.expand(arguments, [tracking.counted(x.entry) for x in arguments])
+        nodes, _ = self.expand(arguments, [tracking.if_tracked(x.entry) for x in arguments])
         return [nodes[slot] for slot in self.function.results]
 
     def expand(
         self, arguments: Sequence[Node], sources: Sequence[TapeEntry | None]
     ) -> tuple[list[Node], list[TapeEntry | None]]:
         """The node in each slot and the entry with each number, given those of the arguments."""
-        nodes, entries = self.function.inline(arguments, next(reads.moments)), list(sources)
+        nodes, entries = self.function.inline(arguments, next(reads.timestamps)), list(sources)
         for slot, line in self.lines.items():
             note_line(nodes[slot], line)
         if any(sources):

@@ -17,15 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit._ops.flat.base import Family, FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.base import FlatBase, Shaped, describe, wrap
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import require_shallow
 from tracejit._transforms.capture.overlay import is_stranger
 from tracejit._transforms.capture.taped import Resolver
-from tracejit._transforms.reflection import facets
+from tracejit._transforms.reflection import accessors
+from tracejit._transforms.reflection.accessors import Accessor, Entries
 from tracejit._transforms.reflection.changes import Change
-from tracejit._transforms.reflection.facets import Entries, Facet
 from tracejit._transforms.reflection.libraries import Owner, module_of
-from tracejit._transforms.reflection.reach import IDENTITY, Layout, Reach, Role
+from tracejit._transforms.reflection.policy import IDENTITY, Layout, Role, WalkPolicy
 from tracejit._transforms.reflection.snapshot import arrays_in, is_atom
 from tracejit.ir.graph import Node
 from tracejit.runtime.interrupts import completely
@@ -44,7 +45,7 @@ class Call(NamedTuple):
 Maker = Callable[[Call], Any]  # Builds one Python value for a call.
 
 _IMMUTABLE = (int, float, complex, str, bytes, np.generic, np.dtype, enum.Enum, slice)
-_EMPTY: facets.State = ((), ())
+_EMPTY: accessors.State = ((), ())
 
 
 class TreeDef:
@@ -56,8 +57,8 @@ class TreeDef:
         self._known = {id(value): place for place, value in enumerate(objects)}
         self._kept: list[object] = []  # So that no identity is used again meanwhile.
         self._blanks: list[Maker] = []
-        self._data = Reach(None, is_keyed=True)  # For the objects that the function has made.
-        self._assignments: list[tuple[Maker, Facet, list[tuple[Maker, Maker]]]] = []
+        self._data = WalkPolicy(None, is_keyed=True)  # For the objects that the function has made.
+        self._assignments: list[tuple[Maker, Accessor, list[tuple[Maker, Maker]]]] = []
         self._rebindings: list[tuple[int, int]] = []
         self._result: Maker = lambda call: None
         self.nodes: dict[Node, tuple[int, Family]] = {}  # Each result, with its position.
@@ -73,13 +74,13 @@ class TreeDef:
 
     def change(self, change: Change) -> None:
         """Notes a write to a container or an attribute that existed before the call."""
-        holder, facet, *_, is_fixed = change.reading
+        holder, accessor, *_, is_fixed = change.reading
         maker = (lambda call: holder) if is_fixed else self._maker(holder)
-        self._assign(maker, facet, facet.entries(change.old, change.new))
+        self._assign(maker, accessor, accessor.entries(change.old, change.new))
 
-    def _assign(self, holder: Maker, facet: Facet, entries: Entries) -> None:
+    def _assign(self, holder: Maker, accessor: Accessor, entries: Entries) -> None:
         makers = [(self._maker(key), self._maker(value)) for key, value in entries]
-        self._assignments.append((holder, facet, makers))
+        self._assignments.append((holder, accessor, makers))
 
     def finish(self, result: object) -> None:
         """Notes the call's return value, and drops what only building needed."""
@@ -112,13 +113,13 @@ class TreeDef:
         place = self._known[id(value)]
         maker: Maker = lambda call: call.objects[place]  # noqa: E731
         own = (
-            [facets.EVERY_ATTRIBUTE]
-            if isinstance(value, Shaped) or hasattr(kind, "_surveyed")
-            else self._data.layout(kind).facets
+            [accessors.EVERY_ATTRIBUTE]
+            if isinstance(value, Shaped) or hasattr(kind, "_snapshot_children")
+            else self._data.layout(kind).accessors
         )
-        for facet in own if is_new else ():
-            if facet.is_replayable:
-                self._assign(maker, facet, facet.entries(_EMPTY, facet.read(value)))
+        for accessor in own if is_new else ():
+            if accessor.is_replayable:
+                self._assign(maker, accessor, accessor.entries(_EMPTY, accessor.read(value)))
         return maker
 
     def _blank(self, value: Any) -> Maker | None:
@@ -127,7 +128,7 @@ class TreeDef:
         if isinstance(value, FlatBase):
             place = self.place(value)
             return lambda call: wrap(kind, call.nodes[place])
-        if isinstance(value, (list, dict, set, deque, *facets.BUFFERS[:-1])):
+        if isinstance(value, (list, dict, set, deque, *accessors.BUFFERS[:-1])):
             model = copy.copy(value)
             if isinstance(model, list | dict | set | deque):
                 model.clear()
@@ -158,7 +159,7 @@ class TreeDef:
                 value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
             )
         is_fixed = isinstance(value, _IMMUTABLE) or layout.role in (Role.VALUE, Role.CALLABLE)
-        return is_fixed or layout.facets[:1] == (IDENTITY,)
+        return is_fixed or layout.accessors[:1] == (IDENTITY,)
 
     def apply(
         self,
@@ -179,8 +180,8 @@ class TreeDef:
         for blank in self._blanks:
             objects.append(blank(call))
         assignments = [
-            (facet, holder(call), [(key(call), value(call)) for key, value in makers])
-            for holder, facet, makers in self._assignments
+            (accessor, holder(call), [(key(call), value(call)) for key, value in makers])
+            for holder, accessor, makers in self._assignments
         ]
         completely(partial(self._commit, call, assignments, also))
         return self._result(call)
@@ -188,12 +189,12 @@ class TreeDef:
     def _commit(
         self,
         call: Call,
-        assignments: list[tuple[Facet, object, Entries]],
+        assignments: list[tuple[Accessor, object, Entries]],
         also: Callable[[], None] | None,
     ) -> None:
         for place, result in self._rebindings:
             call.objects[place]._node = call.nodes[result]
-        for facet, holder, entries in assignments:
-            facet.write(holder, entries)
+        for accessor, holder, entries in assignments:
+            accessor.write(holder, entries)
         if also is not None:
             also()

@@ -18,11 +18,11 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.scopes import Construct
 from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.capture.memo import memoised
-from tracejit._transforms.control import tracing, watching
+from tracejit._transforms.control import side_effects, tracing
 from tracejit._transforms.control.closing import Body
-from tracejit._transforms.control.state import Merger, Tree, Unset, snapshot
+from tracejit._transforms.control.side_effects import EffectMonitor, Managed
+from tracejit._transforms.control.state import Merger, Tree, Unset, record_tree
 from tracejit._transforms.control.tapes import NeedsValues
-from tracejit._transforms.control.watching import Managed, Watch
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, UINT32
 from tracejit.ir.graph import Node
@@ -221,13 +221,13 @@ def _attempt(
     """Traces every arm once, and merges their results, arguments and side effects."""
     conditions = [tracing.running(mask._node) for mask, _ in arms]
     merger = Merger(construct, strict, labels)
-    with tracing.attempt(construct, snapshot(args)) as attempt:
+    with tracing.attempt(construct, record_tree(args)) as attempt:
         runs = [_run(attempt, x, arm[1], strict) for x, arm in zip(conditions, arms, strict=True)]
         results, left, outside = zip(*runs, strict=True)
-        watching.refuse_unmergeable(construct, outside)
+        side_effects.refuse_unmergeable(construct, outside)
         merger.changed.update(*[scope.changed for scope in attempt.scopes])
         merger.merge(left, ("args",))
-        assigned = watching.merge(merger, outside)
+        assigned = side_effects.merge(merger, outside)
         result = merger.merge(results, ("result",))
         if construct.symbolic:
             body = Body(construct, attempt.scopes[0].depth)
@@ -246,19 +246,19 @@ def _attempt(
 
 def _run(
     attempt: tracing.Attempt, condition: Node, function: Callee, strict: bool
-) -> tuple[Tree, Tree, watching.Effects]:
+) -> tuple[Tree, Tree, side_effects.Effects]:
     """Traces one arm, and gives its result, its arguments afterwards, and its side effects.
 
     The changes to the arguments and the side effects are undone again.
     """
     before = attempt.before
-    watch = Watch([function], before, strict)
-    with attempt.scope(condition) as scope, watch.running():
+    monitor = EffectMonitor([function], before, strict)
+    with attempt.scope(condition) as scope, monitor.running():
         arguments = list(before.leaves())
         scope.originals = {id(x.value): (x.value, x.value) for x in arguments}
         scope.arguments = {x.node.entry for x in arguments} - {None}
-        result = snapshot(function(*before.value))
-    left, outside = snapshot(before.value), watch.finish(scope)
+        result = record_tree(function(*before.value))
+    left, outside = record_tree(before.value), monitor.finish(scope)
     attempt.restore()
     return result, left, outside
 

@@ -17,8 +17,9 @@ from functools import partial
 from typing import Any
 
 from tracejit._ops.flat import reads, scopes, tracking, writes
-from tracejit._ops.flat.base import Family, FlatBase, count_operation, wrap
+from tracejit._ops.flat.base import FlatBase, count_operation, wrap
 from tracejit._ops.flat.errors import SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.scopes import OTHER_MODE, Construct, Scope, depth_of
 from tracejit._transforms.control import tracing
 from tracejit._transforms.control.local import Column
@@ -178,7 +179,7 @@ class Body:
         if op is g.GATHER and (source.op in g.SYMBOLS or not depth_of(source)):
             attribute: Any = choice.gather_attributes(node, is_in_region=True)
         elif op in _STATEMENTS and source.op in (g.MEMORY, g.LOCAL):
-            attribute = choice.statement(node, self._is_ordered(source, scope))
+            attribute = choice.statement_attributes(node, self._is_ordered(source, scope))
         else:
             raise ScopeError(
                 f"{getattr(data, 'operation', op.name)}(): this needs all lanes at once, and "
@@ -241,8 +242,8 @@ class Body:
             terms=tuple(self._terms),
             inputs=(*[x - 1 for x in memories], *self._sources.values(), *self._values.values()),
         )
-        moment = next(reads.moments)
-        access = g.Access(construct.operation, None, moment, shape, inner=self._sites)
+        timestamp = next(reads.timestamps)
+        access = g.Access(construct.operation, None, timestamp, shape, inner=self._sites)
         operands = (*[t.memory.operands[0] for t in targets], *self._sources, *self._values)
         region = make_node(
             g.REGION, BOOL, shape, operands, g.Region(control, access, [], [], self._inner)

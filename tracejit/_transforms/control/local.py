@@ -28,7 +28,7 @@ from tracejit._ops.flat.elementwise import as_mask, select
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.trees import PyTree
 from tracejit._transforms.control import tracing
-from tracejit._transforms.control.state import Opaque, Tree, snapshot
+from tracejit._transforms.control.state import Opaque, Tree, record_tree
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import Node, make_node
@@ -76,7 +76,7 @@ class Local(Opaque, Generic[T]):
         self._start(other._like.value, [other.read(index) for index in range(len(other))])
 
     def _start(self, like: PyTree, values: list[T]) -> None:
-        self._like, self._size, self._home = snapshot(like), len(values), scopes.symbolic_scope()
+        self._like, self._size, self._home = record_tree(like), len(values), scopes.symbolic_scope()
         self._plain = [] if any(self._like.leaves()) else copy(values)  # For scalar types.
         parts = {id(value): value for value in values}
         nodes = {key: [x._node for x in self._parts(value)] for key, value in parts.items()}
@@ -119,7 +119,7 @@ class Local(Opaque, Generic[T]):
             return []
         if isinstance(value, NUMBERS):
             value = convert("Local.write", type(like.value), value)
-        given = snapshot(value)
+        given = record_tree(value)
         if given.keys != like.keys:
             raise OperandError(
                 f"Local.write(): this memory holds {describe(like.value)}, and got a "

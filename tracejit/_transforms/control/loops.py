@@ -27,12 +27,12 @@ from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._ops.flat.tracking import track_state
 from tracejit._ops.flat.trees import PyTree, leaves
 from tracejit._transforms.capture.memo import memoised
-from tracejit._transforms.control import tracing, watching
+from tracejit._transforms.control import side_effects, tracing
 from tracejit._transforms.control.closing import Body
-from tracejit._transforms.control.state import Merger, Tree, snapshot
+from tracejit._transforms.control.side_effects import EffectMonitor, Effects, Managed, seen_in
+from tracejit._transforms.control.state import Merger, Tree, record_tree
 from tracejit._transforms.control.tapes import NeedsValues
-from tracejit._transforms.control.watching import Effects, Managed, Watch, seen_in
-from tracejit._transforms.reflection.facets import Place
+from tracejit._transforms.reflection.accessors import Place
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -59,11 +59,11 @@ class _Captures:
         self.arrays |= {key: x for key, x in effects.arrays.items() if key not in held}
         self.places |= effects.places
 
-    def within_reach(self, watch: Watch) -> _Captures:
+    def within_reach(self, monitor: EffectMonitor) -> _Captures:
         """Those that still apply when the same loop is met again."""
         found = _Captures()
-        found.arrays = {key: x for key, x in self.arrays.items() if watch.reaches(x[0])}
-        found.places = {x: name for x, name in self.places.items() if watch.covers(x)}
+        found.arrays = {key: x for key, x in self.arrays.items() if monitor.reaches(x[0])}
+        found.places = {x: name for x, name in self.places.items() if monitor.covers(x)}
         return found
 
     def names(self) -> list[str]:
@@ -140,7 +140,7 @@ class _StateBinder:
         return copy
 
     def finds_conflicts(
-        self, before: Tree, given: Tree, left: Tree, watch: Watch, effects: Effects
+        self, before: Tree, given: Tree, left: Tree, monitor: EffectMonitor, effects: Effects
     ) -> bool:
         """Whether more has to be shared, and the body traced again.
 
@@ -156,7 +156,7 @@ class _StateBinder:
             key = id(old.value)
             is_changed = now.node is not bound.node and getattr(now.node, "op", None) is not MEMORY
             is_twice = key in self._repeated or (key in self._bound and key in self._copied)
-            if is_changed and (is_twice or watch.reaches(old.value)):
+            if is_changed and (is_twice or monitor.reaches(old.value)):
                 is_in_place = (
                     now.value is bound.value
                     or id(bound.value) in self._scope.changed.keys() - self._bound
@@ -213,7 +213,7 @@ def while_loop(
         shape = getattr(going, "shape", ())
         going = bool(going) if mode == "scalar" else tracing.as_condition(_OPERATION, going)
         if going is True and mode in ("symbolic", "evaluated"):
-            going = next((x.value._family[BOOL](True) for x in snapshot(state).leaves()), True)
+            going = next((x.value._family[BOOL](True) for x in record_tree(state).leaves()), True)
         if going is False:
             return state
         if going is not True:
@@ -270,13 +270,13 @@ def _twice(name: str) -> ScopeError:
 
 
 def _changed_and_replaced(
-    watch: Watch, merger: Merger, before: Tree, scope: scopes.Scope
+    monitor: EffectMonitor, merger: Merger, before: Tree, scope: scopes.Scope
 ) -> dict[int, tuple[FlatBase, str]]:
     """Arrays of the state that the body changes through another name, and does not return."""
     kept = {id(slot.array) for slot in merger.slots}
     lost = scope.changed.keys() - kept
     arrays = [x.value for x in before.leaves() if id(x.value) in lost]
-    return {id(x): (x, name) for x in arrays if (name := watch.other_name(x)) is not None}
+    return {id(x): (x, name) for x in arrays if (name := monitor.other_name(x)) is not None}
 
 
 class _Loop:
@@ -298,8 +298,8 @@ class _Loop:
         self._wide: dict[int, g.Shape] = {}
         self._captures = _Captures()
 
-    def _watch(self, state: Tree) -> Watch:
-        return Watch((self._body, self._cond), state, self._strict)
+    def _monitor(self, state: Tree) -> EffectMonitor:
+        return EffectMonitor((self._body, self._cond), state, self._strict)
 
     def _run(self, state: State) -> tuple[State, Node]:
         """The next state, and which lanes go on with it."""
@@ -325,22 +325,22 @@ class _Loop:
     def _evaluated_iteration(self, state: State, active: Node) -> tuple[State, Node, list[PyTree]]:
         """The next state, the lanes that go on, and what has changed outside the state."""
         merger = Merger(self._construct, self._strict, {"state": self._labels})
-        with tracing.attempt(self._construct, snapshot(state)) as attempt:
+        with tracing.attempt(self._construct, record_tree(state)) as attempt:
             before = attempt.before
-            watch = self._watch(before)
-            with attempt.scope(active) as scope, watch.running():
+            monitor = self._monitor(before)
+            with attempt.scope(active) as scope, monitor.running():
                 state, again = self._run(state)
-                after = snapshot(state)
-            outside = watch.finish(scope)
+                after = record_tree(state)
+            outside = monitor.finish(scope)
             attempt.restore()
-            watching.refuse_unmergeable(self._construct, [outside])
+            side_effects.refuse_unmergeable(self._construct, [outside])
             merger.changed.update(scope.changed)
             state = merger.widened(before, after)
             if merger.has_widened:
-                before = snapshot(state)
+                before = record_tree(state)
             state = merger.follow(before, before, after, ("state",))
-            outside.arrays |= _changed_and_replaced(watch, merger, before, scope)
-            assigned = watching.merge(merger, [Effects(), outside])
+            outside.arrays |= _changed_and_replaced(monitor, merger, before, scope)
+            assigned = side_effects.merge(merger, [Effects(), outside])
             nodes = [_node(ops.SELECT, active, *slot.nodes[::-1]) for slot in merger.slots]
             merger.commit(nodes)
             for place, value in assigned.items():
@@ -356,11 +356,13 @@ class _Loop:
         around = scopes.symbolic_scope()
         earlier = (around.root if around else construct).captures
         if construct.location in earlier:
-            self._captures = earlier[construct.location].within_reach(self._watch(snapshot(state)))
+            self._captures = earlier[construct.location].within_reach(
+                self._monitor(record_tree(state))
+            )
         state = (*state, *self._captures.values())
         while True:
             self._shared |= dict.fromkeys(self._captures.arrays, True)
-            with tracing.attempt(construct, snapshot(state)) as attempt:
+            with tracing.attempt(construct, record_tree(state)) as attempt:
                 state, is_final = self._attempt(attempt, count)
             if is_final:
                 self._captures.assign(state[count:])
@@ -377,20 +379,23 @@ class _Loop:
         everyone = make_node(g.LITERAL, BOOL, self._first.shape, (), b"\1")
         with attempt.scope(tracing.running(everyone)) as scope:
             binder = _StateBinder(scope, self._shared, self._wide)
-            given = snapshot(binder.bind(before))
+            given = record_tree(binder.bind(before))
             with captures.holding(given.value[count:]):
                 if type(self._body) is Managed and self._body.load is not None:
                     self._body.load(*given.value[:count])
-                watch = Watch((self._body, self._cond), given, self._strict, count)
-                with watch.running():
+                monitor = EffectMonitor((self._body, self._cond), given, self._strict, count)
+                with monitor.running():
                     state, again = self._run(given.value[:count])
-                    after, left = snapshot((*state, *captures.values())), snapshot(given.value)
-                outside = watch.finish(scope, captures.places)
+                    after, left = (
+                        record_tree((*state, *captures.values())),
+                        record_tree(given.value),
+                    )
+                outside = monitor.finish(scope, captures.places)
         for node in (again, *[leaf.node for leaf in after.leaves()], *scope.statements):
             scopes.depth_of(node)
         attempt.restore()
-        watching.refuse_unmergeable(construct, [outside])
-        retries = binder.finds_conflicts(before, given, left, watch, outside)
+        side_effects.refuse_unmergeable(construct, [outside])
+        retries = binder.finds_conflicts(before, given, left, monitor, outside)
         if construct.found_target:
             construct.found_target, construct.knows_targets, retries = False, True, True
         if outside and not retries:
@@ -400,13 +405,13 @@ class _Loop:
         labels = [*self._labels[:count], *[None] * (count - len(self._labels)), *captures.names()]
         merger = Merger(construct, self._strict, {"state": labels})
         merger.changed.update(scope.changed)
-        first = snapshot(merger.widened(before, after))
+        first = record_tree(merger.widened(before, after))
         if merger.has_widened:  # There are new leaves, so positions have changed.
             self._wide.clear()
         elif not retries and not (scope.has_read_size and self._widens(given, after, again)):
             result = merger.follow(before, given, after, ("state",))
             moved = {id(x.value) for x in left.leaves() if x.node.op not in (g.PARAMETER, g.MEMORY)}
-            for key, (_, name) in _changed_and_replaced(watch, merger, before, scope).items():
+            for key, (_, name) in _changed_and_replaced(monitor, merger, before, scope).items():
                 if key in moved and key not in captures.arrays:
                     raise _twice(repr(name))
             if not self._finds_derivatives(merger):
@@ -431,7 +436,7 @@ class _Loop:
         construct = self._construct
         found = construct.found_tracked
         for parameter, new in (slot.nodes for slot in merger.slots):
-            if parameter.entry is None and tracking.counted(new.entry):
+            if parameter.entry is None and tracking.if_tracked(new.entry):
                 found, construct.tracks_state = found or not construct.tracks_state, True
         return found
 

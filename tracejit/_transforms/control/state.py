@@ -26,7 +26,7 @@ from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.scopes import Construct, is_taken, lock
 from tracejit._ops.flat.trees import PyTree, children_of, rebuilt, set_child
-from tracejit._transforms.reflection.facets import MISSING
+from tracejit._transforms.reflection.accessors import MISSING
 from tracejit._typed.tensors.core import make
 from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL
@@ -115,7 +115,7 @@ def is_traced(value: object) -> TypeGuard[ArrayBase]:
     return isinstance(value, ArrayBase) and value._family.is_traced
 
 
-def snapshot(value: object, depth: int = 0) -> Tree:
+def record_tree(value: object, depth: int = 0) -> Tree:
     """Records the present structure and nodes of a pytree."""
     if isinstance(value, FlatBase | Shaped) and not is_traced(value):
         return Tree(value)
@@ -123,7 +123,7 @@ def snapshot(value: object, depth: int = 0) -> Tree:
         with lock:  # Another thread's body may be scattering to it, and is soon over.
             return Tree(value, value._node.operands[0] if is_taken(value) else value._node)
     if isinstance(value, Shaped):
-        return Tree(value, None, ("array",), (snapshot(value._stored()),), value.shape)
+        return Tree(value, None, ("array",), (record_tree(value._stored()),), value.shape)
     if isinstance(value, Opaque) or (found := children_of(value)) is None:
         return Tree(value)
     if depth > _DEEPEST:
@@ -131,7 +131,7 @@ def snapshot(value: object, depth: int = 0) -> Tree:
             f"This {describe(value)} holds itself, or is nested over {_DEEPEST} deep, so it cannot "
             "go through a loop or a branch. Pass the arrays that are in it."
         )
-    children = tuple([snapshot(child, depth + 1) for _, child in found])
+    children = tuple([record_tree(child, depth + 1) for _, child in found])
     return Tree(value, None, tuple([key for key, _ in found]), children)
 
 
@@ -231,7 +231,7 @@ class Merger:
         """`other`, converted and reordered to match `model`. Raises if they cannot match."""
         a, b = model.value, other.value
         if _fits(b, model):
-            other = snapshot(b := convert(self.construct.operation, type(a), b))
+            other = record_tree(b := convert(self.construct.operation, type(a), b))
         if type(a) is not type(b) and (self._strict or any(model.leaves()) or any(other.leaves())):
             way_out = "Its type must stay the same: make it an array of that type from the start."
             raise self._mismatch(path, _kind(a), _kind(b), way_out)
@@ -297,7 +297,7 @@ class Merger:
         The caller passed `before`, the body was `given` its stand-in, and it returned `after`.
         """
         if after.value is Unset:
-            after = snapshot(before.zeros())
+            after = record_tree(before.zeros())
         after = self._alike(before, after, path)
         is_same = after.value is given.value
         if given.node is not None:
@@ -319,7 +319,7 @@ class Merger:
             return Unset
         model = next((x for x in present if isinstance(x.value, ArrayBase)), present[0])
         if isinstance(model.value, bool) and any(x.value is (not model.value) for x in present):
-            model = snapshot(self._family[BOOL](model.value))
+            model = record_tree(self._family[BOOL](model.value))
         is_same = all(tree.value is model.value for tree in trees)
         if is_same and id(model.value) in self._met:
             return model.value

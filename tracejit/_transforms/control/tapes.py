@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.custom_derivatives import CUSTOM, attach
 from tracejit._ops.flat.scopes import Construct, Scope
-from tracejit._ops.flat.tracking import REACHED, TapeEntry, counted
+from tracejit._ops.flat.tracking import REACHED, TapeEntry, if_tracked
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
@@ -162,7 +162,7 @@ class RegionTapeBuilder:
         carried += [(row, column.memory) for column in self._columns for row in column.first]
         feeds: defaultdict[TapeEntry, list[TapeEntry]] = defaultdict(list)
         for source, user in carried:
-            if counted(source.entry) and user.entry:
+            if if_tracked(source.entry) and user.entry:
                 feeds[source.entry].append(user.entry)
         for entry in chain(*[scope.entries for scope in self._scopes]):
             for used in filter(None, entry.sources):
@@ -176,7 +176,7 @@ class RegionTapeBuilder:
                 stack += feeds.get(entry, ())
 
     def _is_active(self, node: Node) -> bool:
-        entry = counted(node.entry)
+        entry = if_tracked(node.entry)
         return entry is not None and (entry.depth < self._depth or entry in self._active)
 
     def _track(self, region: Node, results: list[Node], versions: list[Node]) -> list[Node]:
@@ -191,7 +191,7 @@ class RegionTapeBuilder:
         writes = tuple(map(self._writing, self._targets))
         # The old contents only matter to an operation that compares or multiplies.
         saved = [*region.operands, *self._extras]
-        sources = tuple([counted(node.entry) for node in saved])
+        sources = tuple([if_tracked(node.entry) for node in saved])
         olds = [x if _is_nonlinear(w) else None for x, w in zip(saved, writes, strict=False)]
         finals = [x if _needs_final(w) else None for x, w in zip(versions, writes, strict=True)]
         kinds = tuple([(x.dtype, x.shape) for x in versions])

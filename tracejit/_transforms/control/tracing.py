@@ -10,20 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 from tracejit._ops.flat import scopes, tracking
 from tracejit._ops.flat.arguments import require_callable, shown
 from tracejit._ops.flat.base import (
-    Family,
     FlatBase,
     Shaped,
     an_instance,
     common_shape,
     require_device_of_scope,
 )
-from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._transforms.control.state import Tree, is_traced
 from tracejit.ir.dtypes import BOOL
@@ -35,7 +34,6 @@ from tracejit.runtime.lines import at, user_location
 from tracejit.runtime.settings import flag
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., object])
 
 _MODES = ("scalar", "symbolic", "evaluated")
 
@@ -173,20 +171,3 @@ def check_assumptions(scope: Scope, changing: Sequence[tuple[Node, Callable[[], 
                 f"each lane changes for itself in {scope.construct}. Move the operation out, or "
                 f"{scopes.OTHER_MODE}."
             )
-
-
-@overload
-def func(f: F, *, backend: object = None) -> F: ...
-@overload
-def func(f: None = None, *, backend: object = None) -> Callable[[F], F]: ...
-def func(f: object = None, *, backend: object = None) -> object:
-    """A decorator that returns the function as it is: every call is traced into its caller."""
-    if f is None:
-        return func
-    check_options("func", None, None, f)
-    return f
-
-
-def reorder_threads(key: object, num_bits: int, value: T) -> T:
-    """A copy of `value`. Only ray-tracing pipelines can reorder their threads."""
-    return copy(value)

@@ -22,8 +22,8 @@ from tracejit._ops.flat.convert import constant_view, upload
 from tracejit._ops.writing import WORTH_WRITING, Writer
 from tracejit._transforms.capture.calls import Inputs, Overtaken, are_readable
 from tracejit._transforms.freezing.recording import Recording
-from tracejit._transforms.reflection.facets import MISSING, Chosen
-from tracejit._transforms.reflection.reach import IDENTITY, Reach
+from tracejit._transforms.reflection.accessors import MISSING, Chosen
+from tracejit._transforms.reflection.policy import IDENTITY, WalkPolicy
 from tracejit._transforms.reflection.snapshot import Reading, Snapshot, is_atom
 from tracejit.ir.graph import ARGUMENT, BUFFER, MEMORY, SCALARS
 from tracejit.runtime.context import NOTHING, GradMode, JitFlag, thread
@@ -72,23 +72,23 @@ class _GuardWriter(Writer):
             self.require(same_type if first == position else f"{name} is v{first}")
 
     def repeat(self, reading: Reading) -> None:
-        """Reads the same facet again, and tests that its state is the same."""
-        holder, facet, (token, values), position, start, is_fixed = reading
+        """Reads the same accessor again, and tests that its state is the same."""
+        holder, accessor, (token, values), position, start, is_fixed = reading
         name = self.constant(holder) if is_fixed else f"v{position}"
-        if facet is IDENTITY:
+        if accessor is IDENTITY:
             self.require(f"{name} is {self.constant(holder)}")
-        elif isinstance(facet, Chosen):
+        elif isinstance(accessor, Chosen):
             absent = self.constant(MISSING)
             items = "".join(f"{name}.get({self.constant(key)}, {absent}), " for key in token)
             self.unpack(start, len(values), f"({items})")
-        elif type(holder) is FunctionType and facet.has_names and not values:
+        elif type(holder) is FunctionType and accessor.has_names and not values:
             self.require(f"not {name}.__dict__")
         elif position == 0 and type(holder) is FunctionType and _has_only_cells(reading):
             defaults = "not v0.__defaults__", "not v0.__kwdefaults__"
             self.require(f"v0.__code__ is {self.constant(holder.__code__)}", *defaults)
             self.unpack(start, len(values), self.constant(values))
         else:
-            self.lines.append(f"token, values = {self.constant(facet.read)}({name})")
+            self.lines.append(f"token, values = {self.constant(accessor.read)}({name})")
             self.require(f"token == {self.constant(token)}", f"len(values) == {len(values)}")
             self.unpack(start, len(values), "values")
 
@@ -119,7 +119,7 @@ def guard_for(count: int, snapshot: Snapshot, inputs: Inputs, opaque: set[int]) 
     for reading in snapshot.readings:
         writer.repeat(reading)
     names = {key: f"v{position}" for key, position in snapshot.positions.items()}
-    fixed = {id(x.holder) for x in snapshot.readings if x.facet is IDENTITY}
+    fixed = {id(x.holder) for x in snapshot.readings if x.accessor is IDENTITY}
     writer.differ([name for key, name in names.items() if key not in fixed])
     objects, arrays = ", ".join(names.values()), list[str]()
     if inputs.entries:
@@ -182,8 +182,8 @@ class FrozenFunction:
         self.f, self.enabled = f, enabled
         self._state_fn, self._limit, self._warn_after = state_fn, limit, warn_after
         self._auto_opaque = auto_opaque
-        self._reach = Reach(f, is_keyed=True)
-        self._reach.is_sealed = True  # Several threads may make the first call.
+        self._policy = WalkPolicy(f, is_keyed=True)
+        self._policy.is_sealed = True  # Several threads may make the first call.
         self._warned_of: set[str] = set()
         self.clear()
 
@@ -220,7 +220,7 @@ class FrozenFunction:
         function = functools.update_wrapper(functools.partial(outer, self.f), self.f, updated=())
         return FrozenFunction(function, None, *self._options())
 
-    def _surveyed(self) -> tuple[object, ...]:
+    def _snapshot_children(self) -> tuple[object, ...]:
         """What a `Snapshot` walks in its place: when nested, it is traced like any function."""
         return (self.f, self._state_fn)
 
@@ -261,8 +261,8 @@ class FrozenFunction:
         call = functools.partial(self.f, *args, **kwargs)
         if self._limit == 0:
             return call()
-        snapshot, entries = Snapshot(self._reach, roots), None
-        self._reach = snapshot.reach
+        snapshot, entries = Snapshot(self._policy, roots), None
+        self._policy = snapshot.policy
         for may_record in (True, False):
             with lock:
                 if not are_readable(snapshot.arrays):  # It may not use those, or else it raises.

@@ -16,9 +16,10 @@ from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracejit._ops.flat import tracking
-from tracejit._ops.flat.base import Family, FlatBase, wrap
+from tracejit._ops.flat.base import FlatBase, wrap
 from tracejit._ops.flat.custom_derivatives import CUSTOM, Refusal, Rule, with_rule
-from tracejit._ops.flat.reads import moments
+from tracejit._ops.flat.families import Family
+from tracejit._ops.flat.reads import timestamps
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.writing import WORTH_WRITING, Writer
 from tracejit._transforms.autodiff import passes, state
@@ -439,7 +440,7 @@ class Recording:
         replay = Replay([array._node for array in arrays])
         resolver = Resolver(self.shape_env, sizes)
         nodes = self._function.inline(
-            [array._node for array in arrays], next(moments), resolver.step
+            [array._node for array in arrays], next(timestamps), resolver.step
         )
         results = [nodes[slot] for slot in self._results]
         cuts = [(device, [nodes[slot] for slot in roots]) for device, roots in self._cuts]

@@ -15,10 +15,11 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import reads, tracking
-from tracejit._ops.flat.base import Family, FlatBase, record, wrap
+from tracejit._ops.flat.base import FlatBase, record, wrap
 from tracejit._ops.flat.convert import argument, cast, literal
 from tracejit._ops.flat.custom_derivatives import Rule
-from tracejit._ops.flat.gradients import widened
+from tracejit._ops.flat.families import Family
+from tracejit._ops.flat.gradients import at_full_size
 from tracejit._ops.nd import folds, views
 from tracejit._ops.nd.strided import Strided, coordinate
 from tracejit._transforms.autodiff.accumulator import Indexing
@@ -125,7 +126,7 @@ class Batch:
             return self._matvec(step)
         if op in (g.RESULT, g.UPDATED) and type(found := self._values[step.operands[-1]]) is tuple:
             node = found[0][step.data] if op is g.RESULT else found[1][step.data.slot]._node
-            return widened(self._array(node), (self._count * size,))._node
+            return at_full_size(self._array(node), (self._count * size,))._node
         data = step.data
         if op is g.ROLL:
             data = g.Rotation((self._count, *data.extents), (0, *data.shifts))
@@ -143,7 +144,7 @@ class Batch:
     def _node(step: Step, operands: Sequence[Node], shape: g.Shape, data: object) -> Node:
         node = instantiate(step._replace(shape=shape, data=data), tuple(operands))
         if access := access_of(node):
-            access.moment = next(reads.moments)
+            access.timestamp = next(reads.timestamps)
         note_line(node)
         return node
 
@@ -249,7 +250,7 @@ class Batch:
             )
         counter = family[INT32 if self._count * rows <= INT32.highest else INT64]
         lanes, plain = [where.indices, where.mask], replace(access, row=(1, 0), combine=None)
-        plain.moment = next(reads.moments)
+        plain.timestamp = next(reads.timestamps)
         plain.guarded_row = max(length, plain.guarded_row)
         indices = record(counter, g.IOTA, (rows,), (), counter._dtype)
         everywhere = record(family[BOOL], g.LITERAL, (rows,), (), BOOL.encode(True))
@@ -291,7 +292,7 @@ class Batch:
         ]
         tape = RegionTape.untracked(region)
         body = RegionInterpreter(tape, self._family, [*stand_ins, *operands], keeps_scratch=True)
-        body.conditions = [widened(self._array(x), shape)._node for x in body.conditions]
+        body.conditions = [at_full_size(self._array(x), shape)._node for x in body.conditions]
         try:
             return body.run(), targets
         except NeedsValues:
@@ -344,7 +345,7 @@ class Batch:
             else:
                 terms.append(self._array(self._value(slot)) * self._count)
         wide = self._family[FLOAT64] if scatters or terms[1:] else cls
-        total = widened(sum([cast(wide, x) for x in terms[1:]], cast(wide, terms[0])), (size,))
+        total = at_full_size(sum([cast(wide, x) for x in terms[1:]], cast(wide, terms[0])), (size,))
         for step in scatters:
             (lanes,) = step.data.lanes
             index, mask, *row = (self._array(self._lanes(x, lanes)) for x in step.operands[1:])
@@ -353,7 +354,7 @@ class Batch:
         return cast(cls, total)._node
 
 
-class Mapping(NamedTuple):
+class BatchAxes(NamedTuple):
     """The `in_axes` and `out_axes` of a call. A batched array has its examples end to end."""
 
     size: int
@@ -362,7 +363,9 @@ class Mapping(NamedTuple):
     results: list[bool]  # Whether each is batched. If not, it is summed over the examples.
 
 
-def mapped(function: TapedFunction, arrays: Sequence[FlatBase], mapping: Mapping) -> list[FlatBase]:
+def mapped(
+    function: TapedFunction, arrays: Sequence[FlatBase], mapping: BatchAxes
+) -> list[FlatBase]:
     """Applies `function` to a batch, with a derivative that is batched in turn."""
     family, slots = mapping.family, function.function.results
     with tracking.in_grad_mode(NOTHING):
@@ -376,7 +379,7 @@ def mapped(function: TapedFunction, arrays: Sequence[FlatBase], mapping: Mapping
 
 
 class _MappedRule(Rule):
-    def __init__(self, function: TapedFunction, mapping: Mapping) -> None:
+    def __init__(self, function: TapedFunction, mapping: BatchAxes) -> None:
         self._rule, self._mapping = FunctionRule(function), mapping
         layouts = function.function.layouts()
         self._arguments = [size for _, (size,) in function.function.parameters]
@@ -420,7 +423,9 @@ class _MappedRule(Rule):
             found.extend(
                 rule(arrays[: len(saved)], [None if x[0] is None else next(rest) for x in given])
             )
-            return [widened(x, (n,)) for x, n in zip(found, sizes, strict=True) if x is not None]
+            return [
+                at_full_size(x, (n,)) for x, n in zip(found, sizes, strict=True) if x is not None
+            ]
 
         parameters = [*map(Parameter.like, saved, self._arguments)]
         parameters += [Parameter.like(x, size) for x, size, _ in present]

@@ -11,17 +11,18 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tracejit._ops.flat import scopes, tracking
-from tracejit._ops.flat.base import Family, FlatBase, require_device, wrap
+from tracejit._ops.flat.base import FlatBase, require_device, wrap
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.gradients import detached
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._transforms.autodiff import passes
 from tracejit._transforms.capture.taped import TapedFunction, close
-from tracejit._transforms.reflection import facets
+from tracejit._transforms.reflection import accessors
 from tracejit._transforms.reflection.changes import Baseline, Change
 from tracejit._transforms.reflection.libraries import Owner, module_of
 from tracejit._transforms.reflection.obstacles import call_avoiding_obstacles
-from tracejit._transforms.reflection.reach import Reach
+from tracejit._transforms.reflection.policy import WalkPolicy
 from tracejit._transforms.reflection.snapshot import Snapshot, arrays_in
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DType
@@ -46,7 +47,7 @@ class Parameter(NamedTuple):
 
     @classmethod
     def like(cls, array: FlatBase, size: int | None = None) -> Parameter:
-        is_tracked = tracking.counted(array._node.entry) is not None
+        is_tracked = tracking.if_tracked(array._node.entry) is not None
         return cls(array._dtype, len(array) if size is None else size, is_tracked)
 
 
@@ -92,7 +93,7 @@ def without_effects(
     back, and this raises. With `strict`, the same goes for other Python values, except that a log
     may grow and a cache may be filled.
     """
-    snapshot = Snapshot(Reach(function, is_keyed=False), [function, shared], len(args))
+    snapshot = Snapshot(WalkPolicy(function, is_keyed=False), [function, shared], len(args))
     baseline, nodes = Baseline(snapshot), [array._node for array in snapshot.arrays]
 
     def undo() -> None:
@@ -122,7 +123,7 @@ def _call_traceable(
     operation: str, function: Callable[..., T], args: Sequence[object], shared: object
 ) -> T:
     """Calls `function`, but raises before what cannot be undone, such as advancing an iterator."""
-    snapshot = Snapshot(Reach(function, is_keyed=True), [function, shared], len(args))
+    snapshot = Snapshot(WalkPolicy(function, is_keyed=True), [function, shared], len(args))
     try:
         return call_avoiding_obstacles(partial(function, *args), snapshot)
     except Unrecordable as reason:
@@ -132,14 +133,14 @@ def _call_traceable(
 
 
 def _is_forbidden(snapshot: Snapshot, baseline: Baseline, strict: bool, change: Change) -> bool:
-    holder, facet = change.reading[:2]
+    holder, accessor = change.reading[:2]
     if not baseline.may_have_made(change):
         return False
-    if facet is facets.LOG or facet is facets.CACHE:
-        added = holder[change.old[0] :] if facet is facets.LOG else change.new[1]
+    if accessor is accessors.LOG or accessor is accessors.CACHE:
+        added = holder[change.old[0] :] if accessor is accessors.LOG else change.new[1]
         return strict and bool(arrays_in(added, snapshot.positions))
-    is_ours = snapshot.reach.owner(module_of(type(holder))) is Owner.OURS
-    return strict or is_ours or facets.is_generator(facet)
+    is_ours = snapshot.policy.owner(module_of(type(holder))) is Owner.OURS
+    return strict or is_ours or accessors.is_generator(accessor)
 
 
 class FunctionRule(Rule):

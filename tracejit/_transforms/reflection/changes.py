@@ -16,20 +16,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit._ops.flat.trees import field_names
-from tracejit._transforms.reflection.bytecode import (
-    ANY_MEMBER,
-    ANY_STORE,
-    IN_PLACE,
-    ITEM_STORE,
-    Receiver,
-)
-from tracejit._transforms.reflection.facets import (
+from tracejit._transforms.reflection.accessors import (
     CELL,
     EVERY_ATTRIBUTE,
     MISSING,
     Place,
     State,
     is_same,
+)
+from tracejit._transforms.reflection.bytecode import (
+    ANY_MEMBER,
+    ANY_STORE,
+    IN_PLACE,
+    ITEM_STORE,
+    Receiver,
 )
 from tracejit._transforms.reflection.libraries import DELEGATES
 from tracejit._transforms.reflection.snapshot import Reading, Snapshot, is_atom
@@ -38,7 +38,7 @@ _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 
 class Change(NamedTuple):
-    """One facet of one object, whose state has gone from `old` to `new`."""
+    """One accessor of one object, whose state has gone from `old` to `new`."""
 
     reading: Reading
     old: State
@@ -46,20 +46,20 @@ class Change(NamedTuple):
 
     def places(self) -> list[tuple[Place, object, object]] | None:
         """Each place that differs, with its old and new value. None for a change of the whole."""
-        holder, facet = self.reading[:2]
-        before, after = facet.keys(self.old), facet.keys(self.new)
+        holder, accessor = self.reading[:2]
+        before, after = accessor.keys(self.old), accessor.keys(self.new)
         if before is None or after is None or (type(before) is range and before != after):
             return None
         old = dict(zip(before, self.old[1], strict=False))
         new = dict(zip(after, self.new[1], strict=False))
         rows = [(key, old.get(key, MISSING), new.get(key, MISSING)) for key in old | new]
-        store = facet.store(holder)
-        found = [(Place(store, key, facet.is_item), x, y) for key, x, y in rows if x is not y]
+        store = accessor.store(holder)
+        found = [(Place(store, key, accessor.is_item), x, y) for key, x, y in rows if x is not y]
         return found or None
 
     def undo(self) -> None:
-        facet = self.reading.facet
-        facet.write(self.reading.holder, facet.entries(self.new, self.old))
+        accessor = self.reading.accessor
+        accessor.write(self.reading.holder, accessor.entries(self.new, self.old))
 
 
 class Baseline:
@@ -73,9 +73,9 @@ class Baseline:
         """`is_foreign(old, new)` says whether a place's values show a write by another thread."""
         self._snapshot, self._is_foreign = snapshot, is_foreign
         self._saved = [
-            (x, x.facet.save(x.holder, x.state))
+            (x, x.accessor.save(x.holder, x.state))
             for x in snapshot.readings
-            if x.facet.is_watched
+            if x.accessor.is_watched
             and (type(x.holder) is not np.ndarray or self._may_change_items(x, True))
         ]
 
@@ -83,14 +83,14 @@ class Baseline:
         """All that differs now, whoever has changed it."""
         found = []
         for reading, old in self._saved:
-            holder, facet = reading[:2]
-            if not is_same(old, new := facet.save(holder, facet.read(holder))):
+            holder, accessor = reading[:2]
+            if not is_same(old, new := accessor.save(holder, accessor.read(holder))):
                 found.append(Change(reading, old, new))
         return found
 
     def covers(self, store: object) -> bool:
         """Whether any place in the object `store` is compared."""
-        return any(x.facet.store(x.holder) is store for x, _ in self._saved)
+        return any(x.accessor.store(x.holder) is store for x, _ in self._saved)
 
     def restore(self) -> None:
         """Undoes what the snapshot's code has changed."""
@@ -110,27 +110,27 @@ class Baseline:
 
     def may_assign(self, reading: Reading, place: Place, old: object, new: object) -> bool:
         """Whether the snapshot's code could have changed `place` from `old` to `new`."""
-        may_delegate = not self._snapshot.reach.usage.names.isdisjoint(DELEGATES)
+        may_delegate = not self._snapshot.policy.usage.names.isdisjoint(DELEGATES)
         return self._has_store(reading, place) and (may_delegate or not self._is_foreign(old, new))
 
     def _has_store(self, reading: Reading, place: Place) -> bool:
         """Whether any of the code has an instruction that could write to `place`."""
-        usage, (holder, facet) = self._snapshot.reach.usage, reading[:2]
-        if facet is not CELL and not facet.has_names:
+        usage, (holder, accessor) = self._snapshot.policy.usage, reading[:2]
+        if accessor is not CELL and not accessor.has_names:
             return self._may_change_items(reading, is_whole=False)
-        name = self._snapshot.name_at(reading.position) if facet is CELL else place.key
-        if name is None or facet is EVERY_ATTRIBUTE or ANY_STORE in usage.names:
+        name = self._snapshot.name_at(reading.position) if accessor is CELL else place.key
+        if name is None or accessor is EVERY_ATTRIBUTE or ANY_STORE in usage.names:
             return True
         if _is_cached_property(type(holder), name) or name in (field_names(type(holder)) or ()):
             return True
-        if facet is CELL or place.is_item or isinstance(holder, type):
+        if accessor is CELL or place.is_item or isinstance(holder, type):
             return name in usage.stores
         return any(self._may_be(holder, x, set()) for x in usage.stores.get(name, ()))
 
     def _may_change_items(self, reading: Reading, is_whole: bool) -> bool:
         """Whether any of the code, or a library, could mutate the container that was read."""
         snapshot, kind = self._snapshot, type(reading.holder)
-        names = snapshot.reach.usage.names
+        names = snapshot.policy.usage.names
         if reading.holder is sys.modules:
             return False
         if kind not in _CONTAINERS or not names.isdisjoint((ITEM_STORE, ANY_STORE, ANY_MEMBER)):
@@ -154,7 +154,7 @@ class Baseline:
 
         This tells apart threads that run the same method on different objects.
         """
-        snapshot, usage = self._snapshot, self._snapshot.reach.usage
+        snapshot, usage = self._snapshot, self._snapshot.policy.usage
         if receiver in seen:
             return False
         seen.add(receiver)
@@ -180,8 +180,8 @@ class Baseline:
 
     def is_memo(self, reading: Reading, place: Place, value: object) -> bool:
         """Whether `place` is a cache that code fills when empty, and not a mere "visited" flag."""
-        usage = self._snapshot.reach.usage
-        name = place.key if reading.facet.has_names else self._snapshot.name_at(reading.position)
+        usage = self._snapshot.policy.usage
+        name = place.key if reading.accessor.has_names else self._snapshot.name_at(reading.position)
         is_declared = not place.is_item and _is_cached_property(type(reading.holder), name)
         is_used = any(name in x for x in (usage.passed, usage.opened, usage.indexed))
         if is_atom(value) and not is_used and not is_declared:

@@ -49,7 +49,7 @@ def call_avoiding_obstacles(function: Callable[[], T], snapshot: Snapshot) -> T:
 def _forbidden_lines(snapshot: Snapshot) -> dict[int, dict[int | None, str]]:
     """For the id of each code object, the lines that must not run, each with the reason."""
     reasons, forbidden = _reasons_by_name(snapshot), dict[int, dict[int | None, str]]()
-    codes = [code for code, _ in snapshot.reach.codes.pairs()]
+    codes = [code for code, _ in snapshot.policy.codes.pairs()]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
         for name, line in loads_in(code):
@@ -60,7 +60,7 @@ def _forbidden_lines(snapshot: Snapshot) -> dict[int, dict[int | None, str]]:
 
 def _reasons_by_name(snapshot: Snapshot) -> dict[str, str]:
     """The names that lead to obstacles. Raises if code can get to one without any name."""
-    reasons, is_reflective = {}, snapshot.reach.usage.is_reflective
+    reasons, is_reflective = {}, snapshot.policy.usage.is_reflective
     for position, name, reason in snapshot.obstacles:
         names = [name] if name is not None else snapshot.names_leading_to(position, is_reflective)
         if names is None:

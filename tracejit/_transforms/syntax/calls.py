@@ -92,7 +92,7 @@ class Call:
     _traces = False
     _evaluates = False  # Whether a statement with a jump in it has asked for that mode.
 
-    def _surveyed(self) -> tuple[()]:
+    def _snapshot_children(self) -> tuple[()]:
         """What a `Snapshot` should walk in place of this object: it has no user state."""
         return ()
 

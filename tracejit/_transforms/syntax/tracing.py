@@ -26,11 +26,11 @@ from tracejit._ops.flat.trees import leaves
 from tracejit._transforms.capture.memo import memoised
 from tracejit._transforms.control.branches import if_stmt
 from tracejit._transforms.control.loops import while_loop
+from tracejit._transforms.control.side_effects import Managed
 from tracejit._transforms.control.state import Unset
 from tracejit._transforms.control.tracing import is_symbolic
-from tracejit._transforms.control.watching import Managed
+from tracejit._transforms.reflection.accessors import Place
 from tracejit._transforms.reflection.bytecode import GENERATED
-from tracejit._transforms.reflection.facets import Place
 from tracejit._typed.arrays.access import scatter
 from tracejit.ir.dtypes import UINT32
 from tracejit.runtime.context import JitFlag

@@ -17,8 +17,6 @@ from tracejit._ops.flat.arguments import listed, require_few, shown
 from tracejit._ops.flat.base import (
     ArrayBase,
     ArrayLike,
-    Dynamic,
-    Family,
     FlatBase,
     Nested,
     an_instance,
@@ -37,6 +35,7 @@ from tracejit._ops.flat.create import copy, full, zeros
 from tracejit._ops.flat.elementwise import as_mask
 from tracejit._ops.flat.errors import OperandError, SizeError
 from tracejit._ops.flat.evaluation import width
+from tracejit._ops.flat.families import Dynamic, Family
 from tracejit._ops.flat.reads import read_broadcasting, read_each, read_rows
 from tracejit._ops.flat.trees import PyTree, children_of, is_tracked, leaves, map_leaves, pairs
 from tracejit._ops.flat.writes import write, write_each

@@ -25,13 +25,10 @@ from tracejit._ops.flat.convert import NUMBERS
 from tracejit._ops.flat.custom_derivatives import Rule, with_rule
 from tracejit._ops.flat.elementwise import promote
 from tracejit._ops.flat.errors import OperandError, SizeError
-from tracejit._ops.flat.gradients import detached, map_stored, widened
+from tracejit._ops.flat.gradients import at_full_size, detached, map_stored
 from tracejit._ops.flat.tracking import TapeEntry
 from tracejit._ops.flat.trees import PyTree, map_pairs
-from tracejit._typed.arrays.labels import label_node
-from tracejit._typed.arrays.labels import labelled_nodes as labelled_nodes
-from tracejit._typed.arrays.labels import node_label as node_label
-from tracejit._typed.arrays.labels import set_label as set_label
+from tracejit._typed.arrays.labels import label_node, node_label
 from tracejit.ir import ops
 from tracejit.ir.graph import SINGLE, Node
 from tracejit.runtime.context import thread
@@ -164,11 +161,11 @@ def _replace_flat(value: FlatBase, other: FlatBase) -> FlatBase:
             f"replace_grad(): the sizes {len(value)} and {len(other)} do not match. Sizes must be "
             "equal, or 1 to broadcast."
         )
-    value, other = widened(value, other.shape), widened(other, value.shape)
+    value, other = at_full_size(value, other.shape), at_full_size(other, value.shape)
     if scopes.opened and any(scopes.depth_of(x._node) for x in (value, other)):
         return with_rule([value], [other], _Identity())[0]
     node = tracking.alias(value._node)
-    node.entry = tracking.counted(other._node.entry)
+    node.entry = tracking.if_tracked(other._node.entry)
     return wrap(type(value), node)
 
 

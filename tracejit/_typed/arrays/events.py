@@ -32,7 +32,7 @@ class Event:
 
             self._cuda_event = driver.KeptEvent(CUDA.card)
 
-    def _surveyed(self) -> tuple[()]:
+    def _snapshot_children(self) -> tuple[()]:
         """None of its state is part of a frozen function's key, so `record` causes no new trace."""
         return ()
 

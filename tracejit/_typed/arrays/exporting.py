@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import escapes
-from tracejit._ops.flat.base import FLAT, TYPE_MODULES, FlatBase, describe, wrap
+from tracejit._ops.flat.base import FlatBase, describe, wrap
 from tracejit._ops.flat.convert import host_view, upload
 from tracejit._ops.flat.errors import RangeError
+from tracejit._ops.flat.families import FLAT, TYPE_MODULES
 from tracejit._ops.nd.strided import row_major
 from tracejit._typed.arrays import dlpack
 from tracejit.ir import graph as g

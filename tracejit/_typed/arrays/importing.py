@@ -12,19 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit._ops.flat.base import (
-    FLAT,
-    TYPE_MODULES,
-    ArrayBase,
-    Family,
-    FlatBase,
-    describe,
-    record,
-    wrap,
-)
+from tracejit._ops.flat.base import ArrayBase, FlatBase, describe, record, wrap
 from tracejit._ops.flat.bits import reinterpret_array
 from tracejit._ops.flat.convert import move, upload
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import FLAT, TYPE_MODULES, Family
 from tracejit._typed.arrays import dlpack
 from tracejit._typed.arrays.dlpack import Memory
 from tracejit._typed.arrays.exporting import Placement

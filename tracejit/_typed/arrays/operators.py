@@ -28,9 +28,9 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from tracejit.ir.graph import LITERAL, MEMORY, SINGLE, Node, make_node
 from tracejit.ir.ops import MULADD, Op
+from tracejit.runtime.auto_eval import on_tick
 from tracejit.runtime.context import JitFlag, thread
 from tracejit.runtime.settings import ticks
-from tracejit.runtime.unasked import checkpoint
 
 if TYPE_CHECKING:
     from tracejit._typed.arrays.flat import FlatArray
@@ -126,7 +126,7 @@ def binary(name: str, op: Op, reflected: bool = False, in_place: bool = False) -
             track_pair(node)
         result._node = node
         if next(ticks):
-            checkpoint(cls._family.device, node)
+            on_tick(cls._family.device, node)
         return result
 
     def locked(self: FlatArray, other: object) -> object:

@@ -15,7 +15,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from tracejit._ops.flat.base import TYPE_MODULES, ArrayBase, Form, Nested
+from tracejit._ops.flat.base import ArrayBase, Nested
+from tracejit._ops.flat.families import TYPE_MODULES, Form
 from tracejit._ops.flat.trees import leaves
 from tracejit.ir.dtypes import BY_NAME
 from tracejit.runtime.cuda import CUDA

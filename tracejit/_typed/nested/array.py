@@ -12,18 +12,12 @@ from numpy.typing import DTypeLike
 
 from tracejit._ops.flat import evaluation
 from tracejit._ops.flat.arguments import plain_array
-from tracejit._ops.flat.base import (
-    ArrayBase,
-    ArrayLike,
-    Dynamic,
-    Shaped,
-    an_instance,
-    require_type,
-)
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Shaped, an_instance, require_type
 from tracejit._ops.flat.convert import adopted, host_view, is_foreign
 from tracejit._ops.flat.create import copy
 from tracejit._ops.flat.elementwise import OPERANDS
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Dynamic
 from tracejit._ops.flat.trees import leaves
 from tracejit._ops.nd import views
 from tracejit._ops.nd.strided import interleave

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from struct import Struct
 
-from tracejit._ops.flat.base import ANY_LENGTH, FLAT, Dynamic, Family, Form
+from tracejit._ops.flat.families import ANY_LENGTH, FLAT, Dynamic, Family, Form
 from tracejit._ops.flat.traits import python_type
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.nested.algebras import Complex, Quaternion

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import listed, plain_array, require_plain
-from tracejit._ops.flat.base import Dynamic, FlatBase, Nested, Shaped, an_instance, describe, wrap
+from tracejit._ops.flat.base import FlatBase, Nested, Shaped, an_instance, describe, wrap
 from tracejit._ops.flat.convert import NUMBERS, adopted, convert, is_foreign, rounded
 from tracejit._ops.flat.errors import OperandError
+from tracejit._ops.flat.families import Dynamic
 
 
 def is_lanes(value: object) -> bool:

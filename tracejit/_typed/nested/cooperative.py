@@ -6,17 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracejit._ops.flat.arguments import listed
-from tracejit._ops.flat.base import (
-    ArrayBase,
-    Dynamic,
-    FlatBase,
-    Form,
-    Nested,
-    Shaped,
-    an_instance,
-)
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, an_instance
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.trees import children_of, require_shallow
 from tracejit._typed.nested.array import Component
 from tracejit._typed.nested.conversion import is_lanes

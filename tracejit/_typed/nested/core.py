@@ -18,9 +18,7 @@ from tracejit._ops.flat import writes
 from tracejit._ops.flat.arguments import require_few
 from tracejit._ops.flat.base import (
     ArrayBase,
-    Dynamic,
     FlatBase,
-    Form,
     Nested,
     an_instance,
     describe,
@@ -38,6 +36,7 @@ from tracejit._ops.flat.elementwise import (
     select,
 )
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.reduce import reduced
 from tracejit._ops.flat.scan import scanned
 from tracejit._ops.flat.trees import leaves

@@ -14,11 +14,8 @@ from tracejit._ops.flat import tracking
 from tracejit._ops.flat.arguments import MOST_STEPS, require_few
 from tracejit._ops.flat.arithmetic import hypot, lerp, mulsign, rcp, rsqrt
 from tracejit._ops.flat.base import (
-    SCALAR,
-    TYPE_MODULES,
     ArrayBase,
     ArrayLike,
-    Form,
     Nested,
     an_instance,
     describe,
@@ -30,6 +27,7 @@ from tracejit._ops.flat.create import copy, ones_like, zeros_like
 from tracejit._ops.flat.custom_derivatives import by_rule
 from tracejit._ops.flat.elementwise import apply, promote, select
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import SCALAR, TYPE_MODULES, Form
 from tracejit._ops.flat.gradients import map_stored
 from tracejit._ops.flat.ranges import scale_to_one
 from tracejit._ops.flat.reduce import DIRECTION, dot, norm, squared_norm, sum

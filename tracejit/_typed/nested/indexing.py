@@ -8,19 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import shown, slice_error
-from tracejit._ops.flat.base import (
-    ArrayBase,
-    ArrayLike,
-    Dynamic,
-    Nested,
-    an_instance,
-    describe,
-    rebind,
-)
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, Nested, an_instance, describe, rebind
 from tracejit._ops.flat.convert import convert
 from tracejit._ops.flat.create import copy, full
 from tracejit._ops.flat.elementwise import select
 from tracejit._ops.flat.errors import ComponentError, OperandError
+from tracejit._ops.flat.families import Dynamic
 from tracejit._ops.flat.trees import leaves
 from tracejit._typed.arrays.operators import atomic
 from tracejit._typed.nested.conversion import component

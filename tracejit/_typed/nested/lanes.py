@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat import evaluation
-from tracejit._ops.flat.base import SCALAR, TYPE_MODULES, ArrayBase, ArrayLike, FlatBase, Nested
+from tracejit._ops.flat.base import ArrayBase, ArrayLike, FlatBase, Nested
 from tracejit._ops.flat.create import copy
+from tracejit._ops.flat.families import SCALAR, TYPE_MODULES
 from tracejit._ops.flat.trees import PyTree, map_arrays, map_leaves
 
 

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 
 from tracejit._ops.flat.arguments import require_plain
-from tracejit._ops.flat.base import (
-    ArrayBase,
-    Dynamic,
-    FlatBase,
-    Form,
-    Nested,
-    an_instance,
-    plain,
-)
+from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, an_instance, plain
 from tracejit._ops.flat.convert import NUMBERS, convert
 from tracejit._ops.flat.elementwise import check_accepts, promoted_type, require_operands
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Dynamic, Form
 from tracejit._ops.flat.reduce import dot
 from tracejit._ops.flat.traits import is_matrix_v, is_special_v
 from tracejit._typed.nested.conversion import is_lanes

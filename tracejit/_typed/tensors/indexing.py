@@ -14,7 +14,6 @@ from tracejit._ops.flat.base import (
     A,
     ArrayBase,
     ArrayLike,
-    Family,
     FlatBase,
     Shaped,
     an_instance,
@@ -33,6 +32,7 @@ from tracejit._ops.flat.elementwise import (
     takes_untyped,
 )
 from tracejit._ops.flat.errors import OperandError, SizeError
+from tracejit._ops.flat.families import Family
 from tracejit._ops.nd import indexing as nd
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.indexing import is_mask
@@ -48,8 +48,8 @@ from tracejit._typed.tensors.core import (
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 from tracejit.ir.graph import Shape
+from tracejit.runtime.auto_eval import before_part
 from tracejit.runtime.context import thread
-from tracejit.runtime.unasked import before_part
 
 newaxis = None
 

@@ -20,7 +20,7 @@ from tracejit.compiler.cpu.lanes import append
 from tracejit.compiler.cpu.memory import workspace
 from tracejit.compiler.cpu.tiling import EvenTiling
 from tracejit.compiler.lanes import count_bits
-from tracejit.compiler.nesting import Nesting
+from tracejit.compiler.placement import Nesting
 from tracejit.compiler.places import Place
 from tracejit.compiler.strategies.tiling import Span, partial_packet
 from tracejit.compiler.terms import Control, Term

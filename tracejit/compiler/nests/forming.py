@@ -19,7 +19,7 @@ from tracejit.compiler.nests.requests import (
     find_requests,
 )
 from tracejit.compiler.nests.shapes import AffineIndex, Shapes
-from tracejit.compiler.terms import Graph, Term
+from tracejit.compiler.terms import Graph, Term, reachable
 from tracejit.ir import graph as g
 from tracejit.ir import nest as n
 from tracejit.ir import ops
@@ -56,7 +56,7 @@ def form_nests(graph: Graph, sizes: Sequence[int], target: Target) -> tuple[Grap
         choices = _groups(graph, shapes, position) if is_start and shapes.gains[position] else ()
         for roots in choices:
             found = find_requests(shapes, roots, stored, target)
-            if found is None or (len(roots) > 1 and _reach(shapes, found.inputs) & stored):
+            if found is None or (len(roots) > 1 and _computed_terms(shapes, found.inputs) & stored):
                 continue
             nest, arguments = assemble(found)
             first, inputs = len(sizes) + len(numbers), tuple(found.inputs)
@@ -94,17 +94,16 @@ def _groups(graph: Graph, shapes: Shapes, position: int) -> list[list[int]]:
     others = [x for x in others if shapes.rank[x] < rank][:_MOST_OUTPUTS]
     if position not in graph.roots or not others:
         return [[position]]
-    work = {x for x in _reach(shapes, [position]) if shapes.cost[x] and shapes.size[x] >= size}
-    group = [position, *[x for x in others if _reach(shapes, [x]) & work]]
+    work = {
+        x for x in _computed_terms(shapes, [position]) if shapes.cost[x] and shapes.size[x] >= size
+    }
+    group = [position, *[x for x in others if _computed_terms(shapes, [x]) & work]]
     return [group, [position]] if len(group) > 1 else [group]
 
 
-def _reach(shapes: Shapes, positions: Sequence[int]) -> set[int]:
+def _computed_terms(shapes: Shapes, positions: Sequence[int]) -> set[int]:
     """These terms and all that they are computed from, without the leaves."""
-    found, stack = set(positions), list(positions)
-    while stack:
-        stack += (fresh := set(shapes.terms[stack.pop()].operands) - found)
-        found |= fresh
+    found = reachable(positions, lambda x: shapes.terms[x].operands)
     return {x for x in found if shapes.terms[x].operands}
 
 

@@ -25,7 +25,7 @@ from tracejit.compiler.nests.shapes import (
     SplitNeededError,
     through,
 )
-from tracejit.compiler.terms import LONGEST_RUN, SHORT_BLOCK
+from tracejit.compiler.terms import LONGEST_RUN, SHORT_BLOCK, reachable
 from tracejit.ir import graph as g
 from tracejit.ir import ops
 from tracejit.ir.kernel import Target
@@ -159,15 +159,8 @@ class Requests:
     @staticmethod
     def has_reuse(shapes: Shapes, roots: Sequence[int]) -> bool:
         """Whether some reduction reads its inputs many times, which repays transposing them."""
-        seen, stack = set(roots), list(roots)
-        while stack:
-            position = stack.pop()
-            if position in shapes.folds and shapes.is_broadcast(shapes.operands(position)[0]):
-                return True
-            if shapes.level[position]:
-                stack += (fresh := set(shapes.operands(position)) - seen)
-                seen |= fresh
-        return False
+        found = reachable(roots, lambda x: shapes.operands(x) if shapes.level[x] else ())
+        return any(x in shapes.folds and shapes.is_broadcast(shapes.operands(x)[0]) for x in found)
 
     # Axes
 

@@ -28,7 +28,7 @@ from tracejit.numpy.eager.operands import (
     is_small_together,
     operands,
 )
-from tracejit.numpy.pins import MOST, SILENCE, HostValues, lazily, small_values
+from tracejit.numpy.host_views import MOST, SILENCE, HostValues, lazily, small_values
 from tracejit.numpy.promotion import FAMILIES, NUMPY_NAMES, PARTS, Dtype, OperandType
 from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.cpu import CPU

@@ -16,13 +16,13 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tracejit._ops.flat.base import Family
+from tracejit._ops.flat.families import Family
 from tracejit.ir.dtypes import HostArray
 from tracejit.ir.graph import is_broadcast
 from tracejit.numpy.core import Array, boxed, host_only
 from tracejit.numpy.eager.indexing import view_of
 from tracejit.numpy.eager.operands import REFUSALS, HostOperand, is_small_together, operands, result
-from tracejit.numpy.pins import (
+from tracejit.numpy.host_views import (
     HOST_ONLY,
     MOST,
     SILENCE,
@@ -125,14 +125,14 @@ def viewing_at_once(compute: Callable[..., HostArray]) -> Callable[[F], F]:
     def decorate(lazy: F) -> F:
         @functools.wraps(lazy)
         def function(*args: object, **options: object) -> object:
-            if args and type(x := args[0]) is Array.public and x._pin is not None:
-                values, pin = small_values(x), x._pin
+            if args and type(x := args[0]) is Array.public and x._guard is not None:
+                values, guard = small_values(x), x._guard
                 if type(values) is np.ndarray and _are_plain(*args[1:], *options.values()):
                     try:
                         found = compute(values, *args[1:], **options)
                     except REFUSALS:
                         return lazy(*args, **options)
-                    owner = values if pin is HOST_ONLY else pin.root
+                    owner = values if guard is HOST_ONLY else guard.root
                     if found.base is owner and values is x._host and values.size:
                         return view_of(x, values, found)
             return lazy(*args, **options)

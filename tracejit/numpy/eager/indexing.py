@@ -33,16 +33,16 @@ from tracejit.numpy.eager.operands import (
     operand,
     result,
 )
-from tracejit.numpy.pins import (
+from tracejit.numpy.host_views import (
     HELD_BY_BASE,
     HOST_ONLY,
     MOST,
     SILENCE,
+    guard_of,
     held,
     in_memory,
     is_eager,
     owned,
-    pin_of,
     quietly,
     small_values,
 )
@@ -63,7 +63,7 @@ def view_of(x: Array, host: HostArray, values: HostArray) -> Array:
     """The view of `x` that NumPy's `values` is of `host`, the host view of `x`."""
     view = _new(type(x))
     view._host = values
-    view._pin = x._pin if x._pin is not HOST_ONLY and x._host is host else pin_of(x, host)
+    view._guard = x._guard if x._guard is not HOST_ONLY and x._host is host else guard_of(x, host)
     view.dtype = values.dtype
     view._strided = view._signature = None
     view._is_boxed = True
@@ -88,12 +88,12 @@ def reader(lazy: Get) -> Get:
 
     def get_item(self: Array, key: Any, operation: str = "getitem") -> Array:
         """A hot path, in which `held`, `host_only` and `view_of` are inlined."""
-        pin, host, items = self._pin, self._host, key
-        if tracers or pin is None or type(host) is not _host_array:
+        guard, host, items = self._guard, self._host, key
+        if tracers or guard is None or type(host) is not _host_array:
             return _read(self, key, operation, lazy)
-        if pin is not HOST_ONLY:
-            node = pin.base._node
-            if node.data is not pin.data or node.entry is not None:
+        if guard is not HOST_ONLY:
+            node = guard.base._node
+            if node.data is not guard.data or node.entry is not None:
                 del node  # The reference would keep the array from being updated in place.
                 return _read(self, key, operation, lazy)
         if type(key) is tuple:
@@ -119,7 +119,7 @@ def reader(lazy: Get) -> Get:
             return x
         x = _new(type(self))
         x._host = values
-        x._pin = pin if pin is not HOST_ONLY else pin_of(self, host)
+        x._guard = guard if guard is not HOST_ONLY else guard_of(self, host)
         x.dtype = self.dtype
         x._strided = x._signature = None
         x._is_boxed = True
@@ -193,11 +193,11 @@ def _count(shape: tuple[int, ...], items: list[Any], arrays: list[HostArray]) ->
 
 def _read(x: Array, key: object, operation: str, lazy: Get) -> Array:
     """`x[key]` for any key: by NumPy if few elements are selected, and otherwise by `lazy`."""
-    if x._pin is None and not tracers:
+    if x._guard is None and not tracers:
         view = basic_view(x._view, key if type(key) is tuple else (key,))
         if view is not None and view.size > MOST:  # As usual for a large array.
             return lazy(x, key, operation, view)
-    if ((tracers or x._pin is None) and not is_eager(x._family)) or x._is_scalar:
+    if ((tracers or x._guard is None) and not is_eager(x._family)) or x._is_scalar:
         return lazy(x, key, operation)
     if (selection := _selection(x, key)) is None:
         return lazy(x, key, operation)
@@ -224,8 +224,8 @@ def writer(lazy: Set) -> Set:
 
     def set_item(self: Array, key: Any, value: Any, operation: str = "setitem") -> None:
         """A hot path, in which `owned` is inlined."""
-        pin, host, items = self._pin, self._host, key
-        if tracers or pin is None:
+        guard, host, items = self._guard, self._host, key
+        if tracers or guard is None:
             return _write(self, key, value, operation, lazy)
         if type(key) is tuple:
             for item in key:
@@ -242,10 +242,12 @@ def writer(lazy: Set) -> Set:
             given = value
         elif type(value) is not type(self) or value.dtype is not self.dtype:
             return _write(self, key, value, operation, lazy)
-        elif value._pin is HOST_ONLY and value is not self:
+        elif value._guard is HOST_ONLY and value is not self:
             given = value._host
         elif (
-            value._pin is pin and getattr(value, "_key", _NOTHING) is key and value._source is host
+            value._guard is guard
+            and getattr(value, "_key", _NOTHING) is key
+            and value._source is host
         ):
             return None  # The second half of `x[key] += y`.
         else:
@@ -254,8 +256,8 @@ def writer(lazy: Set) -> Set:
             )
         # It takes no lock. If another thread has got at the base meanwhile, it writes again.
         node = None
-        if pin is HOST_ONLY or (
-            (node := pin.base._node).data is pin.data
+        if guard is HOST_ONLY or (
+            (node := guard.base._node).data is guard.data
             and getrefcount(node) == HELD_BY_BASE
             and not (node.entry or node.data.shared or node.__weakref__)
         ):
@@ -267,8 +269,8 @@ def writer(lazy: Set) -> Set:
             except REFUSALS:
                 pass
             else:
-                if self._pin is pin and (
-                    node is None or (pin.base._node is node and getrefcount(node) == HELD_BY_BASE)
+                if self._guard is guard and (
+                    node is None or (guard.base._node is node and getrefcount(node) == HELD_BY_BASE)
                 ):
                     return None
         del node  # The reference would keep the array from being updated in place.

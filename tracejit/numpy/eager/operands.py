@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tracejit.numpy.core import Array, host_only
-from tracejit.numpy.pins import MOST, HostValues, is_eager, small_values
+from tracejit.numpy.host_views import MOST, HostValues, is_eager, small_values
 from tracejit.numpy.promotion import PARTS, REAL_SCALARS, family_on
 
 HostOperand: TypeAlias = HostValues | complex  # NumPy's array or scalar, or a Python number.

@@ -1,6 +1,6 @@
 """Python's operators on small arrays and scalars. Start at `binary`, then `scalar_class`.
 
-This is the hottest path of a script, so `core.host_only` and `pins.held` are inlined by hand.
+This is the hottest path of a script, so `core.host_only` and `guards.held` are inlined by hand.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from tracejit._ops.flat.scopes import lock
 from tracejit.numpy.core import Array, host_only
 from tracejit.numpy.eager.operands import REAL_NUMBERS, REFUSALS
-from tracejit.numpy.pins import HOST_ONLY, MOST, SILENCE, owned, small_values
+from tracejit.numpy.host_views import HOST_ONLY, MOST, SILENCE, owned, small_values
 from tracejit.runtime.context import tracers
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _FOR_INTEGERS = ("floor_divide", "remainder")  # For floats, they differ from th
 _PARTWISE = ("add", "subtract")  # These give our bits for two complex operands too.
 # What an array of the scalar class has in place of these slots.
 _IMPLIED = {
-    "_pin": HOST_ONLY, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
+    "_guard": HOST_ONLY, "_strided": None, "_signature": None, "_depth": 0, "_is_boxed": False,
     "_is_locked": False,
 }  # fmt: skip
 _MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -48,17 +48,17 @@ def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
     is_for_integers, is_partwise = name in _FOR_INTEGERS, name in _PARTWISE
 
     def method(self: Array, other: Any) -> Array:
-        pin, a, dtype = self._pin, self._host, self.dtype
-        if tracers or pin is None:
+        guard, a, dtype = self._guard, self._host, self.dtype
+        if tracers or guard is None:
             return lazy(self, other)
-        if pin is not HOST_ONLY:
-            node = pin.base._node
-            if node.data is not pin.data or node.entry is not None or a.size > MOST:
+        if guard is not HOST_ONLY:
+            node = guard.base._node
+            if node.data is not guard.data or node.entry is not None or a.size > MOST:
                 return lazy(self, other)
         if type(other) is type(self):
-            pin, b = other._pin, other._host
-            if pin is not HOST_ONLY:
-                if pin is None or (node := pin.base._node).data is not pin.data:
+            guard, b = other._guard, other._host
+            if guard is not HOST_ONLY:
+                if guard is None or (node := guard.base._node).data is not guard.data:
                     return lazy(self, other)
                 if node.entry is not None or b.size > MOST:
                     return lazy(self, other)
@@ -84,7 +84,7 @@ def binary(name: str, lazy: Method, reflected: bool = False) -> Method:
         x = _new(type(self))
         x.dtype = values.dtype
         x._host = values
-        x._pin = HOST_ONLY
+        x._guard = HOST_ONLY
         x._strided = x._signature = None
         x._is_boxed = x._is_locked = False
         x._depth = 0
@@ -106,7 +106,7 @@ def in_place(name: str, lazy: Method) -> Method:
             return lazy(self, other)
         is_complex = dtype is _WIDE or dtype is _NARROW
         if type(other) is type(self):
-            value = other._host if other._pin is HOST_ONLY else small_values(other)
+            value = other._host if other._guard is HOST_ONLY else small_values(other)
             if value is None or (is_complex and not (is_partwise and other.dtype is dtype)):
                 return lazy(self, other)
         else:

@@ -1,7 +1,7 @@
 """Accessors that read and write each kind of container without running any of the user's code.
 
-A `Facet` accesses one aspect of an object, and an object may have several: a subclass of `dict`
-has its items and its attributes. Reading a facet gives a `State`. A container is copied in one
+An `Accessor` accesses one aspect of an object, and an object may have several: a subclass of `dict`
+has its items and its attributes. Reading an accessor gives a `State`. A container is copied in one
 call of C code, so other threads cannot change it half way. A `Place` is one entry of a container.
 """
 
@@ -24,7 +24,7 @@ import numpy as np
 from tracejit._transforms.reflection.bytecode import ANY_DATA, ANY_MEMBER
 from tracejit.runtime.interrupts import WeakTable
 
-Entries = list[tuple[object, Any]]  # Keys and values to write. The facet decides their types.
+Entries = list[tuple[object, Any]]  # Keys and values to write. The accessor decides their types.
 # A token, such as a length or the keys, which is compared by equality and enters cache keys; and
 # the objects that the container holds, which are compared by identity and walked in turn.
 State = tuple[Any, Sequence[object]]
@@ -146,7 +146,7 @@ class Place:
             getattr(owner, f"__set{verb}__")(holder, key, value)
 
 
-class Facet:
+class Accessor:
     """An accessor for one aspect of an object, the `holder`.
 
     The base class is read-only, and takes `read` as a function. Subclasses can also write.
@@ -169,7 +169,7 @@ class Facet:
         return state
 
     def store(self, holder: Any) -> object:
-        """The object that a `Place` of this facet refers to."""
+        """The object that a `Place` of this accessor refers to."""
         return holder
 
     def keys(self, state: State) -> Sequence[Hashable] | None:
@@ -187,7 +187,7 @@ class Facet:
             Place(holder, key, self.is_item).set(value)
 
 
-class _Assignable(Facet):
+class _Assignable(Accessor):
     is_watched = is_replayable = True
 
 
@@ -329,7 +329,7 @@ class _Set(_Assignable):
         set.update(holder, [value for _, value in entries])
 
 
-class Saved(Facet):
+class Saved(Accessor):
     """State that has no separate places, and is saved and restored as a whole."""
 
     is_watched = True
@@ -414,8 +414,8 @@ class _Comparable:
         return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
 
 
-def generator_facet(kind: type) -> Facet | None:
-    """The facet for a class of random number generators, or None for any other class."""
+def generator_accessor(kind: type) -> Accessor | None:
+    """The accessor for a class of random number generators, or None for any other class."""
     names = {f"{base.__module__}.{base.__name__}": base for base in kind.__mro__}
     base: Any = names.get("_random.Random")
     if base is not None and "random.SystemRandom" not in names:
@@ -429,12 +429,12 @@ def generator_facet(kind: type) -> Facet | None:
             lambda x: x.get_state().numpy(), lambda x, to: x.set_state(x.get_state().new_tensor(to))
         )
     if "numpy.random._generator.Generator" in names:
-        return Facet(lambda x: (None, (x.bit_generator,)))
+        return Accessor(lambda x: (None, (x.bit_generator,)))
     return None
 
 
-def is_generator(facet: Facet) -> bool:
-    return isinstance(facet, _Generator)
+def is_generator(accessor: Accessor) -> bool:
+    return isinstance(accessor, _Generator)
 
 
 def referents(holder: object) -> list[object]:

@@ -1,8 +1,8 @@
 """Decides how a `Snapshot` reads each type, from the usage of all the code that it has met.
 
 Of the user's objects, only the attributes that some of that code names are read. So a scene's other
-parts cost nothing, and a counter that the code never looks at may change freely. Start at `Reach`,
-whose `layout` gives the facets of a type.
+parts cost nothing, and a counter that the code never looks at may change freely. Start at
+`WalkPolicy`, whose `layout` gives the accessors of a type.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ import numpy as np
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped
 from tracejit._ops.flat.convert import host_view
 from tracejit._ops.flat.trees import field_names
+from tracejit._transforms.reflection import accessors as f
 from tracejit._transforms.reflection import bytecode as u
-from tracejit._transforms.reflection import facets as f
 from tracejit._transforms.reflection import libraries
+from tracejit._transforms.reflection.accessors import Accessor, State
 from tracejit._transforms.reflection.bytecode import usage_of
-from tracejit._transforms.reflection.facets import Facet, State
 from tracejit._transforms.reflection.libraries import Owner, module_of
 from tracejit.runtime.interrupts import WeakTable
 
 
 class Role(enum.Enum):
-    """The special handling that a `Snapshot` gives a value, besides reading its facets."""
+    """The special handling that a `Snapshot` gives a value, besides reading its accessors."""
 
     ARRAY = enum.auto()
     FUNCTION = enum.auto()
@@ -50,7 +50,7 @@ class Role(enum.Enum):
 class Layout(NamedTuple):
     """How the instances of one type are walked."""
 
-    facets: tuple[Facet, ...]
+    accessors: tuple[Accessor, ...]
     role: Role | None = None
     has_methods: bool = False  # Its class has code to be analysed.
 
@@ -135,8 +135,8 @@ def _native_callable(function: object) -> State:
     return Identity(function), [x for x in held if type(x) is types.FunctionType]
 
 
-def _by_repr(base: type[object]) -> Facet:
-    return Facet(lambda x: (base.__repr__(x), ()))  # Unlike `==`, this tells -0.0 from 0.0.
+def _by_repr(base: type[object]) -> Accessor:
+    return Accessor(lambda x: (base.__repr__(x), ()))  # Unlike `==`, this tells -0.0 from 0.0.
 
 
 def _builtin(function: types.BuiltinFunctionType) -> State:
@@ -147,41 +147,41 @@ def _builtin(function: types.BuiltinFunctionType) -> State:
     return function.__name__, (owner,)
 
 
-IDENTITY = Facet(lambda x: (Identity(x), ()))
-PREPARED = Facet(lambda x: (x._prepare_for_freezing(), ()))
-_ITSELF = Facet(lambda x: (x, ()))
-_REFERENTS = Facet(lambda x: (None, f.referents(x)))
-_NATIVE_CALLABLE = Facet(_native_callable)
-_LEVEL = Facet(lambda x: ((x.getEffectiveLevel(), x.disabled, x.manager.disable), ()))
-_SURVEYED = Facet(lambda x: (None, x._surveyed()))
+IDENTITY = Accessor(lambda x: (Identity(x), ()))
+PREPARED = Accessor(lambda x: (x._prepare_for_freezing(), ()))
+_ITSELF = Accessor(lambda x: (x, ()))
+_REFERENTS = Accessor(lambda x: (None, f.referents(x)))
+_NATIVE_CALLABLE = Accessor(_native_callable)
+_LEVEL = Accessor(lambda x: ((x.getEffectiveLevel(), x.disabled, x.manager.disable), ()))
+_SURVEYED = Accessor(lambda x: (None, x._snapshot_children()))
 _SHAPED = _Shaped({"_array", "_shape", "_strided", "dtype"})
-_BOUND = Facet(lambda x: (x.__name__, (x.__self__,)))
-_BOUND_OR_FREE = Facet(_builtin)
+_BOUND = Accessor(lambda x: (x.__name__, (x.__self__,)))
+_BOUND_OR_FREE = Accessor(_builtin)
 # Classes whose whole state is the objects that they refer to.
 _TRANSPARENT: tuple[type, ...] = (
     types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), property, super,
     staticmethod, classmethod, operator.itemgetter, operator.attrgetter, operator.methodcaller,
 )  # fmt: skip
 # The classes of C code whose state can be read.
-_NATIVE: list[tuple[type | tuple[type, ...], Facet]] = [
+_NATIVE: list[tuple[type | tuple[type, ...], Accessor]] = [
     (enum.Enum, IDENTITY),
-    (np.generic, Facet(lambda x: ((x.dtype, x.tobytes()), ()))),
+    (np.generic, Accessor(lambda x: ((x.dtype, x.tobytes()), ()))),
     *[(base, _by_repr(base)) for base in (int, float, complex, str, bytes)],
     (np.dtype, _ITSELF),
-    (tuple, Facet(lambda x: (tuple.__len__(x), tuple.__getitem__(x, slice(None))))),
-    (frozenset, Facet(lambda x: (len(x), list(x)))),
-    (slice, Facet(lambda x: (None, (x.start, x.stop, x.step)))),
+    (tuple, Accessor(lambda x: (tuple.__len__(x), tuple.__getitem__(x, slice(None))))),
+    (frozenset, Accessor(lambda x: (len(x), list(x)))),
+    (slice, Accessor(lambda x: (None, (x.start, x.stop, x.step)))),
     (list, f.SEQUENCE),
     (deque, f.SEQUENCE),
     (dict, f.MAPPING),
     (set, f.SET),
     (types.CellType, f.CELL),
-    (types.MethodType, Facet(lambda x: (None, (x.__self__, x.__func__)))),
+    (types.MethodType, Accessor(lambda x: (None, (x.__self__, x.__func__)))),
     (types.MethodWrapperType, _BOUND),
-    (functools.partial, Facet(lambda x: (None, (x.func, x.args, x.keywords)))),
+    (functools.partial, Accessor(lambda x: (None, (x.func, x.args, x.keywords)))),
     (functools._lru_cache_wrapper, f.CACHE),
-    (weakref.ref, Facet(lambda x: (None, (weakref.ref.__call__(x),)))),
-    (weakref.ProxyTypes, Facet(_referent)),
+    (weakref.ref, Accessor(lambda x: (None, (weakref.ref.__call__(x),)))),
+    (weakref.ProxyTypes, Accessor(_referent)),
     (_TRANSPARENT, _REFERENTS),
 ]
 # Bases that keep no state in an instance but what its own class names.
@@ -215,10 +215,10 @@ def signature(function: Any) -> Hashable:
 
 
 class SealedError(Exception):
-    """A sealed `Reach` has met new code. The walk starts again with an unsealed copy."""
+    """A sealed `WalkPolicy` has met new code. The walk starts again with an unsealed copy."""
 
 
-class Reach:
+class WalkPolicy:
     """What a function can access: the merged `Usage` of all the code that a walk has met.
 
     A reach grows during one walk. It is then sealed, and later walks in any thread may share it. If
@@ -244,9 +244,9 @@ class Reach:
         self.named_variables = f.Members(lambda name, _: name in self.usage.names, is_item=True)
         self._named = f.Attributes(self.usage.names)
 
-    def unsealed(self) -> Reach:
+    def unsealed(self) -> WalkPolicy:
         """A copy that may grow."""
-        twin = Reach(None, self.is_keyed)
+        twin = WalkPolicy(None, self.is_keyed)
         twin._package, twin._owners, twin.learnt = self._package, dict(self._owners), self.learnt
         twin.usage.include(self.usage)
         for code, _ in self.codes.pairs():
@@ -286,7 +286,7 @@ class Reach:
             self.usage.names.update(names)
 
     def namespace(self, variables: dict[str, object], chains: u.Chains) -> Namespace:
-        """The facet for a module's globals, extended to cover `chains`."""
+        """The accessor for a module's globals, extended to cover `chains`."""
         found = self.namespaces.get(id(variables))
         if found is None:
             self._grow()
@@ -328,14 +328,14 @@ class Reach:
             parts = _Components() if issubclass(kind, Nested) else _SHAPED
             return Layout((parts,), None, self.is_read(module_of(kind)))
         if kind is types.FunctionType:
-            return Layout((Facet(self._function), f.EVERY_ATTRIBUTE), Role.FUNCTION)
+            return Layout((Accessor(self._function), f.EVERY_ATTRIBUTE), Role.FUNCTION)
         if issubclass(kind, types.ModuleType | type):
             return Layout((IDENTITY,), Role.CLASS if issubclass(kind, type) else Role.MODULE)
         if kind is types.BuiltinFunctionType:
             return Layout((_BOUND_OR_FREE,), Role.CALLABLE)
         if hasattr(kind, "_follows_masks") and not self.is_keyed:
             return Layout(())
-        if hasattr(kind, "_surveyed"):
+        if hasattr(kind, "_snapshot_children"):
             return Layout((_SURVEYED,))
         if issubclass(kind, logging.Logger):
             return Layout((IDENTITY, _LEVEL))
@@ -343,15 +343,15 @@ class Reach:
         if is_output or is_shared(kind) or kind is object or full_name(kind) in _LOCKS:
             return Layout((IDENTITY,))
         if libraries.package_of(module_of(kind)) in libraries.VALUE_MODULES and kind.__hash__:
-            return Layout((Facet(lambda x: ((x, repr(x)), ())),), Role.VALUE)
+            return Layout((Accessor(lambda x: ((x, repr(x)), ())),), Role.VALUE)
         own, role = self._native(kind)
-        facets = [own] if own else []
+        accessors = [own] if own else []
         if self.is_keyed and hasattr(kind, "_prepare_for_freezing"):
-            facets.append(PREPARED)
+            accessors.append(PREPARED)
         if role is None and kind in (list, tuple, dict, np.ndarray):
             role = Role.CONTAINER
         if own not in (IDENTITY, _NATIVE_CALLABLE) or issubclass(kind, enum.Enum):
-            facets += self._attributes(kind)
+            accessors += self._attributes(kind)
         if role is None and field_names(kind) is not None and not self.is_keyed:
             role = Role.STRUCT
         owners = [(x, self.owner(module_of(x))) for x in kind.__mro__]
@@ -365,21 +365,21 @@ class Reach:
             )
         if role is Role.OPAQUE and self.is_keyed:  # A recording that uses it is not kept.
             return Layout((), role)
-        return Layout(tuple(facets), role, any(self.is_read(module_of(x)) for x in kind.__mro__))
+        return Layout(tuple(accessors), role, any(self.is_read(module_of(x)) for x in kind.__mro__))
 
-    def _native(self, kind: type) -> tuple[Facet | None, Role | None]:
-        """The facet and the role for the state that a type keeps in C, if any."""
+    def _native(self, kind: type) -> tuple[Accessor | None, Role | None]:
+        """The accessor and the role for the state that a type keeps in C, if any."""
         if issubclass(kind, operator.attrgetter | operator.methodcaller):
             self.imply(u.ANY_MEMBER)
         elif kind is classmethod:
             self.imply(u.OWN_CLASS)
         if issubclass(kind, f.BUFFERS):
             return (f.KEYED_BUFFER if self.is_keyed else f.BUFFER), None
-        if (facet := f.generator_facet(kind)) is not None:
-            return facet, Role.GENERATOR
-        for base, facet in _NATIVE:
+        if (accessor := f.generator_accessor(kind)) is not None:
+            return accessor, Role.GENERATOR
+        for base, accessor in _NATIVE:
             if issubclass(kind, base):
-                return facet, None
+                return accessor, None
         natives = [
             x for x in kind.__mro__ if libraries.is_native(x) and full_name(x) not in _NAMESPACES
         ]
@@ -407,8 +407,8 @@ class Reach:
         except (OSError, ValueError) as error:  # A text file does not tell while it is iterated.
             return object() if type(error) is OSError else None, ()
 
-    def _attributes(self, kind: type) -> list[Facet]:
-        """The facet for instance attributes: those named, or all if a library may use them."""
+    def _attributes(self, kind: type) -> list[Accessor]:
+        """The accessor for instance attributes: those named, or all if a library may use them."""
         if not f.has_attributes(kind) or kind in (functools._lru_cache_wrapper, *_TRANSPARENT):
             return []
         unread = [x for x in kind.__mro__ if not self.is_read(module_of(x))]
@@ -441,7 +441,7 @@ def _is_local(kind: type) -> bool:
 
 
 class Namespace(f.Chosen):
-    """The facet for the globals of a module that code names, with the attributes taken of each."""
+    """The accessor for the globals of a module that code names, and for their attributes."""
 
     def __init__(self) -> None:
         super().__init__(has_names=True)

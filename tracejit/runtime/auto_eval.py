@@ -1,6 +1,6 @@
 """When to evaluate although nothing has asked for it, for every front end.
 
-- `checkpoint`: the graph has grown too large. Each traced operation takes one of the `ticks`, and
+- `on_tick`: the graph has grown too large. Each traced operation takes one of the `ticks`, and
   calls it if that is true. That is all that the hot path pays; the graph is measured at every few
   hundredth of those. When debugging or timing, every tick is true, and notes the source line.
 - `after_chain`: many operations lead to an array. Scripts step through time without ever calling
@@ -41,13 +41,13 @@ _ACCESS = 2**18  # Elements that can be stored in the time that a lazy access to
 _MOST_ACCOUNTS = 256
 
 _spent: dict[int, int] = {}  # On lazy accesses, by the id of an array. A stale one is harmless.
-_growth = 0  # Bytes, since the last checkpoints that they caused.
-_due = 0  # How many of the next operations are checkpoints.
+_growth = 0  # Bytes, since they last had the graph measured.
+_due = 0  # How many of the next operations measure the graph.
 _operations = 0  # Since the graph was last measured.
 
 
 def check_next(operations: int) -> None:
-    """Makes a checkpoint of each of the next few operations."""
+    """Has each of the next few operations measure its graph."""
     global _due
     _due = operations
     ring(True)
@@ -62,7 +62,7 @@ def note_growth(size: int) -> None:
         check_next(_OPERATIONS_AFTER_GROWTH)
 
 
-def checkpoint(device: Device, node: Node) -> None:
+def on_tick(device: Device, node: Node) -> None:
     """Called on a true tick. Evaluates the node's graph if that has grown too large."""
     global _due, _operations
     if is_anyone_debugging():

@@ -1,14 +1,14 @@
 """Host views: an array's elements as NumPy sees them, for work too small to repay a kernel.
 
 Besides its view of a base, an array may cache a `_host`: NumPy's view of the same elements.
-Its `_pin` is the guard on that cache. (It has nothing to do with CUDA's pinned memory.) A pin is:
+Its `_guard` says whether that is still valid. A guard is:
 
 - `HOST_ONLY`: NumPy has made the elements, and only this array has them. There is no base yet.
-- Another `Pin`, which *holds* until the base gets other data or a derivative. Views share one.
+- Another `Guard`, which *holds* until the base gets other data or a derivative. Views share one.
 - None: there is no host view.
 
-Nothing tells a pin that it has stopped holding, so each use tests it. A node's value never changes
-for anyone who could see it: memory is only written if just the base refers to its node.
+Nothing tells a guard that it has stopped holding, so each use tests it. A node's value never
+changes for anyone who could see it: memory is only written if just the base refers to its node.
 
 Start at `small_values` for reads, `owned` for writes, and `strided_of` for the way into the graph.
 """
@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 
 from tracejit._ops.flat import scopes
-from tracejit._ops.flat.base import Family, FlatBase, wrap
+from tracejit._ops.flat.base import FlatBase, wrap
+from tracejit._ops.flat.families import Family
 from tracejit._ops.nd.host import MOST_AXES
 from tracejit._ops.nd.strided import Strided, row_major
 from tracejit.compiler.terms import LARGE
@@ -32,7 +33,7 @@ from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL, HostArray
 from tracejit.ir.graph import BUFFER, Node, make_node
 from tracejit.numpy.promotion import FAMILIES, PARTS
-from tracejit.runtime import unasked
+from tracejit.runtime import auto_eval
 from tracejit.runtime.context import JitFlag, thread, tracers
 from tracejit.runtime.cpu import CPU
 from tracejit.runtime.cpu.memory import Window
@@ -42,6 +43,7 @@ from tracejit.runtime.settings import WATCHING, is_anyone_debugging, scoped_set_
 
 if TYPE_CHECKING:
     from tracejit.numpy.core import Array, ArrayState
+
 
 T = TypeVar("T")
 HostValues: TypeAlias = HostArray | np.generic  # NumPy's array, or its scalar.
@@ -105,7 +107,7 @@ def _references() -> int:
 HELD_BY_BASE = _references()  # `getrefcount` of a node that has a base and one local name.
 
 
-class Pin:
+class Guard:
     """Guards a host view. It holds while the node of `base` has this `data` and no derivative.
 
     `root` is NumPy's view of all of the base, or None for a scalar that is in no buffer.
@@ -117,19 +119,21 @@ class Pin:
         self.root, self.base, self.data = root, base, data or base._node.data
 
 
-HOST_ONLY = Pin(None)  # Known by its identity.
+HOST_ONLY = Guard(None)  # Known by its identity.
 
 
-def pin_of(x: ArrayState, values: HostArray) -> Pin:
-    """The pin for a new view of `values`, which was the host view of `x` a moment ago."""
+def guard_of(x: ArrayState, values: HostArray) -> Guard:
+    """The guard for a new view of `values`, which was the host view of `x` a moment ago."""
     with scopes.lock:
-        if x._pin is HOST_ONLY:
-            x._pin = Pin(values)
-        elif x._pin is None or x._host is not values:
-            view = x._view  # Another thread has moved the elements, so the new pin never holds.
+        if x._guard is HOST_ONLY:
+            x._guard = Guard(values)
+        elif x._guard is None or x._host is not values:
+            view = x._view  # Another thread has moved the elements, so the new guard never holds.
             start = _address(values) - view.offset * view.base._dtype.size
-            return Pin(np.asarray(Window(start, BOOL, 0, values)), view.base, _UNPLACED._node.data)
-        return x._pin
+            return Guard(
+                np.asarray(Window(start, BOOL, 0, values)), view.base, _UNPLACED._node.data
+            )
+        return x._guard
 
 
 def strided_of(x: ArrayState) -> Strided:
@@ -163,24 +167,24 @@ def _of_scalar(x: ArrayState) -> Strided:
         node = _uploaded(np.array(value))
     else:
         node = make_node(g.ARGUMENT, PARTS[value.dtype], g.SINGLE, (), value.tobytes())
-    x._pin = Pin(None, _flat(node))
-    return Strided(x._pin.base, ())
+    x._guard = Guard(None, _flat(node))
+    return Strided(x._guard.base, ())
 
 
 def _of_array(x: ArrayState) -> Strided:
     values = x._host
-    if (pin := pin_of(x, values)).base is _UNPLACED:
+    if (guard := guard_of(x, values)).base is _UNPLACED:
         counted = _UNPLACED._node  # The extra reference makes a concurrent write start over.
-        pin.base = _flat(_uploaded(pin.root))
+        guard.base = _flat(_uploaded(guard.root))
         del counted
-    unit, offset = pin.base._dtype.size, 0
-    if values is not pin.root and values.size:
-        offset = (_address(values) - _address(pin.root)) // unit
+    unit, offset = guard.base._dtype.size, 0
+    if values is not guard.root and values.size:
+        offset = (_address(values) - _address(guard.root)) // unit
     strides = tuple([stride // unit for stride in values.strides])
     is_plain = values.flags.c_contiguous and values.dtype.kind != "c"
     if not values.size:
         strides = row_major(values.shape, values.itemsize // unit)
-    return Strided(pin.base, values.shape, None if is_plain else strides, offset)
+    return Strided(guard.base, values.shape, None if is_plain else strides, offset)
 
 
 def _address(values: HostArray) -> int:
@@ -188,10 +192,10 @@ def _address(values: HostArray) -> int:
 
 
 def held(x: Array) -> Any:
-    """The host view of `x` if its pin holds, and otherwise None."""
-    pin = x._pin
-    if pin is HOST_ONLY or (
-        pin and (node := pin.base._node).data is pin.data and node.entry is None
+    """The host view of `x` if its guard holds, and otherwise None."""
+    guard = x._guard
+    if guard is HOST_ONLY or (
+        guard and (node := guard.base._node).data is guard.data and node.entry is None
     ):
         return x._host
     return None
@@ -199,9 +203,9 @@ def held(x: Array) -> Any:
 
 def owned(x: Array) -> Any:
     """The host view of `x` if nothing else would see a write to it, or None. Hold the lock."""
-    if (pin := x._pin) is HOST_ONLY:
+    if (guard := x._guard) is HOST_ONLY:
         return x._host
-    if pin is None or pin.root is None or (node := pin.base._node).data is not pin.data:
+    if guard is None or guard.root is None or (node := guard.base._node).data is not guard.data:
         return None
     is_seen = node.entry or node.data.shared or node.__weakref__
     return None if is_seen or getrefcount(node) != HELD_BY_BASE else x._host
@@ -213,13 +217,15 @@ def small_values(x: Array, computes: bool = False, most: int = MOST) -> Any:
     It is None if `x` is tracked or has over `most` elements, or if this thread is not eager. A lazy
     array is evaluated if `computes` is set, and otherwise gives None too.
     """
-    if (pin := x._pin) is not None and not tracers:  # The usual case, quickly.
+    if (guard := x._guard) is not None and not tracers:  # The usual case, quickly.
         values = x._host
-        if pin is HOST_ONLY or (pin.base._node.data is pin.data and pin.base._node.entry is None):
+        if guard is HOST_ONLY or (
+            guard.base._node.data is guard.data and guard.base._node.entry is None
+        ):
             return values if values.size <= most else None
     if x.size > most or not is_eager():
         return None
-    if (values := held(x)) is not None or not _may_be_pinned(x):
+    if (values := held(x)) is not None or not _may_be_guarded(x):
         return values
     view = x._view
     node = view.base._node
@@ -230,10 +236,10 @@ def small_values(x: Array, computes: bool = False, most: int = MOST) -> Any:
             return _laid_out(x, np.arange(node.shape[0], dtype=node.dtype.numpy))[()]
         if not computes or not node.operands:
             return None
-        if node.shape[0] > view.size and not unasked.is_worth_storing(view.base, view.size):
+        if node.shape[0] > view.size and not auto_eval.is_worth_storing(view.base, view.size):
             return _computed_alone(x)
-        unasked.store(CPU, node, "work that is too small for a kernel")
-    return _pinned(x)
+        auto_eval.store(CPU, node, "work that is too small for a kernel")
+    return _guarded(x)
 
 
 def _computed_alone(x: Array) -> HostValues | None:
@@ -241,13 +247,13 @@ def _computed_alone(x: Array) -> HostValues | None:
     view, step = x._view, 1 + (x.dtype.kind == "c")
     reals = Strided(view.base, (*view.shape, step), (*view.strides, 1), view.offset)
     node = reals.flat()._node
-    unasked.store(CPU, node, "work that is too small for a kernel")
+    auto_eval.store(CPU, node, "work that is too small for a kernel")
     if node.op is not BUFFER or node.data.failure is not None:
         return None
     return CPU.read(node.data, node.dtype, 0, reals.size).view(x.dtype).reshape(view.shape)[()]
 
 
-def _may_be_pinned(x: Array) -> bool:
+def _may_be_guarded(x: Array) -> bool:
     """Whether `x` is an untracked CPU array with a shape that NumPy allows."""
     view = x._view
     is_plain = x._origin is None and view.base._family is _CPU and view.base._node.entry is None
@@ -264,7 +270,7 @@ def _constant(x: Array, node: Node) -> HostValues:
     value = x.dtype.type(complex(value, value)) if x.dtype.kind == "c" else value
     if not x._is_scalar:
         return np.full(x.shape, value)
-    x._host, x._pin = value, Pin(None, x._view.base)
+    x._host, x._guard = value, Guard(None, x._view.base)
     return value
 
 
@@ -277,10 +283,10 @@ def _laid_out(x: Array, root: HostArray) -> HostArray:
     return np.ndarray(view.shape, x.dtype, root, view.offset * unit, strides)
 
 
-def _pinned(x: Array) -> HostValues | None:
+def _guarded(x: Array) -> HostValues | None:
     """Gives `x`, of any size, a host view and returns that. None if `x` is lazy or tracked."""
     with scopes.lock:
-        if (values := held(x)) is not None or not _may_be_pinned(x):
+        if (values := held(x)) is not None or not _may_be_guarded(x):
             return values
         view = x._view
         node = view.base._node
@@ -290,7 +296,7 @@ def _pinned(x: Array) -> HostValues | None:
         values = _laid_out(x, root)
         if x._is_locked or view.repeats:
             values.flags.writeable = False
-        x._host, x._pin = values[()] if x._is_scalar else values, Pin(root, view.base)
+        x._host, x._guard = values[()] if x._is_scalar else values, Guard(root, view.base)
         return x._host
 
 
@@ -302,15 +308,15 @@ def in_memory(x: Array, count: int, is_write: bool = False) -> Any:
     if not is_eager():
         return None
     if (values := held(x)) is None:
-        if not _may_be_pinned(x):
+        if not _may_be_guarded(x):
             return None
         base = x._view.base
         if base._node.op is not BUFFER and base._node.shape[0] < LARGE:
             # A write has to store whatever is not the result of other writes.
             is_due = is_write and base._node.op is not g.SCATTER
-            if is_due or unasked.is_worth_storing(base, count):
+            if is_due or auto_eval.is_worth_storing(base, count):
                 _store(base)
-        values = _pinned(x)
+        values = _guarded(x)
     return _writable(x, count) if is_write and values is not None else values
 
 
@@ -318,7 +324,7 @@ def _store(base: FlatBase) -> None:
     """Puts the elements of `base` in a buffer. Constants and ranges need no kernel for that."""
     node = base._node
     if node.operands:
-        return unasked.store(CPU, node, "a loop over the parts of an array")
+        return auto_eval.store(CPU, node, "a loop over the parts of an array")
     if node.op not in g.SCALARS and node.op is not g.IOTA:
         return None
     size, dtype = node.shape[0], node.dtype
@@ -334,18 +340,18 @@ def _store(base: FlatBase) -> None:
 
 def _writable(x: Array, count: int) -> HostValues | None:
     """The host view of `x` in memory that nothing else can see. None if a copy would not pay."""
-    if (pin := x._pin) is None:
+    if (guard := x._guard) is None:
         return None
-    if (base := pin.base) is _UNPLACED:
+    if (base := guard.base) is _UNPLACED:
         return x._host
     node = base._node
     if node.op is not BUFFER:
         return None
     if getrefcount(node) != HELD_BY_BASE or node.data.shared:
-        if not unasked.is_worth_storing(base, count):
+        if not auto_eval.is_worth_storing(base, count):
             return None
         strided_of(x)
-        base._node = _uploaded(pin.root)
+        base._node = _uploaded(guard.root)
     elif node.__weakref__ is not None:  # A weak reference takes that node for the old values.
         base._node = make_node(BUFFER, node.dtype, node.shape, (), node.data)
-    return _pinned(x)
+    return _guarded(x)

@@ -1,7 +1,7 @@
 """Detects the side effects of a loop's or branch's body on Python state, and redoes them by lane.
 
-Python performs a side effect once, where each lane should perform its own. So a `Watch` compares
-all that the body can access, before and after it runs, and sorts each difference:
+Python performs a side effect once, where each lane should perform its own. So a `EffectMonitor`
+compares all that the body can access, before and after it runs, and sorts each difference:
 
 | Difference | Treatment |
 |---|---|
@@ -10,7 +10,7 @@ all that the body can access, before and after it runs, and sorts each differenc
 | Any other, such as a Python number or an iterator moving on | Undone, and refused |
 
 "The state" is what the body is given explicitly: a loop's carry, or a branch's arguments.
-Start at `Watch.finish`. It gives the `Effects`, which `merge` then turns into selects.
+Start at `EffectMonitor.finish`. It gives the `Effects`, which `merge` then turns into selects.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped, describ
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._ops.flat.trees import PyTree, children_of, leaves, map_leaves
 from tracejit._transforms.control import tracing
-from tracejit._transforms.control.state import Merger, Tree, is_traced, snapshot, zero_like
-from tracejit._transforms.reflection import facets, libraries
+from tracejit._transforms.control.state import Merger, Tree, is_traced, record_tree, zero_like
+from tracejit._transforms.reflection import accessors, libraries
+from tracejit._transforms.reflection.accessors import MISSING, Place
 from tracejit._transforms.reflection.changes import Baseline, Change
-from tracejit._transforms.reflection.facets import MISSING, Place
 from tracejit._transforms.reflection.libraries import Owner
-from tracejit._transforms.reflection.reach import Reach, signature
+from tracejit._transforms.reflection.policy import WalkPolicy, signature
 from tracejit._transforms.reflection.snapshot import Reading, Snapshot, arrays_in
 from tracejit.ir import ops
 from tracejit.ir.dtypes import BOOL
@@ -42,7 +42,7 @@ from tracejit.runtime.recorder import is_recording, need_values
 
 _MOST_CACHED_REACHES = 512
 # By the bodies' signatures. A walk that starts from a complete reach need not be repeated.
-_reaches: dict[Hashable, Reach] = {}
+_reaches: dict[Hashable, WalkPolicy] = {}
 
 
 class Effects:
@@ -109,7 +109,9 @@ def merge(merger: Merger, runs: Sequence[Effects]) -> dict[Place, object]:
     for run in runs:
         try:
             run.show(is_after=True)
-            arms.append([snapshot(x) for x, _ in arrays] + [snapshot(seen_in(x)) for x in places])
+            arms.append(
+                [record_tree(x) for x, _ in arrays] + [record_tree(seen_in(x)) for x in places]
+            )
         finally:
             run.show(is_after=False)
     names: Iterable[str] = [name for _, name in arrays] + list(places.values())
@@ -131,7 +133,7 @@ class Managed:
         return self.run(*arguments)
 
 
-class Watch:
+class EffectMonitor:
     """Made just before a body runs, to find out afterwards what it has changed."""
 
     def __init__(
@@ -242,9 +244,9 @@ class Watch:
     ) -> None:
         """Adds one change to `effects`. `own` has the keys of the state's containers, by id."""
         reading, places = change.reading, change.places()
-        if reading.facet is facets.LOG:
+        if reading.accessor is accessors.LOG:
             self._mask_log_entries(reading.holder, change.old[0], scope)
-        elif reading.facet is facets.CACHE:
+        elif reading.accessor is accessors.CACHE:
             if self._strict and self._depends_on_lanes(change.new[1], scope):
                 name = self._snapshot.path_at(reading.position)
                 effects.refusals.append((None, f"leaves its own arrays in the cache of {name!r}"))
@@ -329,13 +331,13 @@ class Watch:
         """Whether a change is only to Python values that are excluded, or a package's own."""
         if not self._strict:
             return True
-        if facets.is_generator(reading.facet) or self._made(values):
+        if accessors.is_generator(reading.accessor) or self._made(values):
             return False
         excluded = {id(x.get()) for x in self._managed.excluded} if self._managed else ()
         while id(reading.holder) not in excluded:
             outer = self._snapshot.origin_at(reading.position)
             module = _module_of(reading)
-            owner = self._snapshot.reach.owner(module)
+            owner = self._snapshot.policy.owner(module)
             is_part = isinstance(reading.holder, Nested | Iterator) or (
                 owner is Owner.STANDARD
                 and type(reading.holder) is not FunctionType
@@ -351,7 +353,7 @@ class Watch:
     def _described(self, reading: Reading) -> str:
         """What the body has done to an object, as a phrase for an error message."""
         name = self._snapshot.path_at(reading.position)
-        if facets.is_generator(reading.facet):
+        if accessors.is_generator(reading.accessor):
             return "draws from another library's generator, where tracejit.rng() would serve"
         if isinstance(reading.holder, Iterator):
             return f"advances the iterator {name!r}"
@@ -399,16 +401,16 @@ def _is_data(module: str) -> bool:
 def _walk(functions: Sequence[object], values: list[object], arguments: int) -> Snapshot:
     """A snapshot of all that `functions` can access, when called with `values`."""
     roots, key = [*functions, *values], tuple(map(signature, functions))
-    if (reach := _reaches.get(key)) is not None:
-        found = Snapshot(reach, roots, arguments)
+    if (policy := _reaches.get(key)) is not None:
+        found = Snapshot(policy, roots, arguments)
         # A verdict must not depend on what an earlier body was given.
-        if len(found.codes) == found.reach.learnt:
-            _reaches[key] = found.reach
+        if len(found.codes) == found.policy.learnt:
+            _reaches[key] = found.policy
             return found
     if len(_reaches) >= _MOST_CACHED_REACHES:
         _reaches.clear()
-    found = Snapshot(Reach(functions[0], is_keyed=False), roots, arguments)
-    _reaches[key] = found.reach
+    found = Snapshot(WalkPolicy(functions[0], is_keyed=False), roots, arguments)
+    _reaches[key] = found.policy
     return found
 
 

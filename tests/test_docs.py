@@ -44,6 +44,15 @@ def test_the_manual_names_everything_public():
 
 
 @pytest.mark.only("cpu")
+def test_the_files_that_the_manual_names_exist():
+    files = [f"/{x.relative_to(ROOT).as_posix()}" for x in ROOT.glob("[a-z]*/**/*.*")]
+    named = {
+        x for page in PAGES for x in re.findall(r"`([\w/]+\.(?:py|ll))`", page.read_text("utf-8"))
+    }
+    assert len(named) > 50
+    assert not [x for x in named if not any(file.endswith(f"/{x}") for file in files)]
+
+
 def test_the_list_of_numpys_names_is_current():
     fresh = runpy.run_path(ROOT / "tools/numpy_names.py")["page"]()
     stored = (ROOT / "docs/numpy-names.md").read_text(encoding="utf-8")

@@ -238,7 +238,7 @@ class Block(NamedTuple):
 class Control(NamedTuple):
     """The attribute of a region. Its results are those of its blocks, and then the local rows.
 
-    In a graph it has terms of its own. In a fusion, `nesting.splice` has moved them before it.
+    In a graph it has terms of its own. In a fusion, `placement.splice` has moved them before it.
     """
 
     label: str

@@ -8,7 +8,7 @@ a subclass because they call the functions that are built on this module.
 - One class stands for both NumPy's scalars and its arrays. With no dimensions, an array is a scalar
   (immutable, like `np.float64(1)`) unless it is *boxed* (a 0-d array, like `np.array(1.0)`).
 - A small array that NumPy has computed is *host-only*: it has no base until something asks for
-  one. See `guards`.
+  one. See `host_views`.
 """
 
 from __future__ import annotations

@@ -7,8 +7,8 @@ a cache key, and what is needed to notice and undo side effects.
 
 - `bytecode` finds a function's `Usage`: the variables and attributes that its code names.
 - `libraries` says whose bytecode is analysed, and lists the pure functions among the rest.
-- `accessors` has the accessors that read and write each kind of container.
-- `reach` accumulates the usage of all code met so far, and picks the accessors for each type.
+- `accessors` reads and writes each kind of container.
+- `policy` accumulates the usage of all code met so far, and picks the accessors for each type.
 - `snapshot` is the walk, and `changes` compares its result with a later moment.
 - `obstacles` stops a traced call just before it uses what no key can describe, such as a clock.
 

@@ -3,7 +3,7 @@
 That copy takes no arguments: it reads and assigns the function's variables itself. So `Tracer`
 wraps it in a function that stores its arguments in the variables, collects their values at the end,
 and puts the old ones back. An unbound variable holds `Unset`. Changes to other objects are found as
-for any body, by `control.watching`.
+for any body, by `control.side_effects`.
 
 A lane may read a variable that only other lanes have assigned. Which lanes do is unknown while
 tracing, so they write to a small array, which is read once the outermost traced statement has

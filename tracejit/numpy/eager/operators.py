@@ -1,6 +1,6 @@
 """Python's operators on small arrays and scalars. Start at `binary`, then `scalar_class`.
 
-This is the hottest path of a script, so `core.host_only` and `guards.held` are inlined by hand.
+This is the hottest path of a script, so `core.host_only` and `host_views.held` are inlined by hand.
 """
 
 from __future__ import annotations

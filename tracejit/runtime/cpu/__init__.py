@@ -1,4 +1,4 @@
-"""The CPU as a device: `memory` for buffers, `jit` for machine code, and `pool` for threads."""
+"""The CPU as a device: `memory` for buffers, `jit` for machine code, `executable` for launches."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 A routine takes an element type, the span of its result and those of its operands. It counts its
 matrices or signals from their sizes, since `vmap` makes more of them. Kernels of ours arrange the
-operands and the results: see `_ops/nd/card.py` and `numpy/card.py`.
+operands and the results: see `_ops/nd/cublas.py` and `numpy/card.py`.
 """
 
 from __future__ import annotations

@@ -148,7 +148,7 @@ NOTHING_TO_DIFFERENTIATE = """
 REFUSED = "scatter_cas scatter_exch"
 # Derivatives themselves and control flow have their own tests.
 ELSEWHERE = (
-    "_transforms", "_ops.flat.gradients", "_typed.arrays.replacing", "_libraries.colour",
+    "_transforms", "_ops.flat.gradients", "_typed.arrays.copying", "_libraries.colour",
     "_libraries.resampling", "_libraries.census", "_libraries.profiling", "interop",
 )  # fmt: skip
 

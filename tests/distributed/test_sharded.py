@@ -330,7 +330,7 @@ def test_a_texture_may_be_a_constant(threads):
         (lambda shard: {shard: Float(1)}, r"dict\(0: .* another dict\(1: "),
         (lambda shard: (Float(1), 2.0), "returned a float"),
         (lambda shard: Bool(True), "returned a Bool"),
-        (lambda shard: tj.scalar.Array3f(1), "returned a Array3f"),
+        (lambda shard: tj.scalar.Array3f(1), "returned an Array3f"),
     ],
 )
 def test_results_without_a_sum_are_refused(threads, function, message):

@@ -28,7 +28,7 @@ def test_the_stubs_are_current():
 
 
 def test_importing_makes_no_class():
-    code = "from tracejit._ops.flat.base import *; assert not any(TYPE_MODULES.values())"
+    code = "from tracejit._ops.flat.families import *; assert not any(TYPE_MODULES.values())"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

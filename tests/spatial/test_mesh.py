@@ -138,7 +138,7 @@ def test_wrong_types_sizes_and_places_are_explained():
     vertices, faces, some = mesh.vertices, mesh.faces, Float(1, 2) > 1
     for call, kind, words in [
         (lambda: Mesh(VERTICES, faces), TypeError, r"Array3f\(points.T\)"),
-        (lambda: Mesh(Array3f64(vertices), faces), TypeError, "are a Array3f64"),
+        (lambda: Mesh(Array3f64(vertices), faces), TypeError, "are an Array3f64"),
         (lambda: Mesh(vertices, vertices), TypeError, "Pass an Array3u"),
         (lambda: Mesh(vertices, other.Array3u(0)), TypeError, "cannot be mixed"),
         (lambda: mesh.refit(Array3f(0)), ValueError, "has 66 vertices, and there are 1"),

@@ -85,14 +85,14 @@ def _filled(operation: str, dtype: Any, value: object, shape: Size) -> Any:
     if isinstance(value, NUMBERS):
         return wrap(dtype, literal(operation, dtype._dtype, value, shape))
     array = convert(operation, dtype, value)
-    if array.shape not in (shape, g.SINGLE):
+    node = array._node
+    if node.shape not in (shape, g.SINGLE):
         raise SizeError(
             f"{operation}(): the value has size {len(array)}. It must have size {shape[0]}, or 1."
         )
-    node = array._node
     if node.op in g.SCALARS and node.entry is None:
         return record(dtype, node.op, shape, (), node.data)
-    return array if array.shape == shape else view(array, 0, 0, shape[0])
+    return array if node.shape == shape else view(array, 0, 0, shape[0])
 
 
 def _filled_struct(operation: str, cls: Any, value: object, shape: Size) -> Any:

@@ -37,7 +37,9 @@ T = TypeVar("T")
 
 def at_full_size(array: Any, shape: Shape) -> Any:
     """A derivative broadcast to `shape`. One of size 1 stands for that value in every lane."""
-    return array if array.shape == shape or shape == SINGLE else full(type(array), array, shape)
+    return (
+        array if array._node.shape == shape or shape == SINGLE else full(type(array), array, shape)
+    )
 
 
 def map_stored(function: Callable[[Any], FlatBase], tree: PyTree) -> Any:

@@ -53,7 +53,7 @@ def if_stmt(
     tracing.check_options("if_stmt", mode, label, true_fn, false_fn)
     if not isinstance(args, tuple | list):
         raise OperandError(f"if_stmt(): args is {an_instance(args)}. Pass a tuple, as in (x,).")
-    shape = getattr(cond, "shape", ())
+    shape = tracing.condition_shape(cond)
     mask = bool(cond) if mode == "scalar" else tracing.as_condition("if_stmt", cond)
     if isinstance(mask, bool):
         return (true_fn if mask else false_fn)(*args)

@@ -210,7 +210,7 @@ def while_loop(
     state, labels = tuple(state), listed(_OPERATION, "labels", labels)
     while True:
         going = cond(*state)
-        shape = getattr(going, "shape", ())
+        shape = tracing.condition_shape(going)
         going = bool(going) if mode == "scalar" else tracing.as_condition(_OPERATION, going)
         if going is True and mode in ("symbolic", "evaluated"):
             going = next((x.value._family[BOOL](True) for x in record_tree(state).leaves()), True)

@@ -217,8 +217,8 @@ def _is_lanewise(operation: str, scope: scopes.Scope, active: FlatBase, array: F
             f"{operation}(): {scope.root} is scattering to this array, so it has no one value. "
             f"Show what gather() reads from it, or {scopes.OTHER_MODE}."
         )
-    shape = active.shape if scope.mask.shape == SINGLE else scope.mask.shape
-    if array.shape in (SINGLE, shape) and array._family.device is active._family.device:
+    shape = active._node.shape if scope.mask.shape == SINGLE else scope.mask.shape
+    if array._node.shape in (SINGLE, shape) and array._family.device is active._family.device:
         return True
     if shape == SINGLE and scopes.depth_of(array._node):
         return True

@@ -25,6 +25,7 @@ from tracejit._ops.flat.errors import OperandError
 from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.scopes import Construct, Scope
 from tracejit._transforms.control.state import Tree, is_traced
+from tracejit.ir import graph as g
 from tracejit.ir.dtypes import BOOL
 from tracejit.ir.graph import MEMORY, Node, make_node
 from tracejit.ir.ops import Op
@@ -46,6 +47,13 @@ def check_options(operation: str, mode: object, label: object, *functions: objec
         raise OperandError(f"{operation}(): the label is {shown(label)}. Pass a string.")
     for function in functions:
         require_callable(operation, function)
+
+
+def condition_shape(condition: object) -> g.Shape:
+    """Its shape, or () for a Python value. Unlike `shape`, this has no loop traced again."""
+    if isinstance(condition, FlatBase):
+        return condition._node.shape
+    return getattr(condition, "shape", ())
 
 
 def as_condition(operation: str, value: object) -> Any:

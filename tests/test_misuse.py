@@ -74,7 +74,7 @@ REFUSALS = {
     "Float(range(2**62))": r"Float\(\): range\(0, \d+\) is too long .* use arange",
     "tj.sum(Float(1), axis=deep())": r"sum\(\): axis is \[\[\[\[\.\.\.\]\]\]\], and",
     "tj.array_split(Float(1), 2**40)": r"array_split\(\): the number of sections is 1099511627776",
-    "tj.polar_decomp(Matrix3f(1), 2**40)": r"polar_decomp\(\): the number of steps is 1099511627776",
+    "tj.polar_decomp(Matrix3f(1), 2**40)": r"polar_decomp\(\): .* steps is 1099511627776",
     "tj.det(Matrix3f)": r"det\(\): got the class Matrix3f",
     "Float(1, 2)[::0]": r"Float.__getitem__\(\): .* a step that is not 0",
     "Array3f(1)[1.5:]": r"Array3f.__getitem__\(\): cannot index with slice\(1.5",

@@ -155,6 +155,14 @@ def test_a_forward_pass_that_needs_cleared_edges_raises(first, second):
         run(ADFlag.Default)
 
 
+def test_a_repeated_forward_pass_leaves_its_results():
+    x = inputs(3)
+    y = x * x
+    tj.forward(x)
+    tj.forward(x)
+    assert list(y.grad) == [6]
+
+
 def test_forward_passes_may_carry_a_tangent_through_time():
     rate, y = inputs(3), ad.Float(1)
     for _ in range(4):

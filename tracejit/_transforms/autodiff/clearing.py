@@ -76,7 +76,10 @@ def stops_short(order: Sequence[TapeEntry], seeded: Collection[TapeEntry], is_to
     """
     near = [x for entry in order for x in (entry, *entry.sources) if x is not None and x.is_cut]
     if seeded and not is_to and len(order) == len(seeded):  # Nothing uses them any longer.
-        near += [x for x in tracking.tape.since(order[0]) if x.is_cut]
+        later = [x for x in tracking.tape.since(order[0]) if x.is_cut]
+        # Results that still have their tangents from an earlier pass are right as they are.
+        done = {id(_lost(x)) for x in later if x.grad is not None}
+        near += [x for x in later if id(_lost(x)) not in done]
     groups = {id(lost): lost for x in near if x not in seeded and (lost := _lost(x))}
     inputs = {x for lost in groups.values() for reference in lost if (x := reference())}
     if is_to:

@@ -20,7 +20,7 @@ from tracejit._ops.nd.strided import Strided
 from tracejit._transforms.functions.tracing import Parameter
 from tracejit._typed.tensors.core import tensor_of
 from tracejit.ir.graph import Shape
-from tracejit.numpy.core import Array, as_reals, asarray, from_pairs, gathered, make
+from tracejit.numpy.core import Array, as_reals, asarray, from_flat, gathered
 from tracejit.numpy.promotion import Dtype
 
 Function = Callable[..., Any]  # The user's.
@@ -128,4 +128,4 @@ class Layout(NamedTuple):
     def over(self, flat: Any, *leading: int) -> Array:
         """The array with the elements of `flat`, and with the `leading` extents in front."""
         shape, flat = (*leading, *self.shape), +flat
-        return from_pairs(flat, shape) if self.dtype.kind == "c" else make(Strided(flat, shape))
+        return from_flat(flat, shape, self.dtype.kind == "c")

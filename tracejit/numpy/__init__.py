@@ -20,7 +20,7 @@ from tracejit.numpy.conveniences import (
 )
 from tracejit.numpy.coordinates import fill_diagonal, ix_, mgrid, ogrid, unravel_index
 from tracejit.numpy.creation import (
-    arange, array, asanyarray, asarray, diag, empty, empty_like, eye, from_dlpack, full, full_like,
+    arange, array, asanyarray, asarray, diag, empty, empty_like, eye, full, full_like,
     identity, indices, linspace, logspace, meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
 )
 from tracejit.numpy.datatypes import (
@@ -30,6 +30,7 @@ from tracejit.numpy.datatypes import (
 )
 from tracejit.numpy.elementwise import angle, clip, conj, imag, isclose, real, round, where
 from tracejit.numpy.indexing import nonzero
+from tracejit.numpy.interop import from_dlpack
 from tracejit.numpy.joining import (
     append, column_stack, concat, concatenate, diff, dstack, hstack, stack, vstack,
 )

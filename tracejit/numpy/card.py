@@ -20,7 +20,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import INT32, INT64
 from tracejit.ir.graph import BUFFER, Shape
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import Array, as_reals, converted, copied, from_pairs, make
+from tracejit.numpy.core import Array, as_reals, converted, copied, from_flat, from_pairs, make
 from tracejit.numpy.creation import arange, eye, tril
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, promote
@@ -84,7 +84,7 @@ def transform(x: Array, passes: Sequence[Pass], norm: str | None, dtype: Dtype) 
     scale = points**-0.5 if norm == "ortho" else 1 / points if is_divided else 1
     flat = as_reals(x).flat()
     flat = flat if scale == 1 else flat * scale
-    return from_pairs(flat, x.shape) if x.dtype.kind == "c" else make(Strided(flat, x.shape))
+    return from_flat(flat, x.shape, x.dtype.kind == "c")
 
 
 def _transformed(x: Array, group: list[Pass], dtype: Dtype) -> Array:

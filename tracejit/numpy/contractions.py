@@ -38,6 +38,7 @@ from tracejit.numpy.core import (
     copied,
     each_part,
     flat_parts,
+    from_flat,
     from_pairs,
     from_parts,
     gathered,
@@ -98,7 +99,7 @@ def _dot(a: Array, b: Array) -> Array | None:
     else:
         terms = [left * right for left in x for right in y]
     sums = folds.sum_together(*terms)
-    return from_pairs(sums, ()) if len(terms) == 2 else make(Strided(sums, ()))
+    return from_flat(sums, (), is_complex=len(terms) == 2)
 
 
 def _by_parts(a: Array, b: Array, dtype: Dtype) -> Array:

@@ -289,6 +289,11 @@ def from_pairs(flat: FlatBase, shape: Shape) -> Array:
     return make(Strided(flat, shape, row_major(shape, 2)), complex_type(flat))
 
 
+def from_flat(flat: FlatBase, shape: Shape, is_complex: bool) -> Array:
+    """The array whose elements `flat` has in row-major order, as pairs if it `is_complex`."""
+    return from_pairs(flat, shape) if is_complex else make(Strided(flat, shape))
+
+
 def complex_type(part: FlatBase) -> Dtype:
     """The complex dtype whose parts have the type of `part`."""
     return _COMPLEX64 if part._dtype is FLOAT32 else DEFAULTS[complex]
@@ -445,7 +450,7 @@ def moved(x: Array, family: Family) -> Array:
     if x._family is family:
         return x
     flat = move(family[BOOL], as_reals(x).flat())
-    return from_pairs(flat, x.shape) if x.dtype.kind == "c" else make(Strided(flat, x.shape))
+    return from_flat(flat, x.shape, x.dtype.kind == "c")
 
 
 def asarray(

@@ -53,7 +53,6 @@ from tracejit.numpy.core import (
 from tracejit.numpy.eager import functions as eager
 from tracejit.numpy.elementwise import FUNCTIONS, where
 from tracejit.numpy.hosted import moving_as
-from tracejit.numpy.interop import from_dlpack as from_dlpack
 from tracejit.numpy.promotion import DEFAULTS, PARTS, Dtype, as_dtype, family_on, promote
 from tracejit.numpy.views import arrays_of, with_trailing_axes
 

@@ -23,7 +23,7 @@ from tracejit._ops.nd.strided import Strided, broadcast_shapes
 from tracejit.ir.dtypes import HostArray
 from tracejit.numpy import card
 from tracejit.numpy.contractions import diagonal
-from tracejit.numpy.core import Array, from_pairs, make
+from tracejit.numpy.core import Array, from_flat
 from tracejit.numpy.creation import eye, tril, triu, zeros_like
 from tracejit.numpy.eager.operands import operands, result
 from tracejit.numpy.elementwise import where
@@ -74,7 +74,7 @@ def _by_numpy(
     for start, shape, model in zip(ends, shapes, models, strict=False):
         flat = Strided(packed, shape, None, start).flat()
         is_complex = model.dtype.kind == "c"
-        found.append(from_pairs(flat, shape[:-1]) if is_complex else make(Strided(flat, shape)))
+        found.append(from_flat(flat, shape[:-1] if is_complex else shape, is_complex))
     return found
 
 

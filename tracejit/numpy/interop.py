@@ -24,7 +24,6 @@ import numpy as np
 
 from tracejit._ops.flat.arguments import require_plain
 from tracejit._ops.flat.base import ArrayBase, Shaped, an_instance
-from tracejit._ops.nd.strided import Strided
 from tracejit._typed.arrays.exporting import Placement
 from tracejit._typed.arrays.methods import exporting
 from tracejit.ir import graph as g
@@ -37,9 +36,8 @@ from tracejit.numpy.core import (
     boxed,
     common_type,
     copied,
-    from_pairs,
+    from_flat,
     gathered,
-    make,
 )
 from tracejit.numpy.eager.operands import NUMPY_SCALARS
 from tracejit.numpy.elementwise import store
@@ -202,7 +200,7 @@ def from_dlpack(x: object, /, *, device: str | None = None, copy: bool | None = 
     require_plain("from_dlpack", x)
     family = home_of(x) if device is None else family_on("from_dlpack", device)
     flat, shape, is_complex, *_ = copy_in("from_dlpack", x, family)
-    return boxed(from_pairs(flat, shape) if is_complex else make(Strided(flat, shape)))
+    return boxed(from_flat(flat, shape, is_complex))
 
 
 # pandas and einops.

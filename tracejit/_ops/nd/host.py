@@ -38,7 +38,7 @@ def host_shape(shape: g.Shape) -> g.Shape:
 def to_host(x: Strided, lasting: bool = False) -> HostArray:
     """The values as a read-only NumPy array. If `lasting`, later writes to `x` copy it first."""
     if is_recording():
-        need_values("an operation that NumPy carries out")
+        need_values("a read of values, by its own code or by NumPy")
     x = _readable(x)
     values = host_view(x.base)
     if lasting and x.base._node.op is g.BUFFER and not values.flags.owndata:

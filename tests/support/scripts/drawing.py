@@ -133,7 +133,7 @@ class Writer:
             exec(line, self.names)
         except UnfitError:
             return
-        except (ValueError, IndexError, TypeError):
+        except (ValueError, IndexError, MemoryError, TypeError):
             return self.rerun() if ";" in line else None
         used = re.findall(r"\b[a-z]\d+\b", line)
         arrays = [self.names[name] for name in used if name[0] != "c"]

@@ -41,7 +41,7 @@ from tracejit._transforms.autodiff.state import grad_enabled
 from tracejit._transforms.control.loops import while_loop
 from tracejit._typed.arrays.flat import FlatArray
 from tracejit._typed.tensors.core import checked_shape, like, view_of
-from tracejit.ir.dtypes import FLOAT64, INT32, INT64, HostArray, working_type
+from tracejit.ir.dtypes import FLOAT64, HostArray, working_type
 from tracejit.llvm import Float
 from tracejit.runtime.evaluate import lock
 from tracejit.runtime.lru import LruCache
@@ -457,7 +457,7 @@ class Pass:
     def _counter(self, most: int) -> type[FlatArray]:
         """The class of indices that reach `most`."""
         require_size(self._operation, "the number of elements", most)
-        return self._cls._family[INT32 if most <= INT32.highest else INT64]
+        return self._cls._family.counter(most)
 
     def _read(self, source: FlatBase, index: FlatBase, active: FlatBase | bool = True) -> FlatBase:
         return reads.read(self._operation, self._cls, source, index, active, checked=False)

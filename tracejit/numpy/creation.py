@@ -23,7 +23,7 @@ from tracejit._ops.flat.trees import is_tracked
 from tracejit._ops.nd.axes import axis_of
 from tracejit._ops.nd.host import MOST_AXES
 from tracejit._ops.nd.strided import Strided, broadcast_value, coordinate, inverse
-from tracejit.ir.dtypes import INT32, INT64
+from tracejit.ir.dtypes import INT64
 from tracejit.ir.graph import Shape
 from tracejit.numpy import core
 from tracejit.numpy.contractions import diagonal
@@ -65,7 +65,7 @@ def variable(value: Any, dtype: Dtype, family: Family) -> Array:
 
 def counter(size: int, family: Family) -> Array:
     """`arange(size)`, in an integer type that also holds twice the size."""
-    return make(coordinate(family[INT32 if 2 * size <= INT32.highest else INT64], (size,), 0))
+    return make(coordinate(family.counter(2 * size), (size,), 0))
 
 
 def undefined(operation: str, shape: Shape, dtype: Dtype, family: Family) -> Array:

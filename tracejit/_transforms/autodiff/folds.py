@@ -37,7 +37,7 @@ from tracejit._transforms.autodiff.factors import (
 from tracejit._transforms.autodiff.rules import RULES, Rules
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT32, DType, working_type
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, DType, working_type
 from tracejit.ir.ops import Op
 from tracejit.ir.reductions import identity
 
@@ -259,7 +259,7 @@ class _Groups:
     def leaders(self) -> FlatBase:
         """For a running minimum or maximum, the index that each result comes from, or a bad one."""
         (x,) = saved(self._entry)
-        cls = x._family[INT32 if x._size <= INT32.highest else INT64]
+        cls = x._family.counter(x._size)
         leads = (x == self.collect(self._fold.op, x, exclusive=False)) | (x != x)
         latest = ops.MIN if self._fold.reverse else ops.MAX
         return self.collect(

@@ -14,7 +14,7 @@ from math import prod
 from typing import Any
 
 from tracejit._ops.flat import scopes, tracking
-from tracejit._ops.flat.base import FlatBase, record, wrap
+from tracejit._ops.flat.base import FlatBase, iota, record, wrap
 from tracejit._ops.flat.convert import argument, cast
 from tracejit._ops.flat.create import empty, view
 from tracejit._ops.flat.elementwise import select
@@ -86,7 +86,7 @@ def _view_backward(entry: TapeEntry, cotangent: FlatBase, accumulator: Accumulat
         values, index, are_distinct = x.flat(), places.positions().flat(), _are_distinct(places)
     else:
         counter = entry.family[INT64]
-        every = record(counter, g.IOTA, source.shape, (), INT64)
+        every = iota(counter, source.shape[0])
         index = record(counter, g.VIEW, entry.shape, (every._node,), entry.data)
     indexing = Indexing(
         g.Access("view", None, 0, index.shape), index._node, entry.family[BOOL](True)._node

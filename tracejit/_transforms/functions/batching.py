@@ -15,7 +15,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tracejit._ops.flat import reads, tracking
-from tracejit._ops.flat.base import FlatBase, record, wrap
+from tracejit._ops.flat.base import FlatBase, iota, record, wrap
 from tracejit._ops.flat.convert import argument, cast, literal
 from tracejit._ops.flat.custom_derivatives import Rule
 from tracejit._ops.flat.families import Family
@@ -29,7 +29,7 @@ from tracejit._transforms.control.tapes import NeedsValues, RegionTape
 from tracejit._transforms.functions.tracing import FunctionRule, Parameter, trace, with_rule_of
 from tracejit.ir import graph as g
 from tracejit.ir import ops
-from tracejit.ir.dtypes import BOOL, FLOAT64, INT32, INT64
+from tracejit.ir.dtypes import BOOL, FLOAT64, INT64
 from tracejit.ir.function import Function, Step, access_of, instantiate
 from tracejit.ir.graph import Node, make_node
 from tracejit.ir.reductions import identity
@@ -237,7 +237,7 @@ class Batch:
             return None
         if source.shape[0] != self._size(array):
             return None
-        every = record(self._family[INT64], g.IOTA, (self._count * self._size(array),), (), INT64)
+        every = iota(self._family[INT64], self._count * self._size(array))
         return self._through_view(step, every)
 
     def _within_example(self, where: Indexing, array: int, length: int) -> Indexing:
@@ -248,11 +248,11 @@ class Batch:
                 f"vmap(): {access.operation}() reaches rows of {length} in an array of size "
                 f"{self._size(array)}. Make the size a multiple of that."
             )
-        counter = family[INT32 if self._count * rows <= INT32.highest else INT64]
+        counter = family.counter(self._count * rows)
         lanes, plain = [where.indices, where.mask], replace(access, row=(1, 0), combine=None)
         plain.timestamp = next(reads.timestamps)
         plain.guarded_row = max(length, plain.guarded_row)
-        indices = record(counter, g.IOTA, (rows,), (), counter._dtype)
+        indices = iota(counter, rows)
         everywhere = record(family[BOOL], g.LITERAL, (rows,), (), BOOL.encode(True))
         # The first reports a bad index as the example would, and the second turns its lane off.
         local = reads.gathered(counter, indices, lanes[:], plain, False)

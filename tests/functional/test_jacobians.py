@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 
 import tracejit as tj
 import tracejit.numpy as xp
+from tests.support.processes import run_python
 from tracejit.auto.ad import Float, TensorXf
 from tracejit.functional import grad, hessian, jacobian, vmap
 
@@ -45,3 +46,13 @@ def test_typed_arrays():
 def test_only_real_floats_have_one():
     with pytest.raises(TypeError, match=r"jacobian.*complex128"):
         jacobian(lambda v: v * 1j)(V)
+
+
+def test_a_hessian_may_be_the_first_to_use_an_array_class():
+    code = """
+        import tracejit.numpy as xp
+        from tracejit.functional import hessian, vmap
+
+        print(vmap(hessian(lambda v: xp.sum(v**4)))(xp.asarray([[1.0, 2.0]])).tolist())
+    """
+    assert run_python(code).strip() == "[[[12.0, 0.0], [0.0, 48.0]]]"

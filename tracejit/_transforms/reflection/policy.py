@@ -22,6 +22,7 @@ import numpy as np
 
 from tracejit._ops.flat.base import ArrayBase, FlatBase, Nested, Shaped
 from tracejit._ops.flat.convert import host_view
+from tracejit._ops.flat.families import Family
 from tracejit._ops.flat.trees import field_names
 from tracejit._transforms.reflection import accessors as f
 from tracejit._transforms.reflection import bytecode as u
@@ -188,7 +189,7 @@ _NATIVE: list[tuple[type | tuple[type, ...], Accessor]] = [
 _STATELESS_MODULES = ("builtins", "abc", "typing", "collections.abc", "enum", "_thread")
 _NAMESPACES = ("types.SimpleNamespace", "argparse.Namespace")
 _LOCKS = ("_thread.lock", "_thread.RLock")
-_INTERNALS = ("tracejit.ir.", "tracejit.runtime.", "tracejit._ops.flat.base")
+_INTERNALS = ("tracejit.ir.", "tracejit.runtime.", Family.__module__)
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 _NEVER_CALLED = ("__del__", "__init_subclass__", "__set_name__", "__annotate_func__")
 
